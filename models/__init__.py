@@ -1,0 +1,1 @@
+"""The retrieval mixture of experts, Wukong Turbo, and their training and metrics."""

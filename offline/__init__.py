@@ -1,0 +1,1 @@
+"""Imports, training sets, analysis and the traffic simulator."""

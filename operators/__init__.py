@@ -1,0 +1,1 @@
+"""Batches in, batches out: no Kafka, files or clock."""

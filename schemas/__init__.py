@@ -1,0 +1,1 @@
+"""Messages, Arrow schemas, settings and codecs."""

@@ -1,0 +1,1 @@
+"""Everything that touches Kafka or the data folder."""

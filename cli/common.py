@@ -1,0 +1,83 @@
+"""What the commands share: the project, output and progress."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+if TYPE_CHECKING:
+    from adloom.schemas.settings import Settings
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+@dataclass
+class GlobalOptions:
+    """What the flags before the command's name said."""
+
+    folder: Path = Path()
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+
+options = GlobalOptions()
+
+
+def project(overrides: dict[str, Any] | None = None) -> "Settings":
+    """The project's settings. `overrides` are a command's flags by dotted name; None means not given."""
+    from adloom.schemas.settings import load_settings
+
+    given = {name: value for name, value in (overrides or {}).items() if value is not None}
+    return load_settings(options.folder, options.overrides | given)
+
+
+def emit(value: Any) -> None:
+    """Print one line of strict JSON: NaN and the infinities are null."""
+    sys.stdout.write(msgspec.json.encode(value, enc_hook=_plain).decode() + "\n")
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Print a table for people. Cells are plain text, never markup."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for column in columns:
+        table.add_column(Text(column), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+@contextmanager
+def progress(description: str) -> Iterator[Callable[..., None]]:
+    """Show progress on a terminal. Yields `update(completed, total=None, description=None)`."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    console = Console(stderr=True)
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(description, total=None)
+
+        def update(completed: float, total: float | None = None, description: str | None = None) -> None:
+            bar.update(task, completed=completed, total=total, description=description)
+
+        yield update

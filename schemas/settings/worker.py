@@ -1,0 +1,17 @@
+"""`[worker]` and `[http]`: serving."""
+
+from pydantic import Field, SecretStr
+
+from adloom.schemas.settings.section import Duration, Section
+
+
+class WorkerSettings(Section):
+    deadline: Duration = "10s"  # a request older than this is answered `expired`, unscored
+    max_pending: int = Field(256, ge=1)  # requests held in memory
+    snapshot_every: Duration = "5m"
+
+
+class HttpSettings(Section):
+    host: str = "127.0.0.1"
+    port: int = Field(8080, ge=0, le=65535)  # 0 takes any free port
+    token: SecretStr | None = None  # needed to listen beyond loopback

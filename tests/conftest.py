@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from adloom.schemas.attributes import Attributes
+
+pytest_plugins = ["tests.kafka_fixtures"] if (Path(__file__).parent / "kafka_fixtures.py").exists() else []
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of real public logs."""
+    folder = os.environ.get("TEST_DATA_DIR")
+    if not folder or not Path(folder).is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "TEST_DATA_DIR does not name the public data sets"
+        )
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def attributes():
+    return Attributes(
+        ad={"category": "string", "tags": "string[]"},
+        context={"country": "string", "age": "int", "segments": "string[]"},
+    )

@@ -1,0 +1,121 @@
+"""XXH64 of Arrow strings, compiled. Stored state and trained models depend on it, so it never changes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numba import njit, types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+_P1 = np.uint64(0x9E3779B185EBCA87)
+_P2 = np.uint64(0xC2B2AE3D27D4EB4F)
+_P3 = np.uint64(0x165667B19E3779F9)
+_P4 = np.uint64(0x85EBCA77C2B2AE63)
+_P5 = np.uint64(0x27D4EB2F165667C5)
+
+
+class StringBuffers(NamedTuple):
+    """Strings as compiled code reads them: string i is `data[offsets[i]:offsets[i + 1]]`."""
+
+    offsets: NDArray[np.int64]
+    data: NDArray[np.uint8]
+
+
+def as_strings(strings: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Any column that casts to text, as one plain string array."""
+    if strings.type not in (pa.string(), pa.large_string()):
+        strings = strings.cast(pa.string())
+    if isinstance(strings, pa.ChunkedArray):
+        return strings.chunk(0) if strings.num_chunks == 1 else strings.combine_chunks()
+    return strings
+
+
+def string_buffers(strings: pa.Array) -> StringBuffers:
+    """The buffers of a plain string array. The bytes are not copied."""
+    _, offsets, data = strings.buffers()
+    view = np.frombuffer(data or b"", np.uint8)
+    view.flags.writeable = False  # Arrow's buffers come both ways, and each way would compile separately
+    if len(strings) == 0:
+        return StringBuffers(np.zeros(1, np.int64), view)
+    width = np.dtype(np.int64 if pa.types.is_large_string(strings.type) else np.int32)
+    bounds = np.frombuffer(offsets, width, len(strings) + 1, strings.offset * width.itemsize)
+    return StringBuffers(bounds.astype(np.int64), view)
+
+
+def null_mask(array: pa.Array) -> NDArray[np.bool_]:
+    """True at each null."""
+    mask: NDArray[np.bool_] = array.is_null().to_numpy(zero_copy_only=False)
+    return mask
+
+
+def hash_strings(strings: pa.Array | pa.ChunkedArray, seed: int = 0) -> NDArray[np.uint64]:
+    """XXH64 of each string's UTF-8 bytes, and 0 for a null."""
+    strings = as_strings(strings)
+    hashes = np.empty(len(strings), np.uint64)
+    _hash_all(*string_buffers(strings), np.uint64(seed), hashes)
+    if strings.null_count:
+        hashes[null_mask(strings)] = 0
+    return hashes
+
+
+def hash_string(text: str, seed: int = 0) -> int:
+    """`hash_strings` for one string."""
+    return int(hash_strings(pa.array([text], pa.string()), seed)[0])
+
+
+def _loader(word: Any) -> Any:
+    def load(_: Any, data: Any, position: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            start = context.make_array(data)(context, builder, arguments[0]).data
+            at = builder.bitcast(
+                builder.gep(start, [arguments[1]]), context.get_value_type(word).as_pointer()
+            )
+            return context.cast(builder, builder.load(at, align=1), word, types.uint64)
+
+        return types.uint64(data, types.int64), generate
+
+    return intrinsic(load)
+
+
+_load32, _load64 = _loader(types.uint32), _loader(types.uint64)
+
+
+@njit(cache=True, nogil=True)
+def _rotate(word: Any, bits: Any) -> Any:
+    return (word << bits) | (word >> (np.uint64(64) - bits))
+
+
+@njit(cache=True, nogil=True)
+def _round(state: Any, word: Any) -> Any:
+    return _rotate(state + word * _P2, np.uint64(31)) * _P1
+
+
+@njit(cache=True, nogil=True)
+def _hash_all(offsets: Any, data: Any, seed: Any, hashes: Any) -> None:
+    u = np.uint64
+    for row in range(len(hashes)):
+        at, end = offsets[row], offsets[row + 1]
+        h = seed + _P5
+        if end - at >= 32:
+            a, b, c, d = seed + _P1 + _P2, seed + _P2, seed, seed - _P1
+            while end - at >= 32:
+                a, b = _round(a, _load64(data, at)), _round(b, _load64(data, at + 8))
+                c, d = _round(c, _load64(data, at + 16)), _round(d, _load64(data, at + 24))
+                at += 32
+            h = _rotate(a, u(1)) + _rotate(b, u(7)) + _rotate(c, u(12)) + _rotate(d, u(18))
+            for lane in (a, b, c, d):
+                h = (h ^ _round(u(0), lane)) * _P1 + _P4
+        h += u(end - offsets[row])
+        while end - at >= 8:
+            h = _rotate(h ^ _round(u(0), _load64(data, at)), u(27)) * _P1 + _P4
+            at += 8
+        if end - at >= 4:
+            h = _rotate(h ^ _load32(data, at) * _P1, u(23)) * _P2 + _P3
+            at += 4
+        while at < end:
+            h = _rotate(h ^ u(data[at]) * _P5, u(11)) * _P1
+            at += 1
+        h = (h ^ h >> u(33)) * _P2
+        h = (h ^ h >> u(29)) * _P3
+        hashes[row] = h ^ h >> u(32)

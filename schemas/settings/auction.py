@@ -1,9 +1,22 @@
-"""`[auction]`: prices, floors and decision ids."""
+"""`[auction]`: prices, floors, frequency caps and decision ids."""
 
-from pydantic import Field
+from typing import Literal
 
-from adloom.schemas.settings.section import Section
+from pydantic import Field, SecretStr
+
+from adloom.schemas.messages import MAX_MICROS
+from adloom.schemas.settings.section import Duration, Section
+
+KEY_FILE = "decision.key"
 
 
 class AuctionSettings(Section):
-    floor_micros: int = Field(0, ge=0)
+    pricing: Literal["second", "first"] = "second"
+    floor_micros: int = Field(0, ge=0, le=MAX_MICROS)
+    slots_per_advertiser: int | None = Field(None, ge=1)
+    # How long impressions of an ad with no cap are kept, so that a cap added later can count them.
+    cap_memory: Duration = "1d"
+    decision_lifetime: Duration = "1d"
+    # Neither is ever dumped, so neither reaches a release or a snapshot.
+    key: SecretStr | None = Field(None, exclude=True)
+    key_file: str = Field(KEY_FILE, exclude=True)

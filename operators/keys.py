@@ -173,7 +173,8 @@ def _probe(
         if action != _BY_HASH:
             start, length = offsets[row], offsets[row + 1] - offsets[row]
         at = hashes[row] & mask
-        while (slot := np.int64(index[at])) >= 0:
+        slot = np.int64(index[at])
+        while slot >= 0:
             if entries[slot, _HASH] == hashes[row] and (
                 action == _BY_HASH or entries[slot, _LENGTH] == length
             ):
@@ -183,6 +184,7 @@ def _probe(
                 if same == length:
                     break
             at = (at + 1) & mask
+            slot = index[at]
 
         if slot < 0 and action == _INSERT:
             if used[_FREE]:

@@ -1,0 +1,88 @@
+"""A multimap of 64-bit integers that grows by batches, with no Python object for each row."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from adloom.schemas.hashing import hash_strings
+
+Rows = NDArray[np.int64]
+"""Shape (columns, n). Column 0 is the key."""
+
+# These bound the pause that one insert or one sweep can cause.
+_LARGEST_RUN = 1 << 18
+_SWEPT_ROWS = 1 << 19
+
+
+def keys_of(ids: pa.Array | pa.ChunkedArray) -> NDArray[np.int64]:
+    return hash_strings(ids).view(np.int64)
+
+
+class SortedRuns:
+    """Immutable runs sorted by key. Small runs merge as they come, so a lookup searches only a few."""
+
+    def __init__(self, columns: int) -> None:
+        self._runs: list[Rows] = []
+        self._empty = np.empty((columns, 0), np.int64)
+        self._cursor = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(run.nbytes for run in self._runs)
+
+    def add(self, rows: Rows) -> None:
+        size = rows.shape[1]
+        if not size:
+            return
+        parts = [rows]
+        while self._runs and (last := self._runs[-1].shape[1]) <= min(4 * size, _LARGEST_RUN - size):
+            parts.append(self._runs.pop())
+            size += last
+        merged = np.concatenate(parts, axis=1)
+        self._runs.append(merged.take(np.argsort(merged[0], kind="stable"), axis=1))
+
+    def find(self, key: int) -> Rows:
+        """Every row with this key."""
+        found = [self._empty]
+        for run in self._runs:
+            keys = run[0]
+            start = keys.searchsorted(key)
+            if start < len(keys) and keys[start] == key:
+                found.append(run[:, start : keys.searchsorted(key, "right")])
+        return np.concatenate(found, axis=1)
+
+    def lookup(self, keys: NDArray[np.int64], column: int) -> NDArray[np.int64]:
+        """For each key, that column of one of its rows, or -1 when it has none."""
+        found = np.full(len(keys), -1)
+        for run in self._runs:
+            places = np.minimum(run[0].searchsorted(keys), run.shape[1] - 1)
+            found = np.where(run[0].take(places) == keys, run[column].take(places), found)
+        return found
+
+    def sweep(self, wanted: Callable[[Rows], NDArray[np.bool_]]) -> None:
+        """Drop unwanted rows from the next few runs. Repeated calls go round them all."""
+        remnants, budget = [], _SWEPT_ROWS
+        self._cursor = self._cursor if self._cursor < len(self._runs) else 0
+        while budget > 0 and self._cursor < len(self._runs):
+            run = self._runs[self._cursor]
+            budget -= run.shape[1]
+            if not (mask := wanted(run)).all():
+                run = self._runs[self._cursor] = run.compress(mask, axis=1)
+                if run.shape[1] < _LARGEST_RUN // 4:
+                    remnants.append(self._runs.pop(self._cursor))
+                    continue
+            self._cursor += 1
+        for run in remnants:
+            self.add(run)
+
+    def snapshot(self) -> Rows:
+        return np.concatenate([self._empty, *self._runs], axis=1)
+
+    def restore(self, rows: Rows) -> None:
+        """A new run starts wherever the keys fall."""
+        starts = np.flatnonzero(rows[0, 1:] < rows[0, :-1]) + 1
+        edges = [0, *starts.tolist(), rows.shape[1]]
+        self._runs = [rows[:, start:stop].copy() for start, stop in pairwise(edges) if start < stop]

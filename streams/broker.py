@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import re
 import socket
 import tempfile
 import time
@@ -54,6 +55,12 @@ _ONE_NODE = {
     "group.min.session.timeout.ms": "1000",
     "log.cleaner.dedupe.buffer.size": str(16 << 20),
 }
+
+
+def loopback_port(brokers: str) -> int:
+    """The port in `brokers` if that is one address on this machine, or else Kafka's usual port."""
+    local = re.fullmatch(r"(?:127\.0\.0\.1|localhost):(\d{1,5})", brokers)
+    return int(local[1]) if local and int(local[1]) < 1 << 16 else 9092
 
 
 class LocalBroker:

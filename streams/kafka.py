@@ -161,7 +161,7 @@ def is_in_memory(kafka: KafkaSettings) -> bool:
 
 def explain(action: str, error: KafkaError) -> AdloomError:
     if "AUTHORIZATION" in error.name():
-        cure = "grant this client the permissions that `adloom status` lists"
+        cure = "grant this client that permission; docs/kafka.md lists all that adloom needs"
     elif error.code() in (KafkaError._TIMED_OUT, KafkaError._MSG_TIMED_OUT, KafkaError._TRANSPORT):
         cure = "check that the brokers are up and that their advertised.listeners can be reached from here"
     elif error.code() == KafkaError._INVALID_ARG:

@@ -116,9 +116,11 @@ class TopicAdmin:
                 raise AdloomError(f"The new topics {', '.join(missing)} did not appear: check the cluster.")
             time.sleep(0.02)
             found = self.describe(names)
-        if not self.in_memory:
-            self.offsets(found, OffsetSpec.latest())  # returns once every partition is being served
+        self.ends(found)  # returns once every partition is being served
         return found
+
+    def ends(self, found: dict[str, TopicDescription]) -> dict[tuple[str, int], int]:
+        return self.offsets(found, OffsetSpec.latest())
 
     def offsets(self, found: dict[str, TopicDescription], which: OffsetSpec) -> dict[tuple[str, int], int]:
         """The earliest or latest offset of each partition of the topics `found`."""

@@ -1,0 +1,103 @@
+"""`broker`, `produce`, `consume` and `status`."""
+
+import logging
+import signal
+import sys
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from adloom.cli.common import Json, emit, print_table, progress, project
+from adloom.schemas.errors import AdloomError
+
+app = typer.Typer()
+log = logging.getLogger(__name__)
+
+
+@app.command()
+def broker(
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65_535, help="0 picks a free one. [default: that of kafka.brokers, or 9092]"),
+    ] = None,
+    directory: Annotated[
+        Path | None, typer.Option("--dir", help="Where it keeps its data. [default: .kafka in the project]")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run Apache Kafka on loopback until Ctrl-C, and print its address once it is ready."""
+    from adloom.streams.broker import LocalBroker, loopback_port
+
+    settings = project()
+    port = loopback_port(settings.kafka.brokers) if port is None else port
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), LocalBroker(directory or settings.path(".kafka"), port) as running:
+        emit({"address": running.address}) if as_json else print(running.address)
+        sys.stdout.flush()
+        log.info("Apache Kafka is ready, with its data in %s. Stop it with Ctrl-C.", running.directory)
+        running.wait()
+
+
+@app.command()
+def produce(
+    topic: Annotated[str, typer.Argument(help="ads, campaigns, events or requests.")],
+    files: Annotated[list[str], typer.Argument(help="JSON Lines, CSV or Parquet; - is stdin.")],
+    mapping: Annotated[Path | None, typer.Option(help="A TOML file that maps columns to fields.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Send each row of the files to a topic."""
+    from adloom.offline.files import read_encoded
+    from adloom.streams import client_files
+
+    settings = project()
+    topic = client_files.find_topic(settings.kafka, topic, client_files.INPUT_TOPICS)
+    batches = read_encoded(files, topic, settings.attributes, mapping)
+    with progress(f"Sending {topic}") as update:
+        sent = client_files.produce(settings.kafka, topic, batches, update)
+    name = settings.kafka.topic_name(topic)
+    emit({"topic": name, "sent": sent}) if as_json else print(f"Sent {sent:,} to {name}.")
+
+
+@app.command()
+def consume(
+    topic: Annotated[str, typer.Argument(help="Such as results, retrievals or dead-letters.")],
+    from_beginning: Annotated[
+        bool, typer.Option("--from-beginning", help="Start at the oldest message, not at the next.")
+    ] = False,
+    limit: Annotated[int | None, typer.Option("--max", min=0, help="Stop after this many.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(min=0, help="Stop after this many seconds with no message.")
+    ] = None,
+) -> None:
+    """Print a topic's messages as JSON Lines."""
+    from adloom.streams import client_files
+
+    kafka = project().kafka
+    topic = client_files.find_topic(kafka, topic, client_files.PUBLIC_TOPICS)
+    with suppress(KeyboardInterrupt):
+        for line in islice(client_files.consume(kafka, topic, from_beginning, timeout), limit):
+            sys.stdout.buffer.write(line + b"\n")
+            sys.stdout.buffer.flush()
+
+
+@app.command()
+def status(as_json: Json = False) -> None:
+    """Check the connection, topics, permissions, data_dir and lag, and say what to mend."""
+    from adloom.streams.status import check_status
+
+    report = check_status(project())
+    if as_json:
+        emit(report)
+    else:
+        print_table(["check", "state", "detail"], [(c.name, c.state, c.detail) for c in report.checks])
+        if report.lag:
+            print()
+            rows = [(lag.group, lag.members, lag.topic, f"{lag.lag:,}") for lag in report.lag]
+            print_table(["group", "members", "topic", "lag"], rows)
+    if not report.ok:
+        failed = next(check for check in report.checks if check.state == "failed")
+        raise AdloomError(failed.detail)

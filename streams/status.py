@@ -1,0 +1,197 @@
+"""A deployment's health: connection, topics, permissions, storage and lag. It creates no topic."""
+
+import uuid
+from collections.abc import Iterator
+from typing import Literal
+
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, Producer
+from confluent_kafka.admin import AclOperation, OffsetSpec, TopicDescription
+from msgspec import Struct
+
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings import Settings
+from adloom.streams.archive import Archive
+from adloom.streams.kafka import REQUEST_TIMEOUT_S, kafka_errors, producer_config
+from adloom.streams.storage import Storage
+from adloom.streams.topics import TopicAdmin
+from adloom.streams.topics_identity import read_identity
+
+
+class Check(Struct):
+    name: str
+    state: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+class Lag(Struct):
+    """How many offsets of a topic a consumer group has yet to commit; transaction markers count too."""
+
+    group: str
+    members: int
+    topic: str
+    lag: int
+
+
+class Status(Struct):
+    ok: bool
+    checks: list[Check]
+    lag: list[Lag]
+
+
+def check_status(settings: Settings) -> Status:
+    try:
+        inspection = _Inspection(settings)
+    except AdloomError as error:
+        checks, lag = [Check("connection", "failed", str(error))], []
+    else:
+        checks, lag = list(inspection.run()), inspection.lag
+    checks.append(_check_storage(settings))
+    return Status(all(check.state != "failed" for check in checks), checks, lag)
+
+
+def _check_storage(settings: Settings) -> Check:
+    probe = f".status-{uuid.uuid4().hex}"
+    try:
+        storage = Storage(settings)
+        storage.write(probe, b"adloom")
+        storage.delete(probe)
+    except AdloomError as error:
+        return Check("data_dir", "failed", str(error))
+    except OSError as error:
+        return Check("data_dir", "failed", f"Cannot write there ({error}): free space, or grant access.")
+    return Check("data_dir", "ok", f"{storage.root} can be written.")
+
+
+class _Inspection:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.cluster = TopicAdmin(settings.kafka)
+        self.topics = self.cluster.topics
+        self.found: dict[str, TopicDescription] = {}
+        self.lag: list[Lag] = []
+
+    def run(self) -> Iterator[Check]:
+        yield Check("connection", "ok", f"Kafka answers at {self.settings.kafka.brokers}.")
+        if self.cluster.in_memory:
+            yield Check(
+                "topics", "warning", "The in-memory cluster cannot be inspected: use `adloom broker`."
+            )
+            return
+        steps = {"topics": self._topics, "permissions": self._permissions, "log": self._log, "lag": self._lag}
+        for name, step in steps.items():
+            try:
+                yield from step()
+            except AdloomError as error:
+                yield Check(name, "failed", str(error))
+
+    def _topics(self) -> Iterator[Check]:
+        self.found = self.cluster.describe(list(self.topics))
+        faults = [Check("topics", "failed", problem) for problem in self.cluster.problems(self.found)]
+        if missing := [name for name in self.topics if name not in self.found]:
+            faults.append(
+                Check("topics", "warning", f"Missing {', '.join(missing)}: `adloom run` creates them.")
+            )
+        for name, topic in self.found.items():
+            if any(partition.leader is None for partition in topic.partitions):
+                faults.append(Check("topics", "failed", f"Part of {name} has no leader: start its brokers."))
+            elif any(len(partition.isr) < len(partition.replicas) for partition in topic.partitions):
+                faults.append(
+                    Check("topics", "warning", f"Replicas of {name} are behind: check their brokers.")
+                )
+        yield from faults or [Check("topics", "ok", f"All {len(self.found)} exist and are fit for use.")]
+
+    def _permissions(self) -> Iterator[Check]:
+        faults = []
+        for name, topic in self.found.items():
+            if lacking := self._needs(name) - set(topic.authorized_operations or AclOperation):
+                operations = " and ".join(sorted(operation.name for operation in lacking))
+                faults.append(f"Grant {operations} on the topic {name}.")
+        faults += self._group_faults() + self._transaction_faults()
+        yield from [Check("permissions", "failed", fault) for fault in faults] or [
+            Check("permissions", "ok", "The topics found, groups and transactions may be used.")
+        ]
+
+    def _needs(self, topic: str) -> set[AclOperation]:
+        if topic in self.topics.inputs and not (topic == self.topics.requests and self.settings.rank_on):
+            return {AclOperation.READ}
+        return {AclOperation.READ, AclOperation.WRITE}
+
+    def _group_faults(self) -> list[str]:
+        prefix = self.settings.kafka.prefix
+        (answer,) = self.cluster.admin.describe_consumer_groups(
+            [prefix + "status"], include_authorized_operations=True, request_timeout=REQUEST_TIMEOUT_S
+        ).values()
+        if error := answer.exception():
+            allowed = "AUTHORIZATION" not in error.args[0].name()
+        else:
+            allowed = AclOperation.READ in (answer.result().authorized_operations or list(AclOperation))
+        return [] if allowed else [f"Grant READ on the groups that start with {prefix!r}."]
+
+    def _transaction_faults(self) -> list[str]:
+        kafka = self.settings.kafka
+        # An id of its own, so that the trial fences no intake.
+        producer = Producer(
+            producer_config(kafka, {"transactional.id": kafka.prefix + "status", "log_level": 0})
+        )
+        try:
+            producer.init_transactions(REQUEST_TIMEOUT_S)
+        except KafkaException as exception:
+            if "AUTHORIZATION" in exception.args[0].name():
+                return [f"Grant WRITE on the transactional ids that start with {kafka.prefix!r}."]
+            return [
+                f"Transactions do not start ({exception.args[0].str()}): check that the cluster has "
+                "as many brokers as its transaction.state.log.replication.factor."
+            ]
+        return []
+
+    def _log(self) -> Iterator[Check]:
+        if not all(name in self.found for name in self.topics.log):
+            return
+        identity = read_identity(self.settings.kafka, self.found)
+        try:
+            archived = Archive(Storage(self.settings)).identity()
+        except OSError as error:
+            raise AdloomError(f"Cannot read the archive ({error}): check data_dir.") from error
+        if archived is not None and archived != identity:
+            raise AdloomError(
+                f"data_dir holds the archive of another log ({archived.uuid}): "
+                "set kafka.brokers and kafka.prefix back, or choose a new data_dir."
+            )
+        if identity is not None:
+            yield Check("log", "ok", f"Log {identity.uuid} has {identity.partitions} partitions.")
+
+    def _lag(self) -> Iterator[Check]:
+        starts, ends = self.cluster.offsets(self.found, OffsetSpec.earliest()), self.cluster.ends(self.found)
+        with kafka_errors("read the consumer groups"):
+            for group, (members, positions) in self._groups().items():
+                behind: dict[str, int] = {}
+                for place, offset in sorted(positions.items()):
+                    if place in ends:
+                        behind[place[0]] = behind.get(place[0], 0) + max(
+                            0, ends[place] - max(offset, starts[place])
+                        )
+                self.lag += [Lag(group, members, topic, lag) for topic, lag in behind.items()]
+        for role, topic in (("intake", self.topics.events), ("worker", self.topics.requests)):
+            if running := max((lag.members for lag in self.lag if lag.topic == topic), default=0):
+                yield Check(role, "ok", f"{running} running.")
+            else:
+                yield Check(role, "warning", f"None is reading {topic}: start `adloom run --role {role}`.")
+
+    def _groups(self) -> dict[str, tuple[int, dict[tuple[str, int], int]]]:
+        """Each of our groups' member count, and its offset in each partition that it holds or has held."""
+        admin, groups = self.cluster.admin, {}
+        listed = admin.list_consumer_groups(request_timeout=REQUEST_TIMEOUT_S).result().valid
+        for group in sorted(g.group_id for g in listed if g.group_id.startswith(self.settings.kafka.prefix)):
+            members = (
+                admin.describe_consumer_groups([group], request_timeout=REQUEST_TIMEOUT_S)[group]
+                .result()
+                .members
+            )
+            asked = [ConsumerGroupTopicPartitions(group)]
+            committed = admin.list_consumer_group_offsets(asked, request_timeout=REQUEST_TIMEOUT_S)[
+                group
+            ].result()
+            places = [place for member in members for place in member.assignment.topic_partitions]
+            places += committed.topic_partitions
+            groups[group] = len(members), {(place.topic, place.partition): place.offset for place in places}
+        return groups

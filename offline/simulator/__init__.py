@@ -1,0 +1,8 @@
+"""Seeded traffic with known truth, for demos, tests and benchmarks."""
+
+from adloom.offline.simulator.export import json_lines, messages
+from adloom.offline.simulator.project import FEATURES, make_project
+from adloom.offline.simulator.traffic import Simulator
+from adloom.offline.simulator.vocabulary import ATTRIBUTES
+
+__all__ = ["ATTRIBUTES", "FEATURES", "Simulator", "json_lines", "make_project", "messages"]

@@ -1,0 +1,66 @@
+"""A whole simulated project in one call."""
+
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from adloom.offline.simulator.export import json_lines
+from adloom.offline.simulator.traffic import Simulator
+from adloom.offline.simulator.vocabulary import ATTRIBUTES
+from adloom.schemas.decisions import new_key
+from adloom.schemas.errors import UsageError
+from adloom.schemas.settings import Settings, load_settings
+from adloom.schemas.settings.auction import KEY_FILE
+from adloom.schemas.settings.load import SETTINGS_FILE
+
+FEATURES = Path(__file__).with_name("features.py")
+
+
+def make_project(
+    folder: str | Path,
+    sim: Simulator | None = None,
+    impressions: int = 60_000,
+    overrides: Mapping[str, Any] | None = None,
+) -> Settings:
+    """Write a project with ads.jsonl, campaigns.jsonl and events.jsonl, and import its history.
+
+    Imported ads are not served: send the ads and the campaigns too. `overrides` apply to the settings
+    returned, as in `load_settings`, and are not written to the file.
+    """
+    from adloom.offline.importing import import_files
+
+    root, sim = Path(folder), sim or Simulator()
+    for name in (SETTINGS_FILE, "features.py", KEY_FILE):
+        if (root / name).exists():
+            raise UsageError(f"{root / name} exists already; choose an empty folder.")
+    root.mkdir(parents=True, exist_ok=True)
+    (root / SETTINGS_FILE).write_text(_settings_text())
+    (root / KEY_FILE).touch(0o600)
+    (root / KEY_FILE).write_text(new_key() + "\n")
+    shutil.copyfile(FEATURES, root / "features.py")
+    _write(root / "ads.jsonl", [sim.ads()])
+    _write(root / "campaigns.jsonl", [sim.campaigns()])
+    _write(root / "events.jsonl", sim.history(impressions))
+
+    settings = load_settings(root, overrides)
+    if impressions:
+        import_files(settings, "ads", [root / "ads.jsonl"], None)
+        import_files(settings, "events", [root / "events.jsonl"], None)
+    return settings
+
+
+def _settings_text() -> str:
+    lines = ['data_dir = "data"', 'features = "features.py"']
+    for section, declared in ATTRIBUTES.model_dump().items():
+        lines += ["", f"[attributes.{section}]", *(f'{name} = "{type_}"' for name, type_ in declared.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _write(file: Path, tables: Iterable[pa.Table], rows: int = 200_000) -> None:
+    with file.open("w", encoding="utf-8") as out:
+        for table in tables:
+            for start in range(0, len(table), rows):
+                out.write("\n".join(json_lines(table.slice(start, rows)).to_pylist()) + "\n")

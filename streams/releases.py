@@ -3,7 +3,6 @@
 They live beside the models, not in Kafka, so that a release needs no broker and never expires.
 """
 
-import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, get_args
 
@@ -12,6 +11,7 @@ from msgspec import Struct
 
 from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.settings import Settings
+from adloom.streams.clock import now_ms
 from adloom.streams.storage import Storage
 
 FORMAT = 1
@@ -81,7 +81,7 @@ class Releases:
             number = len(self.history(kind)) + 1
             if check:
                 check()
-            release = Release(FORMAT, kind, number, time.time_ns() // 1_000_000, action, dict(body))
+            release = Release(FORMAT, kind, number, now_ms(), action, dict(body))
             if self._storage.create(_path(kind, number), msgspec.json.encode(release)):
                 return release
 

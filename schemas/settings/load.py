@@ -44,7 +44,7 @@ def load_settings(folder: str | Path = ".", overrides: Mapping[str, Any] | None 
             _put(values, place, value)
             sources[place] = "the call"
     try:
-        return Settings.model_validate(values | {"root": root})
+        return Settings.model_validate(values | {"root": root}, context={"root": root})
     except ValidationError as error:
         place, problem = describe_error(error, Settings)
         raise UsageError(f"{sources.get(place[:2], file)}: {problem}") from None

@@ -6,7 +6,7 @@ from adloom.schemas.settings.section import Duration, Section
 
 
 class WorkerSettings(Section):
-    deadline: Duration = "10s"  # a request older than this is answered `expired`, unscored
+    deadline: Duration = "30s"  # a request older than this is answered `expired`, unscored
     max_pending: int = Field(256, ge=1)  # requests held in memory
     snapshot_every: Duration = "5m"
 

@@ -1,0 +1,25 @@
+"""`adloom run`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from adloom.cli.common import project
+
+app = typer.Typer()
+
+
+@app.command()
+def run(
+    role: Annotated[Literal["all", "intake", "worker"], typer.Option(help="What this process does.")] = "all",
+    host: Annotated[str | None, typer.Option(help="The address that HTTP listens on.")] = None,
+    port: Annotated[int | None, typer.Option(help="The HTTP port; 0 takes any free one.")] = None,
+) -> None:
+    """Run the pipeline until SIGTERM or Ctrl-C. The first run releases the project's features."""
+    from adloom.offline.lifecycle import release_first_features
+    from adloom.streams.service import serve
+
+    settings = project({"http.host": host, "http.port": port})
+    if role != "intake":
+        release_first_features(settings)
+    serve(settings, role)

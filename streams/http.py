@@ -1,0 +1,106 @@
+"""What every role serves over HTTP: /healthz, /readyz and /metrics, and the token that guards the rest."""
+
+import errno
+import hmac
+import ipaddress
+import logging
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import aiohttp
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from adloom.schemas.errors import AdloomError, UsageError
+from adloom.schemas.settings.worker import HttpSettings
+
+# An orchestrator's probes carry no token, and these two tell nothing but yes or no.
+_OPEN_PATHS = ("/healthz", "/readyz")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Probes:
+    is_ready: Callable[[], bool]
+    intake_url: str | None = None  # a child whose readiness and metrics count as this process's
+
+
+def url(http: HttpSettings) -> str:
+    return f"http://[{http.host}]:{http.port}" if ":" in http.host else f"http://{http.host}:{http.port}"
+
+
+def choose_address(http: HttpSettings) -> HttpSettings:
+    """The settings with a port that is free. Only the default port gives way to another."""
+    if not _is_loopback(http.host) and not (http.token and http.token.get_secret_value()):
+        raise UsageError(f"HTTP on {http.host} can be reached from other machines; set ADLOOM_HTTP_TOKEN.")
+    try:
+        port = _try_port(http.host, http.port)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE or "port" in http.model_fields_set:
+            raise AdloomError(
+                f"Cannot listen on {url(http)} ({error.strerror}); choose another --port."
+            ) from None
+        port = _try_port(http.host, 0)
+        log.warning("Port %d is taken, so HTTP listens on %d.", http.port, port)
+    return http.model_copy(update={"port": port})
+
+
+def error_response(status: int, why: str) -> web.Response:
+    return web.json_response({"error": why}, status=status)
+
+
+def add_common_routes(app: web.Application, http: HttpSettings, probes: Probes) -> None:
+    @web.middleware
+    async def check_token(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if http.token and request.path not in _OPEN_PATHS:
+            sent = request.headers.get("Authorization", "").encode(errors="replace")
+            if not hmac.compare_digest(sent, f"Bearer {http.token.get_secret_value()}".encode()):
+                return error_response(401, "Send the header `Authorization: Bearer TOKEN`.")
+        return await handler(request)
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
+
+    async def readyz(_: web.Request) -> web.Response:
+        ready = probes.is_ready() and (not probes.intake_url or await _get(f"{probes.intake_url}/readyz"))
+        return web.json_response({"status": "ready" if ready else "not ready"}, status=200 if ready else 503)
+
+    async def metrics(_: web.Request) -> web.Response:
+        text = generate_latest().decode()
+        if probes.intake_url:
+            text += _own_families(await _get(f"{probes.intake_url}/metrics"))
+        return web.Response(body=text.encode(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app.middlewares.append(check_token)
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
+
+
+def _own_families(text: str) -> str:
+    """adloom's metrics without the process's, whose names would clash with this one's."""
+    own = ("adloom_", "# HELP adloom_", "# TYPE adloom_")
+    return "".join(line for line in text.splitlines(keepends=True) if line.startswith(own))
+
+
+async def _get(address: str) -> str:
+    """The body of a successful answer, or nothing."""
+    try:
+        async with aiohttp.request("GET", address, timeout=aiohttp.ClientTimeout(2)) as response:
+            return await response.text() if response.ok else ""
+    except (aiohttp.ClientError, TimeoutError):
+        return ""
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _try_port(host: str, port: int) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, port), family=family) as probe:
+        return int(probe.getsockname()[1])

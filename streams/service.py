@@ -1,0 +1,99 @@
+"""One process of the pipeline, from start to signal. `python -m` runs it with settings from stdin."""
+
+import asyncio
+import logging
+import signal
+import sys
+import threading
+from contextlib import ExitStack
+
+from aiohttp import web
+
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings import Settings
+from adloom.streams.archive import Archive
+from adloom.streams.http import Probes, add_common_routes, choose_address, url
+from adloom.streams.pipeline import Pipeline, Role
+from adloom.streams.storage import Storage
+from adloom.streams.topics import ensure_topics
+
+log = logging.getLogger("adloom.streams.service")
+
+
+def serve(settings: Settings, role: Role) -> None:
+    """Run until SIGTERM or SIGINT, then drain. A second signal ends the process at once."""
+    settings = settings.model_copy(update={"http": choose_address(settings.http)})
+    _timestamp_logs(role)
+    stop = threading.Event()
+
+    def request_stop(number: int, _: object) -> None:
+        stop.set()
+        signal.signal(number, signal.SIG_DFL)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, request_stop)
+    if role == "intake":
+        asyncio.run(_run_intake(settings, stop))
+    else:
+        _run_worker(settings, stop, with_intake=role == "all")
+
+
+async def _run_intake(settings: Settings, stop: threading.Event) -> None:
+    from adloom.streams.intake import run_intake
+
+    ready = threading.Event()
+    app = web.Application()
+    add_common_routes(app, settings.http, Probes(lambda: ready.is_set() and not stop.is_set()))
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, settings.http.host, settings.http.port).start()
+        log.info("Intake starting, on %s.", url(settings.http))
+        await asyncio.to_thread(run_intake, settings, stop, ready)
+    finally:
+        await runner.cleanup()
+
+
+def _run_worker(settings: Settings, stop: threading.Event, with_intake: bool) -> None:
+    identity = ensure_topics(settings)
+    Archive(Storage(settings)).adopt(identity)
+    with ExitStack() as stack:
+        intake = None
+        if with_intake:
+            # In a process of its own: parsing JSON would hold the interpreter lock that requests need.
+            intake = Pipeline(settings, "intake")
+            intake.start(wait=False)
+            stack.callback(intake.stop)
+            threading.Thread(target=_stop_with, args=(intake, stop), daemon=True).start()
+
+        from adloom.streams.worker.app import Worker
+
+        worker = Worker(settings, identity, stop)
+        asyncio.run(worker.run(Probes(worker.is_ready, intake.url if intake else None)))
+        if intake and intake.process.poll() not in (None, 0):
+            raise AdloomError("Intake stopped, so the worker did too; its own message is above.")
+
+
+def _stop_with(child: Pipeline, stop: threading.Event) -> None:
+    child.process.wait()
+    stop.set()
+
+
+def _timestamp_logs(role: Role) -> None:
+    name = "intake" if role == "intake" else "worker"
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s", force=True)
+    # Faust warns whenever a timer is late, and aiokafka for each retry that adloom reports itself.
+    for chatty in ("faust", "mode", "aiokafka"):
+        logging.getLogger(chatty).setLevel(logging.ERROR if chatty != "aiokafka" else logging.CRITICAL)
+
+
+def _main(role: Role, level: int) -> None:
+    logging.getLogger("adloom").setLevel(level)
+    try:
+        serve(Settings.model_validate_json(sys.stdin.buffer.read()), role)
+    except (AdloomError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1], int(sys.argv[2]))  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""The worker: it follows the log and the releases, and answers requests."""

@@ -1,0 +1,196 @@
+"""A worker's life: restore, catch up, serve, then drain and write a snapshot."""
+
+import asyncio
+import logging
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import faust
+
+from adloom.operators.index import resolve_device
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.requests import check_request
+from adloom.schemas.settings import Settings
+from adloom.schemas.times import parse_duration
+from adloom.streams.clock import now_ms
+from adloom.streams.http import Probes, add_common_routes, url
+from adloom.streams.kafka import faust_options
+from adloom.streams.snapshots import Header, write_snapshot
+from adloom.streams.storage import Storage
+from adloom.streams.topics import LogIdentity
+from adloom.streams.worker import metrics
+from adloom.streams.worker.agent import Answerer
+from adloom.streams.worker.backfill import History
+from adloom.streams.worker.feed import RequestFeed
+from adloom.streams.worker.log import LogReader, Stopped
+from adloom.streams.worker.published import Published
+from adloom.streams.worker.restore import restore
+from adloom.streams.worker.routes import worker_routes
+from adloom.streams.worker.state import ServingState
+from adloom.streams.worker.updates import Updater
+
+_RELEASE_POLL_S = 0.25
+_TIDY_S = 10
+_DRAIN_S = 10
+
+log = logging.getLogger(__name__)
+
+
+class _App(faust.App):
+    """Hosts the agent, the producer, HTTP and timers. Faust's consumer can skip messages, so it is off."""
+
+    class BootStrategy(faust.App.BootStrategy):
+        enable_kafka_consumer = False
+
+    async def _wait_for_table_recovery_completed(self) -> bool:
+        return False  # there are no tables, and with no consumer the wait would never end
+
+
+class Worker:
+    def __init__(self, settings: Settings, identity: LogIdentity, stop: threading.Event) -> None:
+        self._settings = settings
+        self._identity = identity
+        self._stop = stop
+        self._storage = Storage(settings)
+        self._history = History(settings, self._storage, stop)
+        self._state: ServingState | None = None
+        self._caught_up, self._joined, self._drained = threading.Event(), threading.Event(), threading.Event()
+        self._saved: object = None
+
+    def is_ready(self) -> bool:
+        return self._joined.is_set() and not self._stop.is_set()
+
+    async def run(self, probes: Probes) -> None:
+        """Serve until `stop` is set, or until any part fails."""
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(8, "worker"))
+        with tempfile.TemporaryDirectory(prefix="adloom-faust-") as scratch:
+            app = self._build_app(scratch)
+            answerer = Answerer(app, self._settings)
+            add_common_routes(app.web.web_app, self._settings.http, probes)  # type: ignore[attr-defined]
+            app.web.web_app.add_routes(worker_routes(self._settings, answerer, self.is_ready))  # type: ignore[attr-defined]
+            metrics.ready.set_function(self.is_ready)
+            await app.start()
+            try:
+                with suppress(Stopped):
+                    await self._serve(answerer)
+            finally:
+                self._stop.set()
+                with suppress(TimeoutError):  # with no broker, the producer's last flush never ends
+                    await asyncio.wait_for(app.stop(), _DRAIN_S)
+
+    def _build_app(self, scratch: str) -> faust.App:
+        settings = self._settings
+        app = _App(
+            f"{settings.kafka.prefix}worker",
+            datadir=scratch,
+            web_bind=settings.http.host,
+            web_port=settings.http.port,
+            web_in_thread=False,
+            producer_linger=0,
+            loop=asyncio.get_running_loop(),
+            **faust_options(settings.kafka),
+        )
+        app.flow_control.resume()  # otherwise left to the consumer's first assignment
+
+        @app.timer(_TIDY_S, name="tidy")
+        async def tidy() -> None:
+            if self._state and self.is_ready():
+                await asyncio.to_thread(self._state.tidy)
+
+        @app.timer(
+            parse_duration(settings.worker.snapshot_every) / 1000, name="snapshot", max_drift_correction=0
+        )
+        async def snapshot() -> None:
+            if self._state and self.is_ready():
+                await asyncio.to_thread(self._snapshot, self._state)
+
+        return app
+
+    async def _serve(self, answerer: Answerer) -> None:
+        loop, settings = asyncio.get_running_loop(), self._settings
+        published = Published(settings, self._storage, resolve_device(settings.device))
+        state = await asyncio.to_thread(restore, self._history, published, self._identity)
+        self._state = answerer.state = state
+        metrics.log_lag.set_function(lambda: state.lag)
+        feed = RequestFeed(settings, lambda job: loop.call_soon_threadsafe(answerer.submit, job))
+
+        following = self._in_thread(lambda: self._follow_log(state))
+        updating = self._in_thread(lambda: self._follow_releases(Updater(state, self._history, published)))
+        try:
+            await self._in_thread(lambda: self._take_requests(state, feed))
+            await answerer.drain(_DRAIN_S)
+        finally:
+            self._drained.set()
+            await asyncio.gather(following, updating)
+        await asyncio.to_thread(self._snapshot, state)
+
+    def _in_thread(self, work: Callable[[], None]) -> asyncio.Future[None]:
+        """Run a part of the worker. When one ends, for whatever reason, the others end too."""
+        future = asyncio.get_running_loop().run_in_executor(None, work)
+        future.add_done_callback(lambda _: self._stop.set())
+        return future
+
+    def _follow_log(self, state: ServingState) -> None:
+        with LogReader(self._settings, self._history.archive, state.positions) as reader:
+            # It outlasts `stop`, because a request that is draining may wait for its place in the log.
+            while not self._drained.is_set():
+                for batch in reader.poll(0.1):
+                    state.fold(batch, live=self._caught_up.is_set())
+                    if self._drained.is_set():
+                        return
+                if reader.caught_up:
+                    self._caught_up.set()
+                state.lag = reader.lag()
+
+    def _follow_releases(self, updater: Updater) -> None:
+        try:
+            while not self._stop.wait(_RELEASE_POLL_S):
+                updater.step()
+        finally:
+            updater.close()
+
+    def _take_requests(self, state: ServingState, feed: RequestFeed) -> None:
+        while not self._caught_up.wait(0.1):
+            if self._stop.is_set():
+                return
+        self._warm_up(state)
+        feed.run(self._stop, self._joined)
+
+    def _warm_up(self, state: ServingState) -> None:
+        """Load or compile every kernel now, so that no request waits for that."""
+        settings = self._settings
+        request = check_request(
+            {"user_id": "warm-up", "debug": True}, "warm-up", settings.attributes, settings.retrieval.k
+        )
+        with state.lock:
+            engine = state.engine
+            engine.features.warm()
+            engine.index.warm()
+            engine.answer([request], now_ms())
+        state.tidy()
+        log.info(
+            "Worker caught up: %d ads, %d features, model %s, kernel %s, on %s.",
+            len(engine.catalog),
+            len(engine.graphs),
+            engine.model.version,
+            engine.index.kernel,
+            url(settings.http),
+        )
+
+    def _snapshot(self, state: ServingState) -> None:
+        if self._saved == (state.positions, state.releases):
+            return
+        releases = state.releases
+        try:
+            positions, arrays = state.snapshot()
+            header = Header(log_uuid=self._identity.uuid, positions=positions, timestamp=now_ms())
+            write_snapshot(self._storage, header, arrays)
+        except (AdloomError, OSError) as error:
+            metrics.snapshot_failures.inc()
+            log.error("No snapshot was written, so the next start takes longer: %s", error)
+            return
+        self._saved = positions, releases
+        metrics.snapshot_time.set_to_current_time()

@@ -1,0 +1,87 @@
+"""Folding history into new state, and handing it over to the live log by offset."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from adloom.operators.features.engine import FeatureEngine
+from adloom.schemas.messages import Positions
+from adloom.schemas.settings import Settings
+from adloom.schemas.tables import IMPORTED
+from adloom.streams.archive import Archive
+from adloom.streams.segments import Segments
+from adloom.streams.snapshots import has_base
+from adloom.streams.storage import Storage
+from adloom.streams.worker.log import Batch, LogReader, Stopped
+from adloom.streams.worker.state import ServingState
+
+# Once a pass over the log is this short, the live batches that arrive during one more fit in memory.
+_SHORT_PASS_S = 2.0
+
+log = logging.getLogger(__name__)
+
+Fold = Callable[[Batch], None]
+
+
+def into_features(features: FeatureEngine) -> Fold:
+    def fold(batch: Batch) -> None:
+        if batch.kind == "events":
+            features.fold(batch.table)
+
+    return fold
+
+
+class History:
+    """Imports, then the log, whether that is now in the archive or in Kafka."""
+
+    def __init__(self, settings: Settings, storage: Storage, stop: threading.Event) -> None:
+        self.settings = settings
+        self.storage = storage
+        self.archive = Archive(storage)
+        self.segments = Segments(storage)
+        self._stop = stop
+
+    def fold_imports(self, numbers: Sequence[int], fold: Fold) -> None:
+        for table in self.segments.events(self.settings.attributes, numbers):
+            if self._stop.is_set():
+                raise Stopped
+            fold(Batch("events", IMPORTED, 0, table))
+
+    def fold_log(self, start: Positions, end: Positions, fold: Fold) -> None:
+        with LogReader(self.settings, self.archive, start, end) as reader:
+            for batch in reader.read_all(self._stop):
+                fold(batch)
+
+    def start_for_features(self, positions: Positions) -> Positions:
+        """Where a new feature begins: at the oldest event still kept. It needs no catalogue."""
+        starts = [0] * len(positions.events)
+        if has_base(self.storage):
+            firsts = (self.archive.files("events", partition)[:1] for partition in range(len(starts)))
+            starts = [files[0].start if files else 0 for files in firsts]
+        if any(starts):
+            log.warning(
+                "Old events have expired from the archive, so new features count only those that remain."
+            )
+        return replace(positions, events=tuple(starts))
+
+    @contextmanager
+    def catch_up(self, state: ServingState, start: Positions, fold: Fold) -> Iterator[None]:
+        """Fold the log from `start`. The body runs under the lock, with both at the same positions."""
+        while True:
+            began, end = time.monotonic(), state.positions
+            self.fold_log(start, end, fold)
+            start = end
+            if time.monotonic() - began < _SHORT_PASS_S:
+                break
+        with state.tap() as (end, live):
+            self.fold_log(start, end, fold)
+            while live:
+                fold(live.popleft())
+            with state.lock:
+                while live:
+                    fold(live.popleft())
+                yield

@@ -1,0 +1,103 @@
+"""The requests topic, read in a group. An offset is stored, in order, only once its result is delivered."""
+
+import logging
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
+
+from adloom.schemas.requests import CheckedRequest, parse_request
+from adloom.schemas.settings import Settings
+from adloom.streams.clock import now_ms
+from adloom.streams.kafka import consumer_config, explain
+from adloom.streams.topics import Topics
+
+GROUP = "workers"
+_HANDOVER_S = 2
+_DRAIN_S = 10
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Job:
+    """One request on its way to a delivered result."""
+
+    request: CheckedRequest
+    arrived_at: int
+    on_result: Callable[[str, bytes], None] | None = None  # gets the status and the JSON
+    delivered: threading.Event = field(default_factory=threading.Event)
+
+
+class RequestFeed:
+    def __init__(self, settings: Settings, submit: Callable[[Job], None]) -> None:
+        self._settings = settings
+        self._submit = submit
+        self._topic = Topics.of(settings.kafka).requests
+        self._pending: defaultdict[int, deque[tuple[int, Job]]] = defaultdict(deque)
+
+    def run(self, stop: threading.Event, joined: threading.Event) -> None:
+        """Feed requests until `stop`, then wait for those that were taken in."""
+        own = {
+            "enable.auto.commit": True,
+            "auto.commit.interval.ms": 500,
+            "queued.max.messages.kbytes": 8192,
+        }
+        consumer = Consumer(consumer_config(self._settings.kafka, GROUP, own))
+        try:
+            consumer.subscribe(
+                [self._topic],
+                on_assign=lambda *_: joined.set(),
+                on_revoke=self._hand_over,
+                on_lost=lambda *_: self._pending.clear(),
+            )
+            while not stop.is_set():
+                self._store_delivered(consumer)
+                if sum(map(len, self._pending.values())) >= self._settings.worker.max_pending:
+                    time.sleep(0.002)  # the backlog waits in Kafka, not in memory
+                elif (message := consumer.poll(0.1)) is not None:
+                    self._take(message)
+            self._wait_for_pending(consumer, _DRAIN_S)
+        finally:
+            consumer.close()
+
+    def _take(self, message: Message) -> None:
+        if error := message.error():
+            if error.fatal() or "AUTHORIZATION" in error.name():
+                raise explain(f"read {self._topic}", error)
+            log.warning("Reading requests: %s", error.str())
+            return
+        settings, partition, offset = self._settings, message.partition() or 0, message.offset() or 0
+        default_id = f"request-{partition}-{offset}"
+        request = parse_request(message.value(), default_id, settings.attributes, settings.retrieval.k)
+        _, stamped = message.timestamp()
+        job = Job(request, min(stamped, now_ms()) if stamped > 0 else now_ms())
+        self._pending[partition].append((offset, job))
+        self._submit(job)
+
+    def _store_delivered(self, consumer: Consumer) -> None:
+        offsets = {}
+        for partition, queue in self._pending.items():
+            while queue and queue[0][1].delivered.is_set():
+                offsets[partition] = queue.popleft()[0] + 1
+        if offsets:
+            # A partition that was just lost refuses; its next owner answers those requests again.
+            with suppress(KafkaException):
+                consumer.store_offsets(
+                    offsets=[TopicPartition(self._topic, *each) for each in offsets.items()]
+                )
+
+    def _wait_for_pending(self, consumer: Consumer, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        for queue in self._pending.values():
+            for _, job in queue:
+                job.delivered.wait(max(0, deadline - time.monotonic()))
+        self._store_delivered(consumer)
+        self._pending.clear()
+
+    def _hand_over(self, consumer: Consumer, _: list[TopicPartition]) -> None:
+        self._wait_for_pending(consumer, _HANDOVER_S)

@@ -1,0 +1,75 @@
+"""The worker's Prometheus metrics."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from prometheus_client import Counter, Gauge, Histogram
+
+from adloom.schemas.messages import Result
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+
+ready = Gauge("adloom_worker_ready", "1 once the worker has caught up and takes requests")
+results = Counter("adloom_results", "Requests answered", ["status"])
+request_seconds = Histogram(
+    "adloom_request_seconds", "From a request's arrival to its result", buckets=_SECONDS
+)
+stage_seconds = Histogram("adloom_stage_seconds", "Time in a stage, per request", ["stage"], buckets=_SECONDS)
+pending = Gauge("adloom_pending_requests", "Requests taken in whose results are not yet delivered")
+log_lag = Gauge("adloom_log_lag_records", "Records of the log not yet folded")
+events_folded = Counter("adloom_events_folded", "Events folded from the log")
+event_delay = Histogram(
+    "adloom_event_to_feature_seconds",
+    "From the arrival of a batch's oldest event to its fold",
+    buckets=_SECONDS,
+)
+ad_delay = Histogram(
+    "adloom_ad_to_servable_seconds", "From the arrival of a batch's oldest ad to the index", buckets=_SECONDS
+)
+state_bytes = Gauge("adloom_state_bytes", "Memory held by state", ["part"])
+ads_indexed = Gauge("adloom_ads_indexed", "Ads in the index")
+slots_requested = Counter("adloom_slots_requested", "Slots asked for by requests that were scored")
+slots_filled = Counter("adloom_slots_filled", "Slots that got an ad")
+predicted_clicks = Counter(
+    "adloom_predicted_clicks", "Sum of p_click over this worker's ads that were then shown"
+)
+observed_clicks = Counter("adloom_observed_clicks", "Clicks on this worker's ads")
+feature_failures = Counter("adloom_feature_failures", "Results in which a feature had failed", ["feature"])
+release = Gauge("adloom_release", "The number of the release in force", ["kind"])
+release_failures = Counter("adloom_release_failures", "Attempts to take in a release that failed", ["kind"])
+snapshot_time = Gauge("adloom_snapshot_timestamp_seconds", "When this worker last wrote a snapshot")
+snapshot_failures = Counter("adloom_snapshot_failures", "Snapshots that could not be written")
+
+
+def count_result(result: Result, slots: int) -> None:
+    results.labels(result.status).inc()
+    if result.status == "ok":
+        slots_requested.inc(slots)
+        slots_filled.inc(len(result.ads))
+    for name in result.failed_features:
+        feature_failures.labels(name).inc()
+
+
+class Calibration:
+    """Counts predicted against observed clicks, over the decisions that this worker made lately."""
+
+    def __init__(self, capacity: int = 200_000) -> None:
+        self._capacity = capacity
+        # By the hash of a decision id. Two generations bound memory with no bookkeeping for each entry.
+        self._newer: dict[int, float] = {}
+        self._older: dict[int, float] = {}
+
+    def remember(self, result: Result) -> None:
+        if len(self._newer) >= self._capacity:
+            self._newer, self._older = {}, self._newer
+        self._newer.update((hash(ad.decision_id), ad.p_click) for ad in result.ads)
+
+    def observe(self, events: pa.Table) -> None:
+        if events["decision_id"].null_count == len(events):
+            return
+        predicted_clicks.inc(sum(self._known(events, "impression")))
+        observed_clicks.inc(len(self._known(events, "click")))
+
+    def _known(self, events: pa.Table, type_: str) -> list[float]:
+        ids = events["decision_id"].filter(pc.equal(events["type"], type_)).drop_null().to_pylist()
+        found = (self._newer.get(key, self._older.get(key)) for key in map(hash, ids))
+        return [p_click for p_click in found if p_click is not None]

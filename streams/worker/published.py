@@ -1,0 +1,71 @@
+"""Releases as the objects that a worker runs."""
+
+import logging
+from dataclasses import dataclass
+
+from adloom.models.interface import Model
+from adloom.operators.baseline import BASELINE
+from adloom.operators.features.graph import Graph
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings import Settings
+from adloom.schemas.times import parse_duration
+from adloom.streams.releases import Releases
+from adloom.streams.storage import Storage
+from adloom.streams.worker import metrics
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FeatureSet:
+    number: int
+    live: dict[str, Graph]
+    replaced: list[tuple[Graph, int]]  # each with the time until which it stays warm
+
+    def warm(self, now: int) -> list[Graph]:
+        return [graph for graph, until in self.replaced if now < until]
+
+
+class Published:
+    def __init__(self, settings: Settings, storage: Storage, device: str) -> None:
+        self.releases = Releases(storage)
+        self.keep_warm_ms = parse_duration(settings.feature_store.keep_warm)
+        self._storage = storage
+        self._device = device
+        self._features = FeatureSet(0, {}, [])
+        self._graphs: dict[tuple[str, int], Graph] = {}
+
+    def features(self) -> FeatureSet:
+        """The latest release: the same object until there is another."""
+        number = len(self.releases.history("features"))
+        if number == self._features.number:
+            return self._features
+        live, replaced = {}, []
+        for name, versions in self.releases.feature_versions(number).items():
+            for version in versions:
+                if (key := (name, version.release)) not in self._graphs:
+                    self._graphs[key] = Graph.from_json(version.graph)
+                if version.replaced_at is None:
+                    live[name] = self._graphs[key]
+                else:
+                    replaced.append((self._graphs[key], version.replaced_at + self.keep_warm_ms))
+        self._features = FeatureSet(number, live, replaced)
+        return self._features
+
+    def model(self, number: int) -> Model | None:
+        """The model of a release; None is the baseline."""
+        release = self.releases.get("model", number)
+        if release.body["version"] == BASELINE:
+            return None
+        from adloom.streams.model_store import load_model  # a worker on the baseline does without torch
+
+        return load_model(self._storage, release, self._device)
+
+    def newest_model_that_loads(self) -> tuple[int, Model | None]:
+        for number in range(len(self.releases.history("model")), 0, -1):
+            try:
+                return number, self.model(number)
+            except AdloomError as error:
+                metrics.release_failures.labels("model").inc()
+                log.error("Model release %d cannot be used, so an earlier one serves: %s", number, error)
+        return 0, None

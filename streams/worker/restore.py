@@ -1,0 +1,60 @@
+"""A worker's first state: the latest releases, on a snapshot where one fits and on the imports otherwise."""
+
+import logging
+from functools import partial
+
+from adloom.operators.engine import Engine
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.messages import Positions, ReleaseNumbers
+from adloom.streams.clock import now_ms
+from adloom.streams.snapshots import Snapshot, read_snapshots
+from adloom.streams.topics import LogIdentity
+from adloom.streams.worker.backfill import History, into_features
+from adloom.streams.worker.published import Published
+from adloom.streams.worker.state import CLOCK_SKEW_MS, ServingState, fold_into
+
+log = logging.getLogger(__name__)
+
+
+def restore(history: History, published: Published, identity: LogIdentity) -> ServingState:
+    settings, imports = history.settings, history.segments.live()
+    features, (model_number, model) = published.features(), published.newest_model_that_loads()
+    releases = ReleaseNumbers(features.number, model_number, published.releases.record_settings(settings))
+    build = partial(Engine, settings, features.live, model, warm=features.warm(now_ms()))
+
+    for snapshot in read_snapshots(history.storage):
+        if not _fits(snapshot, identity, imports):
+            continue
+        try:
+            engine = build(snapshot=snapshot.arrays)
+        except (AdloomError, KeyError, ValueError) as error:
+            log.warning("Snapshot %s does not fit and is passed over: %s", snapshot.path, error)
+            continue
+        log.info("Restored %s.", snapshot.path)
+        _backfill_new_features(history, engine, snapshot.header.positions)
+        return ServingState(engine, snapshot.header.positions, releases)
+
+    engine = build()
+    engine.features.evict(now_ms() - CLOCK_SKEW_MS)
+    history.fold_imports(imports, partial(fold_into, engine))
+    return ServingState(engine, Positions(0, (0,) * identity.partitions, imports), releases)
+
+
+def _fits(snapshot: Snapshot, identity: LogIdentity, imports: tuple[int, ...]) -> bool:
+    header = snapshot.header
+    if header.log_uuid != identity.uuid or len(header.positions.events) != identity.partitions:
+        log.warning("Snapshot %s is of another log and is passed over.", snapshot.path)
+        return False
+    # Events behind the base may be gone, so it serves even where the imports have changed since.
+    return header.positions.imports == imports or snapshot.is_base
+
+
+def _backfill_new_features(history: History, engine: Engine, positions: Positions) -> None:
+    graphs = list(engine.features.graphs.values())
+    if (new := engine.features.missing(graphs)) is None:
+        return
+    log.info("Backfilling the features that the snapshot lacks.")
+    new.evict(now_ms() - CLOCK_SKEW_MS)
+    history.fold_imports(positions.imports, into_features(new))
+    history.fold_log(history.start_for_features(positions), positions, into_features(new))
+    engine.features.switch(graphs, new)

@@ -1,0 +1,178 @@
+"""Taking in new releases and imports while serving.
+
+A switch to features that are already warm is immediate. Anything else first grows its state in one
+background thread, and the switch follows once that state has joined the live log.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import asdict, replace
+
+from adloom.models.interface import Model
+from adloom.operators.engine import Engine, pinned_graphs
+from adloom.operators.features.graph import Graph
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.messages import Positions
+from adloom.streams.clock import now_ms
+from adloom.streams.worker import metrics
+from adloom.streams.worker.backfill import History, into_features
+from adloom.streams.worker.log import Stopped
+from adloom.streams.worker.published import Published
+from adloom.streams.worker.state import CLOCK_SKEW_MS, ServingState, fold_into
+
+_RETRY_S = 30
+
+log = logging.getLogger(__name__)
+
+
+class _LoadedModel(NamedTuple):
+    number: int
+    model: Model | None
+    graphs: list[Graph]
+
+
+class Updater:
+    def __init__(self, state: ServingState, history: History, published: Published) -> None:
+        self._state = state
+        self._history = history
+        self._published = published
+        self._next_model: _LoadedModel | None = None
+        self._formerly_pinned: list[tuple[Graph, int]] = []
+        self._background = ThreadPoolExecutor(1, "backfill")
+        self._job: Future[None] | None = None
+        self._failed: dict[str, tuple[object, float]] = {}
+
+    def step(self) -> None:
+        """Do whatever can be done now. A release that fails leaves the one before it serving."""
+        with self._attempt("features"):
+            self._switch_features()
+        with self._attempt("model"):
+            self._switch_model()
+        if self._job is None or self._job.done():
+            with self._attempt("backfill"):
+                self._start_job()
+        for kind, number in asdict(self._state.releases).items():
+            metrics.release.labels(kind).set(number)
+
+    def close(self) -> None:
+        self._background.shutdown()
+
+    def _switch_features(self) -> None:
+        state, features = self._state, self._published.features()
+        if features.number == state.releases.features:
+            return
+        with state.lock:
+            if not state.engine.holds(features.live.values()):
+                return
+            state.engine.graphs = features.live
+            state.releases = replace(state.releases, features=features.number)
+        log.info("Feature release %d is live: %d features.", features.number, len(features.live))
+
+    def _switch_model(self) -> None:
+        state, number = self._state, len(self._published.releases.history("model"))
+        if number == state.releases.model or self._failed_lately("model", number):
+            return
+        if self._next_model is None or self._next_model.number != number:
+            self._next_model = None
+            with self._attempt("model", number):
+                model = self._published.model(number)
+                self._next_model = _LoadedModel(number, model, pinned_graphs(model) if model else [])
+        engine, loaded = state.engine, self._next_model
+        if loaded is None or not engine.holds(loaded.graphs):
+            return
+        with self._attempt("model", number):
+            self._use(engine, loaded)
+
+    def _use(self, engine: Engine, loaded: _LoadedModel) -> None:
+        state, model = self._state, loaded.model or engine.baseline
+        prepared = engine.index.prepare(model, state.lock)
+        with state.lock:
+            if state.engine is not engine or not engine.holds(loaded.graphs):
+                return
+            until = now_ms() + self._published.keep_warm_ms
+            self._formerly_pinned += [(graph, until) for graph in engine.pinned]
+            engine.use_model(model, prepared)
+            state.releases = replace(state.releases, model=loaded.number)
+        self._next_model = None
+        log.info("Model %s is live.", model.version)
+
+    def _start_job(self) -> None:
+        state, now = self._state, now_ms()
+        imports = self._history.segments.live()
+        if imports != state.positions.imports and self._submit(
+            "imports", imports, partial(self._rebuild, imports)
+        ):
+            return
+        features = self._published.features()
+        self._formerly_pinned = [(graph, until) for graph, until in self._formerly_pinned if now < until]
+        warm = [*features.warm(now), *(graph for graph, _ in self._formerly_pinned)]
+        wanted = [*features.live.values(), *(self._next_model.graphs if self._next_model else ())]
+        # Staying warm is no reason to backfill.
+        graphs = state.engine.with_those_in_use([*wanted, *(g for g in warm if state.engine.holds([g]))])
+        ids = {graph.id for graph in graphs}
+        if ids != state.engine.features.graphs.keys():
+            self._submit("backfill", ids, partial(self._hold, graphs))
+
+    def _submit(self, kind: str, target: object, job: Callable[[], None]) -> bool:
+        def run() -> None:
+            with self._attempt(kind, target):
+                job()
+
+        if self._failed_lately(kind, target):
+            return False
+        self._job = self._background.submit(run)
+        return True
+
+    def _hold(self, graphs: list[Graph]) -> None:
+        """Make the plan hold these graphs: backfill their new nodes, and free the nodes that none needs."""
+        state, engine, history = self._state, self._state.engine, self._history
+        with state.lock:
+            new = engine.features.missing(graphs)
+            if new is None:
+                engine.features.switch(engine.with_those_in_use(graphs))
+                return
+        log.info("Backfilling new feature nodes.")
+        new.evict(now_ms() - CLOCK_SKEW_MS)
+        history.fold_imports(state.positions.imports, into_features(new))
+        with history.catch_up(state, history.start_for_features(state.positions), into_features(new)):
+            engine.features.switch(engine.with_those_in_use(graphs), new)
+
+    def _rebuild(self, imports: tuple[int, ...]) -> None:
+        """Fold everything again. An import may replace an earlier one, and a fold cannot be taken back."""
+        state = self._state
+        log.info("The imports have changed; rebuilding state in the background.")
+        with state.lock:
+            old, releases = state.engine, state.releases
+            graphs, held = old.graphs, list(old.features.graphs.values())
+            model = None if old.model is old.baseline else old.model
+        engine = Engine(old.settings, graphs, model, old.signer, held)
+        engine.features.evict(now_ms() - CLOCK_SKEW_MS)
+        fold = partial(fold_into, engine)
+        self._history.fold_imports(imports, fold)
+        with self._history.catch_up(state, Positions(0, (0,) * len(state.positions.events)), fold):
+            state.engine, state.releases = engine, releases
+            state.positions = replace(state.positions, imports=imports)
+        log.info("The new imports are live.")
+
+    def _failed_lately(self, kind: str, target: object) -> bool:
+        failed, when = self._failed.get(kind, (None, 0))
+        return kind in self._failed and failed == target and time.monotonic() - when < _RETRY_S
+
+    @contextmanager
+    def _attempt(self, kind: str, target: object = None) -> Iterator[None]:
+        try:
+            yield
+        except Stopped:
+            pass
+        except Exception as error:
+            if not self._failed_lately(kind, target):
+                self._failed[kind] = target, time.monotonic()
+                metrics.release_failures.labels(kind).inc()
+                expected = isinstance(error, AdloomError | OSError)
+                log.error("Serving goes on without the new %s: %s", kind, error, exc_info=not expected)

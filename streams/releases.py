@@ -115,7 +115,11 @@ class Releases:
         if number == 0:
             return settings
         body = self.get("settings", number).body
-        sections = {name: type(getattr(settings, name)).model_validate(body[name]) for name in body}
+        sections = {}
+        for name, recorded in body.items():
+            # Secrets are never recorded, so they stay as they are now.
+            section = getattr(settings, name)
+            sections[name] = type(section).model_validate(dict(section) | recorded)
         return settings.model_copy(update=sections)
 
     def _features_up_to(self, number: int | None) -> Iterable[Release]:

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from adloom.schemas.messages import Positions
+from adloom.streams.snapshots import Header, keep_base, read_snapshots, write_snapshot
+from adloom.streams.storage import Storage
+
+
+def write(storage, time, **header):
+    header = Header(log_uuid="log", positions=Positions(0, (time,)), timestamp=time, **header)
+    return write_snapshot(storage, header, {"part/values": np.arange(1000) + time})
+
+
+def times(storage):
+    return [snapshot.header.timestamp for snapshot in read_snapshots(storage)]
+
+
+def flip(data):
+    return data[:4000] + bytes([data[4000] ^ 1]) + data[4001:]
+
+
+@pytest.mark.parametrize("damage", [flip, lambda data: data[:-100], lambda data: b"", lambda data: b"text"])
+def test_a_damaged_snapshot_gives_way_to_the_one_before(tmp_path, damage):
+    storage = Storage(tmp_path)
+    write(storage, 1)
+    path = write(storage, 2)
+    storage.write(path, damage(storage.read(path)))
+    (snapshot,) = read_snapshots(storage)
+    assert snapshot.arrays["part/values"].tolist() == list(range(1, 1001))
+
+
+def test_a_newer_format_is_passed_over(tmp_path):
+    write(Storage(tmp_path), 1, format=2)
+    assert times(Storage(tmp_path)) == []
+
+
+def test_pruning_spares_the_base(tmp_path):
+    storage = Storage(tmp_path)
+    assert keep_base(storage) is None
+    write(storage, 1)
+    assert keep_base(storage) == Positions(0, (1,))
+    for time in range(2, 8):
+        write(storage, time)
+    assert times(storage) == [7, 6, 5, 1]

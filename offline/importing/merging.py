@@ -1,0 +1,116 @@
+"""The second pass of an import, in DuckDB so that it spills to disk: drop repeats, sort, and count.
+
+It works on three views. `staged` has the checked rows of the files, `held` what earlier imports hold and
+will go on holding, and `carried` the part of `held` that moves here because its segment is superseded.
+"""
+
+from collections.abc import Iterator
+
+import duckdb
+import pyarrow as pa
+
+from adloom.offline.duck import sql_name
+from adloom.offline.importing.report import ImportReport
+from adloom.streams.segments import BATCH_ROWS, Kind
+
+HELD_EVENT_COLUMNS = ["event_id", "type", "user_id", "ad_id", "timestamp", "source"]
+
+# A row with no id is named by what it says and by its number among the rows of its file that say the same.
+# So twins in one file both count, while files that overlap do not. Stored ids depend on this text.
+_NAMED = """
+SELECT sequence, event_id FROM staged WHERE event_id IS NOT NULL
+UNION ALL
+SELECT sequence, content || '-' || row_number() OVER (PARTITION BY source, content ORDER BY sequence)
+FROM (
+    SELECT sequence, source,
+        md5(json_array(type, user_id, ad_id, timestamp, position, value, decision_id)::VARCHAR)[:24] content
+    FROM staged WHERE event_id IS NULL
+)
+"""
+_FRESH_EVENTS = f"""
+SELECT min(sequence) AS sequence, event_id FROM ({_NAMED}) ANTI JOIN held USING (event_id) GROUP BY event_id
+"""
+_EVENTS = """
+WITH kept AS NOT MATERIALIZED (
+    SELECT staged.* REPLACE (fresh.event_id AS event_id) FROM staged JOIN fresh USING (sequence)
+)
+SELECT * EXCLUDE (labels, sequence) FROM kept
+UNION ALL BY NAME
+SELECT * EXCLUDE (label, sequence, moment) REPLACE (
+    event_id || ':' || label.type AS event_id, label.type AS type, label.value AS value,
+    moment AS timestamp, moment AS received_at, moment AS logged_at
+)
+FROM (
+    SELECT *, coalesce(label.timestamp, timestamp) AS moment
+    FROM (SELECT * EXCLUDE (labels), unnest(labels) AS label FROM kept WHERE len(labels) > 0)
+)
+"""
+_ADS = "SELECT * EXCLUDE (labels, sequence) FROM staged SEMI JOIN fresh USING (sequence)"
+_LONE_CLICKS = """
+SELECT count(*) FROM (SELECT user_id, ad_id, timestamp FROM added WHERE type = 'click') click
+ANTI JOIN (
+    SELECT user_id, ad_id, timestamp FROM added WHERE type = 'impression'
+    UNION ALL SELECT user_id, ad_id, timestamp FROM held WHERE type = 'impression'
+) shown
+ON click.user_id IS NOT DISTINCT FROM shown.user_id AND click.ad_id = shown.ad_id
+    AND shown.timestamp <= click.timestamp
+"""
+
+
+def hold_latest_ads(connection: duckdb.DuckDBPyConnection, superseded: list[int]) -> None:
+    """Make `held` and `carried` from `versions`, without the rows that a later segment has overruled."""
+    connection.execute(
+        "CREATE VIEW held AS FROM versions "
+        "QUALIFY segment = max(segment) OVER (PARTITION BY ad_id, timestamp)"
+    )
+    connection.execute(
+        f"CREATE VIEW carried AS FROM held WHERE list_contains({superseded}::BIGINT[], segment)"
+    )
+
+
+def drop_repeats(connection: duckdb.DuckDBPyConnection, kind: Kind, schema: pa.Schema) -> int:
+    """Make the view `added`, of what the staged rows add. Returns how many of those rows are new."""
+    connection.execute(f"CREATE TABLE fresh AS {_FRESH_EVENTS if kind == 'events' else _fresh_ads(schema)}")
+    connection.execute(f"CREATE VIEW added AS {_EVENTS if kind == 'events' else _ADS}")
+    return int(connection.sql("SELECT count(*) FROM fresh").fetchall()[0][0])
+
+
+def sorted_rows(connection: duckdb.DuckDBPyConnection, kind: Kind, schema: pa.Schema) -> Iterator[pa.Table]:
+    """The new segment's rows, in its order."""
+    columns = ", ".join(map(sql_name, schema.names))
+    kept = "carried" if kind == "events" else "carried ANTI JOIN added USING (ad_id, timestamp)"
+    query = (
+        f"SELECT {columns} FROM added UNION ALL SELECT {columns} FROM {kept} "
+        f"ORDER BY timestamp, {'event_id' if kind == 'events' else 'ad_id'}"
+    )
+    for batch in connection.sql(query).to_arrow_reader(BATCH_ROWS):
+        yield pa.Table.from_batches([batch]).cast(schema)
+
+
+def count_events(connection: duckdb.DuckDBPyConnection, ads: pa.Table, report: ImportReport) -> None:
+    """Fill in the report's figures about the added events. `ads` has each imported ad_id and timestamp."""
+    connection.register("ads", ads)
+    by_type = connection.sql(
+        "SELECT type, count(*), min(timestamp), max(timestamp) FROM added GROUP BY type ORDER BY 2 DESC, 1"
+    ).fetchall()
+    if not by_type:
+        return
+    types, counts, starts, ends = zip(*by_type, strict=True)
+    report.types, report.start, report.end = dict(zip(types, counts, strict=True)), min(starts), max(ends)
+    if impressions := report.types.get("impression"):
+        report.click_rate = report.types.get("click", 0) / impressions
+    report.clicks_without_impression = connection.sql(_LONE_CLICKS).fetchall()[0][0]
+    report.unknown_ads, report.events_with_unknown_ad = connection.sql(
+        "SELECT count(DISTINCT ad_id), count(ad_id) FROM added "
+        "LEFT JOIN (SELECT ad_id, min(timestamp) AS since FROM ads GROUP BY ad_id) USING (ad_id) "
+        "WHERE since IS NULL OR since > timestamp"
+    ).fetchall()[0]
+
+
+def _fresh_ads(schema: pa.Schema) -> str:
+    """The last row for an ad and time holds, and is new unless it says what already holds then."""
+    content = f"md5(json_array({', '.join(sql_name(n) for n in schema.names if n != 'source')})::VARCHAR)"
+    return (
+        f"SELECT max(sequence) AS sequence FROM staged GROUP BY ad_id, timestamp "
+        f"HAVING arg_max({content}, sequence) NOT IN (SELECT {content} FROM held)"
+    )

@@ -8,8 +8,6 @@ import pyarrow as pa
 
 Floats = npt.NDArray[np.float32]
 
-FEATURE_PREFIX = "feature__"
-
 
 class ExpertQuery(NamedTuple):
     """A request as the retrieval kernel takes it: an affine map of the ad vector.

@@ -1,0 +1,87 @@
+"""`adloom models`: list, release, rollback."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from adloom.cli.common import Json, emit, print_table, progress, project
+
+if TYPE_CHECKING:
+    from adloom.streams.releases import Release
+
+app = typer.Typer(help="List, release and roll back trained models.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_models(as_json: Json = False) -> None:
+    """Every trained model, with its figures on its own test rows."""
+    from adloom.schemas.times import format_time
+    from adloom.streams.model_store import BASELINE, ModelStore
+    from adloom.streams.releases import Releases
+    from adloom.streams.storage import Storage
+
+    storage = Storage(project())
+    store, latest = ModelStore(storage), Releases(storage).latest("model")
+    live = latest.body["version"] if latest else BASELINE
+    models: list[dict[str, Any]] = [
+        {
+            "version": card.version,
+            "live": card.version == live,
+            "trained_at": card.trained_at,
+            "features": {graph["name"]: graph["id"] for graph in card.blueprint["features"]},
+            **{name: card.report[name] for name in ("rows", "ranking", "retrieval")},
+        }
+        for card in map(store.card, store.versions())
+    ]
+    if as_json:
+        emit({"live": live, "models": models})
+        return
+    if models:
+        columns = ["version", "trained", "rows", "AUC", "normalized entropy", "recall@200"]
+        print_table(
+            columns,
+            [
+                [m["version"], format_time(m["trained_at"]), f"{m['rows']['train']:,}", *_figures(m)]
+                for m in models
+            ],
+        )
+    print(f"Model {live} is live.")
+
+
+@app.command()
+def release(
+    version: Annotated[str | None, typer.Argument(help="By default, the newest model.")] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if it is worse, or its features are not released.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Put a model live, if it is no worse than the live one on the same held-out rows."""
+    settings = project()
+    from adloom.offline.training import release_model
+
+    with progress("Comparing with the live model") as update:
+        published = release_model(settings, version, force, update)
+    _announce(published, as_json)
+
+
+@app.command()
+def rollback(as_json: Json = False) -> None:
+    """Go back to the model that was live before this one."""
+    settings = project()
+    from adloom.offline.training import rollback_model
+
+    _announce(rollback_model(settings), as_json)
+
+
+def _announce(published: "Release", as_json: bool) -> None:
+    if as_json:
+        emit({"version": published.body["version"], "release": published.number})
+    else:
+        print(f"Model {published.body['version']} is live (release {published.number}).")
+
+
+def _figures(model: dict[str, Any]) -> list[str]:
+    ranking = model["ranking"] or {}
+    figures = [ranking.get("auc"), ranking.get("normalized_entropy"), model["retrieval"]["recall"].get("200")]
+    return ["" if figure is None else f"{figure:.4f}" for figure in figures]

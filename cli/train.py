@@ -1,0 +1,91 @@
+"""`adloom train` and `adloom evaluate`."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from adloom.cli.common import Json, emit, print_table, progress, project
+
+if TYPE_CHECKING:
+    from adloom.offline.training.evaluation import Report
+    from adloom.offline.training.scoring import Slice
+
+app = typer.Typer()
+
+
+@app.command()
+def train(
+    release: Annotated[
+        bool, typer.Option("--release", help="Then release the features and the model.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Release it even if it is worse.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run.")] = False,
+    warm_start: Annotated[bool, typer.Option("--warm-start", help="Start from the newest model.")] = False,
+    seed: Annotated[int | None, typer.Option(help="Over the setting training.seed.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Train the retrieval model and the ranker on the archive, with the features as written."""
+    settings = project({"training.seed": seed})
+    import msgspec
+
+    from adloom.offline import training
+    from adloom.offline.lifecycle import release_features
+
+    with progress("Training") as update:
+        report = training.train(settings, resume, warm_start, update)
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first process speaks for all
+        return
+    released = False
+    try:
+        if release:
+            release_features(settings)
+            with progress("Comparing with the live model") as update:
+                training.release_model(settings, report.version, force, update)
+            released = True
+    finally:  # a model that is refused was still trained, and its figures say why
+        if as_json:
+            emit(msgspec.to_builtins(report) | {"released": released})
+        else:
+            _print(report)
+            print(f"Model {report.version} is " + ("live." if released else "stored, and not live."))
+
+
+@app.command()
+def evaluate(
+    version: Annotated[str | None, typer.Argument(help="By default, the newest model.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a model on held-out rows, beside the baseline and popularity."""
+    settings = project()
+    from adloom.offline import training
+
+    with progress("Evaluating") as update:
+        report = training.evaluate(settings, version, update)
+    (emit if as_json else _print)(report)
+
+
+def _print(report: "Report") -> None:
+    print("Rows: " + ", ".join(f"{count:,} {part}" for part, count in report.rows.items()))
+    contenders = [(report.version, report), ("baseline", report.baseline), ("popularity", report.popularity)]
+    slices: list[tuple[str, Slice]] = [*contenders]
+    if report.new_ads.ranking or report.new_ads.retrieval.clicks:
+        slices += [(f"{name}, new ads", scores.new_ads) for name, scores in contenders]
+    cutoffs = list(report.retrieval.recall)
+    print_table(
+        ["model", "AUC", "normalized entropy", "calibration", *(f"recall@{k}" for k in cutoffs)],
+        [[name, *_figures(scores, cutoffs)] for name, scores in slices],
+    )
+    if report.conversion and report.conversion.auc is not None:
+        print(f"Conversions among {report.conversion.rows:,} clicks: AUC {report.conversion.auc:.4f}")
+    if report.gate_shares:
+        print(
+            "Share of the gate: "
+            + ", ".join(f"{name} {share:.0%}" for name, share in report.gate_shares.items())
+        )
+
+
+def _figures(scores: "Slice", cutoffs: list[str]) -> list[str]:
+    ranking = scores.ranking
+    figures = [ranking.auc, ranking.normalized_entropy, ranking.calibration] if ranking else [None] * 3
+    return ["" if x is None else f"{x:.4f}" for x in [*figures, *map(scores.retrieval.recall.get, cutoffs)]]

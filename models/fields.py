@@ -1,0 +1,111 @@
+"""A model's inputs, wired from the types of attributes and features, and read out of Arrow."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from adloom.schemas.hashing import hash_string, hash_strings
+
+# `ad` inputs are the ad's own, so the index can hold them. `pair` inputs are per-candidate features.
+Side = Literal["request", "ad", "pair"]
+Kind = Literal["id", "history", "number", "vector"]
+SIDES: tuple[Side, ...] = ("request", "ad", "pair")
+
+AD_IDS = "ad_id"
+
+
+class Field(msgspec.Struct, frozen=True):
+    """One column. A list keeps its first `width` values; fields of one `namespace` share embeddings."""
+
+    column: str
+    side: Side
+    kind: Kind
+    width: int = 1
+    namespace: str = ""
+
+    @property
+    def has_ids(self) -> bool:
+        return self.kind in ("id", "history")
+
+
+def field_of(
+    column: str, side: Side, dtype: str, categorical: bool = False, holds: str | None = None
+) -> Field:
+    """Wire a column by its type. `holds` names the column whose values it repeats, such as "ad_id"."""
+    if size := re.fullmatch(r"float\[(\d+)\]", dtype):
+        return Field(column, side, "vector", int(size[1]))
+    if not categorical and not dtype.startswith("string"):
+        return Field(column, side, "number")
+    kind: Kind = "history" if side == "request" and holds == AD_IDS else "id"
+    return Field(column, side, kind, namespace=holds or column)
+
+
+def select(fields: Sequence[Field], side: Side, kind: Kind) -> list[Field]:
+    return [field for field in fields if field.side == side and field.kind == kind]
+
+
+def width_of(fields: Sequence[Field]) -> int:
+    return sum(field.width for field in fields)
+
+
+def longest_list(column: pa.ChunkedArray) -> int:
+    return (pc.max(pc.list_value_length(column)).as_py() or 1) if pa.types.is_list(column.type) else 1
+
+
+def seed_of(namespace: str) -> int:
+    """The hash seed that keeps equal values of different namespaces apart."""
+    return hash_string(namespace) >> 33
+
+
+def read_keys(table: pa.Table, fields: Sequence[Field], seeds: dict[str, int]) -> npt.NDArray[np.int64]:
+    """The hashes of the fields' values, side by side; 0 where there is none."""
+    keys = np.zeros((table.num_rows, width_of(fields)), np.int64)
+    start = 0
+    for field in fields:
+        column = _column(table, field)
+        hashes = hash_strings(_items(column), seeds[field.namespace]).view(np.int64)
+        _place(keys[:, start : start + field.width], column, hashes)
+        start += field.width
+    return keys
+
+
+def read_floats(table: pa.Table, fields: Sequence[Field]) -> npt.NDArray[np.float32]:
+    """The fields' values, side by side; NaN where there is none."""
+    floats = np.full((table.num_rows, width_of(fields)), np.nan, np.float32)
+    start = 0
+    with np.errstate(over="ignore"):
+        for field in fields:
+            column = _column(table, field)
+            values = _items(column)
+            if not pa.types.is_floating(values.type):
+                values = values.cast(pa.float64(), safe=False)
+            _place(floats[:, start : start + field.width], column, values.to_numpy(zero_copy_only=False))
+            start += field.width
+    return floats
+
+
+def _column(table: pa.Table, field: Field) -> pa.Array:
+    index = table.schema.get_field_index(field.column)
+    if index < 0:  # an attribute that is no longer declared
+        return pa.nulls(table.num_rows, pa.string() if field.has_ids else pa.float64())
+    column = table.column(index)
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _items(column: pa.Array) -> pa.Array:
+    return column.flatten() if pa.types.is_list(column.type) else column
+
+
+def _place(out: npt.NDArray[Any], column: pa.Array, values: npt.NDArray[Any]) -> None:
+    if not pa.types.is_list(column.type):
+        out[:, 0] = values
+        return
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    rows, places = np.nonzero(np.arange(out.shape[1]) < lengths[:, None])
+    out[rows, places] = values[(np.cumsum(lengths) - lengths)[rows] + places]

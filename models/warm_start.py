@@ -1,0 +1,44 @@
+"""Starting from an earlier model's weights, though the vocabulary has changed."""
+
+from collections.abc import Sequence
+
+import msgspec
+import torch
+from torch import nn
+
+from adloom.models.encoder import Encoder
+from adloom.models.fields import Field
+from adloom.models.pruning import resize_to
+from adloom.models.trained import TrainedModel
+from adloom.schemas.settings.training import TrainingSettings
+
+_SHAPES = {
+    "retriever": ("dim", "experts", "history"),
+    "ranker": ("dim", "layers", "tokens", "rank", "hidden", "history", "bias"),
+}
+
+
+def misfit(base: TrainedModel, fields: Sequence[Field], settings: TrainingSettings) -> str | None:
+    """What differs so that `base`'s weights do not fit, if anything does."""
+    if list(map(_unsized, base.blueprint.fields)) != list(map(_unsized, fields)):
+        return "its attributes or features differ"
+    for section, names in _SHAPES.items():
+        then, now = getattr(base.blueprint, section), getattr(settings, section).model_dump()
+        for name in names:
+            if then and then[name] != now[name]:
+                return f"it has training.{section}.{name} = {then[name]}"
+    return None
+
+
+@torch.no_grad()
+def inherit(network: nn.Module, encoder: Encoder, old: nn.Module, old_encoder: Encoder) -> None:
+    """Take over the old weights. An id keeps its embedding by its hash; a new one keeps its random start."""
+    weights = old.state_dict()
+    table, old_rows = network.get_parameter("table").clone(), old_encoder.look_up(encoder.keys)
+    table[encoder.rows[old_rows > 0]] = weights["table"][old_rows[old_rows > 0]]
+    resize_to(network, weights)
+    network.load_state_dict(weights | {"table": table})
+
+
+def _unsized(field: Field) -> Field:
+    return field if field.kind == "vector" else msgspec.structs.replace(field, width=1)

@@ -1,0 +1,95 @@
+"""Models on held-out rows, beside the baseline and popularity."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import msgspec
+import torch
+
+from adloom.models.interface import Model
+from adloom.offline.training.labels import Labels, Part
+from adloom.offline.training.rows import Progress, Rows, no_progress
+from adloom.offline.training.scoring import Judge, Scores
+from adloom.operators.baseline import Baseline
+from adloom.operators.features.graph import Graph
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings import Settings
+from adloom.streams.model_store import BASELINE, ModelStore
+from adloom.streams.storage import Storage
+
+
+class Report(Scores, frozen=True):
+    """A model's scores on the test rows, with those of its two rivals. `rows` counts each part."""
+
+    version: str
+    rows: dict[str, int]
+    baseline: Scores
+    popularity: Scores
+
+
+class HeldOut:
+    """Test rows on which any model whose features they have can be scored."""
+
+    def __init__(self, labels: Labels, rows: Rows) -> None:
+        self._rows = rows
+        self._counts = {part.name.lower(): labels.count(part=part) for part in Part}
+        self._judge = Judge(labels.ads(), labels.count("clicked", Part.TEST))
+
+    def scores(self, model: Model) -> Scores:
+        return self._judge.model(model, self._rows.tables(Part.TEST, graphs_of([model])))
+
+    def report(self, model: Model) -> Report:
+        return Report(
+            **msgspec.structs.asdict(self.scores(model)),
+            version=model.version,
+            rows=self._counts,
+            baseline=self.scores(Baseline()),
+            popularity=self._judge.popularity(self._rows.tables(Part.TEST, [])),
+        )
+
+
+def evaluate(settings: Settings, version: str | None = None, progress: Progress = no_progress) -> Report:
+    """Score a model (by default the newest) on the rows from its test period on, newer ones included."""
+    version = version or ModelStore(Storage(settings)).newest()
+    with held_out(settings, [version], progress) as (rows, (model,)):
+        return rows.report(model)
+
+
+@contextmanager
+def held_out(
+    settings: Settings, versions: Sequence[str], progress: Progress
+) -> Iterator[tuple[HeldOut, list[Model]]]:
+    """The models, and the rows that none of them was fitted or tuned on."""
+    store = ModelStore(Storage(settings))
+    origins = [store.card(version).origin for version in versions if version != BASELINE]
+    device = device_of(settings)
+    models: list[Model] = [Baseline() if v == BASELINE else store.load(v, device) for v in versions]
+    test_from = max((origin.test_from or 0 for origin in origins), default=0) or None
+    if origins:  # Only the first model's own way of splitting is sure to hold rows out from it.
+        training = settings.training.model_copy(update={"split": origins[0].settings["split"]})
+        settings = settings.model_copy(update={"training": training})
+    with workspace() as folder, closing(Labels(settings, folder, test_from=test_from)) as labels:
+        if not labels.count("clicked", Part.TEST):
+            raise AdloomError(
+                "the held-out rows have no clicks to evaluate on; collect or import more events."
+            )
+        rows = Rows(settings, labels, graphs_of([*models, Baseline()]), folder, Part.TEST, progress)
+        yield HeldOut(labels, rows), models
+
+
+@contextmanager
+def workspace() -> Iterator[Path]:
+    with TemporaryDirectory(prefix="adloom-training-") as folder:
+        yield Path(folder)
+
+
+def graphs_of(models: Sequence[Model]) -> list[Graph]:
+    return [Graph.from_json(graph) for model in models for graph in model.features]
+
+
+def device_of(settings: Settings) -> str:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise AdloomError('device is "cuda" but torch finds no GPU; set it to "cpu" or "auto".')
+    return "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"

@@ -1,0 +1,107 @@
+"""From labelled rows to the tensors that each model trains on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from adloom.models.encoder import Encoder, Inputs
+from adloom.models.fields import SIDES, Field
+from adloom.models.fitting import Batch
+from adloom.models.survey import Survey
+from adloom.offline.training.labels import Part
+from adloom.offline.training.rows import Rows
+from adloom.offline.training.shards import Shards
+from adloom.operators.features.graph import Graph
+from adloom.schemas.settings.training import TrainingSettings
+
+
+@dataclass
+class Examples:
+    """`clicks` train the retriever and `impressions` the ranker. Row i of `ads` has embedding row i."""
+
+    encoder: Encoder
+    clicks: dict[Part, Shards]
+    impressions: dict[Part, Shards]
+    ads: Inputs
+    ad_weights: Tensor  # how often to draw each ad as a negative
+
+
+def survey(
+    rows: Rows,
+    graphs: Sequence[Graph],
+    fields: Sequence[Field],
+    settings: TrainingSettings,
+    base: Encoder | None,
+) -> Encoder:
+    found = Survey(fields, settings.max_ids, settings.seed)
+    for table in rows.tables(Part.TRAIN, graphs):
+        found.add(table)
+    return found.encoder(base)
+
+
+def encode(
+    rows: Rows,
+    graphs: Sequence[Graph],
+    encoder: Encoder,
+    settings: TrainingSettings,
+    folder: Path,
+    since: int,
+) -> Examples:
+    """Rows before `since`, which a warm start has learnt already, only describe ads."""
+    parts = (Part.TRAIN, Part.VALIDATION)
+    clicks = {part: Shards(folder / f"clicks-{part.name}") for part in parts}
+    impressions = {part: Shards(folder / f"impressions-{part.name}") for part in parts}
+    ads = _AdPool(encoder.ads)
+    random = torch.Generator().manual_seed(settings.seed)
+    for part in parts:
+        for table in rows.tables(part, graphs):
+            batch = _tensors(table, encoder)
+            clicked, shown = batch["clicked"] > 0, _floats(table["shown"]) > 0
+            wanted = torch.ones_like(shown)
+            if part is Part.TRAIN:
+                ads.add(Inputs.of(batch, "ad"), clicked)
+                wanted = torch.tensor(table["timestamp"].to_numpy() >= since)
+                shown &= clicked | (torch.rand(len(table), generator=random) < settings.keep_negatives)
+            impressions[part].add(batch, wanted & shown)
+            clicks[part].add({n: v for n, v in batch.items() if not n.startswith("pair.")}, wanted & clicked)
+    assert ads.latest is not None
+    encoder.known_ads[:, 1:] = ads.latest.ids[:, 1:]
+    return Examples(encoder, clicks, impressions, ads.latest, ads.weights())
+
+
+class _AdPool:
+    """Each known ad's latest inputs, and its clicks."""
+
+    def __init__(self, ads: int) -> None:
+        self.latest: Inputs | None = None
+        self._clicks = torch.zeros(ads + 1)
+
+    def add(self, ads: Inputs, clicked: Tensor) -> None:
+        size, rows = len(self._clicks), ads.ids[:, 0].long()
+        if self.latest is None:
+            self.latest = Inputs(*(part.new_zeros((size, part.shape[1])) for part in ads))
+        distinct, from_end = np.unique(rows.numpy()[::-1], return_index=True)
+        last = torch.from_numpy(len(rows) - 1 - from_end[distinct > 0])
+        for held, part in zip(self.latest, ads, strict=True):
+            held[rows[last]] = part[last]
+        self._clicks += torch.bincount(rows[clicked], minlength=size)
+
+    def weights(self) -> Tensor:
+        """Between uniform and by popularity, so that both the head and the tail meet negatives."""
+        assert self.latest is not None
+        return (self._clicks + 1).sqrt() * (self.latest.ids[:, 0] > 0)
+
+
+def _tensors(table: pa.Table, encoder: Encoder) -> Batch:
+    batch = {name: part for side in SIDES for name, part in encoder.encode(table, side).named(side).items()}
+    labels = {name: _floats(table[name]) for name in ("clicked", "converted")}
+    return batch | labels | {"position": torch.tensor(table["position"].fill_null(0).to_numpy()).long()}
+
+
+def _floats(column: pa.ChunkedArray) -> Tensor:
+    return torch.tensor(column.cast(pa.float32()).to_numpy())

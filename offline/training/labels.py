@@ -1,0 +1,210 @@
+"""Impressions joined to their decisions and outcomes, and split. DuckDB does it, spilling to disk."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from enum import IntEnum
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from adloom.offline.duck import open_duckdb
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.messages import Positions
+from adloom.schemas.settings import Settings
+from adloom.schemas.tables import RESULT_SCHEMA, conform, event_schema, query_schema
+from adloom.schemas.times import parse_duration
+from adloom.streams.archive import Archive
+from adloom.streams.segments import Segments
+from adloom.streams.storage import Storage
+
+BATCH_ROWS = 16_384
+MEMORY_LIMIT = "1GB"
+
+_TYPES = ["impression", "click", "conversion"]
+_RESULT_COLUMNS = ["timestamp", "user_id", "positions", "request", "ads"]
+
+
+class Part(IntEnum):
+    TRAIN = 0
+    VALIDATION = 1
+    TEST = 2
+
+
+class Labels:
+    """The labelled rows of what was logged up to `until` (by default, all).
+
+    A row is a query with `position`, `positions`, `shown`, `clicked`, `converted` (null where unknown) and
+    `part`. A time split may be given its `test_from`.
+    """
+
+    def __init__(
+        self, settings: Settings, folder: Path, until: int | None = None, test_from: int | None = None
+    ) -> None:
+        self._settings, self._training = settings, settings.training
+        self._db = open_duckdb()
+        self._db.execute("SET temp_directory = ?", [str(folder / "spill")])
+        self._db.execute("SET memory_limit = ?", [MEMORY_LIMIT])
+        storage = Storage(settings)
+        archive = Archive(storage)
+        self._view("events", folder, *self._events(archive, Segments(storage), until))
+        self._view("results", folder, *_results(archive))
+        newest = self._one("SELECT max(logged_at) FROM events")
+        if newest is None:
+            raise AdloomError(
+                "the archive has no impressions or clicks of ads; import some with `adloom import events`, "
+                "or let `adloom run` collect them."
+            )
+        self.until: int = newest
+        self._label()
+        self.validation_from: int | None = None
+        self.test_from = test_from
+        self._split()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def count(self, condition: str = "true", part: Part | None = None) -> int:
+        parts = "true" if part is None else f"part = {part.value}"
+        return self._one(f"SELECT count(*) FROM rows WHERE {condition} AND {parts}") or 0
+
+    def has_open_windows(self) -> bool:
+        return (self._one("SELECT count(*) FROM shown ANTI JOIN labels USING (n)") or 0) > 0
+
+    def tables(self, first: Part = Part.TRAIN) -> Iterator[pa.Table]:
+        """The rows of part `first` and those after it, in time order.
+
+        Without `repeat_clicks`, a test click lists in `clicked_before` the ads that its user had clicked.
+        """
+        query = """
+            SELECT rows.* EXCLUDE (n), earlier.ads AS clicked_before FROM rows LEFT JOIN (
+                SELECT test.n, list(other.ad_id) AS ads FROM rows AS test JOIN rows AS other USING (user_id)
+                WHERE NOT $repeats AND test.part = 2 AND test.clicked AND other.clicked
+                    AND other.timestamp < test.timestamp
+                GROUP BY ALL
+            ) AS earlier USING (n)
+            WHERE part >= $first ORDER BY timestamp, n"""
+        with closing(self._db.cursor()) as cursor:
+            cursor.execute(query, {"repeats": self._training.repeat_clicks, "first": first.value})
+            for batch in cursor.to_arrow_reader(BATCH_ROWS):
+                yield self._as_queries(pa.Table.from_batches([batch]))
+
+    def ads(self) -> pa.Table:
+        """Each ad of the rows as it last was, with its `rows`, `impressions` and `clicks` before the test."""
+        names = [
+            "campaign_id",
+            "advertiser_id",
+            *(field.name for field in self._settings.attributes.ad_fields()),
+        ]
+        query = f"""
+            SELECT * EXCLUDE (n) FROM (
+                SELECT ad_id, arg_max(n, (timestamp, n)) AS n, count(*) FILTER (part < 2) AS rows,
+                    count(*) FILTER (part < 2 AND shown) AS impressions,
+                    count(*) FILTER (part < 2 AND clicked) AS clicks
+                FROM rows GROUP BY ad_id
+            ) JOIN (SELECT n, {", ".join(names)} FROM labelled) USING (n) ORDER BY ad_id"""
+        return self._db.execute(query).to_arrow_table()
+
+    def _events(
+        self, archive: Archive, segments: Segments, until: int | None
+    ) -> tuple[pa.Schema, Iterator[pa.Table]]:
+        attributes = self._settings.attributes
+        schema = event_schema(attributes)
+        columns = [*query_schema(attributes).names, "type", "logged_at", "position", "decision_id"]
+        wanted = pc.field("type").isin(_TYPES) & pc.field("ad_id").is_valid()
+        if until is not None:
+            wanted &= pc.field("logged_at") <= until
+
+        def numbered() -> Iterator[pa.Table]:
+            sources = [
+                segments.events(attributes),
+                *(archive.read("events", p) for p in archive.partitions("events")),
+            ]
+            count = 0
+            for table in (table for source in sources for table in source):
+                table = conform(table, schema).select(columns).filter(wanted)
+                yield table.append_column("n", pa.array(np.arange(count, count + len(table))))
+                count += len(table)
+
+        return pa.schema([*map(schema.field, columns), ("n", pa.int64())]), numbered()
+
+    def _view(self, name: str, folder: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+        path = folder / f"{name}.parquet"
+        with pq.ParquetWriter(path, schema) as writer:
+            for table in tables:
+                writer.write_table(table)
+        self._db.read_parquet(str(path)).create_view(name)
+
+    def _label(self) -> None:
+        training = self._training
+        variables = {
+            "until": self.until,
+            "since": self.until - parse_duration(training.lookback) if training.lookback else 0,
+            "click_window": parse_duration(training.click_window),
+            "conversion_window": parse_duration(training.conversion_window),
+        }
+        for name, value in variables.items():
+            self._db.execute(f"SET VARIABLE {name} = {value}::BIGINT")
+        self._db.execute("""
+            CREATE VIEW decisions AS
+            SELECT * FROM (SELECT * EXCLUDE (ads), unnest(ads, recursive := true) FROM results)
+            WHERE decision_id IN (SELECT decision_id FROM events)""")
+        self._db.execute(files("adloom.offline.training").joinpath("labels.sql").read_text())
+
+    def _split(self) -> None:
+        training = self._training
+        if training.split == "user":
+            # A user with too few rows to leave one for training is not held out.
+            self._db.execute("""
+                CREATE TABLE parts AS SELECT n, if(count(user_id) OVER everything < 3, 0,
+                    greatest(3 - row_number() OVER (everything ORDER BY timestamp DESC, n DESC), 0)) AS part
+                FROM labelled WINDOW everything AS (PARTITION BY user_id)""")
+            self._db.execute("CREATE VIEW rows AS FROM labelled JOIN parts USING (n)")
+            return
+        self.validation_from = self._time_at(1 - training.test_share - training.validation_share)
+        self.test_from = self.test_from or self._time_at(1 - training.test_share)
+        part = f"if(timestamp >= {self.test_from}, 2, if(timestamp >= {self.validation_from}, 1, 0))"
+        self._db.execute(f"CREATE VIEW rows AS SELECT *, {part} AS part FROM labelled")
+
+    def _time_at(self, share: float) -> int:
+        place = int(round((self._one("SELECT count(*) FROM labelled") or 0) * share, 6))
+        return (
+            self._one(f"SELECT timestamp FROM labelled ORDER BY timestamp LIMIT 1 OFFSET {place}")
+            or self.until
+        )
+
+    def _as_queries(self, table: pa.Table) -> pa.Table:
+        """Today's column types, and a decided row's context as its request gave it."""
+        attributes = self._settings.attributes
+        asked = conform(table.select(["context_extra"]), pa.schema(attributes.context_fields()))
+        for field in query_schema(attributes):
+            column = table[field.name].cast(field.type)
+            if field.name in asked.schema.names:
+                column = pc.if_else(table["context_extra"].is_valid(), asked[field.name], column)
+            table = table.set_column(table.schema.get_field_index(field.name), field, column)
+        return table.drop_columns("context_extra")
+
+    def _one(self, query: str) -> int | None:
+        row = self._db.execute(query).fetchone()
+        return None if row is None or row[0] is None else int(row[0])
+
+
+def _results(archive: Archive) -> tuple[pa.Schema, Iterator[pa.Table]]:
+    schema = pa.schema([RESULT_SCHEMA.field(name) for name in _RESULT_COLUMNS])
+    covered = archive.positions()
+    tables = (table for p in archive.partitions("results") for table in archive.read("results", p))
+    return schema, (_within(conform(table, schema), covered) for table in tables)
+
+
+def _within(results: pa.Table, covered: Positions) -> pa.Table:
+    """Without the results that saw more of the log than is archived yet."""
+    offsets = pc.struct_field(results["positions"], "events").combine_chunks()
+    rows = pc.list_parent_indices(offsets).to_numpy()
+    partitions = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    limits = np.array([*covered.events, 0])[np.minimum(partitions, len(covered.events))]
+    ahead = np.bincount(rows[offsets.flatten().to_numpy() > limits], minlength=len(results)) > 0
+    catalog = pc.struct_field(results["positions"], "catalog").fill_null(0).to_numpy()
+    return results.filter(~ahead & (catalog <= covered.catalog))

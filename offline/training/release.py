@@ -1,0 +1,94 @@
+"""Putting a model live, and going back."""
+
+import math
+from typing import Any
+
+from adloom.offline.training.evaluation import held_out
+from adloom.offline.training.rows import Progress, no_progress
+from adloom.offline.training.scoring import CUTOFFS, Scores
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings import Settings
+from adloom.streams.model_store import BASELINE, ModelStore
+from adloom.streams.releases import Release, Releases
+from adloom.streams.storage import Storage
+
+# Two seeds of one recipe differ by about this much, so less is not "worse".
+ENTROPY_TOLERANCE = 0.002
+
+
+def release_model(
+    settings: Settings, version: str | None = None, force: bool = False, progress: Progress = no_progress
+) -> Release:
+    """Put a model (by default the newest) live. If it is live already, nothing changes.
+
+    Unless forced, its features must be released, and it must be no worse than the live model.
+    """
+    storage = Storage(settings)
+    store, releases = ModelStore(storage), Releases(storage)
+    version = version or store.newest()
+    body, live = store.release_body(version), releases.latest("model")
+    if live and live.body == body:
+        return live
+    if not force:
+        _require_released(body, releases, live)
+        _require_no_worse(settings, version, live.body["version"] if live else BASELINE, progress)
+    return _publish(releases, body, "release", after=live)
+
+
+def rollback_model(settings: Settings) -> Release:
+    """Go back to the model that was live before this one. Each further call goes one further back."""
+    storage = Storage(settings)
+    releases = Releases(storage)
+    history = releases.history("model")
+    stack = [BASELINE]
+    for release in history:
+        stack = stack[:-1] if release.action == "rollback" else [*stack, release.body["version"]]
+    if len(stack) == 1:
+        raise AdloomError(
+            "the baseline is live and nothing came before it, so there is nothing to roll back."
+        )
+    return _publish(releases, ModelStore(storage).release_body(stack[-2]), "rollback", after=history[-1])
+
+
+def _publish(releases: Releases, body: dict[str, Any], action: str, after: Release | None) -> Release:
+    def unchanged() -> None:
+        if releases.latest("model") != after:
+            raise AdloomError("another model was released meanwhile; see `adloom models list` and try again.")
+
+    return releases.publish("model", body, action, unchanged)
+
+
+def _require_released(body: dict[str, Any], releases: Releases, live: Release | None) -> None:
+    served = [*releases.features().values(), *(live.body.get("features", []) if live else [])]
+    ids = {graph["id"] for graph in served}
+    if missing := [graph["name"] for graph in body.get("features", []) if graph["id"] not in ids]:
+        names = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
+        raise AdloomError(
+            f"model {body['version']} needs features that are not released as it saw them ({names}); "
+            "run `adloom features release`, or pass --force."
+        )
+
+
+def _require_no_worse(settings: Settings, version: str, live: str, progress: Progress) -> None:
+    with held_out(settings, [version, live], progress) as (rows, models):
+        new, old = map(rows.scores, models)
+    if fault := regression(new, old):
+        raise AdloomError(
+            f"model {version} is worse than the live model {live} on the same held-out rows ({fault}); "
+            "train another, or pass --force."
+        )
+
+
+def regression(new: Scores, old: Scores) -> str | None:
+    """The figure in which `new` is worse by more than chance, if any."""
+    ours, theirs = (scores.ranking and scores.ranking.normalized_entropy for scores in (new, old))
+    if theirs is not None and ours is None:
+        return "it has no ranker"
+    if ours is not None and theirs is not None and not ours <= theirs + ENTROPY_TOLERANCE:
+        return f"normalized entropy {ours:.4f} against {theirs:.4f}"
+    for k in map(str, CUTOFFS):
+        recall, live = new.retrieval.recall[k], old.retrieval.recall[k]
+        error = math.sqrt((recall * (1 - recall) + live * (1 - live)) / new.retrieval.clicks)
+        if recall < live - 2 * error:
+            return f"recall@{k} {recall:.4f} against {live:.4f}"
+    return None

@@ -1,0 +1,140 @@
+"""`adloom train`: from the archive to a stored model and its report."""
+
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+import msgspec
+
+from adloom.models.sharding import Team, join_team
+from adloom.models.trained import TrainedModel
+from adloom.models.warm_start import misfit
+from adloom.offline.training.checkpoints import Checkpoints, Run
+from adloom.offline.training.evaluation import HeldOut, Report, device_of, graphs_of, workspace
+from adloom.offline.training.examples import Examples, encode, survey
+from adloom.offline.training.labels import Labels, Part
+from adloom.offline.training.rows import Progress, Rows, no_progress
+from adloom.offline.training.stages import Stages
+from adloom.offline.training.wiring import wire
+from adloom.operators.baseline import Baseline
+from adloom.operators.features.graph import Graph
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings import Settings
+from adloom.streams.definitions import written_features
+from adloom.streams.model_store import ModelStore, Origin
+from adloom.streams.storage import Storage
+
+MIN_CLICKS = {Part.TRAIN: 20, Part.VALIDATION: 3, Part.TEST: 3}
+ASSUMED_CLICK_RATE = 0.01  # where the log has no impressions
+
+
+class _Job(NamedTuple):
+    """What the first process prepares for all of its team."""
+
+    examples: Examples
+    base: TrainedModel | None
+    click_rate: float
+    has_conversions: bool
+
+
+def train(
+    settings: Settings, resume: bool = False, warm_start: bool = False, progress: Progress = no_progress
+) -> Report:
+    """Train both models on the features as written, store them as a new version, and score that.
+
+    `resume` continues an interrupted run. `warm_start` begins from the newest model's weights, on the rows
+    that it has not learnt. Under torchrun, every process calls this and gets the same report.
+    """
+    graphs = sorted(written_features(settings), key=lambda graph: graph.name)
+    features = [graph.to_json() for graph in graphs]
+    recipe = [
+        settings.training.model_dump(exclude={"checkpoint_every"}),
+        settings.attributes.model_dump(),
+        features,
+    ]
+    checkpoints = Checkpoints(Storage(settings), recipe)
+    with ExitStack() as stack:
+        team: Team = stack.enter_context(join_team(device_of(settings), settings.training.shard_above))
+        leader = _Leader(settings, graphs, stack, progress) if team.leads else None
+        job = team.share(leader.prepare(checkpoints, resume, warm_start) if leader else None)
+        assert job is not None
+        stages = Stages(settings.training, job.examples, job.base, team, checkpoints, progress)
+        model = stages.run(features, job.click_rate, job.has_conversions)
+        report = team.share(leader.finish(model, job.base) if leader else None)
+        assert report is not None
+        if team.leads:
+            checkpoints.clear()
+        return report
+
+
+class _Leader:
+    """The work that is done once, however many processes train."""
+
+    def __init__(self, settings: Settings, graphs: list[Graph], stack: ExitStack, progress: Progress) -> None:
+        self._settings, self._graphs, self._stack, self._progress = settings, graphs, stack, progress
+        self._store = ModelStore(Storage(settings))
+        self._fields = wire(settings.attributes, graphs)
+
+    def prepare(self, checkpoints: Checkpoints, resume: bool, warm_start: bool) -> _Job:
+        settings, graphs = self._settings, self._graphs
+        earlier = checkpoints.interrupted() if resume else None
+        base_version = earlier.warm_start if earlier else self._store.newest() if warm_start else None
+        base, since = self._base(base_version) if base_version else (None, 0)
+
+        self._progress(0, 1, "Joining labels")
+        folder = self._stack.enter_context(workspace())
+        labels = self._stack.enter_context(
+            closing(Labels(settings, folder, earlier.until if earlier else None))
+        )
+        _require_enough(labels, settings, since)
+        run = Run(labels.until, labels.count(), base_version)
+        if earlier is None:
+            checkpoints.begin(run)
+        elif earlier != run:
+            raise AdloomError("the archive's rows have changed since the checkpoint; train without --resume.")
+
+        rows = Rows(settings, labels, [*graphs, *graphs_of([Baseline()])], folder, progress=self._progress)
+        self._labels, self._held_out = labels, HeldOut(labels, rows)
+        self._progress(0, 1, "Encoding rows")
+        encoder = survey(rows, graphs, self._fields, settings.training, base.encoder if base else None)
+        examples = encode(rows, graphs, encoder, settings.training, folder, since)
+        shown, clicked = labels.count("shown", Part.TRAIN), labels.count("shown AND clicked", Part.TRAIN)
+        click_rate = clicked / shown if shown else ASSUMED_CLICK_RATE
+        return _Job(examples, base, click_rate, labels.count("converted", Part.TRAIN) > 0)
+
+    def finish(self, model: TrainedModel, base: TrainedModel | None) -> Report:
+        self._progress(0, 1, "Evaluating")
+        report = self._held_out.report(model)
+        training, labels = self._settings.training.model_dump(), self._labels
+        origin = Origin(training, labels.validation_from, labels.test_from, base.version if base else None)
+        stored = {name: value for name, value in msgspec.to_builtins(report).items() if name != "version"}
+        return msgspec.structs.replace(report, version=self._store.add(model, origin, stored))
+
+    def _base(self, version: str) -> tuple[TrainedModel, int]:
+        """A warm start's model, and the time from which rows are new to it."""
+        base = self._store.load(version)
+        if reason := misfit(base, self._fields, self._settings.training):
+            raise AdloomError(
+                f"model {version} cannot be the start, as {reason}; train without --warm-start."
+            )
+        return base, self._store.card(version).origin.fitted_until or 0
+
+
+def _require_enough(labels: Labels, settings: Settings, since: int) -> None:
+    cure = "collect or import more events"
+    if labels.has_open_windows():
+        cure += (
+            f", or shorten training.click_window ({settings.training.click_window}), within which rows wait"
+        )
+    if not labels.count("clicked"):
+        raise AdloomError(f"the {labels.count():,} labelled rows have no clicks to learn from; {cure}.")
+    has_impressions = labels.count("shown", Part.TRAIN) > 0
+    wanted = {"clicks": "clicked"}
+    if has_impressions:
+        wanted = {"clicked impressions": "shown AND clicked", "impressions with no click": "NOT clicked"}
+    for part, needed in MIN_CLICKS.items():
+        for what, condition in wanted.items():
+            if (found := labels.count(f"{condition} AND timestamp >= {since}", part)) < needed:
+                rows = f"{part.name.lower()} rows" + (" that are new to the warm start" if since else "")
+                raise AdloomError(
+                    f"too little data: the {rows} have {found} {what} and need {needed}; {cure}."
+                )

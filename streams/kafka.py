@@ -180,6 +180,14 @@ def kafka_errors(action: str) -> Iterator[None]:
         yield
     except KafkaException as exception:
         raise explain(action, exception.args[0]) from exception
+    except SystemError as exception:
+        # A fatal error comes out this way when delivery reports are served along with it.
+        cause: BaseException | None = exception
+        while isinstance(cause, SystemError):
+            cause = cause.__cause__
+        if not isinstance(cause, KafkaException):
+            raise
+        raise explain(action, cause.args[0]) from cause
 
 
 def await_leaders(action: str, call: Callable[[], T]) -> T:
@@ -212,7 +220,8 @@ class Sender:
             try:
                 return self._producer.produce(topic, value, key)
             except BufferError:
-                self._producer.poll(0.01)
+                with kafka_errors(f"send to {topic}"):
+                    self._producer.poll(0.01)
                 if self._failures:
                     self.flush()
             except KafkaException as exception:

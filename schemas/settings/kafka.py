@@ -45,12 +45,12 @@ class Secret(Section):
     """A value that is kept out of adloom.toml: `{ env = "NAME" }` or `{ file = "PATH" }`."""
 
     env: str | None = None
-    file: Path | None = None
+    file: str | None = None
 
     def read(self, setting: str) -> str:
         if self.file is not None:
             try:
-                return self.file.read_text().rstrip("\r\n")
+                return Path(self.file).read_text().rstrip("\r\n")
             except (OSError, UnicodeError) as error:
                 reason = error.strerror if isinstance(error, OSError) else "not text"
                 raise AdloomError(
@@ -102,7 +102,7 @@ class KafkaSettings(Section):
             if name in _RESERVED:
                 raise ValueError(f"adloom sets {name} itself; {_RESERVED[name]}")
             if isinstance(value, Mapping) and "file" in value:
-                client[name] = {"file": root / Path(str(value["file"])).expanduser()}
+                client[name] = {"file": str(root / Path(str(value["file"])).expanduser())}
             elif name.endswith(".location") and isinstance(value, str) and value != "probe":
                 client[name] = str(root / Path(value).expanduser())
         return client

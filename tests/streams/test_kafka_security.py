@@ -1,0 +1,186 @@
+"""SASL/SCRAM over TLS, client certificates and ACLs, on a broker of this module's own."""
+
+import asyncio
+import logging
+import subprocess
+import time
+
+import faust
+import pytest
+from confluent_kafka.admin import (
+    AclBinding,
+    AclOperation,
+    AclPermissionType,
+    AdminClient,
+    ResourcePatternType,
+    ResourceType,
+    ScramCredentialInfo,
+    ScramMechanism,
+    UserScramCredentialUpsertion,
+)
+
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings import load_settings
+from adloom.streams.broker import LocalBroker
+from adloom.streams.client import Client
+from adloom.streams.client_files import consume
+from adloom.streams.kafka import check_connection, faust_options
+from adloom.streams.processes import free_port
+from adloom.streams.status import check_status
+from adloom.streams.topics import ensure_topics
+
+PASSWORD = "correct-horse-battery"
+
+# The permissions that docs/kafka.md asks for.
+GRANTS = {
+    ResourceType.TOPIC: ["CREATE", "READ", "WRITE", "DESCRIBE_CONFIGS"],
+    ResourceType.GROUP: ["READ"],
+    ResourceType.TRANSACTIONAL_ID: ["WRITE"],
+}
+
+
+def allow(user, resource, operations):
+    return [
+        AclBinding(
+            resource,
+            "adloom.",
+            ResourcePatternType.PREFIXED,
+            user,
+            "*",
+            AclOperation[name],
+            AclPermissionType.ALLOW,
+        )
+        for name in operations
+    ]
+
+
+def make_certificate(folder):
+    """One self-signed certificate serves as the authority, the broker's and the client's."""
+    command = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -keyout key.pem -out cert.pem -subj /CN=adloom"
+    )
+    names = ["-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost"]
+    subprocess.run([*command.split(), *names], cwd=folder, check=True, capture_output=True)
+    (folder / "keystore.pem").write_text((folder / "key.pem").read_text() + (folder / "cert.pem").read_text())
+
+
+def add_users(address):
+    admin = AdminClient({"bootstrap.servers": address})
+    scram = ScramCredentialInfo(ScramMechanism.SCRAM_SHA_512, 4096)
+    users = [UserScramCredentialUpsertion(name, scram, PASSWORD.encode()) for name in ("adloom", "reader")]
+    acls = [acl for resource, names in GRANTS.items() for acl in allow("User:adloom", resource, names)]
+    acls += allow("User:reader", ResourceType.TOPIC, ["READ", "DESCRIBE_CONFIGS"])
+    for future in [*admin.alter_user_scram_credentials(users).values(), *admin.create_acls(acls).values()]:
+        future.result()
+
+
+@pytest.fixture(scope="module")
+def secured(kafka_jars, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("secured")
+    make_certificate(folder)
+    (folder / "password").write_text(PASSWORD + "\n")
+    ports = {"SASL_SSL": free_port(), "SSL": free_port()}
+    properties = {
+        "sasl.enabled.mechanisms": "SCRAM-SHA-512",
+        "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": (
+            "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+        ),
+        "listener.name.ssl.ssl.client.auth": "required",
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": "keystore.pem",
+        "ssl.truststore.type": "PEM",
+        "ssl.truststore.location": "cert.pem",
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "super.users": "User:ANONYMOUS;User:CN=adloom",
+    }
+    with LocalBroker(folder, properties=properties, listeners=ports) as broker:
+        add_users(broker.address)
+        (folder / "adloom.toml").write_text(f"""
+            [kafka]
+            brokers = "127.0.0.1:{ports["SASL_SSL"]}"
+            partitions = 1
+            [kafka.client]
+            security.protocol = "SASL_SSL"
+            sasl.mechanism = "SCRAM-SHA-512"
+            sasl.username = "adloom"
+            sasl.password = {{ file = "password" }}
+            ssl.ca.location = "cert.pem"
+        """)
+        ensure_topics(load_settings(folder))
+        yield folder, ports
+        broker.kill()
+
+
+def changed(settings, client, **kafka):
+    client = {name: value for name, value in (settings.kafka.client | client).items() if value is not None}
+    return settings.model_copy(
+        update={"kafka": settings.kafka.model_copy(update={"client": client, **kafka})}
+    )
+
+
+async def send_with_faust(kafka, topic, value, folder):
+    app = faust.App(
+        "security-test", producer_only=True, web_enabled=False, datadir=folder, **faust_options(kafka)
+    )
+    producer = await app.maybe_start_producer()
+    try:
+        await producer.send_and_wait(kafka.topic_name(topic), None, value, None, None, None)
+    finally:
+        await producer.stop()
+
+
+def test_both_libraries_pass_scram_over_tls_and_log_no_secret(secured, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    settings = changed(load_settings(secured[0]), {"debug": "security,conf", "log_level": "7"})
+    Client(settings).send_campaigns({"campaign_id": "c"})
+    asyncio.run(send_with_faust(settings.kafka, "retrievals", b'{"from":"faust"}', tmp_path))
+    assert next(consume(settings.kafka, "campaigns", True, 30)) == b'{"campaign_id":"c"}'
+    assert next(consume(settings.kafka, "retrievals", True, 30)) == b'{"from":"faust"}'
+    assert "SASL" in caplog.text
+    assert PASSWORD not in caplog.text + repr(settings) + settings.model_dump_json()
+
+
+def test_both_libraries_present_a_client_certificate(secured, tmp_path):
+    folder, ports = secured
+    client = {
+        "security.protocol": "SSL",
+        "ssl.certificate.location": str(folder / "cert.pem"),
+        "ssl.key.pem": (folder / "key.pem").read_text(),
+    }
+    kafka = changed(load_settings(folder), client, brokers=f"127.0.0.1:{ports['SSL']}").kafka
+    asyncio.run(send_with_faust(kafka, "served-features", b"1", tmp_path))
+    assert next(consume(kafka, "served-features", True, 30)) == b"1"
+
+
+@pytest.mark.parametrize(
+    ("client", "sentence"),
+    [
+        ({"sasl.password": "wrong-horse"}, "refused the credentials"),
+        ({"ssl.ca.location": None}, "TLS with Kafka"),
+        ({"security.protocol": "PLAINTEXT"}, "security.protocol"),
+    ],
+)
+def test_a_wrong_setting_is_an_error_and_not_a_wait(secured, client, sentence):
+    kafka = changed(load_settings(secured[0]), client, connect_timeout="10m").kafka
+    started = time.monotonic()
+    with pytest.raises(AdloomError, match=sentence) as caught:
+        check_connection(kafka)
+    assert time.monotonic() - started < 300  # it did not wait out the timeout
+    assert "horse" not in str(caught.value)
+
+
+def test_status_names_each_missing_permission(secured):
+    settings = load_settings(secured[0])
+    assert check_status(settings).ok
+
+    status = check_status(changed(settings, {"sasl.username": "reader"}))
+    failures = [check.detail for check in status.checks if check.state == "failed"]
+    assert "Grant WRITE on the topic adloom.results." in failures
+    assert "Grant READ on the groups that start with 'adloom.'." in failures
+    assert "Grant WRITE on the transactional ids that start with 'adloom.'." in failures
+    assert not any("adloom.ads" in failure for failure in failures)
+
+
+def test_sending_without_permission_fails(secured):
+    with pytest.raises(AdloomError, match="permission"):
+        Client(changed(load_settings(secured[0]), {"sasl.username": "reader"})).send_ads({"ad_id": "a"})

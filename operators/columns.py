@@ -82,11 +82,13 @@ class Dictionary:
         self._users[distinct] += np.bincount(rows, minlength=len(distinct))
         return Acquired(distinct[rows], new)
 
-    def release(self, codes: np.ndarray) -> None:
+    def release(self, codes: np.ndarray) -> np.ndarray:
+        """Let go of one use of each code, and return those that are now free."""
         codes = codes[codes > 0]
         np.subtract.at(self._users, codes, 1)
-        if len(unused := codes[self._users[codes] == 0]):
-            self._keys.remove(self.take(np.unique(unused)))
+        if len(unused := np.unique(codes[self._users[codes] == 0])):
+            self._keys.remove(self.take(unused))
+        return unused
 
     def snapshot(self) -> Arrays:
         return {"users": self._users[: self.size].copy(), **nested("keys", self._keys.snapshot())}

@@ -11,7 +11,6 @@ class RetrievalSettings(Section):
     k: int = Field(200, ge=1, le=2000)  # ads passed on to the ranker
     bid_weight: float = Field(1.0, ge=0, le=1000)  # the w of w * log(eCPM) in the retrieval score
 
-    # These three change how fast a result comes, never the result.
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    # These change how fast a result comes, never the result.
     kernel: Literal["auto", "avx512-vnni", "avx2", "portable"] = "auto"
     threads: int | None = Field(None, ge=1, le=256)  # by default the cores available, up to 8

@@ -1,0 +1,125 @@
+"""The distinct leaves of all ads' targeting, with inverted lists to find those that a request meets."""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from adloom.operators.columns import Dictionary, grown
+from adloom.operators.sorted_runs import SortedRuns
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.targeting import Clause, is_number
+
+_LEAST, _MOST = -(2**63), 2**63 - 1
+
+
+class Conditions:
+    """Memory is linear in the values that ads list, however many values an attribute can take."""
+
+    def __init__(self, attributes: Attributes) -> None:
+        self._leaves = Dictionary()
+        self._terms = Dictionary()  # an attribute with one value
+        self._postings = SortedRuns(2)  # term, condition
+        self._ranges = {
+            name: _Ranges(kind) for name, kind in attributes.context.items() if kind in ("int", "float")
+        }
+        self.entries = 0  # postings and ranges held
+
+    @property
+    def size(self) -> int:
+        """Every condition's code is below this. Code 0 is never met."""
+        return self._leaves.size
+
+    @property
+    def nbytes(self) -> int:
+        ranges = sum(ranges.rows.nbytes for ranges in self._ranges.values())
+        return self._leaves.nbytes + self._terms.nbytes + self._postings.nbytes + ranges
+
+    def acquire(self, leaves: Sequence[Clause | None]) -> np.ndarray:
+        texts = pa.array([leaf and msgspec.json.encode(leaf) for leaf in leaves], pa.binary())
+        codes, new = self._leaves.acquire(texts.view(pa.string()))
+        terms: list[str] = []
+        owners: list[int] = []
+        for row, code in zip(new.tolist(), codes[new].tolist(), strict=True):
+            leaf = leaves[row]
+            assert leaf is not None
+            if "in" in leaf:
+                terms += [_term(leaf["attribute"], value) for value in leaf["in"]]
+                owners += [code] * len(leaf["in"])
+            elif leaf["attribute"] in self._ranges:
+                self._ranges[leaf["attribute"]].add(code, *leaf["range"])
+                self.entries += 1
+        if terms:
+            self._postings.add(np.stack([self._terms.acquire(pa.array(terms)).codes, np.array(owners)]))
+            self.entries += len(terms)
+        return codes
+
+    def release(self, codes: np.ndarray) -> None:
+        """Walks every list, so callers save releases up."""
+        gone = np.zeros(self.size, np.bool_)
+        gone[self._leaves.release(codes)] = True
+        postings, self._postings = self._postings.snapshot(), SortedRuns(2)
+        dropped = gone[postings[1]]
+        self._terms.release(postings[0, dropped])
+        self._postings.add(postings.compress(~dropped, axis=1))
+        self.entries -= int(dropped.sum()) + sum(ranges.drop(gone) for ranges in self._ranges.values())
+
+    def met_by(self, attributes: Mapping[str, Any]) -> np.ndarray:
+        """The codes of the conditions that hold for a request, perhaps with repeats."""
+        terms = [
+            _term(name, item)
+            for name, value in attributes.items()
+            for item in (value if isinstance(value, list) else [value])
+            if item is not None
+        ]
+        known = self._terms.lookup(pa.array(terms, pa.string())).tolist()
+        met = [self._postings.find(term)[1] for term in known if term]
+        for name, ranges in self._ranges.items():
+            if is_number(attributes.get(name)):
+                met.append(ranges.holding(attributes[name]))
+        return np.concatenate([np.zeros(0, np.int64), *met])
+
+
+def _term(attribute: str, value: Any) -> str:
+    """Equal for values that Python finds equal, such as 3 and 3.0."""
+    if isinstance(value, str):
+        return f"{attribute}:{value}"
+    return f"{attribute}={int(value) if value % 1 == 0 else value!r}"
+
+
+class _Ranges:
+    """One attribute's distinct ranges, with bounds as integers that sort as the numbers do."""
+
+    def __init__(self, kind: str) -> None:
+        self._whole = kind == "int"
+        self.rows = np.zeros((0, 3), np.int64)  # condition, low, high
+        self._count = 0
+
+    def add(self, code: int, low: float | None, high: float | None) -> None:
+        least = _LEAST if low is None else math.ceil(low) if self._whole else _float_key(low)
+        most = _MOST if high is None else math.floor(high) if self._whole else _float_key(high)
+        least, most = max(least, _LEAST), min(most, _MOST)
+        self.rows = grown(self.rows, self._count + 1)
+        self.rows[self._count] = (code, least, most) if least <= most else (code, 1, 0)
+        self._count += 1
+
+    def drop(self, gone: np.ndarray) -> int:
+        rows = self.rows[: self._count]
+        self.rows = rows[~gone[rows[:, 0]]]
+        self._count = len(self.rows)
+        return len(rows) - self._count
+
+    def holding(self, value: float) -> np.ndarray:
+        key = value if self._whole else _float_key(value)
+        codes, lows, highs = self.rows[: self._count].T
+        met: np.ndarray = codes[(lows <= key) & (key <= highs)]
+        return met
+
+
+def _float_key(value: float) -> int:
+    bits: int = struct.unpack("<q", struct.pack("<d", abs(value)))[0]
+    return -bits if value < 0 else bits

@@ -1,0 +1,106 @@
+"""Search on the CPU: lays a batch out for one kernel, scans in threads and merges what they kept."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from adloom.operators.columns import Dictionary, aligned_zeros
+from adloom.operators.index.dots import KERNELS, supported_kernels
+from adloom.operators.index.lanes import WIDTH
+from adloom.operators.index.layout import TILE, WORD, Ads, Found, Queries, best_first, quantize_queries
+from adloom.operators.index.masks import Masks
+from adloom.operators.index.rules import Rules
+from adloom.operators.index.scan import PICKED, Heaps, Requests, Scratch, scan
+from adloom.operators.index.search import Search, Terms
+from adloom.operators.index.threads import Threads
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings.retrieval import RetrievalSettings
+
+
+def choose_kernel(wanted: str) -> str:
+    supported = supported_kernels()
+    if wanted == "auto":
+        return supported[0]
+    if wanted not in supported:
+        raise AdloomError(
+            f"retrieval.kernel is {wanted!r}, which this CPU cannot run; use auto or {', '.join(supported)}."
+        )
+    return wanted
+
+
+class CpuScanner:
+    def __init__(self, rules: Rules, campaigns: Dictionary, settings: RetrievalSettings) -> None:
+        self.kernel = choose_kernel(settings.kernel)
+        self._threads = Threads(settings.threads)
+        self._masks = Masks(rules, campaigns, self._threads)
+
+    @property
+    def nbytes(self) -> int:
+        return self._masks.nbytes
+
+    def warm(self, terms: Terms) -> None:
+        self._masks.target([], terms, np.zeros((0, 1), np.uint64))
+
+    def terms_written(self, terms: Terms, slots: np.ndarray, capacity: int) -> None:
+        self._masks.written(slots, capacity)
+
+    def place(self, ads: Ads, slots: np.ndarray, placed: Ads | None) -> Ads:
+        return ads
+
+    def search(self, ads: Ads, terms: Terms, capacity: int, searches: Sequence[Search]) -> list[Found]:
+        queries = quantize_queries([search.query for search in searches])
+        masks = self._masks.of(searches, terms, capacity)
+        return top_k(ads, queries, masks, [search.k for search in searches], self.kernel, self._threads)
+
+
+def top_k(
+    ads: Ads, queries: Queries, masks: np.ndarray, k: Sequence[int], kernel: str, threads: Threads
+) -> list[Found]:
+    """Each request's best `k` ads among those in its bitmap, which covers whole tiles."""
+    spec = KERNELS[kernel]
+    starts = queries.codes.sum(axis=-1, dtype=np.int32).ravel() * np.int32(-spec.offset)
+    weights, scales, offsets = spec.arrange(queries.codes), queries.scales.ravel(), queries.offsets.ravel()
+    sizes = np.maximum(np.array(k, np.int64), 1)
+    requests = Requests(weights, starts, scales, offsets, queries.experts, masks, sizes)
+    order = _tile_order(masks.shape[1] * WORD // TILE)
+    kept: list[Heaps] = []
+
+    def work(taken: np.ndarray) -> None:
+        heaps = _heaps(len(k), int(sizes.max()))
+        kept.append(heaps)
+        scan(ads, requests, order, taken, heaps, _scratch(queries, spec.block_dtype))
+
+    threads.run(len(order), work)
+    scores, ties, slots = (np.concatenate([heaps[i] for heaps in kept], axis=1) for i in range(3))
+    eligible, gated = sum(heaps.eligible for heaps in kept), sum(heaps.gated for heaps in kept)
+    return [
+        Found(*best_first(slots[r], scores[r], ties[r], min(k[r], count)), count, passed)
+        for r, (count, passed) in enumerate(
+            zip(np.asarray(eligible).tolist(), np.asarray(gated).tolist(), strict=True)
+        )
+    ]
+
+
+@lru_cache(maxsize=4)
+def _tile_order(tiles: int) -> np.ndarray:
+    """Golden-ratio steps. In slot order, a catalogue sorted by bid would push every ad on the heap."""
+    return np.argsort(np.arange(tiles) * (math.sqrt(5) - 1) / 2 % 1)
+
+
+def _heaps(requests: int, k: int) -> Heaps:
+    return Heaps(
+        np.full((requests, k), -np.inf, np.float32),
+        np.zeros((requests, k), np.int64),
+        np.zeros((requests, k), np.int64),
+        np.zeros(requests, np.int64),
+        np.zeros(requests, np.int64),
+    )
+
+
+def _scratch(queries: Queries, block_dtype: type) -> Scratch:
+    requests, _, padded, dim = queries.codes.shape
+    block = aligned_zeros((WIDTH * dim,), block_dtype)
+    values = aligned_zeros((2 * padded * WIDTH,), np.float32)
+    return Scratch(block, values, np.arange(2 * PICKED, dtype=np.int32), np.zeros(requests + 1, np.int64))

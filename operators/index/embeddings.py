@@ -1,0 +1,51 @@
+"""One model's quantized vectors for the whole catalogue."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from adloom.models.interface import Model
+from adloom.operators.columns import grown
+from adloom.operators.index.layout import TILE, Ads, finite, quantize
+from adloom.schemas.hashing import hash_strings
+
+
+class Embeddings:
+    def __init__(self, model: Model, bid_weight: float) -> None:
+        self.model = model
+        self.ads = Ads.empty(model.dim)
+        self.placed: Any = None  # `ads` where the kernel reads them
+        self.stale: list[np.ndarray] = []  # slots written in the catalogue while this waits to be switched to
+        self._bid_weight = bid_weight
+        self._bids = np.zeros(0, np.float32)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in (*self.ads, self._bids))
+
+    def reserve(self, capacity: int) -> None:
+        self.ads = Ads(*(grown(column, capacity, TILE) for column in self.ads))
+        self._bids = grown(self._bids, capacity, TILE)
+
+    def write(self, slots: np.ndarray, ads: pa.Table) -> None:
+        if not len(slots):
+            return
+        vectors, biases = self.model.embed_ads(ads)
+        self.reserve(int(slots.max()) + 1)
+        self.ads.codes[slots], self.ads.scales[slots] = quantize(vectors)
+        self.ads.ties[slots] = hash_strings(ads["ad_id"]).view(np.int64)
+        self._bids[slots] = self._bid_weight * np.log(_typical_ecpm(ads, self.model.mean_click_rate))
+        self.set_bias(slots, biases)
+
+    def set_bias(self, slots: np.ndarray, biases: np.ndarray) -> None:
+        self.ads.biases[slots] = finite(biases) + self._bids[slots]
+
+
+def _typical_ecpm(ads: pa.Table, click_rate: float) -> np.ndarray:
+    """eCPM at the mean click rate, in units of currency and at least a micro."""
+    bids = ads["bid_micros"].fill_null(0).to_numpy()
+    per_thousand = pc.equal(ads["bid_type"], "cpm").fill_null(False).to_numpy()
+    ecpm: np.ndarray = np.maximum(bids * np.where(per_thousand, 1.0, 1000 * click_rate), 1) / 1e6
+    return ecpm

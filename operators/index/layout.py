@@ -1,0 +1,99 @@
+"""What every kernel reads and returns: quantized ads, quantized queries, bitmaps and the top k."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from adloom.models.interface import ExpertQuery
+
+LINE = 64  # vectors are padded with zeros to whole cache lines
+ROWS = 4  # experts are padded to a multiple of this
+TILE = 4096  # ads that a thread takes at a time: they stay in its L2 cache for a whole batch of requests
+WORD = 64  # ads in a word of a bitmap
+
+# exp(x) is 2^n times a polynomial in the rest, by steps that round alike on every CPU and GPU.
+LOG2_E = math.log2(math.e)
+LEAST_EXPONENT = -60.0
+ROUNDER = 1.5 * 2**23  # adding and then subtracting this rounds a float32 to a whole number
+EXP2_TERMS = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
+
+# Inputs are clipped to this, so that no score overflows.
+_LARGEST = 1e9
+
+
+class Ads(NamedTuple):
+    """One row a slot, and a whole number of tiles."""
+
+    codes: np.ndarray  # int8 [n, d]; the vector is codes * scale
+    scales: np.ndarray  # float32 [n]
+    biases: np.ndarray  # float32 [n]
+    ties: np.ndarray  # int64 [n]; of two equal scores, the lower tie wins
+
+    @classmethod
+    def empty(cls, dim: int) -> "Ads":
+        floats = np.zeros(0, np.float32)
+        return cls(np.zeros((0, round_up(dim, LINE)), np.int8), floats, floats, np.zeros(0, np.int64))
+
+
+class Queries(NamedTuple):
+    """A batch of requests. Axis 1 is logits, then gates; axis 2 is experts, the last repeated as padding."""
+
+    codes: np.ndarray  # int8 [requests, 2, padded experts, d]
+    scales: np.ndarray  # float32 [requests, 2, padded experts]
+    offsets: np.ndarray  # float32 [requests, 2, padded experts]
+    experts: int
+
+
+class Found(NamedTuple):
+    """The best eligible ads of one request, best first."""
+
+    slots: np.ndarray  # int64
+    scores: np.ndarray  # float32
+    eligible: int
+    gated: int = 0  # ads whose bound reached the running k-th score; it varies with thread timing
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def finite(values: np.ndarray) -> np.ndarray:
+    """Float32, with NaN as 0 and huge values clipped."""
+    return np.where(np.isnan(values), 0, np.clip(values, -_LARGEST, _LARGEST)).astype(np.float32, copy=False)
+
+
+def quantize(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Codes from -127 to 127, and a scale, for each vector along the last axis."""
+    vectors = finite(vectors)
+    dim = vectors.shape[-1]
+    scales = np.abs(vectors).max(axis=-1, initial=0) / np.float32(127)
+    scales[scales < 1e-15] = 0  # products of smaller ones are denormal, and slow
+    codes = np.zeros((*scales.shape, round_up(dim, LINE)), np.int8)
+    codes[..., :dim] = np.rint(vectors / np.where(scales > 0, scales, np.float32(1))[..., None])
+    return codes, scales
+
+
+def quantize_queries(queries: Sequence[ExpertQuery]) -> Queries:
+    experts = len(queries[0].offsets) // 2
+    padded = np.minimum(np.arange(round_up(experts, ROWS)), experts - 1)
+    rows = np.stack([padded, padded + experts])
+    codes, scales = quantize(np.stack([query.weights[rows] for query in queries]))
+    return Queries(codes, scales, finite(np.stack([query.offsets[rows] for query in queries])), experts)
+
+
+def best_first(
+    slots: np.ndarray, scores: np.ndarray, ties: np.ndarray, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    order = np.lexsort((ties, -scores))[:k]
+    return slots[order], scores[order]
+
+
+def to_bitmap(flags: np.ndarray) -> np.ndarray:
+    """Booleans as uint64 words along the last axis, lowest bit first."""
+    return np.packbits(flags, axis=-1, bitorder="little").view(np.uint64)
+
+
+def from_bitmap(words: np.ndarray) -> np.ndarray:
+    return np.unpackbits(words.view(np.uint8), axis=-1, bitorder="little").view(np.bool_)

@@ -1,0 +1,71 @@
+"""A search as callers put it, and the per-ad facts that decide who is eligible for it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from adloom.models.interface import ExpertQuery
+from adloom.operators.columns import Dictionary
+
+Slots = np.ndarray | Sequence[int]
+
+GROUP = 8  # requests whose targeting is evaluated together, one bit of a byte each
+
+
+@dataclass(frozen=True)
+class Search:
+    """Slots come from `Catalog.lookup`; -1 is ignored."""
+
+    query: ExpertQuery
+    now: int
+    k: int
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    candidates: Slots | None = None
+    exclude: Slots = ()
+    blocked_campaigns: frozenset[str] = frozenset()
+
+
+class Terms(NamedTuple):
+    """One row a slot. A free slot or a paused ad has an empty schedule, as a row of zeros does."""
+
+    starts: np.ndarray  # int64, inclusive
+    ends: np.ndarray  # int64, exclusive
+    campaigns: np.ndarray  # int32: the catalogue's code
+    rules: np.ndarray  # int32: the catalogue's code for the targeting
+
+    @classmethod
+    def empty(cls) -> "Terms":
+        return cls(*(np.zeros(0, dtype) for dtype in (np.int64, np.int64, np.int32, np.int32)))
+
+
+def known(slots: Slots, capacity: int) -> np.ndarray:
+    given = np.asarray(slots, np.int64)
+    return given[(given >= 0) & (given < capacity)]
+
+
+class BlockedCampaigns:
+    """A set of campaign ids as a flag for each code. The set seldom changes, so the last one is kept."""
+
+    def __init__(self, campaigns: Dictionary) -> None:
+        self._campaigns = campaigns
+        self._ids: frozenset[str] = frozenset()
+        self._texts = pa.array([], pa.string())
+        self.flags = np.zeros(1, np.bool_)
+
+    def use(self, ids: frozenset[str]) -> bool:
+        """Flag these campaigns, and say whether they differ from the last."""
+        changed = ids is not self._ids and ids != self._ids
+        self._ids = ids
+        if changed:
+            self._texts = pa.array(list(ids), pa.string())
+            self.recode()
+        return changed
+
+    def recode(self) -> None:
+        """Call when the catalogue's codes may have changed."""
+        self.flags = np.zeros(self._campaigns.size, np.bool_)
+        self.flags[self._campaigns.lookup(self._texts)] = True
+        self.flags[0] = False  # the code of no campaign, and of an unknown one

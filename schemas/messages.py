@@ -47,7 +47,7 @@ class Campaign(Struct):
     timestamp: Time | None = None
 
 
-class Event(Struct):
+class Event(Struct, gc=False):
     """Something a user did, or that happened to an ad. It needs a user_id or an ad_id."""
 
     type: Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
@@ -59,6 +59,10 @@ class Event(Struct):
     position: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     value: float | None = None
     attributes: dict[str, Any] | None = None
+
+
+InputKind = Literal["ads", "campaigns", "events"]
+INPUTS: dict[InputKind, type[Struct]] = {"ads": Ad, "campaigns": Campaign, "events": Event}
 
 
 class LogPlace(Struct, frozen=True):

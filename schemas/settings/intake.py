@@ -1,7 +1,63 @@
-"""`[intake]`: checking, deduplication and the archive."""
+"""`[intake]`: input formats, checking, deduplication and the archive."""
 
+from typing import Any, Literal
+
+from msgspec import structs
+from pydantic import Field, field_validator
+
+from adloom.schemas.errors import quoted, suggestion
+from adloom.schemas.messages import INPUTS, InputKind
+from adloom.schemas.settings.kafka import Secret
 from adloom.schemas.settings.section import Duration, Section
+
+
+class FieldMapping(Section):
+    """`[intake.mapping.TOPIC]`. Keys are adloom's fields, such as `user_id` or `attributes.country`."""
+
+    fields: dict[str, str] = Field({})
+    values: dict[str, dict[str, Any]] = Field({})
+    defaults: dict[str, Any] = Field({})
+    time_unit: Literal["s", "ms", "us", "ns"] = "ms"
+
+    @field_validator("fields", "values", "defaults", mode="before")
+    @classmethod
+    def _dot_attributes(cls, table: Any) -> Any:
+        """TOML reads an unquoted `attributes.country` as a table."""
+        if isinstance(table, dict) and isinstance(nested := table.get("attributes"), dict):
+            rest = {name: value for name, value in table.items() if name != "attributes"}
+            return rest | {f"attributes.{name}": value for name, value in nested.items()}
+        return table
+
+
+class RegistrySettings(Section):
+    url: str = Field(pattern=r"^https?://")
+    username: str | None = None
+    password: Secret | None = None
+    ca_file: str | None = None
+
+
+class ArchiveSettings(Section):
+    flush_interval: Duration = "2s"
+    event_retention: Duration | None = None
+    output_retention: Duration | None = None
 
 
 class IntakeSettings(Section):
     dedupe_horizon: Duration = "1h"
+    future_tolerance: Duration = "10m"
+    batch_size: int = Field(20_000, ge=1, le=1_000_000)
+    linger_ms: int = Field(50, ge=1, le=1000)
+    mapping: dict[InputKind, FieldMapping] = Field({})
+    schema_registry: RegistrySettings | None = None
+    archive: ArchiveSettings = ArchiveSettings()
+
+    @field_validator("mapping")
+    @classmethod
+    def _check_targets(cls, mappings: dict[InputKind, FieldMapping]) -> dict[InputKind, FieldMapping]:
+        for kind, mapping in mappings.items():
+            known = [field.name for field in structs.fields(INPUTS[kind])]
+            for target in (*mapping.fields, *mapping.values, *mapping.defaults):
+                if ("attributes" if target.startswith("attributes.") else target) not in known:
+                    cure = suggestion(target, known) or f"; use one of {', '.join(known)}"
+                    raise ValueError(f"{kind} have no field {quoted(target)}{cure}")
+        return mappings

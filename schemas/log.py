@@ -1,0 +1,55 @@
+"""The log's record format: one Arrow IPC stream per Kafka record, with its kind and version as metadata."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from adloom.schemas.errors import AdloomError
+
+FORMAT_VERSION = 1
+KINDS = ("events", "ads", "campaigns")
+MAX_RECORD_BYTES = 900_000  # under Kafka's default limit of 1 MB
+
+_VERSION_KEY = b"adloom.format"
+_KIND_KEY = b"adloom.kind"
+
+
+def encode_batch(kind: str, table: pa.Table) -> bytes:
+    """The bytes of one log record."""
+    table = table.replace_schema_metadata({_VERSION_KEY: str(FORMAT_VERSION), _KIND_KEY: kind})
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def encode_records(kind: str, table: pa.Table) -> Iterator[tuple[pa.Table, bytes]]:
+    """Cut a table, in order, into pieces that each fit a Kafka record. Yields each piece and its bytes."""
+    size = table.nbytes
+    if size <= MAX_RECORD_BYTES or len(table) <= 1:
+        record = encode_batch(kind, table)
+        size = len(record)
+        if size <= MAX_RECORD_BYTES or len(table) <= 1:
+            yield table, record
+            return
+    rows = max(1, int(0.9 * len(table) * MAX_RECORD_BYTES / size))
+    for start in range(0, len(table), rows):
+        yield from encode_records(kind, table.slice(start, rows))
+
+
+def decode_batch(record: bytes) -> tuple[str, pa.Table]:
+    """The kind and rows of one log record, without copying them."""
+    try:
+        table = pa.ipc.open_stream(record).read_all()
+        metadata = table.schema.metadata or {}
+        version, kind = int(metadata[_VERSION_KEY]), metadata[_KIND_KEY].decode()
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+        raise AdloomError(
+            "A record in the log was not written by adloom; only intake may write to the log's topics."
+        ) from error
+    if version > FORMAT_VERSION or kind not in KINDS:
+        raise AdloomError(
+            f"The log holds a record of kind {kind!r} in format {version}, which is newer than this "
+            "program; upgrade adloom."
+        )
+    return kind, table.replace_schema_metadata(None)

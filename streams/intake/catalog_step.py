@@ -1,0 +1,99 @@
+"""Ads and campaigns to the catalogue log, which has one partition and one writer."""
+
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pyarrow as pa
+from confluent_kafka import OFFSET_BEGINNING
+
+from adloom.operators.intake import stamp
+from adloom.schemas.decode import Decoder
+from adloom.schemas.log import encode_records
+from adloom.schemas.messages import InputKind
+from adloom.schemas.settings import Settings
+from adloom.schemas.tables import ad_schema
+from adloom.streams.intake.catalog_copy import CatalogCopy, inputs_header
+from adloom.streams.intake.inputs import count_input, decode_messages, now_ms, send_dead_letters
+from adloom.streams.intake.share import Batch, Offsets, Partition
+from adloom.streams.intake.step import Step
+from adloom.streams.intake.writer import Writer
+from adloom.streams.topics import Topics
+
+_LOOK_FOR_PARTITIONS_S = 30
+
+
+@dataclass
+class _Lease:
+    writer: Writer
+    logged_at: int
+    inputs: Offsets
+
+
+class CatalogStep(Step[_Lease | None]):
+    """The group shares out the catalogue log itself: whoever holds it reads all ads and campaigns."""
+
+    name = "catalog"
+
+    def __init__(self, settings: Settings, stop: threading.Event, copy: CatalogCopy) -> None:
+        self._decoder = Decoder(settings.attributes, settings.intake)
+        self._copy = copy
+        self._log = (Topics.of(settings.kafka).log_catalog, 0)
+        self._looked_at = 0.0
+        super().__init__(settings, stop, [self._log[0]])
+        self._kinds: dict[str, InputKind] = {self.topics.campaigns: "campaigns", self.topics.ads: "ads"}
+
+    def take_over(self, partition: Partition) -> _Lease | None:
+        if partition != self._log:  # the in-memory cluster gives every topic four
+            return None
+        writer = Writer(self.settings.kafka, self.name)
+        self._copy.catch_up()
+        return _Lease(writer, self._copy.logged_at, self._copy.inputs)
+
+    def start_reading(self, partition: Partition, state: _Lease | None) -> None:
+        if state is None:
+            return
+        self._looked_at = time.monotonic()
+        known = [each for topic in self._kinds for each in self.share.partitions(topic)]
+        if new := [each for each in known if each not in self.share.positions]:
+            # Kafka expires the offsets of topics that a group does not subscribe to; the log's own stay.
+            logged = {each: state.inputs.get(each, OFFSET_BEGINNING) for each in new}
+            starts = self.share.read_from(logged | self.share.committed(new))
+            if skipped := {each: at for each, at in starts.items() if at != state.inputs.get(each, 0)}:
+                self._write(state, Batch([], skipped))
+
+    def release(self, partitions: Iterable[Partition]) -> None:
+        partitions = list(partitions)
+        super().release([*partitions, *self.share.positions] if self._log in partitions else partitions)
+
+    def process(self, batch: Batch) -> None:
+        if lease := self.states.get(self._log):
+            if batch.offsets:
+                self._write(lease, batch)
+            if time.monotonic() - self._looked_at > _LOOK_FOR_PARTITIONS_S:
+                self.start_reading(self._log, lease)
+
+    def _write(self, lease: _Lease, batch: Batch) -> None:
+        inputs = [
+            (kind, messages, decode_messages(self._decoder, kind, messages))
+            for topic, kind in self._kinds.items()
+            if (messages := [message for message in batch.messages if message.topic() == topic])
+        ]
+        lease.logged_at = max(lease.logged_at, now_ms())
+        tables: list[tuple[str, pa.Table]] = [
+            (kind, each.table) for kind, _, each in inputs if len(each.table)
+        ]
+        # Events wait for the header, so it is written even when every message was refused.
+        tables = tables or [("ads", ad_schema(self.settings.attributes).empty_table())]
+        records = [
+            data for kind, table in tables for _, data in encode_records(kind, stamp(table, lease.logged_at))
+        ]
+        with lease.writer.transaction(batch.offsets, self.share.group_metadata()):
+            for data in records:
+                headers = inputs_header(batch.offsets) if data is records[-1] else []
+                lease.writer.send(self._log[0], data, partition=0, timestamp=lease.logged_at, headers=headers)
+            for _, messages, decoded in inputs:
+                send_dead_letters(lease.writer, self.topics.dead_letters, messages, decoded.refusals)
+        for kind, messages, decoded in inputs:
+            count_input(kind, len(messages), decoded.refusals)

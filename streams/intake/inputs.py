@@ -1,0 +1,56 @@
+"""Kafka messages in, checked rows and dead letters out."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from confluent_kafka import Message
+
+from adloom.schemas.decode import Decoded, Decoder, Refusal
+from adloom.schemas.messages import DeadLetter, InputKind
+from adloom.streams.intake import metrics
+from adloom.streams.intake.writer import Writer
+
+# In base64, and with its key, this much still fits a record.
+MAX_DEAD_LETTER_BYTES = 4 << 20
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def decode_messages(decoder: Decoder, kind: InputKind, messages: Sequence[Message]) -> Decoded:
+    count = len(messages)
+    received_at = np.fromiter([message.timestamp()[1] for message in messages], np.int64, count)
+    received_at[received_at <= 0] = now_ms()  # very old producers send no time
+    return decoder.decode(
+        kind,
+        list(map(Message.value, messages)),
+        received_at,
+        keys=None if kind == "events" else list(map(Message.key, messages)),
+        partitions=np.fromiter(map(Message.partition, messages), np.int64, count),
+        offsets=np.fromiter(map(Message.offset, messages), np.int64, count),
+    )
+
+
+def send_dead_letters(
+    writer: Writer, topic: str, messages: Sequence[Message], refusals: list[Refusal]
+) -> None:
+    for refusal in refusals:
+        message, reason = messages[refusal.index], refusal.reason
+        key, value = message.key(), refusal.value
+        if max(len(key or b""), len(value or b"")) > MAX_DEAD_LETTER_BYTES:
+            key, value = key and key[:MAX_DEAD_LETTER_BYTES], value and value[:MAX_DEAD_LETTER_BYTES]
+            reason += f" Only its first {MAX_DEAD_LETTER_BYTES} bytes are kept here."
+        letter = DeadLetter(
+            str(message.topic()), message.partition() or 0, message.offset() or 0, reason, key, value
+        )
+        writer.send(topic, msgspec.json.encode(letter))
+
+
+def count_input(kind: InputKind, messages: int, refusals: list[Refusal]) -> None:
+    metrics.MESSAGES.labels(kind).inc(messages)
+    for code, count in Counter(refusal.code for refusal in refusals).items():
+        metrics.DEAD_LETTERS.labels(kind, code).inc(count)

@@ -1,0 +1,121 @@
+"""Step 2: staged events lose their repeats and enter the log."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from confluent_kafka import OFFSET_END
+
+from adloom.operators.intake import Deduplicator, rank_requests, stamp
+from adloom.schemas.log import decode_batch, encode_records
+from adloom.schemas.messages import LogPlace
+from adloom.schemas.settings import Settings
+from adloom.schemas.times import parse_duration
+from adloom.streams.archive.archive import regroup
+from adloom.streams.intake import metrics
+from adloom.streams.intake.inputs import now_ms
+from adloom.streams.intake.share import Batch, Partition, as_list, find_offsets, open_reader, read_batch
+from adloom.streams.intake.step import Interrupted, Step
+from adloom.streams.intake.writer import Writer
+from adloom.streams.topics import Topics
+
+_READ_LIMIT = 64  # records of up to 900 kB
+_COMMIT_THREADS = 16
+
+
+@dataclass
+class _Owner:
+    writer: Writer
+    seen: Deduplicator
+    logged_at: int = 0
+
+
+class LogStep(Step[_Owner]):
+    """Staged partition N feeds log partition N, under a transactional id of its own."""
+
+    name = "log"
+
+    def __init__(self, settings: Settings, stop: threading.Event) -> None:
+        super().__init__(settings, stop, [Topics.of(settings.kafka).log_staged])
+        self.read_limit = _READ_LIMIT
+        self._horizon_ms = parse_duration(settings.intake.dedupe_horizon)
+        self._commits = ThreadPoolExecutor(_COMMIT_THREADS, "adloom-commit")
+
+    def take_over(self, partition: Partition) -> _Owner:
+        # The fence comes first: only then is the log's tail final.
+        writer = Writer(self.settings.kafka, f"{self.name}-{partition[1]}")
+        owner = _Owner(writer, Deduplicator(self._horizon_ms))
+        self._read_tail((self.topics.log_events, partition[1]), owner)
+        return owner
+
+    def process(self, batch: Batch) -> None:
+        if not batch.offsets:
+            return
+        staged: dict[int | None, list[pa.Table]] = {partition: [] for _, partition in batch.offsets}
+        for message in batch.messages:
+            staged[message.partition()].append(decode_batch(message.value() or b"")[1])
+        group = self.share.group_metadata()
+        # A commit is mostly waiting, so the partitions wait together.
+        commits = [
+            self._commits.submit(self._append, partition, staged[partition[1]], offset, group)
+            for partition, offset in batch.offsets.items()
+        ]
+        for commit in wait(commits).done:
+            commit.result()
+        metrics.DEDUPE_BYTES.set(sum(owner.seen.nbytes for owner in self.states.values()))
+
+    def finish(self) -> None:
+        self._commits.shutdown()
+
+    def _append(self, partition: Partition, staged: list[pa.Table], offset: int, group: Any) -> None:
+        owner = self.states[partition]
+        owner.logged_at = max(owner.logged_at, now_ms())
+        fresh = [owner.seen.fresh(stamp(events, owner.logged_at)) for events in regroup(staged)]
+        fresh = [events for events in fresh if len(events)]
+        with owner.writer.transaction({partition: offset}, group):
+            for events in fresh:
+                for piece, record in encode_records("events", events):
+                    self._send(owner, partition[1], piece, record)
+        metrics.REPEATS.inc(sum(map(len, staged)) - sum(map(len, fresh)))
+        for events in fresh:
+            _count(events, owner.logged_at)
+
+    def _send(self, owner: _Owner, partition: int, events: pa.Table, record: bytes) -> None:
+        options = {"partition": partition, "timestamp": owner.logged_at}
+        if not (requests := rank_requests(events, self.settings.rank_on)):
+            return owner.writer.send(self.topics.log_events, record, **options)
+        place = LogPlace(partition, owner.writer.send_and_wait(self.topics.log_events, record, **options))
+        for request in requests:
+            request.after = place
+            owner.writer.send(self.topics.requests, msgspec.json.encode(request), key=str(request.user_id))
+
+    def _read_tail(self, logged: Partition, owner: _Owner) -> None:
+        """Remember the ids within the horizon. A record's Kafka timestamp is its `logged_at`."""
+        with closing(open_reader(self.settings.kafka)) as reader:
+            end = find_offsets(reader, {logged: OFFSET_END})[logged]
+            at = find_offsets(reader, {logged: max(0, now_ms() - self._horizon_ms)})[logged]
+            if at >= 0:
+                reader.assign(as_list({logged: at}))
+            while 0 <= at < end:
+                if self.stop.is_set():
+                    raise Interrupted
+                messages, offsets = read_batch(reader, _READ_LIMIT, 0.02)
+                tables = (decode_batch(message.value() or b"")[1] for message in messages)
+                for events in regroup(table.select(["event_id", "logged_at"]) for table in tables):
+                    owner.seen.remember(events)
+                    owner.logged_at = events["logged_at"][-1].as_py()
+                at = offsets.get(logged, at)
+
+
+def _count(events: pa.Table, logged_at: int) -> None:
+    metrics.EVENTS.inc(len(events))
+    metrics.UNKNOWN_ADS.inc(len(events) - events["ad_id"].null_count - pc.sum(events["known_ad"]).as_py())
+    metrics.DELAY_SECONDS.observe(max(0, logged_at - pc.min(events["received_at"]).as_py()) / 1000)
+    if events["decision_status"].null_count < len(events):
+        for verdict in pc.value_counts(events["decision_status"].drop_null()).to_pylist():
+            metrics.DECISIONS.labels(verdict["values"]).inc(verdict["counts"])

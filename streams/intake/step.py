@@ -1,0 +1,128 @@
+"""What intake's steps share: owning partitions, and going back to the last commit after any failure."""
+
+import logging
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException
+
+from adloom.schemas.avro import RegistryUnavailable
+from adloom.schemas.settings import Settings
+from adloom.streams.intake import metrics
+from adloom.streams.intake.share import Batch, Partition, Share
+from adloom.streams.kafka import explain
+from adloom.streams.topics import Topics
+
+log = logging.getLogger(__name__)
+
+State = TypeVar("State")
+
+_THREADS = 16
+_RETRY_S = (0.1, 2.0)  # the first wait and the longest
+_HOPELESS = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError._INVALID_ARG, KafkaError.INVALID_TRANSACTION_TIMEOUT)
+
+
+class Interrupted(Exception):
+    """Intake is stopping, so a long wait was given up."""
+
+
+class Step(ABC, Generic[State]):
+    """One loop over a consumer group's partitions, with some state for each.
+
+    There is one way to recover: forget every partition's state and take it over again, as a new owner would.
+    """
+
+    name: str
+
+    def __init__(self, settings: Settings, stop: threading.Event, topics: Sequence[str]) -> None:
+        self.settings = settings
+        self.topics = Topics.of(settings.kafka)
+        self.stop = stop
+        self.states: dict[Partition, State] = {}
+        self.read_limit = settings.intake.batch_size
+        self.share = Share(settings.kafka, self.name, topics)
+        self._taking: dict[Partition, Future[State]] = {}
+        self._pool = ThreadPoolExecutor(_THREADS, f"adloom-{self.name}")
+        self._reported_at = 0.0
+
+    @abstractmethod
+    def take_over(self, partition: Partition) -> State:
+        """Fence the last owner and rebuild the state, in another thread that must not use `share`."""
+
+    @abstractmethod
+    def process(self, batch: Batch) -> None:
+        """Called on every turn, with no messages too."""
+
+    def start_reading(self, partition: Partition, state: State) -> None:
+        self.share.read_from({partition: OFFSET_BEGINNING} | self.share.committed([partition]))
+
+    def release(self, partitions: Iterable[Partition]) -> None:
+        for partition in list(partitions):
+            self.states.pop(partition, None)
+            if future := self._taking.pop(partition, None):
+                future.cancel()
+            self.share.stop_reading([partition])
+
+    def finish(self) -> None:
+        """Called once, on a clean stop."""
+
+    @property
+    def ready(self) -> bool:
+        return self.share.joined and len(self.states) == len(self.share.owned)
+
+    def run(self) -> None:
+        wait_s = _RETRY_S[0]
+        try:
+            while not self.stop.is_set():
+                try:
+                    if self.turn():
+                        wait_s = _RETRY_S[0]
+                except Interrupted:
+                    break
+                except (KafkaException, RegistryUnavailable, OSError) as error:
+                    self._recover(error)
+                    self.stop.wait(wait_s)
+                    wait_s = min(2 * wait_s, _RETRY_S[1])
+            self.finish()
+        finally:
+            self.stop.set()
+            self._pool.shutdown(cancel_futures=True)
+            self.states.clear()
+            self._taking.clear()
+            self.share.close()
+
+    def turn(self) -> bool:
+        """Settle what is owned, then read and process one batch. Says whether it moved on."""
+        self.follow_group()
+        batch = self.share.read(self.read_limit, self.settings.intake.linger_ms / 1000)
+        started = time.monotonic()
+        self.process(batch)
+        if batch.messages:
+            metrics.STEP_SECONDS.labels(self.name).observe(time.monotonic() - started)
+        if started - self._reported_at >= 1:
+            self._reported_at = started
+            metrics.LAG.labels(self.name).set(self.share.lag())
+            metrics.PARTITIONS.labels(self.name).set(len(self.states))
+        return bool(batch.offsets)
+
+    def follow_group(self) -> None:
+        self.release(self.share.refresh())
+        for partition in self.share.owned - self.states.keys() - self._taking.keys():
+            self._taking[partition] = self._pool.submit(self.take_over, partition)
+        for partition in [partition for partition, future in self._taking.items() if future.done()]:
+            state = self._taking.pop(partition).result()
+            self.start_reading(partition, state)
+            self.states[partition] = state
+
+    def _recover(self, error: Exception) -> None:
+        cause = error.args[0] if error.args else None
+        if isinstance(cause, KafkaError) and (cause.code() in _HOPELESS or "AUTHORIZATION" in cause.name()):
+            raise explain(f"run intake's {self.name} step", cause) from error
+        reason = cause.str() if isinstance(cause, KafkaError) else error
+        log.warning("The %s step goes back to its last commit: %s", self.name, reason)
+        metrics.RETRIES.labels(self.name).inc()
+        self.release([*self.states, *self.share.positions])

@@ -1,0 +1,56 @@
+"""A transactional producer: output and input offsets are committed together or not at all."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from confluent_kafka import KafkaException, Producer
+
+from adloom.schemas.settings.kafka import KafkaSettings
+from adloom.streams.intake.share import Offsets, as_list
+from adloom.streams.kafka import producer_config
+
+_TIMEOUT_S = 10.0
+_ABORT_TIMEOUT_S = 1.0
+
+
+class Writer:
+    """Opening one fences every earlier writer of that name and settles its open transaction."""
+
+    def __init__(self, kafka: KafkaSettings, name: str) -> None:
+        own = {"transactional.id": kafka.prefix + name, "delivery.report.only.error": False}
+        self._producer = Producer(producer_config(kafka, own))
+        self._producer.init_transactions(_TIMEOUT_S)
+
+    @contextmanager
+    def transaction(self, offsets: Offsets, group_metadata: Any) -> Iterator[None]:
+        """Commit what the block sends, with `offsets`. After any error the writer must not be used again."""
+        self._producer.begin_transaction()
+        try:
+            yield
+            # The broker refuses these from a member that has lost its partitions.
+            self._producer.send_offsets_to_transaction(as_list(offsets), group_metadata, _TIMEOUT_S)
+            self._producer.commit_transaction(_TIMEOUT_S)
+        except BaseException:
+            # Only a courtesy to waiting readers: the next writer of this name settles it in any case.
+            with suppress(KafkaException):
+                self._producer.abort_transaction(_ABORT_TIMEOUT_S)
+            raise
+
+    def send(self, topic: str, value: bytes, **options: Any) -> None:
+        while True:
+            try:
+                return self._producer.produce(topic, value, **options)
+            except BufferError:
+                self._producer.poll(0.01)
+
+    def send_and_wait(self, topic: str, value: bytes, **options: Any) -> int:
+        """Send one record and return its offset."""
+        reports: list[tuple[Any, Any]] = []
+        self.send(topic, value, on_delivery=lambda *report: reports.append(report), **options)
+        while not reports:  # delivery times out with the transaction
+            self._producer.flush(_TIMEOUT_S)
+        error, message = reports[0]
+        if error:
+            raise KafkaException(error)
+        return int(message.offset())

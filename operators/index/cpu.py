@@ -1,15 +1,22 @@
 """Search on the CPU: lays a batch out for one kernel, scans in threads and merges what they kept."""
 
-import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
 from adloom.operators.columns import Dictionary, aligned_zeros
 from adloom.operators.index.dots import KERNELS, supported_kernels
 from adloom.operators.index.lanes import WIDTH
-from adloom.operators.index.layout import TILE, WORD, Ads, Found, Queries, best_first, quantize_queries
+from adloom.operators.index.layout import (
+    TILE,
+    WORD,
+    Ads,
+    Found,
+    Queries,
+    best_first,
+    quantize_queries,
+    scattered,
+)
 from adloom.operators.index.masks import Masks
 from adloom.operators.index.rules import Rules
 from adloom.operators.index.scan import PICKED, Heaps, Requests, Scratch, scan
@@ -64,7 +71,7 @@ def top_k(
     weights, scales, offsets = spec.arrange(queries.codes), queries.scales.ravel(), queries.offsets.ravel()
     sizes = np.maximum(np.array(k, np.int64), 1)
     requests = Requests(weights, starts, scales, offsets, queries.experts, masks, sizes)
-    order = _tile_order(masks.shape[1] * WORD // TILE)
+    order = scattered(masks.shape[1] * WORD // TILE)
     kept: list[Heaps] = []
 
     def work(taken: np.ndarray) -> None:
@@ -74,19 +81,11 @@ def top_k(
 
     threads.run(len(order), work)
     scores, ties, slots = (np.concatenate([heaps[i] for heaps in kept], axis=1) for i in range(3))
-    eligible, gated = sum(heaps.eligible for heaps in kept), sum(heaps.gated for heaps in kept)
+    counts = np.sum([(heaps.eligible, heaps.gated) for heaps in kept], axis=0).T.tolist()
     return [
-        Found(*best_first(slots[r], scores[r], ties[r], min(k[r], count)), count, passed)
-        for r, (count, passed) in enumerate(
-            zip(np.asarray(eligible).tolist(), np.asarray(gated).tolist(), strict=True)
-        )
+        Found(*best_first(slots[r], scores[r], ties[r], min(k[r], eligible)), eligible, gated)
+        for r, (eligible, gated) in enumerate(counts)
     ]
-
-
-@lru_cache(maxsize=4)
-def _tile_order(tiles: int) -> np.ndarray:
-    """Golden-ratio steps. In slot order, a catalogue sorted by bid would push every ad on the heap."""
-    return np.argsort(np.arange(tiles) * (math.sqrt(5) - 1) / 2 % 1)
 
 
 def _heaps(requests: int, k: int) -> Heaps:

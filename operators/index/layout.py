@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +58,12 @@ class Found(NamedTuple):
 
 def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
+
+
+@lru_cache(maxsize=4)
+def scattered(parts: int) -> np.ndarray:
+    """An order whose every start is a fair sample, so the cut-off settles early even if ads came sorted."""
+    return np.argsort(np.arange(parts) * (math.sqrt(5) - 1) / 2 % 1)
 
 
 def finite(values: np.ndarray) -> np.ndarray:

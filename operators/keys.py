@@ -88,7 +88,7 @@ class KeyTable:
         table._entries, table._text = np.array(arrays["entries"]), np.array(arrays["text"])
         table._free = _grown(arrays["free"], len(table._entries))
         table._used[:] = len(table._entries), len(table._text), len(arrays["free"])
-        table._reserve(0, 0)
+        table._reindex(len(table))
         return table
 
     def _apply(self, action: int, keys: Strings) -> Slots:
@@ -115,8 +115,11 @@ class KeyTable:
             entries[:, _START] = offsets[:-1]
             self._text, self._used[_BYTES] = _grown(text, (len(text) + size) * 3 // 2), len(text)
         if 2 * (len(self) + keys) > len(self._index):
-            self._index = np.full(1 << (2 * (len(self) + keys) - 1).bit_length(), -1, np.int32)
-            _fill_index(self._index, self._entries[: self.capacity])
+            self._reindex(len(self) + keys)
+
+    def _reindex(self, keys: int) -> None:
+        self._index = np.full(1 << (2 * keys - 1).bit_length(), -1, np.int32)
+        _fill_index(self._index, self._entries[: self.capacity])
 
 
 def _grown(array: NDArray[Any], rows: int) -> NDArray[Any]:

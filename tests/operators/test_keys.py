@@ -37,6 +37,7 @@ def test_a_restored_table_gives_out_the_same_slots():
     table.insert(strings(list("abcdef")))
     table.remove(strings(["e", "b"]))
     restored, new = KeyTable.restore(table.snapshot()), strings(list("xyz"))
+    assert restored.lookup(strings(["a", "b"])).tolist() == [0, -1]
     assert restored.insert(new).tolist() == table.insert(new).tolist() == [1, 4, 6]
 
 

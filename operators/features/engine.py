@@ -1,0 +1,213 @@
+"""Folding events into the shared plan's state, and answering queries from it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from adloom.operators.features.columns import Arena
+from adloom.operators.features.graph import Graph
+from adloom.operators.features.kernels.advance import JOB, advance, scratch_words
+from adloom.operators.features.kernels.words import LOWEST, NULL, Words, address
+from adloom.operators.features.plan import Plan, Query
+from adloom.operators.features.program import TIME, Frame
+from adloom.operators.features.state import State
+from adloom.operators.features.store import Store
+from adloom.operators.features.values import Values
+from adloom.operators.keys import KeyTable
+from adloom.schemas.hashing import StringBuffers, as_strings, string_buffers
+from adloom.schemas.settings.features import FeatureSettings
+
+_FRAME_WORDS = 1 << 21  # long tables go through in pieces, so memory does not grow with them
+_NO_ROWS = pa.table({})
+
+
+class FeatureEngine:
+    """Features are addressed by id, so two versions of one name can be live together. Not thread-safe."""
+
+    def __init__(self, graphs: Iterable[Graph], settings: FeatureSettings) -> None:
+        self._settings = settings
+        self._state = State(Plan(graphs), settings.memory_limit_mb, {}, KeyTable(), LOWEST)
+
+    @property
+    def graphs(self) -> Mapping[str, Graph]:
+        return self._state.plan.graphs
+
+    @property
+    def nbytes(self) -> int:
+        return self._state.nbytes
+
+    def fold(self, events: pa.Table) -> None:
+        """Count the events. Neither their order nor how they are batched matters."""
+        if self._state.stores:
+            self.fold_and_query(events, _NO_ROWS, np.zeros(0, np.int64), ())
+
+    def serve(self, request: pa.Table, ads: pa.Table | None, ids: Sequence[str]) -> Values:
+        """The features of one request for each ad. What the request alone decides is computed once."""
+        query = self._state.plan.query(ids)
+        frame = Frame(query.program, 1 if ads is None else len(ads), query.program.request_slots)
+        frame.load(request, request if ads is None else ads)
+        self._step(query, _NO_ROWS, frame, np.zeros(max(frame.rows, 1), np.int64))
+        return self._values(query, frame.rows, frame.__getitem__, frame.arena, frame.failed)
+
+    def values(self, queries: pa.Table, ids: Sequence[str]) -> Values:
+        """The features of each row, from the events so far."""
+        return self.fold_and_query(_NO_ROWS, queries, np.zeros(len(queries), np.int64), ids)
+
+    def fold_and_query(self, events: pa.Table, queries: pa.Table, seen: Words, ids: Sequence[str]) -> Values:
+        """Fold all the events, answering query i after the first `seen[i]` of them."""
+        seen = np.asarray(seen, np.int64)
+        if len(seen) != len(queries) or (np.diff(seen, prepend=0, append=len(events)) < 0).any():
+            raise ValueError("seen needs a count of events for each query, in ascending order")
+        query = self._state.plan.query(ids)
+        program = query.program
+        words = {id_: np.empty(len(queries), np.int64) for id_ in query.ids}
+        arena, failed = Arena(program.constant_items), {}
+        sizes = (_piece_rows(len(each.slots)) for each in (self._state.plan.events, program))
+        for folded, asked in _pieces(len(events), seen, *sizes):
+            frame = Frame(program, asked.stop - asked.start, program.constant_slots, arena)
+            if frame.rows:
+                frame.load(queries[asked], queries[asked])
+            self._step(query, events[folded], frame, seen[asked] - folded.start)
+            for id_, column in words.items():
+                column[asked] = frame[id_]
+            failed |= frame.failed
+        return self._values(query, len(queries), words.__getitem__, arena, failed)
+
+    def evict(self, now: int) -> None:
+        """Free what no window holds any more. It is a promise that no later query is earlier than `now`."""
+        self._state.evict(int(now))
+
+    def missing(self, graphs: Iterable[Graph] | Plan) -> "FeatureEngine | None":
+        """An engine of just the state that these graphs need and this one lacks. Fold history into it."""
+        plan, held = _planned(graphs), self._state.stores
+        cold = [id_ for id_, span in plan.spans.items() if id_ not in held or held[id_].asked < span]
+        if not cold:
+            return None
+        engine = FeatureEngine((), self._settings)
+        engine._state = State(
+            plan.only(cold), self._settings.memory_limit_mb, {}, KeyTable(), self._state.horizon
+        )
+        return engine
+
+    def switch(self, graphs: Iterable[Graph] | Plan, backfilled: "FeatureEngine | None" = None) -> None:
+        """Serve these graphs from now on, and free the state that none of them needs.
+
+        `backfilled` must have seen exactly the events that this engine has, and must not be used again.
+        """
+        state = self._state
+        stores, horizon = dict(state.stores), state.horizon
+        if backfilled is not None:
+            new = backfilled._state
+            for id_, store in new.stores.items():
+                if id_ in stores and stores[id_].span > store.span:  # the backfill failed; keep what works
+                    stores[id_].asked, stores[id_].problem = store.asked, store.problem
+                else:
+                    stores[id_] = store
+            state.texts.insert(new.texts.take(new.texts.slots()))
+            horizon = max(horizon, new.horizon)
+        self._state = State(_planned(graphs), state.limit_mb, stores, state.texts, horizon)
+
+    def memory(self) -> dict[str, int]:
+        """The bytes of state that each feature reads. Shared state counts for each sharer."""
+        sizes = {id_: store.nbytes for id_, store in self._state.stores.items()}
+        return {id_: sum(sizes.get(node.id, 0) for node in graph.nodes) for id_, graph in self.graphs.items()}
+
+    def stopped(self) -> dict[str, str]:
+        """The features that are null because of a stopped node, or one that failed in the last query."""
+        failed = self._state.stopped | self._state.unreadable
+        graphs = self.graphs.items() if failed else ()
+        return {id_: failed[node.id] for id_, graph in graphs for node in graph.nodes if node.id in failed}
+
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        """Copies of the state's arrays, named by node id."""
+        return self._state.snapshot()
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Replace the state with a snapshot's. `missing` then says what the snapshot lacked."""
+        self._state = self._state.restored(arrays)
+
+    def warm(self) -> None:
+        """Compile or load every kernel, so that no request or event waits for that."""
+        self.serve(pa.table({"timestamp": [0]}), None, list(self.graphs))
+        Store.warm()
+        texts = KeyTable()
+        texts.take(texts.insert(pa.array([""])))
+
+    def _values(self, query: Query, rows: int, words: Any, arena: Arena, failed: dict[str, str]) -> Values:
+        state = self._state
+        state.unreadable = failed
+        failed = query.failed(state.stopped | failed)
+        return Values(failed, rows, words, arena.items, state.plan.nodes, state.texts)
+
+    def _step(self, query: Query, events: pa.Table, asked: Frame, seen: Words) -> None:
+        """Fold the events and finish the queries' frame."""
+        state = self._state
+        folded = self._load_events(events)
+        ids = _event_ids(events)
+        id_addresses = np.array([address(ids.offsets), address(ids.data)], np.int64)
+        scratch = np.empty(scratch_words(folded.rows, folded.arena.top), np.int64)
+        jobs = query.folding_jobs if folded.rows else query.reading_jobs
+        tables = state.addresses, jobs, query.reads, folded.header, id_addresses, asked.header, seen
+        cursor = np.zeros(3, np.int64)
+        while not advance(*tables, address(scratch), cursor):
+            state.make_room(state.plan.states[cursor[JOB]])
+        if len(seen):
+            asked.run(query.program.after_reads)
+            query.texts.copy(asked.columns, state.texts)
+
+    def _load_events(self, events: pa.Table) -> Frame:
+        state, plan = self._state, self._state.plan
+        frame = Frame(plan.events, len(events), plan.events.constant_slots)
+        if not frame.rows:
+            return frame
+        frame.load(events, events)
+        if frame.failed:  # a store that has missed events would be wrong from here on
+            failed = plan.events.dependants(frame.failed)
+            for id_ in plan.states:
+                for cause in failed.keys() & {*plan.nodes[id_].inputs, TIME.id}:
+                    state.give_up(id_, failed[cause])
+        for (condition, value), sources in plan.kept_strings.items():
+            words = np.broadcast_to(frame[value], frame.rows)
+            rows = np.flatnonzero((frame[condition] == 1) & (words != NULL))
+            rows = rows[state.texts.lookup_hashes(words[rows]) < 0]
+            if len(rows):
+                sources.copy(frame.columns, state.texts, rows)
+        return frame
+
+
+def prepare(graphs: Iterable[Graph], *id_lists: Sequence[str]) -> Plan:
+    """The slow part of `missing` and `switch`, and of each list of ids' first query. Needs no lock."""
+    plan = Plan(graphs)
+    for ids in ((), *id_lists):
+        plan.query(ids)
+    return plan
+
+
+def _planned(graphs: Iterable[Graph] | Plan) -> Plan:
+    return graphs if isinstance(graphs, Plan) else Plan(graphs)
+
+
+def _event_ids(events: pa.Table) -> StringBuffers:
+    if "event_id" in events.schema.names:
+        return string_buffers(as_strings(events["event_id"]))
+    return StringBuffers(np.zeros(len(events) + 1, np.int64), np.zeros(1, np.uint8))
+
+
+def _piece_rows(slots: int) -> int:
+    return min(max(_FRAME_WORDS // slots, 256), 1 << 15)
+
+
+def _pieces(events: int, seen: Words, max_events: int, max_queries: int) -> Iterator[tuple[slice, slice]]:
+    """Runs of events, each with the queries that fall inside it."""
+    event = query = 0
+    while event < events or query < len(seen):
+        event_end = min(event + max_events, events)
+        query_end = int(np.searchsorted(seen, event_end, "right"))
+        if query_end > query + max_queries:
+            query_end = query + max_queries
+            event_end = int(seen[query_end - 1])
+        yield slice(event, event_end), slice(query, query_end)
+        event, query = event_end, query_end

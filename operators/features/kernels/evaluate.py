@@ -1,0 +1,215 @@
+"""The interpreter of stateless nodes: one instruction at a time, over all the rows of a frame.
+
+A frame is one buffer. Its first `SHARED` slots hold one word each, the same for every row, and each later
+slot holds `ROWS` words.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from adloom.operators.features.kernels.words import (
+    LIST_BITS,
+    LIST_LENGTH,
+    NULL,
+    Pointer,
+    Words,
+    as_float,
+    count_below,
+    helper,
+    kernel,
+    mix,
+    number,
+    offset,
+    pointer,
+    shift_right,
+)
+
+# A frame's header.
+WORDS, SHARED, ROWS, ARENA, ARENA_TOP, ARENA_ROOM = range(6)
+
+# An instruction. LISTS has a bit for each operand that is taken item by item.
+OPERATION, TARGET, FIRST, SECOND, THIRD, LISTS = range(6)
+
+OPERATIONS = [
+    *("equal", "and", "or", "key", "when", "fill_null", "is_null"),
+    *("not", "float", "bucket", "contains", "one_of", "bucketize"),
+    *("length", "any", "list_sum", "list_mean", "list_min", "list_max"),
+    *("less", "less_equal", "add", "subtract", "multiply", "divide", "modulo", "power"),
+    *("least", "greatest", "floor", "log1p", "reserve"),
+]
+_EQUAL, _AND, _OR, _KEY, _WHEN, _FILL_NULL, _IS_NULL = range(7)
+_NOT, _FLOAT, _BUCKET, _CONTAINS, _ONE_OF, _BUCKETIZE = range(7, 13)
+_LENGTH, _ANY, _LIST_SUM, _LIST_MEAN, _LIST_MIN, _LIST_MAX = range(13, 19)
+_LESS, _LESS_EQUAL, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _MODULO, _POWER = range(19, 27)
+_LEAST, _GREATEST, _FLOOR, _LOG1P, _RESERVE = range(27, 32)
+
+
+@helper
+def column(frame: Words, slot: int) -> tuple[Pointer, int]:
+    """A slot's first word, and the step from one row to the next."""
+    shared = frame[SHARED]
+    start = slot if slot < shared else shared + (slot - shared) * frame[ROWS]
+    return offset(pointer(frame[WORDS]), start), 0 if slot < shared else 1
+
+
+@kernel
+def evaluate(instructions: Words, start: int, frame: Words) -> int:
+    """Run the instructions from `start`. Returns the one that found the arena full, or their number."""
+    arena = pointer(frame[ARENA])
+    for index in range(start, len(instructions)):
+        operation, lists = instructions[index, OPERATION], instructions[index, LISTS]
+        target, step = column(frame, instructions[index, TARGET])
+        first, first_step = column(frame, instructions[index, FIRST])
+        second, second_step = column(frame, instructions[index, SECOND])
+        third, third_step = column(frame, instructions[index, THIRD])
+        rows = frame[ROWS] if step else 1
+        if operation == _RESERVE:
+            if not _reserve(frame, target, rows, first, first_step, lists):
+                return index
+            continue
+
+        # Single values take one pass over the rows. Lists take one pass, over the items, for each row.
+        for row in range(rows if lists else 1):
+            out, length = target, rows
+            a, b, c = (
+                offset(first, row * first_step),
+                offset(second, row * second_step),
+                offset(third, row * third_step),
+            )
+            steps = first_step, second_step, third_step
+            if lists:
+                length = _common_length(lists, a[0], b[0], c[0])
+                if length < 0:
+                    target[row] = NULL
+                    continue
+                top = frame[ARENA_TOP]
+                if top + length > frame[ARENA_ROOM]:
+                    return index
+                out, target[row], frame[ARENA_TOP] = (
+                    offset(arena, top),
+                    top << LIST_BITS | length,
+                    top + length,
+                )
+                steps = lists & 1, lists >> 1 & 1, lists >> 2
+                a = offset(arena, a[0] >> LIST_BITS) if steps[0] else a
+                b = offset(arena, b[0] >> LIST_BITS) if steps[1] else b
+                c = offset(arena, c[0] >> LIST_BITS) if steps[2] else c
+            for i in range(length):
+                out[i] = _apply(operation, a[i * steps[0]], b[i * steps[1]], c[i * steps[2]], arena)
+    return len(instructions)
+
+
+@helper
+def _reserve(frame: Words, target: Pointer, rows: int, size: Pointer, step: int, size_is_list: int) -> bool:
+    """Make room for the lists that a read will fill, since a fold cannot be run again."""
+    for row in range(rows):
+        word, top = size[row * step], frame[ARENA_TOP]
+        length = 0 if word == NULL else word & LIST_LENGTH if size_is_list else word
+        if top + length > frame[ARENA_ROOM]:
+            return False
+        target[row], frame[ARENA_TOP] = top << LIST_BITS | length, top + length
+    return True
+
+
+@helper
+def _common_length(lists: int, a: int, b: int, c: int) -> int:
+    """The length of the operands that are lists; -1 if one is null or they differ."""
+    length = -1
+    for word in (a, b, c):
+        if lists & 1:
+            if word == NULL or (length >= 0 and word & LIST_LENGTH != length):
+                return -1
+            length = word & LIST_LENGTH
+        lists >>= 1
+    return length
+
+
+@helper
+def _apply(operation: int, a: int, b: int, c: int, arena: Pointer) -> Any:
+    """One operation on words. Operands that it does not have repeat the first."""
+    null = (a == NULL) | (b == NULL)
+    if operation == _EQUAL:
+        return NULL if null else np.int64(a == b)
+    if operation == _AND:
+        return 0 if (a == 0) | (b == 0) else NULL if null else 1
+    if operation == _OR:
+        return 1 if (a == 1) | (b == 1) else NULL if null else 0
+    if operation == _KEY:
+        return NULL if null else mix(a ^ b)
+    if operation == _WHEN:
+        return b if a == 1 else c
+    if operation == _FILL_NULL:
+        return b if a == NULL else a
+    if operation == _IS_NULL:
+        return np.int64(null)
+    if null:
+        return NULL
+    if operation >= _LESS:
+        return _arithmetic(operation, as_float(a), as_float(b))
+    if operation == _NOT:
+        return 1 - a
+    if operation == _FLOAT:
+        return number(float(a))
+    if operation == _BUCKET:
+        return shift_right(a, 1) % b
+    return _over_list(operation, a, offset(arena, b >> LIST_BITS), b & LIST_LENGTH)
+
+
+@helper
+def _arithmetic(operation: int, x: float, y: float) -> Any:
+    if operation <= _LESS_EQUAL:
+        return np.int64(x < y if operation == _LESS else x <= y)
+    if operation == _ADD:
+        result = x + y
+    elif operation == _SUBTRACT:
+        result = x - y
+    elif operation == _MULTIPLY:
+        result = x * y
+    elif operation == _DIVIDE:
+        result = x / y
+    elif operation == _MODULO:
+        result = x % y
+    elif operation == _POWER:
+        result = math.pow(x, y)
+    elif operation == _LEAST:
+        result = x if x < y else y
+    elif operation == _GREATEST:
+        result = x if x > y else y
+    elif operation == _FLOOR:
+        result = np.floor(x)
+    else:
+        result = math.log1p(x)
+    return number(result)
+
+
+@helper
+def _over_list(operation: int, value: int, items: Pointer, length: int) -> Any:
+    if operation == _LENGTH:
+        return length
+    if operation == _ONE_OF:
+        at = count_below(items, 1, length, value)
+        return np.int64(at < length and items[at] == value)
+    if operation in (_CONTAINS, _ANY):
+        wanted = value if operation == _CONTAINS else 1
+        while length and items[length - 1] != wanted:
+            length -= 1
+        return np.int64(length > 0)
+
+    count, result = 0, 0.0
+    for i in range(length):
+        item = as_float(items[i])
+        if operation == _BUCKETIZE:
+            count += item <= as_float(value)
+        elif items[i] != NULL:
+            if operation <= _LIST_MEAN:
+                result += item
+            elif count == 0 or (item < result) == (operation == _LIST_MIN):
+                result = item
+            count += 1
+    if operation == _BUCKETIZE:
+        return count
+    if count == 0 and operation != _LIST_SUM:
+        return NULL
+    return number(result / count if operation == _LIST_MEAN else result)

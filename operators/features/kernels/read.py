@@ -1,0 +1,98 @@
+"""Reading one window of one key's cells."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from adloom.operators.features.kernels.layout import (
+    COUNT,
+    DECAYED,
+    DISTINCT,
+    KIND,
+    LAST,
+    LATEST,
+    MIN,
+    MOMENTS,
+    SIZE,
+    SKETCH,
+    SUM,
+    UNIT,
+    WIDTH,
+)
+from adloom.operators.features.kernels.words import (
+    NULL,
+    Pointer,
+    as_float,
+    count_below,
+    helper,
+    number,
+    offset,
+)
+
+
+@helper
+def read(store: Pointer, cells: Pointer, length: int, since: int, time: int, mean: bool) -> Any:
+    """The aggregate of the cells from `since` on, for a query at `time`."""
+    kind, width = store[KIND], store[WIDTH]
+    if kind == DISTINCT:
+        return _distinct(cells, length, since)
+    if length and cells[0] < since:
+        expired = count_below(cells, width, length, since)
+        cells, length = offset(cells, expired * width), length - expired
+    if length == 0:
+        return 0 if kind == COUNT or (kind == SUM and not mean) else NULL
+    if kind == LATEST:
+        return time - cells[0]
+    if kind == LAST:
+        return cells[(length - 1) * width + 1]
+
+    mask, count = store[UNIT] - 1, 0
+    for i in range(length):
+        count += cells[i * width] & mask
+    if kind == COUNT:
+        return count
+    result = 0.0
+    for i in range(length):
+        cell = offset(cells, i * width)
+        value = as_float(cell[1])
+        if kind == SUM:
+            result += value
+        elif kind == MOMENTS:
+            result += (value - as_float(cells[1])) * (cell[0] & mask)
+        elif kind == DECAYED:
+            result += value * np.exp2((cell[2] - time) / store[SIZE])
+        elif i == 0 or (value < result) == (kind == MIN):
+            result = value
+    if kind == MOMENTS:
+        return _deviation(cells, length, mask, count, as_float(cells[1]) + result / count)
+    return number(result / count if mean else result)
+
+
+@helper
+def read_newest(cells: Pointer, length: int, since: int, items: Pointer) -> int:
+    """Write the values of `last` from `since` on, newest first. Returns their number."""
+    count = 0
+    while count < length and cells[3 * (length - 1 - count)] >= since:
+        items[count] = cells[3 * (length - 1 - count) + 1]
+        count += 1
+    return count
+
+
+@helper
+def _deviation(cells: Pointer, length: int, mask: int, count: int, mean: float) -> int:
+    squares = 0.0
+    for i in range(length):
+        gap = as_float(cells[3 * i + 1]) - mean
+        squares += as_float(cells[3 * i + 2]) + gap * gap * (cells[3 * i] & mask)
+    return number(math.sqrt(squares / (count - 1)))
+
+
+@helper
+def _distinct(cells: Pointer, length: int, since: int) -> Any:
+    found = 0
+    for i in range(length):
+        found += cells[2 * i] >= since
+        if found == SKETCH:  # the k-th smallest of n uniform hashes lies near k / n of their range
+            return max(SKETCH, np.int64((SKETCH - 1) * 2.0**63 / cells[2 * i + 1] + 0.5))
+    return found

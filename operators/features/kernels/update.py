@@ -1,0 +1,198 @@
+"""Folding one event into one key's cells. The result does not depend on the order of events."""
+
+from typing import Any
+
+import numpy as np
+
+from adloom.operators.features.kernels.layout import (
+    CAPACITY,
+    COUNT,
+    DECAYED,
+    DISTINCT,
+    FLOOR,
+    KEYS,
+    KIND,
+    LAST,
+    LATEST,
+    LENGTH,
+    MAX,
+    MIN,
+    MOMENTS,
+    ROOM,
+    SIZE,
+    SKETCH,
+    SUM,
+    TOP,
+    UNIT,
+    WANTED,
+    WIDTH,
+    allocate,
+    block_at,
+    cells_of,
+    release,
+    threshold,
+)
+from adloom.operators.features.kernels.words import (
+    LOWEST,
+    Pointer,
+    as_bytes,
+    as_float,
+    as_word,
+    count_below,
+    helper,
+    mix,
+    move,
+    offset,
+    shift_right,
+)
+
+_CELL_BYTES = 24  # of `last`, whose event ids are kept in blocks of cells too
+
+
+@helper
+def update(
+    store: Pointer, entry: Pointer, key: int, time: int, value: int, id_: Any, scratch: Pointer
+) -> bool:
+    """Returns False, with nothing changed, if the store must grow first. `id_` is (bytes, start, length)."""
+    kind, width = store[KIND], store[WIDTH]
+    stamp = time if kind in (LATEST, LAST) else threshold(store, time)
+    if stamp < store[FLOOR]:
+        return True
+    cells, length, fit = cells_of(store, entry)
+
+    # Either the event joins a cell, or a new one goes in before cell `at`.
+    at = length
+    if kind < LATEST:
+        unit = store[UNIT]
+        if length and cells[(length - 1) * width] >= stamp + unit:
+            at = count_below(cells, width, length, stamp + unit)
+        if at and stamp <= cells[(at - 1) * width] < stamp + unit - 1:  # a full count starts another cell
+            _merge(store, offset(cells, (at - 1) * width), time, as_float(value))
+            return True
+        stamp += 1
+    elif kind == DISTINCT:
+        value = shift_right(mix(value), 1)
+        at = count_below(offset(cells, 1), width, length, value)
+        if at < length and cells[at * width + 1] == value:
+            cells[at * width] = max(cells[at * width], stamp)
+            return True
+    elif kind == LAST:
+        while at and _is_newer(store, offset(cells, (at - 1) * width), time, value, id_):
+            at -= 1
+        if at == 0 and length == store[SIZE]:
+            return True
+    elif length:
+        cells[0] = max(cells[0], time)
+        return True
+
+    id_cells = id_[2] // _CELL_BYTES + 1 if kind == LAST else 0
+    wanted = 2 * width * (id_cells + (fit if length == fit else 0))
+    if store[TOP] + wanted > store[ROOM] or 4 * store[KEYS] >= 3 * store[CAPACITY]:
+        store[WANTED] = wanted
+        return False
+
+    if length == 0:
+        entry[0] = key | 1
+        store[KEYS] += 1
+    elif kind == LAST and length == store[SIZE]:
+        release(store, cells[2])
+        at -= 1
+        move(cells, offset(cells, width), at * width)
+    else:
+        grow = length == fit
+        if grow and kind == DISTINCT and length > SKETCH:
+            length = _prune(cells, length, scratch)
+            at, grow = count_below(offset(cells, 1), width, length, value), 4 * length > 3 * fit
+        cells = _open_gap(store, entry, cells, length, at, 2 * fit if grow else 0)
+
+    cell = offset(cells, at * width)
+    cell[0] = stamp
+    if width > 1:
+        cell[1] = value
+    if width > 2:
+        cell[2] = _keep_id(store, id_, id_cells) if kind == LAST else time if kind == DECAYED else 0
+    return True
+
+
+@helper
+def _merge(store: Pointer, cell: Pointer, time: int, value: float) -> None:
+    kind = store[KIND]
+    cell[0] += 1
+    if kind == COUNT:
+        return
+    held = as_float(cell[1])
+    if kind == SUM:
+        held += value
+    elif kind in (MIN, MAX):
+        held = value if (value < held) == (kind == MIN) else held
+    elif kind == MOMENTS:  # Welford's update
+        deviation = value - held
+        held += deviation / (cell[0] & (store[UNIT] - 1))
+        cell[2] = as_word(as_float(cell[2]) + deviation * (value - held))
+    else:
+        decay = np.exp2(-abs(time - cell[2]) / store[SIZE])
+        held = held * decay + value if time > cell[2] else held + value * decay
+        cell[2] = max(cell[2], time)
+    cell[1] = as_word(held)
+
+
+@helper
+def _open_gap(store: Pointer, entry: Pointer, cells: Pointer, length: int, at: int, grow_to: int) -> Pointer:
+    """Make way for a cell before cell `at`, in a new block if `grow_to` is set. Returns the cells."""
+    width, target = store[WIDTH], cells
+    reference = allocate(store, grow_to) if grow_to else entry[1] & ~LENGTH
+    if grow_to:
+        target = block_at(store, reference)
+        move(target, cells, at * width)
+    if at < length:
+        move(offset(target, (at + 1) * width), offset(cells, at * width), (length - at) * width)
+    if grow_to and entry[0] & 1 == 0:
+        release(store, entry[1])
+    entry[0], entry[1] = entry[0] & ~1, reference | length + 1
+    return target
+
+
+@helper
+def _prune(cells: Pointer, length: int, newest: Pointer) -> int:
+    """Drop each value for which SKETCH smaller hashes are at least as new: no window's sketch can hold it."""
+    for i in range(SKETCH):
+        newest[i] = LOWEST  # a min-heap of the newest tiles so far
+    kept = 0
+    for i in range(length):
+        tile = cells[2 * i]
+        if tile <= newest[0]:
+            continue
+        cells[2 * kept], cells[2 * kept + 1] = tile, cells[2 * i + 1]
+        kept += 1
+        parent = 0
+        while 2 * parent + 2 < SKETCH:  # it is odd, so children come in pairs
+            child = 2 * parent + 1
+            child += newest[child + 1] < newest[child]
+            if newest[child] >= tile:
+                break
+            newest[parent], parent = newest[child], child
+        newest[parent] = tile
+    return kept
+
+
+@helper
+def _is_newer(store: Pointer, cell: Pointer, time: int, value: int, id_: Any) -> Any:
+    """Whether the cell's event comes after this one, by time and then by the bytes of the id."""
+    if cell[0] != time:
+        return cell[0] > time
+    text, start, length = id_
+    held, held_length = as_bytes(block_at(store, cell[2])), cell[2] & LENGTH
+    for i in range(min(length, held_length)):
+        if held[i] != text[start + i]:
+            return held[i] > text[start + i]
+    return held_length > length if held_length != length else cell[1] > value
+
+
+@helper
+def _keep_id(store: Pointer, id_: Any, cells: int) -> Any:
+    text, start, length = id_
+    reference = allocate(store, cells)
+    kept = as_bytes(block_at(store, reference))
+    for i in range(length):
+        kept[i] = text[start + i]
+    return reference | length

@@ -1,0 +1,112 @@
+"""The one representation of values, and raw access to it.
+
+Every value is a 64-bit word: an int, a bool as 0 or 1, a float's bits, a string's hash, or a list's place in
+an arena. Kernels reach memory through addresses, so one call can visit thousands of separately allocated
+stores. The Python object that owns an array keeps it alive while its address is in use.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Words = NDArray[np.int64]
+Pointer = Any  # to words, inside compiled code
+
+# As a float it is a NaN, so arithmetic passes it on unasked.
+NULL = -0x0003_61C8_8646_80B5
+LOWEST, HIGHEST = -(2**63), 2**63 - 1
+
+# A list is `start << LIST_BITS | length`.
+LIST_BITS = 24
+LIST_LENGTH = (1 << LIST_BITS) - 1
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_WORDS = types.CPointer(types.int64)
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile a function that Python calls."""
+    return cast(_Function, njit(cache=True, nogil=True, **_OPTIONS)(function))
+
+
+def helper(function: _Function) -> _Function:
+    """Compile a function that only kernels call. It is cached as part of them."""
+    return cast(_Function, njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
+def address(array: NDArray[Any]) -> int:
+    return int(array.ctypes.data)
+
+
+def _instruction(signature: Any, build: Callable[..., Any]) -> Any:
+    """An intrinsic of one, two or three arguments, whose LLVM instructions `build` emits."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        result = build(builder, *arguments)
+        return context.get_dummy_value() if signature.return_type == types.void else result
+
+    typed = signature, generate
+    return intrinsic(
+        [lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed][len(signature.args) - 1]
+    )
+
+
+def _prefetch(builder: Any, at: Any) -> None:
+    type_ = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+    function = cgutils.get_or_insert_function(builder.module, type_, "llvm.prefetch.p0")
+    for_writing, into_every_cache, data = (cgutils.int32_t(flag) for flag in (1, 3, 1))
+    builder.call(function, [builder.bitcast(at, cgutils.voidptr_t), for_writing, into_every_cache, data])
+
+
+_I64 = ir.IntType(64)
+pointer = _instruction(_WORDS(types.int64), lambda builder, at: builder.inttoptr(at, _I64.as_pointer()))
+offset = _instruction(_WORDS(_WORDS, types.int64), lambda builder, at, words: builder.gep(at, [words]))
+as_bytes = _instruction(
+    types.CPointer(types.uint8)(_WORDS), lambda builder, at: builder.bitcast(at, cgutils.voidptr_t)
+)
+as_float = _instruction(
+    types.float64(types.int64), lambda builder, word: builder.bitcast(word, ir.DoubleType())
+)
+as_word = _instruction(types.int64(types.float64), lambda builder, number: builder.bitcast(number, _I64))
+shift_right = _instruction(
+    types.int64(types.int64, types.int64), lambda builder, word, bits: builder.lshr(word, bits)
+)
+prefetch = _instruction(types.void(_WORDS), _prefetch)
+move = _instruction(
+    types.void(_WORDS, _WORDS, types.int64),
+    lambda builder, target, source, words: cgutils.raw_memmove(builder, target, source, words, 8),
+)
+
+
+@helper
+def number(value: float) -> int:
+    """A float as a word. What JSON cannot hold is null, and -0.0 is 0.0, so equal numbers are equal words."""
+    return as_word(value + 0.0) if math.isfinite(value) else NULL  # type: ignore[no-any-return]
+
+
+@helper
+def mix(word: int) -> int:
+    """SplitMix64's step, a bijection of words. Stored keys and trained models depend on it."""
+    bits = np.uint64(word) + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.int64(bits ^ bits >> np.uint64(31))  # type: ignore[return-value]
+
+
+@helper
+def count_below(items: Pointer, stride: int, length: int, bound: int) -> int:
+    """How many of the ascending words, `stride` apart, are below the bound. It does not branch on them."""
+    low = 0
+    while length > 1:
+        half = length >> 1
+        low += half * (items[(low + half - 1) * stride] < bound)
+        length -= half
+    return low + (length == 1 and items[low * stride] < bound)

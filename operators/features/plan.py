@@ -1,0 +1,149 @@
+"""The shared plan: live graphs merged by node id, and the tables that drive the kernels."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from adloom.operators.features.graph import Graph, Node, is_list, item_type
+from adloom.operators.features.kernels.advance import END_READ, MEAN, NEWEST, PLAIN, QUERY_KEY
+from adloom.operators.features.kernels.words import Words
+from adloom.operators.features.program import TIME, Program
+from adloom.operators.features.store import window_of
+from adloom.operators.keys import KeyTable
+
+_MAX_QUERIES = 16  # lists of ids whose tables are kept
+
+
+class Plan:
+    """It holds no state, so one can be built while another serves."""
+
+    def __init__(self, graphs: Iterable[Graph]) -> None:
+        self.graphs: dict[str, Graph] = {}
+        self.nodes = {TIME.id: TIME}
+        for graph in graphs:
+            self.graphs[graph.id] = graph
+            self.nodes.update({node.id: node for node in graph.nodes})
+        self.reads: dict[str, list[Node]] = defaultdict(list)  # by the id of the state that they read
+        for node in self.nodes.values():
+            if node.op == "read":
+                self.reads[node.inputs[0]].append(node)
+        # How far back each stateful node must remember.
+        self.spans = {id_: max(map(window_of, reads)) for id_, reads in self.reads.items()}
+        self.states = list(self.spans)
+        self._queries: dict[tuple[str, ...], Query] = {}
+
+    def query(self, ids: Sequence[str]) -> "Query":
+        """The tables for these features, made at the first call."""
+        key = tuple(ids)
+        query = self._queries.get(key)
+        if query is None:
+            if len(self._queries) == _MAX_QUERIES:
+                del self._queries[next(iter(self._queries))]
+            query = self._queries[key] = Query(key, self)
+        return query
+
+    def only(self, states: Sequence[str]) -> "Plan":
+        """A plan that keeps these stateful nodes and serves nothing."""
+        part = Plan(())
+        part.nodes, part.reads, part.states = self.nodes, self.reads, list(states)
+        part.spans = {id_: self.spans[id_] for id_ in states}
+        return part
+
+    @cached_property
+    def events(self) -> Program:
+        """What is computed for each event: every store's condition, key and value."""
+        return Program(
+            [TIME.id, *(id_ for state in self.spans for id_ in self.nodes[state].inputs)], self.nodes
+        )
+
+    @cached_property
+    def jobs(self) -> Words:
+        """A job for each store, with no reads yet."""
+        jobs = np.zeros((len(self.states), END_READ + 1), np.int64)
+        for number, id_ in enumerate(self.states):
+            inputs = *self.nodes[id_].inputs, TIME.id
+            key = self.nodes[inputs[1]]
+            jobs[number, :QUERY_KEY] = (
+                number,
+                is_list(key.dtype),
+                *(self.events.slots[each] for each in inputs),
+            )
+        return jobs
+
+    @cached_property
+    def kept_strings(self) -> dict[tuple[str, str], "TextSources"]:
+        """For each condition and string that `last` keeps, where its text comes from."""
+        kept = [self.nodes[id_].inputs for id_ in self.spans if self.keeps_strings(id_)]
+        return {(condition, value): TextSources([value], self.nodes) for condition, _, value in kept}
+
+    def keeps_strings(self, state: str) -> bool:
+        node = self.nodes[state]
+        return node.params[0] == "last" and self.nodes[node.inputs[2]].dtype == "string"
+
+
+class TextSources:
+    """Kernels see a string as its hash. These columns and constants can become the roots' text."""
+
+    def __init__(self, roots: Iterable[str], nodes: Mapping[str, Node]) -> None:
+        found: dict[str, Node] = {}
+        stack = list(roots)
+        while stack:
+            node = nodes[stack.pop()]
+            if item_type(node.dtype) == "string" and node.id not in found:
+                found[node.id] = node
+                stack += node.operands
+        self.columns = [node.id for node in found.values() if node.op == "input"]
+        self.constants = pa.array(
+            [node.params[0] for node in found.values() if node.op == "constant"], pa.string()
+        )
+
+    def copy(self, columns: Mapping[str, pa.Array], texts: KeyTable, rows: Words | None = None) -> None:
+        """Put the sources' strings, of these rows or of all, into `texts`."""
+        for column in (columns[id_] for id_ in self.columns if id_ in columns):
+            chosen = column if rows is None else column.take(rows)
+            texts.insert(chosen.flatten() if hasattr(chosen, "value_lengths") else chosen)
+        if len(self.constants):
+            texts.insert(self.constants)
+
+
+class Query:
+    """The part of the plan that some features need."""
+
+    def __init__(self, ids: Sequence[str], plan: Plan) -> None:
+        self.ids = list(dict.fromkeys(ids))
+        self.program = Program([TIME.id, *self.ids], plan.nodes)
+        self.texts = TextSources(self.ids, plan.nodes)
+        self._failures: tuple[Mapping[str, str], dict[str, str]] = {}, {}
+
+        by_state: dict[str, list[Node]] = defaultdict(list)
+        for node in self.program.reads:
+            by_state[node.inputs[0]].append(node)
+        slots, reads = self.program.slots, []
+        self.folding_jobs = plan.jobs.copy()
+        for job, state in zip(self.folding_jobs, plan.states, strict=True):
+            if group := by_state.get(state):
+                job[QUERY_KEY:] = (
+                    slots[group[0].inputs[1]],
+                    slots[TIME.id],
+                    len(reads),
+                    len(reads) + len(group),
+                )
+                reads += [(slots[node.id], window_of(node), _mode(node, plan.nodes)) for node in group]
+        self.reads = np.array(reads, np.int64).reshape(-1, 3)
+        self.reading_jobs = self.folding_jobs[self.folding_jobs[:, END_READ] > 0]
+
+    def failed(self, causes: Mapping[str, str]) -> dict[str, str]:
+        """The features that depend on these failed nodes. Those seldom change, so the answer is kept."""
+        if causes != self._failures[0]:
+            failed = self.program.dependants(causes)
+            self._failures = causes, {id_: failed[id_] for id_ in self.ids if id_ in failed}
+        return dict(self._failures[1])
+
+
+def _mode(read: Node, nodes: Mapping[str, Node]) -> int:
+    if is_list(read.dtype) and not is_list(nodes[read.inputs[1]].dtype):
+        return NEWEST
+    return MEAN if read.params[0] == "mean" else PLAIN

@@ -1,0 +1,138 @@
+"""Merged nodes as a flat list of instructions over consecutive slots, and one run of it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from adloom.operators.features.columns import Arena, constant_words, source_column, to_words
+from adloom.operators.features.graph import SOURCES, Node, ancestry, is_list, make_node
+from adloom.operators.features.kernels.evaluate import ARENA, ARENA_TOP, OPERATIONS, evaluate
+from adloom.operators.features.kernels.words import LIST_BITS, NULL, Words, address
+
+TIME = make_node("input", "int", ("timestamp",))
+
+_CODES = {name: code for code, name in enumerate(OPERATIONS)}
+_CONSTANT, _REQUEST, _CANDIDATE = range(3)
+
+# How many of an operation's first operands are taken item by item, where that is not all of them.
+_ITEMWISE = {
+    **dict.fromkeys(["is_null", "length", "any", "list_sum", "list_mean", "list_min", "list_max"], 0),
+    **dict.fromkeys(["contains", "one_of", "bucketize"], 1),
+}
+
+
+class Program:
+    """Everything that the roots need for one row. Constants have the first slots, then request-only nodes."""
+
+    def __init__(self, roots: Iterable[str], nodes: Mapping[str, Node]) -> None:
+        self.nodes = ancestry(roots, nodes, through_state=False)
+        self.sources = [node for node in self.nodes if node.op in SOURCES]
+        self.reads = [node for node in self.nodes if node.op == "read"]
+        sizes = {node.id: _list_size(node, nodes) for node in self.reads if is_list(node.dtype)}
+        listed = {node.id: node for node in [*(size for size in sizes.values() if size), *self.nodes]}
+
+        levels: dict[str, int] = {}
+        after_reads: set[str] = set()
+        for node in listed.values():
+            own = _CANDIDATE if node.reads_ad else _REQUEST if node.op in SOURCES else _CONSTANT
+            levels[node.id] = max([own, *(levels[id_] for id_ in node.operands)])
+            if node.op == "read" or not after_reads.isdisjoint(node.operands):
+                after_reads.add(node.id)
+        self.slots = {id_: slot for slot, id_ in enumerate(sorted(levels, key=levels.__getitem__))}
+        self.constant_slots = sum(level == _CONSTANT for level in levels.values())
+        self.request_slots = sum(level <= _REQUEST for level in levels.values())
+        self._load_constants([node for node in listed.values() if node.op == "constant"])
+
+        before, after = [], []
+        for node in self.nodes:
+            if node.id in sizes:
+                size = sizes[node.id]
+                slot = self.slots[size.id if size else node.inputs[1]]
+                before.append((_CODES["reserve"], self.slots[node.id], slot, slot, slot, int(size is None)))
+            elif node.op in _CODES:
+                (after if node.id in after_reads else before).append(self._instruction(node, nodes))
+        self.before_reads, self.after_reads = (
+            np.array(each, np.int64).reshape(-1, 6) for each in (before, after)
+        )
+
+    def _instruction(self, node: Node, nodes: Mapping[str, Node]) -> tuple[int, ...]:
+        slots = [self.slots[id_] for id_ in node.inputs]
+        itemwise = node.inputs[: _ITEMWISE.get(node.op, 3)]
+        lists = sum(is_list(nodes[id_].dtype) << bit for bit, id_ in enumerate(itemwise))
+        if len(slots) == 1:
+            lists *= 3  # the second operand repeats the first, so it is a list too
+        return _CODES[node.op], self.slots[node.id], *[*slots, slots[0], slots[0]][:3], lists
+
+    def _load_constants(self, constants: Sequence[Node]) -> None:
+        self.constants = np.full(self.constant_slots, NULL)
+        arena = Arena(np.zeros(1, np.int64))
+        singles = defaultdict(list)
+        for node in constants:
+            if is_list(node.dtype):
+                # `one_of` searches the words, and `bucketize` only counts, so any list may be sorted.
+                words = np.sort(constant_words(list(node.params), node.dtype))
+                self.constants[self.slots[node.id]] = arena.add(words) << LIST_BITS | len(words)
+            else:
+                singles[node.dtype].append(node)
+        for dtype, group in singles.items():
+            words = constant_words([node.params[0] for node in group], dtype)
+            self.constants[[self.slots[node.id] for node in group]] = words
+        self.constant_items = arena.items[: arena.top]
+
+    def dependants(self, causes: Mapping[str, str]) -> dict[str, str]:
+        """The failed nodes and all that depend on them, each with the reason."""
+        failed = dict(causes)
+        for node in self.nodes:
+            for id_ in node.operands:
+                if id_ in failed:
+                    failed[node.id] = failed[id_]
+        return failed
+
+
+def _list_size(read: Node, nodes: Mapping[str, Node]) -> Node | None:
+    """The constant that bounds the length of a list read, or None where its key's length does."""
+    state, key, _ = (nodes[id_] for id_ in read.inputs)
+    return None if is_list(key.dtype) else make_node("constant", "int", (state.params[2],))
+
+
+class Frame:
+    """The words of one run of a program. Which nodes failed is held apart, in `failed`."""
+
+    def __init__(self, program: Program, rows: int, shared: int, arena: Arena | None = None) -> None:
+        self.program, self.rows, self.shared = program, rows, shared
+        self.arena = arena or Arena(program.constant_items)
+        self.words = np.empty(shared + (len(program.slots) - shared) * rows, np.int64)
+        self.words[: program.constant_slots] = program.constants
+        self.header = np.array([address(self.words), shared, rows, 0, 0, 0], np.int64)
+        self.columns: dict[str, pa.Array] = {}
+        self.failed: dict[str, str] = {}
+
+    def __getitem__(self, id_: str) -> Words:
+        """A node's words: one for each row, or one for them all."""
+        slot = self.program.slots[id_]
+        start = self.shared + (slot - self.shared) * self.rows
+        return self.words[slot : slot + 1] if slot < self.shared else self.words[start : start + self.rows]
+
+    def load(self, table: pa.Table, ads: pa.Table) -> None:
+        """Read the sources, and compute all that needs no state."""
+        for node in self.program.sources:
+            try:
+                column = source_column(ads if node.reads_ad else table, node)
+                self[node.id][:] = to_words(column, node.dtype, self.arena)
+                self.columns[node.id] = column
+            except (TypeError, pa.ArrowException) as error:
+                self[node.id][:] = NULL
+                self.failed[node.id] = f"the column {node.params[0]!r} cannot be read: {error}"
+        self.run(self.program.before_reads)
+
+    def run(self, instructions: Words) -> None:
+        arena, done = self.arena, 0
+        while True:
+            self.header[ARENA:] = address(arena.items), arena.top, len(arena.items)
+            done = evaluate(instructions, done, self.header)
+            arena.top = int(self.header[ARENA_TOP])
+            if done == len(instructions):
+                return
+            arena.reserve(2 * len(arena.items))  # the unfinished instruction starts again

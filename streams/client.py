@@ -121,9 +121,8 @@ class Client:
     def _send(self, kind: str, messages: Messages) -> int:
         topic, count = self._topic(kind), 0
         try:
-            for message in _rows(messages):
-                value, key = _encode(message, f"{kind}[{count}]"), message.get(KEY_FIELDS[kind])
-                self._sender.send(topic, value, None if key is None else str(key))
+            for key, value in encode_messages(kind, messages):
+                self._sender.send(topic, value, key)
                 count += 1
         finally:
             self._sender.flush()
@@ -139,6 +138,13 @@ class Client:
             self._answers.seek(ends)
             self._answers_at = dict(ends)
         return self._answers, ends
+
+
+def encode_messages(kind: str, messages: Messages) -> Iterator[tuple[str | None, bytes]]:
+    """Each message's Kafka key and JSON."""
+    for number, message in enumerate(_rows(messages)):
+        value, key = _encode(message, f"{kind}[{number}]"), message.get(KEY_FIELDS[kind])
+        yield None if key is None else str(key), value
 
 
 def _rows(messages: Messages) -> Iterator[Mapping[str, Any]]:

@@ -61,6 +61,19 @@ class Segment(Struct, frozen=True):
     supersedes: list[int]
 
 
+def stored_schema(kind: Kind, attributes: Attributes) -> pa.Schema:
+    """A segment's columns. Events are joined to their ads when read, so they have no ad columns."""
+    if kind == "ads":
+        fields = list(ad_schema(attributes))
+    else:
+        own = ["event_id", "type", "user_id", "ad_id", "position", "value", "decision_id", "context_extra"]
+        fields = [
+            event_schema(attributes).field(name) for name in (*own, "timestamp", "received_at", "logged_at")
+        ]
+        fields += attributes.context_fields()
+    return pa.schema([*fields, ("source", pa.string())])
+
+
 class Segments:
     """`numbers` is always a set of segments as `live` once gave it; None means those live now."""
 

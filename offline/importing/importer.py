@@ -25,12 +25,12 @@ from adloom.offline.importing.merging import (
     sorted_rows,
 )
 from adloom.offline.importing.report import ImportReport
-from adloom.offline.importing.staging import Stager, source_of, stored_schema
+from adloom.offline.importing.staging import Stager, source_of
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import conform
-from adloom.streams.segments import Kind, Segment, Segments, Source
+from adloom.streams.segments import Kind, Segment, Segments, Source, stored_schema
 from adloom.streams.storage import Storage
 
 # DuckDB spills to the scratch folder beyond this. Each of its threads needs a share, hence their limit.
@@ -72,7 +72,7 @@ class _Import:
         self._settings, self._kind, self._scratch, self._database = settings, kind, scratch, database
         self._storage = Storage(settings)
         self._segments = Segments(self._storage)
-        self._schema = stored_schema(kind, settings)
+        self._schema = stored_schema(kind, settings.attributes)
         self._sources: dict[str, Source] = {}
         self._refused = scratch / "refused.jsonl"
         self.report = ImportReport(kind)

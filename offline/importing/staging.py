@@ -17,26 +17,13 @@ from adloom.offline.files.sources import SourceFile
 from adloom.offline.importing.report import ImportReport
 from adloom.schemas.decode import Decoder
 from adloom.schemas.settings import Settings
-from adloom.schemas.tables import ad_schema, event_schema
 from adloom.schemas.times import MAX_TIME_MS, format_time
 from adloom.streams.archive import Archive
-from adloom.streams.segments import Kind, Source
+from adloom.streams.segments import Kind, Source, stored_schema
 from adloom.streams.storage import Storage
 
 _SHOWN_REFUSALS = 5
-_EVENT_COLUMNS = "event_id type user_id ad_id timestamp position value decision_id context_extra".split()  # noqa: SIM905
 _LABELS = pa.list_(pa.struct([("type", pa.string()), *list(LABEL_TYPE)[1:]]))
-
-
-def stored_schema(kind: Kind, settings: Settings) -> pa.Schema:
-    """A segment's columns. Events are joined to their ads when read, so they have no ad columns."""
-    if kind == "ads":
-        fields = list(ad_schema(settings.attributes))
-    else:
-        schema = event_schema(settings.attributes)
-        fields = [schema.field(name) for name in (*_EVENT_COLUMNS, "received_at", "logged_at")]
-        fields += settings.attributes.context_fields()
-    return pa.schema([*fields, ("source", pa.string())])
 
 
 def source_of(file: MappedFile) -> Source:
@@ -59,7 +46,7 @@ class Stager:
         self._now = time.time_ns() // 1_000_000
         self._first_live = _first_live_time(Storage(settings)) if kind == "events" else None
         self.schema = pa.schema(
-            [*stored_schema(kind, settings), ("sequence", pa.int64()), ("labels", _LABELS)]
+            [*stored_schema(kind, settings.attributes), ("sequence", pa.int64()), ("labels", _LABELS)]
         )
 
     def stage(self, file: MappedFile, source: Source) -> Iterator[pa.Table]:

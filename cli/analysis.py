@@ -1,0 +1,62 @@
+"""`adloom sql` and `adloom report`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from adloom.cli.common import Json, emit, progress, project
+from adloom.schemas.errors import UsageError
+
+app = typer.Typer()
+
+Live = Annotated[bool, typer.Option("--live", help="Add what is in Kafka and not yet archived.")]
+
+
+@app.command()
+def sql(
+    query: Annotated[str | None, typer.Argument(help="DuckDB SQL. Without it: stdin, or a prompt.")] = None,
+    format_: Annotated[
+        Literal["table", "json", "jsonl", "csv", "parquet"] | None,
+        typer.Option("--format", help="By default a table, or what the output file's name says."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the rows to this file.")
+    ] = None,
+    live: Live = False,
+    json: Json = False,
+) -> None:
+    """Query the archive with DuckDB. SHOW TABLES lists the views."""
+    from adloom.offline.sql import connect
+    from adloom.offline.sql.output import format_of, prompt, run_query
+
+    chosen = "json" if json else format_ or (format_of(output) if output else "table")
+    is_prompt = query is None and sys.stdin.isatty()
+    if output and (is_prompt or chosen == "table" or not output.parent.is_dir()):
+        raise UsageError("--output needs a query, a folder that exists, and a format other than table.")
+    if chosen == "parquet" and not output and sys.stdout.isatty():
+        raise UsageError("Parquet is not for a terminal; name a file with --output.")
+    with connect(project(), live) as connection:
+        if is_prompt:
+            prompt(connection, chosen)
+        else:
+            run_query(connection, query or sys.stdin.read(), chosen, output)
+
+
+@app.command()
+def report(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    since: Annotated[
+        str | None, typer.Option(help='A time, or a duration back from the newest event, such as "7d".')
+    ] = None,
+    until: Annotated[str | None, typer.Option(help="A time; what is at or after it is left out.")] = None,
+    live: Live = False,
+    json: Json = False,
+) -> None:
+    """Write one HTML page on traffic, the funnel, click rates, calibration, latency and features."""
+    from adloom.offline.report import write_report
+
+    with progress("Reading the archive"):
+        figures = write_report(project(), output, since, until, live)
+    emit({"path": output, "figures": figures}) if json else print(output)

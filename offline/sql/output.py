@@ -1,0 +1,127 @@
+"""Running a user's query, and writing its rows as a table, JSON, CSV or Parquet."""
+
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal, cast, get_args
+
+import duckdb
+
+from adloom.schemas.errors import AdloomError, UsageError
+
+Format = Literal["table", "json", "jsonl", "csv", "parquet"]
+
+TABLE_ROWS = 100
+_BATCH_ROWS = 8192
+_WRONG_QUERY = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException)
+_NOT_FINITE = re.compile(r'("(?:[^"\\]|\\.)*")|-?Infinity|-?NaN')
+
+
+def format_of(file: Path) -> Format:
+    if (suffix := file.suffix.lower().lstrip(".")) not in get_args(Format)[1:]:
+        raise UsageError(
+            f"{file} does not end in .csv, .json, .jsonl or .parquet; rename it, or give --format."
+        )
+    return cast(Format, suffix)
+
+
+def run_query(
+    connection: duckdb.DuckDBPyConnection, query: str, format_: Format, file: Path | None = None
+) -> None:
+    """Write the rows of the last statement to `file`, whole or not at all, or else to stdout."""
+    with _query_errors():
+        rows = connection.sql(query)
+        if rows is None:
+            if file is None and format_ == "json":
+                print("[]")
+        elif file is not None:
+            with tempfile.TemporaryDirectory(dir=file.parent, prefix=".adloom-") as scratch:
+                _save(rows, format_, Path(scratch, "rows")).replace(file)
+        elif format_ in ("csv", "parquet"):
+            with (
+                tempfile.TemporaryDirectory() as scratch,
+                _save(rows, format_, Path(scratch, "rows")).open("rb") as saved,
+            ):
+                shutil.copyfileobj(saved, sys.stdout.buffer)
+        else:
+            sys.stdout.writelines(_text(rows, format_))
+
+
+def prompt(connection: duckdb.DuckDBPyConnection, format_: Format) -> None:
+    """Read statements until end of input. A mistake is shown, and the prompt goes on."""
+    with suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives input() history and editing)
+    views = connection.sql("SELECT view_name FROM duckdb_views() WHERE schema_name = 'main' AND NOT internal")
+    print(f"Views: {', '.join(sorted(name for (name,) in views.fetchall()))}.", file=sys.stderr)
+    print("End a statement with ; and leave with Ctrl-D.", file=sys.stderr)
+    statement = ""
+    while True:
+        try:
+            statement += input("   ...> " if statement else "adloom> ") + "\n"
+            if statement.strip(" ;\n").lower() in ("exit", "quit", ".exit", ".quit", "\\q"):
+                return
+            if statement.strip() and not statement.rstrip().endswith(";"):
+                continue
+            if statement.strip():
+                run_query(connection, statement, format_)
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+        except AdloomError as error:
+            print(f"error: {error}", file=sys.stderr)
+        statement = ""
+
+
+@contextmanager
+def _query_errors() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.Error as error:
+        # What follows is the statement again, or the stack of a Python function that DuckDB called.
+        message = " ".join(re.split(r"\n\s*(?:LINE \d|At:)", str(error))[0].split())
+        if "FileNotFoundError" in message:
+            message = "an archive file was merged into another while the query ran; run it again."
+        raise (UsageError if isinstance(error, _WRONG_QUERY) else AdloomError)(message) from None
+
+
+def _save(rows: duckdb.DuckDBPyRelation, format_: Format, file: Path) -> Path:
+    if format_ == "csv":
+        rows.write_csv(str(file), header=True)
+    elif format_ == "parquet":
+        rows.write_parquet(str(file), compression="zstd")
+    else:
+        with file.open("w", encoding="utf-8") as text:
+            text.writelines(_text(rows, format_))
+    return file
+
+
+def _text(rows: duckdb.DuckDBPyRelation, format_: Format) -> Iterator[str]:
+    if format_ == "table":
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
+        rows.show(max_width=width, max_rows=TABLE_ROWS)
+    elif format_ == "jsonl":
+        yield from (f"{row}\n" for row in _json_rows(rows))
+    else:
+        # Nothing is written until the query has given a row, so that a failure leaves no half document.
+        lead = "["
+        for row in _json_rows(rows):
+            yield lead + row
+            lead = ",\n"
+        yield "[]\n" if lead == "[" else "]\n"
+
+
+def _json_rows(rows: duckdb.DuckDBPyRelation) -> Iterator[str]:
+    encoded = rows.set_alias("adloom_row").project("to_json(adloom_row)")
+    for batch in encoded.to_arrow_reader(_BATCH_ROWS):
+        for row in batch.column(0).to_pylist():
+            # DuckDB writes NaN and Infinity, which are not JSON.
+            yield (
+                _NOT_FINITE.sub(lambda match: match[1] or "null", row)
+                if "NaN" in row or "Infinity" in row
+                else row
+            )

@@ -67,11 +67,11 @@ class History(nn.Module):
         self.register_buffer("known_ads", encoder.known_ads, persistent=False)
         self.register_buffer("recent_columns", torch.tensor(columns, dtype=torch.int64), persistent=False)
 
-    def forward(self, table: Tensor, history_bw: Tensor, dropout: float = 0) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, table: Tensor, history_bw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The lists' newest ads [b, slots, d], which of them exist, and each list's mean [b, lists, d]."""
         # Each distinct ad is embedded once. The padding makes place 0 mean "none" here too.
         ads, places = F.pad(history_bw, (1, 0)).unique(return_inverse=True)
-        items = F.dropout(self.pool_ad(table, self.known_ads[ads]).sum(1), dropout, self.training)
+        items = self.pool_ad(table, self.known_ads[ads]).sum(1)
         recent = places[:, self.recent_columns + 1]
         newest = items.index_select(0, recent.flatten()).view(*recent.shape, table.shape[1])
         return newest, recent > 0, self.pool_lists(items, places[:, 1:])

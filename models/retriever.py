@@ -33,23 +33,20 @@ class AdVectors(NamedTuple):
     biases: Tensor  # [n]
 
 
-def mix(z_b2en: Tensor) -> tuple[Tensor, Tensor]:
-    """From logits and gates to scores [b, n], before the ad's bias, and the gate's shares [b, E, n]."""
-    logits, gates = z_b2en.chunk(2, 1)
-    shares = gates.softmax(1)
-    return (shares * logits).sum(1), shares
-
-
 def score_all(queries: Queries, ads: AdVectors) -> Tensor:
     """Every ad's score for every request: [b, n]."""
-    return mix(queries.weights @ ads.vectors.T + queries.offsets.unsqueeze(-1))[0] + ads.biases
+    # The offsets ride in the product as one more dimension, which saves a pass over [b, 2E, n].
+    rows = torch.cat([queries.weights, queries.offsets.unsqueeze(-1)], -1)
+    columns = F.pad(ads.vectors, (0, 1), value=1).T
+    logits, gates = (half.contiguous() @ columns for half in rows.chunk(2, 1))
+    return (gates.softmax(1) * logits).sum(1) + ads.biases
 
 
 def score_pairs(queries: Queries, ads: AdVectors) -> tuple[Tensor, Tensor]:
-    """The score [b] and gate shares [b, E] of request i with ad i."""
-    z = (queries.weights * ads.vectors.unsqueeze(1)).sum(-1) + queries.offsets
-    scores, shares = mix(z.unsqueeze(-1))
-    return scores.squeeze(1) + ads.biases, shares.squeeze(2)
+    """The score [b] and the gate's shares [b, E] of request i with ad i."""
+    logits, gates = ((queries.weights * ads.vectors.unsqueeze(1)).sum(-1) + queries.offsets).chunk(2, 1)
+    shares = gates.softmax(1)
+    return (shares * logits).sum(1) + ads.biases, shares
 
 
 class RecentTower(nn.Module):
@@ -173,7 +170,7 @@ class Retriever(nn.Module):
             "cohort": tokens[:, ~self.from_features].sum(1),
         }
         if self.recent is not None:
-            items, present, means = self.history(self.table, request.history, self.settings.dropout)
+            items, present, means = self.history(self.table, request.history)
             towers["recent"] = self.recent(items, present)
             towers["interests"] = towers["interests"] + means.sum(1)
         if self.cohort is not None:

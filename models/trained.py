@@ -53,6 +53,7 @@ class TrainedModel:
         self.encoder, self.retriever, self.ranker = encoder, retriever.eval(), ranker and ranker.eval()
         self.dim, self.experts = retriever.settings.dim, retriever.settings.experts
         self.mean_click_rate, self.features = blueprint.mean_click_rate, blueprint.features
+        self.expert_names = retriever.expert_names
 
     @classmethod
     def from_bytes(cls, version: str, blueprint: Blueprint, data: bytes, device: str) -> "TrainedModel":

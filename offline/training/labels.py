@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from adloom.offline.duck import open_duckdb
+from adloom.offline.duck import open_duckdb, sql_name
+from adloom.offline.outcomes import create_outcome_macros
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
@@ -22,7 +23,8 @@ from adloom.streams.segments import Segments
 from adloom.streams.storage import Storage
 
 BATCH_ROWS = 16_384
-MEMORY_LIMIT = "1GB"
+# DuckDB spills to disk beyond this. Each of its threads needs a share, hence their limit.
+MEMORY_LIMIT, THREADS = "1GB", 2
 
 _TYPES = ["impression", "click", "conversion"]
 _RESULT_COLUMNS = ["timestamp", "user_id", "positions", "request", "ads"]
@@ -45,9 +47,9 @@ class Labels:
         self, settings: Settings, folder: Path, until: int | None = None, test_from: int | None = None
     ) -> None:
         self._settings, self._training = settings, settings.training
-        self._db = open_duckdb()
-        self._db.execute("SET temp_directory = ?", [str(folder / "spill")])
-        self._db.execute("SET memory_limit = ?", [MEMORY_LIMIT])
+        self._db = open_duckdb(
+            memory_limit=MEMORY_LIMIT, threads=THREADS, temp_directory=str(folder / "spill")
+        )
         storage = Storage(settings)
         archive = Archive(storage)
         self._view("events", folder, *self._events(archive, Segments(storage), until))
@@ -88,8 +90,8 @@ class Labels:
             ) AS earlier USING (n)
             WHERE part >= $first ORDER BY timestamp, n"""
         with closing(self._db.cursor()) as cursor:
-            cursor.execute(query, {"repeats": self._training.repeat_clicks, "first": first.value})
-            for batch in cursor.to_arrow_reader(BATCH_ROWS):
+            given = {"repeats": self._training.repeat_clicks, "first": first.value}
+            for batch in cursor.sql(query, params=given).to_arrow_reader(BATCH_ROWS):
                 yield self._as_queries(pa.Table.from_batches([batch]))
 
     def ads(self) -> pa.Table:
@@ -105,8 +107,8 @@ class Labels:
                     count(*) FILTER (part < 2 AND shown) AS impressions,
                     count(*) FILTER (part < 2 AND clicked) AS clicks
                 FROM rows GROUP BY ad_id
-            ) JOIN (SELECT n, {", ".join(names)} FROM labelled) USING (n) ORDER BY ad_id"""
-        return self._db.execute(query).to_arrow_table()
+            ) JOIN (SELECT n, {", ".join(map(sql_name, names))} FROM labelled) USING (n) ORDER BY ad_id"""
+        return self._db.sql(query).to_arrow_table()
 
     def _events(
         self, archive: Archive, segments: Segments, until: int | None
@@ -152,6 +154,7 @@ class Labels:
             CREATE VIEW decisions AS
             SELECT * FROM (SELECT * EXCLUDE (ads), unnest(ads, recursive := true) FROM results)
             WHERE decision_id IN (SELECT decision_id FROM events)""")
+        create_outcome_macros(self._db)
         self._db.execute(files("adloom.offline.training").joinpath("labels.sql").read_text())
 
     def _split(self) -> None:
@@ -188,8 +191,8 @@ class Labels:
         return table.drop_columns("context_extra")
 
     def _one(self, query: str) -> int | None:
-        row = self._db.execute(query).fetchone()
-        return None if row is None or row[0] is None else int(row[0])
+        rows = self._db.execute(query).fetchall()
+        return int(rows[0][0]) if rows and rows[0][0] is not None else None
 
 
 def _results(archive: Archive) -> tuple[pa.Schema, Iterator[pa.Table]]:

@@ -1,35 +1,10 @@
 -- From the views `events` and `decisions` to the table `labelled`: one row for each impression whose click
 -- window has closed, and one for each click that labels no impression. `n` numbers the events.
 
--- An impression with no user and no decision could never be matched to its click.
-CREATE TABLE shown AS
-SELECT n, user_id, ad_id, decision_id, timestamp
-FROM events
-WHERE type = 'impression' AND (user_id IS NOT NULL OR decision_id IS NOT NULL)
-QUALIFY decision_id IS NULL OR row_number() OVER (PARTITION BY decision_id ORDER BY timestamp, n) = 1;
-
--- Each outcome with the impression it labels, if any: by decision id, or else the latest earlier one of
--- that user and ad.
-CREATE MACRO attributed(outcome_type, impressions, within) AS TABLE
-SELECT
-    outcome.n,
-    outcome.decision_id,
-    CASE
-        WHEN decided.n IS NOT NULL THEN if(outcome.timestamp <= decided.timestamp + within, decided.n, NULL)
-        WHEN outcome.decision_id IS NOT NULL AND latest.decision_id IS NOT NULL THEN NULL
-        WHEN outcome.timestamp <= latest.timestamp + within THEN latest.n
-    END AS impression
-FROM (SELECT n, user_id, ad_id, decision_id, timestamp FROM events WHERE type = outcome_type) AS outcome
-LEFT JOIN query_table(impressions) AS decided ON decided.decision_id = outcome.decision_id
-ASOF LEFT JOIN (
-    SELECT user_id, ad_id, timestamp, max(n) AS n, arg_max_null(decision_id, n) AS decision_id
-    FROM query_table(impressions) GROUP BY ALL
-) AS latest
-    ON latest.user_id = outcome.user_id AND latest.ad_id = outcome.ad_id AND outcome.timestamp >= latest.timestamp;
-
-CREATE TABLE clicks AS FROM attributed('click', 'shown', getvariable('click_window'));
+CREATE TABLE shown AS FROM adloom_shown('events');
+CREATE TABLE clicks AS FROM adloom_attributed('events', 'click', 'shown', getvariable('click_window'));
 CREATE TABLE clicked AS FROM shown WHERE n IN (SELECT impression FROM clicks);
-CREATE TABLE conversions AS FROM attributed('conversion', 'clicked', getvariable('conversion_window'));
+CREATE TABLE conversions AS FROM adloom_attributed('events', 'conversion', 'clicked', getvariable('conversion_window'));
 
 -- An open window drops the row whatever has happened in it: keeping only its positives would skew the rates.
 CREATE TABLE labels AS

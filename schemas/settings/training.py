@@ -22,7 +22,7 @@ class RetrieverSettings(FitSettings):
     experts: int = Field(4, ge=1, le=8)
     history: int = Field(16, ge=1, le=64)
     temperature: float = Field(0.1, gt=0)
-    negatives: int = Field(512, ge=8)
+    negatives: int = Field(256, ge=8)
     dropout: float = Field(0.2, ge=0, lt=1)
     id_dropout: float = Field(0.1, ge=0, lt=1)
     gate_dropout: float = Field(0.1, ge=0, lt=1)

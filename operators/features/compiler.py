@@ -107,7 +107,7 @@ class _Compiler(Builder):
             if node.op == "constant" and is_list(node.dtype):
                 raise DefinitionError(f"{self.describe(node)} is a Python list; only is_in() takes one here.")
         if isinstance(expr, Feature):
-            self.labels[operands[0].id] = expr.name
+            self.labels.setdefault(operands[0].id, expr.name)
             return operands[0]
         if op in _ARITHMETIC:
             return self.each(op, "float", *(self.number(node, _ARITHMETIC[op]) for node in operands))

@@ -115,6 +115,10 @@ class FeatureEngine:
         sizes = {id_: store.nbytes for id_, store in self._state.stores.items()}
         return {id_: sum(sizes.get(node.id, 0) for node in graph.nodes) for id_, graph in self.graphs.items()}
 
+    def bytes_in_use(self) -> dict[str, int]:
+        """By stateful node, the bytes that its keys and cells take, apart from when its arrays last grew."""
+        return {id_: store.bytes_in_use for id_, store in self._state.stores.items()}
+
     def stopped(self) -> dict[str, str]:
         """The features that are null because of a stopped node, or one that failed in the last query."""
         failed = self._state.stopped | self._state.unreadable

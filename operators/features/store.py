@@ -73,6 +73,11 @@ class Store:
         return self._table.nbytes + self._heap.nbytes
 
     @property
+    def bytes_in_use(self) -> int:
+        """With the table at its mean load."""
+        return int(8 * (self.keys * self._table.shape[1] * 1.6 + self._header[TOP] - 1))
+
+    @property
     def addressable(self) -> bool:
         """Whether references can still reach every cell."""
         longest = self._header[WANTED] // self._header[WIDTH]

@@ -1,0 +1,294 @@
+"""Hard inputs, and the life of state: sharing, backfill, eviction, limits and failure."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from adloom.operators.features import ad, context, event, events, user
+from adloom.operators.features.engine import prepare
+from adloom.schemas.errors import AdloomError
+from tests.operators.features.feature_helpers import (
+    DAY,
+    HOUR,
+    MINUTE,
+    T,
+    ask,
+    compiled,
+    engine_of,
+    event_table,
+    query_table,
+    value_of,
+)
+
+by_user, by_ad = events.by(user.id), events.by(ad.id)
+
+
+def many(count, **columns):
+    """Events made a column at a time. By default each has its own user, and all are at T."""
+    numbers = pa.array(np.arange(count)).cast(pa.string())
+    return pa.table({"event_id": numbers, "user_id": numbers, "timestamp": np.full(count, T)} | columns)
+
+
+def test_a_null_key_counts_nowhere():
+    clicks = [{"ad_id": None}, {"ad_id": "0"}, {"ad_id": "0"}]
+    assert [value_of(by_ad.count(), clicks, ad_id=id_) for id_ in ("0", None, "")] == [2, 0, 0]
+
+
+def test_large_integers_stay_apart():
+    clicks = [{"context__age": 2**53}, {"context__age": 2**53 + 1}]
+    assert value_of(events.by(context.age).count(), clicks, context__age=2**53 + 1) == 1
+    assert value_of(by_user.last(context.age), clicks) == 2**53 + 1
+
+
+def test_nan_is_skipped_and_output_is_strict_json():
+    graphs = {
+        "rate": compiled(by_ad.count() / events.where(event.type == "impression").by(ad.id).count()),
+        "mean": compiled(by_ad.mean(event.value)),
+        "overflow": compiled(by_ad.sum(event.value * 5e307)),
+    }
+    engine, ids = engine_of(*graphs.values()), {name: graph.id for name, graph in graphs.items()}
+    engine.fold(event_table({"value": value} for value in (1, float("nan"), 3)))
+    rows = engine.serve(query_table([{}]), None, list(ids.values())).rows(ids)
+    assert json.dumps(rows, allow_nan=False) == '[{"rate": null, "mean": 2.0, "overflow": null}]'
+
+
+def test_a_window_empties_in_silence():
+    count = by_user.count(window="1h")
+    assert [value_of(count, [{}], timestamp=T + minutes * MINUTE) for minutes in (64, 65)] == [1, 0]
+
+
+def test_a_query_does_not_see_an_earlier_event_that_arrives_later():
+    graph = compiled(by_user.count())
+    asked = query_table([{"timestamp": T + 5 * MINUTE}, {"timestamp": T + 11 * MINUTE}])
+    values = engine_of(graph).fold_and_query(event_table([{}]), asked, [0, 1], [graph.id])
+    assert values.column(graph.id).to_pylist() == [0, 1]
+
+
+def test_an_event_from_the_future_pushes_nothing_out_of_a_window():
+    assert value_of(by_user.count(window="1m"), [{}, {"timestamp": T + DAY}]) == 2
+
+
+def test_two_columns_over_two_windows_each_equal_the_feature_alone():
+    sums = [by_user.sum(column, window=w) for column in (event.value, ad.price) for w in ("3h", "6h")]
+    rows = [{"timestamp": T - i * HOUR, "value": i, "ad__price": 100 * i} for i in range(9)]
+    graphs = [compiled(each) for each in sums]
+    engine = engine_of(*graphs)
+    engine.fold(event_table(rows))
+    assert (
+        [ask(engine, graph) for graph in graphs]
+        == [value_of(each, rows) for each in sums]
+        == [6, 21, 600, 2100]
+    )
+    assert len(engine.bytes_in_use()) == 2
+
+
+def test_a_tile_holds_more_events_than_its_counter():
+    graphs = [
+        compiled(events.by().count(window="1s")),
+        compiled(events.by().stddev(event.value, window="1s")),
+    ]
+    engine, values = engine_of(*graphs), 1e9 + np.arange(50_000) % 7
+    engine.fold(many(50_000, value=values))
+    assert [ask(engine, graph) for graph in graphs] == [50_000, pytest.approx(values.std(ddof=1), rel=1e-6)]
+
+
+def test_long_tables_go_through_in_pieces():
+    graphs = [compiled(events.by().count()), compiled(events.by().last(user.id, n=2))]
+    seen = np.sort(np.concatenate([np.arange(2, 100_000, 3), np.full(40_000, 70_000)]))
+    logged, ids = many(100_000, timestamp=T + np.arange(100_000)), [graph.id for graph in graphs]
+    values = engine_of(*graphs).fold_and_query(logged, many(len(seen)), seen, ids)
+    assert values.column(ids[0]).to_pylist() == seen.tolist()
+    assert values.column(ids[1]).to_pylist() == [[str(n - 1), str(n - 2)] for n in seen]
+
+
+@pytest.mark.parametrize("seen", [[1, 0], [0, 2], [-1, 0], [0]])
+def test_impossible_positions_are_refused(seen):
+    with pytest.raises(ValueError, match="ascending"):
+        engine_of().fold_and_query(event_table([{}]), query_table([{}, {}]), seen, [])
+
+
+def test_a_request_with_no_ads_still_has_its_own_features():
+    own, paired = compiled(by_user.last(ad.id, n=3)), compiled(events.by(user.id, ad.tags).count())
+    engine = engine_of(own, paired)
+    engine.fold(event_table([{}]))
+    values = engine.serve(query_table([{}]), query_table([]), [own.id, paired.id])
+    assert values.request_table({"own": own.id}).to_pylist() == [{"own": ["a"]}]
+    assert values.table({"own": own.id, "paired": paired.id}).num_rows == 0
+
+
+@pytest.mark.parametrize(("count", "error"), [(1024, 0), (1025, 0.1), (100_000, 0.1)])
+def test_distinct_is_exact_up_to_its_limit_and_close_beyond(count, error):
+    graph = compiled(events.by().distinct(user.id))
+    engine = engine_of(graph)
+    for _ in range(2):
+        engine.fold(many(count))
+    assert ask(engine, graph) == pytest.approx(count, rel=error)
+    assert engine.nbytes < 200_000
+
+
+def test_a_windowed_sketch_equals_a_sketch_of_just_that_window_in_any_order():
+    windowed, lifetime = (compiled(events.by().distinct(user.id, window=w)) for w in ("1d", None))
+    rng = np.random.default_rng(0)
+    times = T - rng.integers(DAY, size=60_000)
+    logged = many(
+        60_000, timestamp=times, user_id=pa.array(rng.integers(40_000, size=60_000)).cast(pa.string())
+    )
+    for order in (np.argsort(times), np.arange(60_000)):
+        engine = engine_of(windowed)
+        engine.fold(logged.take(order))
+        for hours in (0, 12, 23):
+            alone = engine_of(lifetime)
+            alone.fold(logged.filter(times >= T - DAY + hours * HOUR))
+            assert ask(engine, windowed, timestamp=T + hours * HOUR) == ask(alone, lifetime)
+
+
+def test_the_sketch_has_its_stated_error():
+    graph = compiled(by_ad.distinct(user.id))
+    ads = pa.array(np.arange(600_000) % 60).cast(pa.string())
+    engine = engine_of(graph)
+    engine.fold(many(600_000, ad_id=ads))
+    errors = engine.values(many(60, ad_id=ads[:60]), [graph.id]).column(graph.id).to_numpy() / 10_000 - 1
+    assert abs(errors.mean()) < 0.015
+    assert errors.std() < 0.04
+
+
+def test_keys_and_their_strings_are_freed_once_their_windows_are_empty():
+    graphs = [compiled(by_user.count(window="1h")), compiled(by_user.last(event.id, n=3, window="1h"))]
+    engine = engine_of(*graphs)
+    engine.fold(many(20_000))
+    engine.fold(event_table({"timestamp": T + HOUR, "event_id": id_} for id_ in "xy"))
+    engine.fold(event_table([{"timestamp": T + HOUR, "user_id": "v"}]))
+    assert engine.nbytes > 1_000_000
+    engine.evict(T + 65 * MINUTE)
+    engine.fold(many(100))  # too old for any query now
+    assert engine.nbytes < 10_000
+    assert [ask(engine, graph, timestamp=T + 65 * MINUTE) for graph in graphs] == [2, ["y", "x"]]
+    assert ask(engine, graphs[1], timestamp=T + 65 * MINUTE, user_id="v") == ["e0"]
+
+
+def test_steady_traffic_reaches_a_steady_size():
+    engine, sizes = engine_of(compiled(by_user.count(window="1h")), compiled(by_user.last(event.id, n=4))), []
+    users = pa.array(np.arange(2000) % 500).cast(pa.string())
+    for step in range(120):
+        ids = pa.array(np.arange(2000) + step * 2000).cast(pa.string())
+        engine.fold(many(2000, event_id=ids, user_id=users, timestamp=np.full(2000, T + step * 5 * MINUTE)))
+        engine.evict(T + step * 5 * MINUTE)
+        sizes.append(engine.nbytes)
+    assert max(sizes[60:]) <= 1.2 * max(sizes[:60])
+
+
+def test_a_feature_on_warm_nodes_needs_no_backfill():
+    live, new = (
+        compiled(by_user.sum(event.value, window="6h")),
+        compiled(by_user.mean(event.value, window="3h")),
+    )
+    engine = engine_of(live)
+    engine.fold(event_table([{"value": 2}, {"value": 4}]))
+    plan = prepare([live, new], [new.id])
+    assert engine.missing(plan) is None
+    engine.switch(plan)
+    assert ask(engine, new) == 3
+
+
+def test_only_new_and_longer_nodes_are_backfilled_and_no_event_is_missed_or_doubled():
+    kept, short = compiled(by_ad.count()), compiled(by_user.count(window="1h"))
+    longer, strings = compiled(by_user.count(window="3h")), compiled(by_user.last(ad.id, n=2))
+    graphs = [kept, short, longer, strings]
+    history = event_table({"timestamp": T - i * HOUR, "ad_id": "abcd"[i]} for i in range(4))
+    engine = engine_of(kept, short)
+    engine.evict(T)
+    engine.fold(history)
+
+    backfill = engine.missing(graphs)
+    assert len(backfill.bytes_in_use()) == 2
+    backfill.fold(history)
+    engine.switch(graphs, backfill)
+    engine.fold(event_table([{"event_id": "z", "ad_id": "z"}]))
+    assert [ask(engine, graph) for graph in graphs] == [1, 3, 5, ["z", "a"]]
+    assert engine.missing(graphs) is None
+
+    engine.switch([short])
+    assert len(engine.bytes_in_use()) == 1
+    assert engine.missing([longer]) is not None
+
+
+def test_a_snapshot_restores_what_it_shares_and_the_rest_is_missing():
+    shared, dropped, added = (
+        compiled(each) for each in (by_user.count(), by_ad.count(), events.by().count())
+    )
+    old, new = engine_of(shared, dropped), engine_of(shared, added)
+    old.fold(event_table([{}]))
+    arrays = old.snapshot()
+    old.fold(event_table([{}]))
+    new.restore(arrays)
+    assert (ask(new, shared), ask(new, added), list(new.stopped())) == (1, None, [added.id])
+
+    backfill = new.missing([shared, added])
+    backfill.fold(event_table([{}]))
+    new.switch([shared, added], backfill)
+    assert (ask(new, shared), ask(new, added), new.stopped()) == (1, 1, {})
+
+
+def test_a_damaged_or_newer_snapshot_is_refused():
+    engine = engine_of(compiled(by_user.count()))
+    arrays = engine.snapshot()
+    with pytest.raises(AdloomError, match="damaged"):
+        engine.restore(
+            {name: array[:-1] if name.endswith(".table") else array for name, array in arrays.items()}
+        )
+    with pytest.raises(AdloomError, match="upgrade adloom"):
+        engine.restore(arrays | {"format": np.array([2, 0])})
+
+
+def test_a_feature_past_its_memory_limit_stops_alone():
+    large, small = compiled(by_user.count() + 1), compiled(events.by().count())
+    engine = engine_of(large, small, memory_limit_mb=0.1)
+    engine.fold(many(20_000))
+    values = engine.serve(query_table([{}]), None, [large.id, small.id])
+    assert values.rows({"large": large.id, "small": small.id}) == [{"large": None, "small": 20_000}]
+    assert values.failed == engine.stopped()
+    assert list(values.failed) == [large.id]
+    assert "memory_limit_mb" in values.failed[large.id]
+    assert engine.memory()[large.id] < 1000
+    assert engine.missing([large, small]) is None
+
+    roomier = engine_of(large, small)
+    roomier.restore(engine.snapshot())
+    assert len(roomier.missing([large, small]).bytes_in_use()) == 1
+
+
+@pytest.mark.parametrize("backfilled", [False, True])
+def test_a_long_window_past_the_limit_does_not_stop_a_short_one_on_the_same_tiles(backfilled):
+    short, long = (compiled(by_user.count(window=window, hop="1h")) for window in ("1h", "30d"))
+    logged = many(20_000, timestamp=T - np.arange(20_000) * MINUTE)
+    engine = engine_of(*([short] if backfilled else [short, long]), memory_limit_mb=0.1)
+    engine.evict(T)
+    engine.fold(logged)
+    if backfill := engine.missing([short, long]):
+        backfill.fold(logged)
+        engine.switch([short, long], backfill)
+    assert list(engine.stopped()) == [long.id]
+    assert [ask(engine, short, user_id=id_) for id_ in ("0", "60", "61")] == [1, 1, 0]
+    assert engine.missing([short, long]) is None
+
+
+def test_a_column_of_the_wrong_type_nulls_only_its_dependants():
+    broken, fine = compiled(context.age.fill_null(0) + by_user.count()), compiled(by_user.count())
+    engine = engine_of(broken, fine)
+    engine.fold(event_table([{}]))
+    request = pa.table({"timestamp": [T], "user_id": ["u"], "context__age": ["thirty"]})
+    values = engine.serve(request, None, [broken.id, fine.id])
+    assert values.rows({"broken": broken.id, "fine": fine.id}) == [{"broken": None, "fine": 1}]
+    assert list(values.failed) == list(engine.stopped()) == [broken.id]
+    assert ask(engine, broken, context__age=30) == 31
+
+
+def test_state_that_could_not_read_its_events_stops_for_good():
+    broken, fine = compiled(by_user.sum(context.age)), compiled(by_user.count())
+    engine = engine_of(broken, fine)
+    engine.fold(many(1, context__age=["thirty"]))
+    engine.fold(many(1, context__age=[30]))
+    assert [ask(engine, graph, user_id="0") for graph in (broken, fine)] == [None, 2]
+    assert "context__age" in engine.stopped()[broken.id]

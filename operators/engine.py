@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from adloom.models.interface import ExpertQuery, Model
 from adloom.operators.answers import Answer, Stamp, Trace, ranked_ads, retrieval_message
 from adloom.operators.auction import run_auction
-from adloom.operators.baseline import Baseline
+from adloom.operators.baseline import BASELINE, Baseline
 from adloom.operators.budgets import Blocked, Ledger
 from adloom.operators.catalog import Catalog
 from adloom.operators.features.engine import FeatureEngine
@@ -145,7 +145,7 @@ class Engine:
     def named_features(self) -> dict[str, str]:
         """The id of each live feature by name, and of any other that the model pins as `name@version`."""
         named = {name: graph.id for name, graph in self.graphs.items()}
-        if self.model is not self.baseline:
+        if self.model.version != BASELINE:
             for graph in self.pinned:
                 if named.setdefault(graph.name, graph.id) != graph.id:
                     named[f"{graph.name}@{graph.id[:8]}"] = graph.id
@@ -245,13 +245,13 @@ class Engine:
     # The baseline's click rates live in the index, as biases, and are brought up to date before a search.
 
     def _mark_stale(self, ad_ids: pa.ChunkedArray) -> None:
-        if self.model is self.baseline and self._stale_rates is not None:
+        if self.model.version == BASELINE and self._stale_rates is not None:
             self._stale_rates.append(ad_ids.combine_chunks())
             if sum(map(len, self._stale_rates)) > max(_MAX_STALE_RATES, len(self.catalog)):
                 self._stale_rates = None
 
     def _refresh_rates(self, now: int) -> None:
-        if self.model is not self.baseline or self._stale_rates == []:
+        if self.model.version != BASELINE or self._stale_rates == []:
             return
         if self._stale_rates is None:
             slots = self.catalog.slots()

@@ -106,7 +106,9 @@ class Releases:
 
     def record_settings(self, settings: Settings) -> int:
         """The number of the release that holds these settings, published now if it is not the latest."""
-        body = settings.model_dump(mode="json", include={"attributes", "retrieval", "auction"})
+        # Every kernel and thread count gives the same bits, so those may differ between machines.
+        affecting: dict[str, Any] = {"attributes": True, "auction": True, "retrieval": {"k", "bid_weight"}}
+        body = settings.model_dump(mode="json", include=affecting)
         latest = self.latest("settings")
         return (latest if latest and latest.body == body else self.publish("settings", body)).number
 

@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass
 
 from adloom.models.interface import Model
-from adloom.operators.baseline import BASELINE
 from adloom.operators.features.graph import Graph
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
+from adloom.streams.model_store import load_model
 from adloom.streams.releases import Releases
 from adloom.streams.storage import Storage
 from adloom.streams.worker import metrics
@@ -52,20 +52,14 @@ class Published:
         self._features = FeatureSet(number, live, replaced)
         return self._features
 
-    def model(self, number: int) -> Model | None:
-        """The model of a release; None is the baseline."""
-        release = self.releases.get("model", number)
-        if release.body["version"] == BASELINE:
-            return None
-        from adloom.streams.model_store import load_model  # a worker on the baseline does without torch
+    def model(self, number: int) -> Model:
+        return load_model(self._storage, self.releases.get("model", number) if number else None, self._device)
 
-        return load_model(self._storage, release, self._device)
-
-    def newest_model_that_loads(self) -> tuple[int, Model | None]:
+    def newest_model_that_loads(self) -> tuple[int, Model]:
         for number in range(len(self.releases.history("model")), 0, -1):
             try:
                 return number, self.model(number)
             except AdloomError as error:
                 metrics.release_failures.labels("model").inc()
                 log.error("Model release %d cannot be used, so an earlier one serves: %s", number, error)
-        return 0, None
+        return 0, self.model(0)

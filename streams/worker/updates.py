@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 class _LoadedModel(NamedTuple):
     number: int
-    model: Model | None
+    model: Model
     graphs: list[Graph]
 
 
@@ -82,7 +82,7 @@ class Updater:
             self._next_model = None
             with self._attempt("model", number):
                 model = self._published.model(number)
-                self._next_model = _LoadedModel(number, model, pinned_graphs(model) if model else [])
+                self._next_model = _LoadedModel(number, model, pinned_graphs(model))
         engine, loaded = state.engine, self._next_model
         if loaded is None or not engine.holds(loaded.graphs):
             return
@@ -90,7 +90,7 @@ class Updater:
             self._use(engine, loaded)
 
     def _use(self, engine: Engine, loaded: _LoadedModel) -> None:
-        state, model = self._state, loaded.model or engine.baseline
+        state, model = self._state, loaded.model
         prepared = engine.index.prepare(model, state.lock)
         with state.lock:
             if state.engine is not engine or not engine.holds(loaded.graphs):
@@ -138,6 +138,7 @@ class Updater:
                 engine.features.switch(engine.with_those_in_use(graphs))
                 return
         log.info("Backfilling new feature nodes.")
+        metrics.backfills.inc()
         new.evict(now_ms() - CLOCK_SKEW_MS)
         history.fold_imports(state.positions.imports, into_features(new))
         with history.catch_up(state, history.start_for_features(state.positions), into_features(new)):
@@ -147,10 +148,10 @@ class Updater:
         """Fold everything again. An import may replace an earlier one, and a fold cannot be taken back."""
         state = self._state
         log.info("The imports have changed; rebuilding state in the background.")
+        metrics.backfills.inc()
         with state.lock:
             old, releases = state.engine, state.releases
-            graphs, held = old.graphs, list(old.features.graphs.values())
-            model = None if old.model is old.baseline else old.model
+            graphs, model, held = old.graphs, old.model, list(old.features.graphs.values())
         engine = Engine(old.settings, graphs, model, old.signer, held)
         engine.features.evict(now_ms() - CLOCK_SKEW_MS)
         fold = partial(fold_into, engine)

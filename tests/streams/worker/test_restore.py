@@ -1,0 +1,82 @@
+import shutil
+import subprocess
+
+import pytest
+from confluent_kafka import OFFSET_END, TopicPartition
+from confluent_kafka.admin import AdminClient
+
+from adloom.streams.archive import Archive
+from adloom.streams.client import Client
+from adloom.streams.kafka import client_config
+from adloom.streams.pipeline import Pipeline
+from adloom.streams.storage import Storage
+from adloom.streams.topics import Topics
+from tests.streams.worker.project import clicks, eventually, features_of, metric, release, small_project
+
+
+@pytest.fixture(scope="module")
+def history(tmp_path_factory, real_kafka):
+    """Five clicks in a snapshot, then three that only the log and the archive have."""
+    with small_project(tmp_path_factory.mktemp("restore"), real_kafka) as settings:
+        with Client(settings) as client, Pipeline(settings, "intake"):
+            with Pipeline(settings, "worker") as worker:
+                client.send_ads({"ad_id": "a"})
+                client.send_events(clicks("u", 5, value=2))
+                eventually(lambda: features_of(worker, "u"), {"user_clicks": 5})
+                assert worker.stop() == 0
+            client.send_events(clicks("u", 3, value=2))
+            eventually(lambda: archived_events(settings), 8)
+        yield settings
+
+
+@pytest.fixture
+def settings(history, tmp_path):
+    shutil.copytree(history.data_location, tmp_path / "data")
+    return history.model_copy(update={"data_dir": str(tmp_path / "data")})
+
+
+def archived_events(settings):
+    archive = Archive(Storage(settings))
+    return sum(len(table) for p in archive.partitions("events") for table in archive.read("events", p))
+
+
+def expire_the_log(settings):
+    topic = Topics.of(settings.kafka).log_events
+    admin = AdminClient(client_config(settings.kafka))
+    for deletion in admin.delete_records([TopicPartition(topic, p, OFFSET_END) for p in range(2)]).values():
+        deletion.result()
+
+
+def test_a_restart_folds_only_what_the_snapshot_lacks_and_backfills_new_features(settings):
+    release(settings, spent="clicks.by(user.id).sum(event.value)")
+    with Pipeline(settings, "worker") as worker:
+        assert features_of(worker, "u") == {"user_clicks": 8, "spent": 16}
+        assert metric(worker, "adloom_events_folded_total") == 3
+
+
+def test_a_torn_snapshot_is_rebuilt(settings):
+    (file,) = settings.path(settings.data_dir).rglob("*.npz")
+    file.write_bytes(file.read_bytes()[:-200])
+    with Pipeline(settings, "worker") as worker:
+        assert features_of(worker, "u") == {"user_clicks": 8}
+        assert metric(worker, "adloom_events_folded_total") == 8
+
+
+def test_what_kafka_has_expired_comes_from_the_archive(settings):
+    expire_the_log(settings)
+    with Pipeline(settings, "worker") as worker:
+        assert features_of(worker, "u") == {"user_clicks": 8}
+
+
+def test_a_gap_that_the_archive_lacks_too_stops_the_worker(settings):
+    expire_the_log(settings)
+    shutil.rmtree(settings.path(settings.data_dir) / "archive" / "events")
+    worker = Pipeline(settings, "worker", stderr=subprocess.PIPE).start(wait=False)
+    try:
+        assert worker.process.wait(120) == 1
+        said = worker.process.stderr.read().decode()
+    finally:
+        worker.kill()
+        worker.process.stderr.close()
+    assert "offset" in said.splitlines()[-1]
+    assert "Traceback" not in said

@@ -85,7 +85,7 @@ def release_first_features(settings: Settings) -> None:
 
 def list_features(settings: Settings) -> list[Listed]:
     releases = Releases(Storage(settings))
-    model, pinned = _pins(releases)
+    model, pinned = model_pins(releases)
     listed: dict[tuple[str, str], Listed] = {}
     for graph in pinned:
         name, id_ = graph["name"], graph["id"]
@@ -133,7 +133,7 @@ def retire_features(settings: Settings, names: Sequence[str]) -> ReleaseReport:
     _require_known(names, list(live), "is not live")
 
     def is_unpinned() -> None:
-        model, pinned = _pins(releases)
+        model, pinned = model_pins(releases)
         for name in sorted({graph["name"] for graph in pinned}.intersection(names)):
             raise AdloomError(
                 f"feature {name!r} is an input of the live model {model}, so it cannot be retired; "
@@ -207,7 +207,7 @@ def _undone(stack: list[GraphJson | None]) -> list[GraphJson | None]:
     return stack[:-2] if stack[-2:-1] == [None] else stack[:-1]
 
 
-def _pins(releases: Releases) -> tuple[str | None, list[GraphJson]]:
+def model_pins(releases: Releases) -> tuple[str | None, list[GraphJson]]:
     """The live model's version, and the feature versions that it was trained on."""
     model = releases.latest("model")
     return (model.body["version"], model.body.get("features", [])) if model else (None, [])
@@ -217,7 +217,7 @@ def held_graphs(releases: Releases, settings: Settings) -> list[GraphJson]:
     """The versions whose state running workers have."""
     versions = (version for held in releases.feature_versions().values() for version in held)
     kept = [v.graph for v in versions if v.replaced_at is None or _warm_until(v, settings)]
-    return kept + _pins(releases)[1]
+    return kept + model_pins(releases)[1]
 
 
 def _warm_until(version: FeatureVersion, settings: Settings) -> int | None:

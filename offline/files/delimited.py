@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, tee
 from typing import Any
 
 import pyarrow as pa
@@ -58,19 +58,20 @@ class DelimitedRows:
 
     def _records(self, lines: Iterable[str]) -> Iterator[tuple[Any, ...]]:
         """Each data row as its first line's number, then its cells."""
-        reader = _reader(lines, self.separator or ",")
-        line = self._skipped + 1
+        parsed, raw = tee(lines)
+        reader = _reader(parsed, self.separator or ",")
+        line, header = self._skipped + 1, None
         try:
-            header = next(reader, None)
-            line = self._skipped + reader.line_num + 1
             for row in reader:
-                start, line = line, self._skipped + reader.line_num + 1
-                if line - start > 1 and len(row) < len(self._header):
-                    line = start
-                    raise csv.Error("a quote is not closed")
+                if (count := self._skipped + reader.line_num + 1 - line) == 1:
+                    next(raw)
+                else:
+                    _check_quotes(list(islice(raw, count)), self.separator or ",")
                 # Files that were concatenated repeat their header.
+                header = header or row
                 if row and (row[0].strip() or "".join(row).strip()) and row != header:
-                    yield (start, *row)
+                    yield (line, *row)
+                line += count
         except csv.Error as error:
             raise AdloomError(f"{self._file.name}, line {line}: {error}; check the row's quotes.") from None
 
@@ -106,8 +107,16 @@ class DelimitedRows:
         return pc.if_else(pc.is_in(cells, self._null), None, cells)
 
 
-def _reader(lines: Iterable[str], separator: str) -> Any:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _check_quotes(lines: list[str], separator: str) -> None:
+    """A row of several lines must be quoted exactly, or a stray quote would swallow the rows after it."""
+    try:
+        next(_reader([*lines[:-1], lines[-1].rstrip()], separator, strict=True))
+    except csv.Error:
+        raise csv.Error("a quote is not closed") from None
 
 
 def _layout(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import duckdb
 import pyarrow as pa
 
+from adloom.offline.duck import sql_text
 from adloom.offline.files.delimited import DelimitedRows
 from adloom.offline.files.json_rows import JsonRows, looks_like_json, pointer
 from adloom.offline.files.mapping import FileOptions, Join, Mapping
@@ -87,8 +88,8 @@ class JoinedRows:
         if not path:
             return cells
         self._connection.register("cells", pa.table({"cell": cells}))
-        query = "SELECT CASE WHEN json_valid(cell) THEN json_extract_string(cell, ?) END FROM cells"
-        return self._connection.execute(query, [pointer(path)]).to_arrow_table().column(0).combine_chunks()
+        query = f"SELECT CASE WHEN json_valid(cell) THEN cell ->> {sql_text(pointer(path))} END FROM cells"
+        return self._connection.sql(query).to_arrow_table().column(0).combine_chunks()
 
     def _load(self, number: int, side: _Side, columns: list[str]) -> None:
         key = _required(side.join.key or side.join.on, side.rows.columns, side.file)

@@ -35,7 +35,7 @@ class Registry:
             password = settings.password.read("intake.schema_registry.password") if settings.password else ""
             config["basic.auth.user.info"] = f"{settings.username}:{password}"
         if settings.ca_file is not None:
-            config["ssl.ca.location"] = settings.ca_file
+            config["ssl.ca.location"] = str(settings.ca_file)
         try:
             self._client = SchemaRegistryClient(config)
         except (OSError, ValueError) as error:

@@ -4,6 +4,7 @@ Each message is parsed by itself, so a bad one is refused alone and every row ke
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from adloom.schemas.times import parse_duration
 Indices = NDArray[np.int64]
 
 _PARSERS = {kind: msgspec.json.Decoder(type_).decode for kind, type_ in INPUTS.items()}
+_NOT_PARSED = (ValueError, msgspec.DecodeError, RecursionError)
 _MAX_REASON = 500
 
 
@@ -72,7 +74,7 @@ class _Parsed:
         self.messages: list[Any] = []
         self.refusals: list[Refusal] = []
         self.counts = np.ones(len(values), np.int64)  # rows by message
-        self.batch_rows: dict[int, Any] = {}  # the rows that are one of many in their message
+        self.batch_rows: dict[int, bytes] = {}  # the rows that are one of many in their message
 
     def refuse(self, index: int, error: Refused, value: Any) -> None:
         self.refusals.append(Refusal(index, error.code, str(error)[:_MAX_REASON], _as_bytes(value)))
@@ -121,13 +123,13 @@ class Decoder:
     ) -> _Parsed:
         parsed = _Parsed(values)
         parse, append = _PARSERS[kind], parsed.messages.append
-        limit = -1 if kind in self._formats.mappings else MAX_MESSAGE_BYTES
+        limit = self._plain_limit(kind)
         for index, value in enumerate(values):
             if type(value) is bytes and len(value) <= limit:
                 try:
                     append(parse(value))
                     continue
-                except (ValueError, msgspec.DecodeError, RecursionError):
+                except _NOT_PARSED:
                     pass
             before = len(parsed.messages)
             self._parse_other(kind, parsed, index, keys[index] if keys and value is None else None)
@@ -148,13 +150,23 @@ class Decoder:
         batch = is_arrow(value)
         for row in rows:
             try:
-                message = _validated(kind, self._formats.to_json(kind, row))
+                message = self._parse_row(kind, row)
             except Refused as error:
                 parsed.refuse(index, error, row if batch else value)
                 continue
             if batch:
                 parsed.batch_rows[len(parsed.messages)] = row
             parsed.messages.append(message)
+
+    def _parse_row(self, kind: InputKind, row: Any) -> Any:
+        if type(row) is bytes and len(row) <= self._plain_limit(kind):
+            with suppress(*_NOT_PARSED):
+                return _PARSERS[kind](row)
+        return _validated(kind, self._formats.to_json(kind, row))
+
+    def _plain_limit(self, kind: InputKind) -> int:
+        """The size up to which JSON is parsed just as it stands."""
+        return -1 if kind in self._formats.mappings else MAX_MESSAGE_BYTES
 
     def _build(self, kind: InputKind, columns: Columns) -> tuple[pa.Schema, dict[str, pa.Array]]:
         if kind == "events":
@@ -254,7 +266,7 @@ def _generated_ids(partitions: Indices, offsets: Indices, sources: Indices) -> p
 def _validated(kind: InputKind, data: bytes) -> Any:
     try:
         return _PARSERS[kind](data)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+    except _NOT_PARSED as error:
         raise Refused("field", f"{error}; see the fields of {kind} in docs/messages.md.") from None
 
 

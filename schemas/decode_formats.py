@@ -1,6 +1,7 @@
 """Every input that is not plain JSON, turned into plain JSON, so that one set of checks serves all."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ MAX_ARROW_ROWS = 100_000
 MAX_ARROW_BYTES = 64 << 20
 
 _ARROW_STREAM, _ARROW_FILE = b"\xff\xff\xff\xff", b"ARROW1"
+_ARROW_STEP = 256
 _TOMBSTONE_IDS = {"ads": "ad_id", "campaigns": "campaign_id"}
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
@@ -117,31 +119,37 @@ def _parse(data: bytes) -> Any:
         ) from None
 
 
-def _arrow_rows(data: bytes) -> list[Any]:
-    rows: list[Any] = []
+def _arrow_rows(data: bytes) -> list[bytes]:
+    rows: list[bytes] = []
     size = 0
     try:
-        if data.startswith(_ARROW_FILE):
-            file = pa.ipc.open_file(data)
-            batches = map(file.get_batch, range(file.num_record_batches))
-        else:
-            batches = pa.ipc.open_stream(data)
-        for batch in batches:
-            size += batch.nbytes
-            if len(rows) + len(batch) > MAX_ARROW_ROWS or size > MAX_ARROW_BYTES:
-                raise Refused(
-                    "size",
-                    f"the Arrow batch is too large; send at most {MAX_ARROW_ROWS} rows and "
-                    f"{MAX_ARROW_BYTES >> 20} MB, uncompressed.",
-                )
+        for batch in _arrow_batches(data):
+            _check_arrow_size(len(rows) + len(batch), batch.nbytes)
             batch.validate(full=True)
-            columns = [_times_as_ms(column) for column in batch.columns]
-            rows += pa.record_batch(columns, batch.schema.names).to_pylist(maps_as_pydicts="strict")
+            batch = pa.record_batch([_times_as_ms(column) for column in batch.columns], batch.schema.names)
+            # A few rows at a time, because a dictionary column can be far larger once it is spelled out.
+            for start in range(0, len(batch), _ARROW_STEP):
+                fields = batch.slice(start, _ARROW_STEP).to_pylist(maps_as_pydicts="strict")
+                rows += (encoded := list(map(encode_row, fields)))
+                _check_arrow_size(len(rows), size := size + sum(map(len, encoded)))
     except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise Refused(
             "format", f"the message is not a whole Arrow IPC batch ({error}); send it again."
         ) from None
     return rows
+
+
+def _arrow_batches(data: bytes) -> Iterator[pa.RecordBatch]:
+    if data.startswith(_ARROW_FILE):
+        file = pa.ipc.open_file(data)
+        return map(file.get_batch, range(file.num_record_batches))
+    return iter(pa.ipc.open_stream(data))
+
+
+def _check_arrow_size(rows: int, size: int) -> None:
+    if rows > MAX_ARROW_ROWS or size > MAX_ARROW_BYTES:
+        limits = f"{MAX_ARROW_ROWS} rows, and {MAX_ARROW_BYTES >> 20} MB once unpacked"
+        raise Refused("size", f"the Arrow batch is too large; send at most {limits}.")
 
 
 def _times_as_ms(column: pa.Array) -> pa.Array:

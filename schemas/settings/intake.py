@@ -1,9 +1,10 @@
 """`[intake]`: input formats, checking, deduplication and the archive."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import structs
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from adloom.schemas.errors import quoted, suggestion
 from adloom.schemas.messages import INPUTS, InputKind
@@ -30,10 +31,18 @@ class FieldMapping(Section):
 
 
 class RegistrySettings(Section):
-    url: str = Field(pattern=r"^https?://")
+    url: str = Field(pattern=r"^https?://[^@]+$")
     username: str | None = None
     password: Secret | None = None
-    ca_file: str | None = None
+    ca_file: Path | None = None
+
+    @field_validator("password", "ca_file")
+    @classmethod
+    def _from_project(cls, value: Secret | Path | None, info: ValidationInfo) -> Secret | Path | None:
+        root: Path = (info.context or {}).get("root", Path())
+        if isinstance(value, Secret):
+            return Secret(file=root / value.file.expanduser()) if value.file else value
+        return value and root / value.expanduser()
 
 
 class ArchiveSettings(Section):
@@ -46,7 +55,7 @@ class IntakeSettings(Section):
     dedupe_horizon: Duration = "1h"
     future_tolerance: Duration = "10m"
     batch_size: int = Field(20_000, ge=1, le=1_000_000)
-    linger_ms: int = Field(50, ge=1, le=1000)
+    linger_ms: int = Field(100, ge=1, le=1000)
     mapping: dict[InputKind, FieldMapping] = Field({})
     schema_registry: RegistrySettings | None = None
     archive: ArchiveSettings = ArchiveSettings()

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -26,6 +27,8 @@ ROW_GROUP_BYTES = 32 << 20
 
 _IDENTITY = f"{ROOT}/log.json"
 _LISTINGS = 8
+_RISING = ("timestamp", "received_at", "row")
+_DISTINCT = ("event_id", "user_id", "decision_id", "request_id")
 
 
 def with_place(table: pa.Table, partition: int, offset: ArrayLike) -> pa.Table:
@@ -182,7 +185,7 @@ class Archive:
 
     def write_file(self, path: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
         sink = pa.BufferOutputStream()
-        with pq.ParquetWriter(sink, schema, compression="zstd", use_compliant_nested_type=False) as writer:
+        with pq.ParquetWriter(sink, schema, **_parquet_options(schema)) as writer:
             for table in tables:
                 writer.write_table(table, ROW_GROUP_ROWS)
         self.storage.write(path, sink.getvalue())
@@ -191,6 +194,29 @@ class Archive:
         if self.storage.is_local:  # an open file outlives its deletion
             return self.storage.open(file.path)
         return pa.BufferReader(self.storage.read(file.path))
+
+
+def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
+    """Trying a dictionary on values that rarely repeat would cost a third of the time, and of the size."""
+    leaves = [leaf for field in schema for leaf in _leaves(field.name, field.type)]
+    return {
+        "compression": "zstd",
+        "use_compliant_nested_type": False,  # so that a schema reads back equal to the one written
+        "use_dictionary": [leaf for leaf in leaves if leaf not in _RISING and leaf not in _DISTINCT],
+        "column_encoding": {leaf: "DELTA_BINARY_PACKED" for leaf in leaves if leaf in _RISING},
+        "write_statistics": [leaf for leaf in leaves if leaf in (*_RISING, "logged_at", "offset")],
+    }
+
+
+def _leaves(path: str, type_: pa.DataType) -> Iterator[str]:
+    """Parquet's names for the columns that hold a field."""
+    if pa.types.is_list(type_):
+        yield from _leaves(f"{path}.list.item", type_.value_type)
+    elif pa.types.is_struct(type_):
+        for field in type_:
+            yield from _leaves(f"{path}.{field.name}", field.type)
+    else:
+        yield path
 
 
 def _groups(metadata: pq.FileMetaData, start: int, end: int) -> Iterator[int]:

@@ -17,7 +17,7 @@ from adloom.streams.archive.pending import Pending
 from adloom.streams.archive.rows import datasets_by_topic, empty_rows, record_rows
 from adloom.streams.intake import metrics
 from adloom.streams.intake.inputs import now_ms
-from adloom.streams.intake.share import Batch, Partition
+from adloom.streams.intake.share import Batch, Partition, place
 from adloom.streams.intake.step import Step
 from adloom.streams.topics import Topics
 
@@ -78,9 +78,9 @@ class ArchiveStep(Step[dict[str, Pending]]):
         return False
 
     def process(self, batch: Batch) -> None:
-        by_partition: dict[tuple[str | None, int | None], list[Message]] = defaultdict(list)
+        by_partition: dict[Partition, list[Message]] = defaultdict(list)
         for message in batch.messages:
-            by_partition[message.topic(), message.partition()].append(message)
+            by_partition[place(message)].append(message)
         for partition in batch.offsets:
             for dataset, table in record_rows(self._datasets[partition[0]], by_partition[partition]):
                 self.states[partition][dataset].add(table)

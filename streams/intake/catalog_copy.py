@@ -1,4 +1,4 @@
-"""Intake's own copy of the catalogue, folded from the log as far as it is needed."""
+"""Intake's own copy of the catalogue, folded from the log."""
 
 import threading
 from collections.abc import Callable
@@ -38,11 +38,19 @@ class CatalogCopy:
         self.widest_ad = 1  # an upper bound, in bytes
         self._stop = stop
         self._partition = (Topics.of(settings.kafka).log_catalog, 0)
-        self._reader = open_reader(settings.kafka, "earliest")
+        self._reader = open_reader(settings.kafka, {"auto.offset.reset": "earliest"})
         self._reader.assign(as_list({self._partition: OFFSET_BEGINNING}))
 
     def close(self) -> None:
         self._reader.close()
+
+    def advance(self) -> bool:
+        """Fold some of what has arrived, without waiting. Says whether there was any."""
+        with self.lock:
+            messages, offsets = read_batch(self._reader, _READ_LIMIT, 0)
+            self._fold(messages)
+            self.offset = offsets.get(self._partition, self.offset)
+        return bool(offsets)
 
     def catch_up(self) -> None:
         """Fold all that the log holds now."""
@@ -58,11 +66,7 @@ class CatalogCopy:
         while not done():
             if self._stop.is_set():
                 raise Interrupted
-            with self.lock:
-                messages, offsets = read_batch(self._reader, _READ_LIMIT, 0)
-                self._fold(messages)
-                self.offset = offsets.get(self._partition, self.offset)
-            if not offsets:
+            if not self.advance():
                 self._stop.wait(_WAIT_S)
 
     def _fold(self, messages: list[Message]) -> None:

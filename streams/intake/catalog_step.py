@@ -15,7 +15,7 @@ from adloom.schemas.messages import InputKind
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import ad_schema
 from adloom.streams.intake.catalog_copy import CatalogCopy, inputs_header
-from adloom.streams.intake.inputs import count_input, decode_messages, now_ms, send_dead_letters
+from adloom.streams.intake.inputs import BATCH_BYTES, count_input, decode_messages, now_ms, send_dead_letters
 from adloom.streams.intake.share import Batch, Offsets, Partition
 from adloom.streams.intake.step import Step
 from adloom.streams.intake.writer import Writer
@@ -69,8 +69,8 @@ class CatalogStep(Step[_Lease | None]):
 
     def process(self, batch: Batch) -> None:
         if lease := self.states.get(self._log):
-            if batch.offsets:
-                self._write(lease, batch)
+            for part in batch.split(BATCH_BYTES) if batch.offsets else ():
+                self._write(lease, part)
             if time.monotonic() - self._looked_at > _LOOK_FOR_PARTITIONS_S:
                 self.start_reading(self._log, lease)
 
@@ -89,7 +89,7 @@ class CatalogStep(Step[_Lease | None]):
         records = [
             data for kind, table in tables for _, data in encode_records(kind, stamp(table, lease.logged_at))
         ]
-        with lease.writer.transaction(batch.offsets, self.share.group_metadata()):
+        with lease.writer.transaction(batch.offsets, self.share.as_sole_writer()):
             for data in records:
                 headers = inputs_header(batch.offsets) if data is records[-1] else []
                 lease.writer.send(self._log[0], data, partition=0, timestamp=lease.logged_at, headers=headers)

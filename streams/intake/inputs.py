@@ -13,6 +13,8 @@ from adloom.schemas.messages import DeadLetter, InputKind
 from adloom.streams.intake import metrics
 from adloom.streams.intake.writer import Writer
 
+# How much is decoded at once. A few Arrow messages can hold more rows than a batch of JSON ones.
+BATCH_BYTES = 8 << 20
 # In base64, and with its key, this much still fits a record.
 MAX_DEAD_LETTER_BYTES = 4 << 20
 

@@ -59,7 +59,7 @@ class LogStep(Step[_Owner]):
         staged: dict[int | None, list[pa.Table]] = {partition: [] for _, partition in batch.offsets}
         for message in batch.messages:
             staged[message.partition()].append(decode_batch(message.value() or b"")[1])
-        group = self.share.group_metadata()
+        group = self.share.as_sole_writer()
         # A commit is mostly waiting, so the partitions wait together.
         commits = [
             self._commits.submit(self._append, partition, staged[partition[1]], offset, group)

@@ -24,4 +24,4 @@ RETRIES = Counter("adloom_intake_retries", "Times that a step went back to its l
 DEDUPE_BYTES = Gauge("adloom_intake_dedupe_bytes", "Memory of the sets of event ids.")
 ARCHIVED = Counter("adloom_archive_rows", "Rows written to the archive.", ["dataset"])
 ARCHIVE_FAILURES = Counter("adloom_archive_failures", "Failed writes to data_dir; they are tried again.")
-ARCHIVE_DELAY = Gauge("adloom_archive_delay_seconds", "How long the oldest row read has waited for its file.")
+ARCHIVE_DELAY = Gauge("adloom_archive_delay_seconds", "How long rows have waited on a failing data_dir.")

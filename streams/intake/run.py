@@ -1,8 +1,10 @@
 """Running intake's steps side by side until told to stop."""
 
+import gc
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 from adloom.schemas.settings import Settings
@@ -18,6 +20,18 @@ from adloom.streams.storage import Storage
 from adloom.streams.topics import ensure_topics
 
 _WATCH_S = 0.1
+_OBJECTS_PER_MESSAGE = 10
+
+
+@contextmanager
+def rare_collections(batch_size: int) -> Iterator[None]:
+    """A batch's objects hold no cycles and die together, so collecting in mid-batch is all waste."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], _OBJECTS_PER_MESSAGE * batch_size))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event | None = None) -> None:
@@ -30,7 +44,11 @@ def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event
     archive.adopt(identity)
     # The archive stops last, so that it holds all that the other steps logged.
     stop_log, stop_archive = threading.Event(), threading.Event()
-    with closing(CatalogCopy(settings, stop_log)) as copy, ThreadPoolExecutor(5, "adloom-intake") as pool:
+    with (
+        rare_collections(settings.intake.batch_size),
+        closing(CatalogCopy(settings, stop_log)) as copy,
+        ThreadPoolExecutor(5, "adloom-intake") as pool,
+    ):
         steps: list[Step[Any]] = [
             StageStep(settings, stop_log, copy, identity.partitions),
             CatalogStep(settings, stop_log, copy),

@@ -1,7 +1,9 @@
 """This process's share of some topics' partitions, as handed out by a Kafka consumer group."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+from operator import not_
 from typing import Any, NamedTuple
 
 from confluent_kafka import (
@@ -30,6 +32,16 @@ class Batch(NamedTuple):
     offsets: Offsets
     """The next offset of each partition that moved, past any transaction markers at its end."""
 
+    def split(self, max_bytes: int) -> Iterator["Batch"]:
+        """Consecutive batches of about that many bytes at most."""
+        start = size = 0
+        if sum(map(len, self.messages)) > max_bytes:
+            for end, message in enumerate(self.messages[:-1], 1):
+                if (size := size + len(message)) >= max_bytes:
+                    yield Batch(self.messages[start:end], _next_offsets(self.messages[start:end]))
+                    start, size = end, 0
+        yield Batch(self.messages[start:], self.offsets)
+
 
 class Share:
     """A group member that reads nothing, beside a reader that is in no group.
@@ -43,7 +55,7 @@ class Share:
         self.joined = False
         self.positions: Offsets = {}
         self._revoked: set[Partition] = set()
-        self._reader = open_reader(kafka)
+        self._reader = open_reader(kafka, {"group.id": kafka.prefix + group})  # which it never joins
         # A cooperative rebalance leaves alone the partitions that stay, and so their state.
         own = {"partition.assignment.strategy": "cooperative-sticky", "group.protocol": "classic"}
         self._member = Consumer(consumer_config(kafka, group, own))
@@ -110,8 +122,16 @@ class Share:
         """Publish progress outside any transaction, without waiting."""
         self._member.commit(offsets=as_list(offsets), asynchronous=True)
 
-    def group_metadata(self) -> Any:
+    def as_member(self) -> Any:
+        """Group metadata under which a commit fails once the group has rebalanced."""
         return self._member.consumer_group_metadata()
+
+    def as_sole_writer(self) -> Any:
+        """Group metadata under which a commit outlives a rebalance.
+
+        It is for offsets that only one transactional id ever commits, since that id fences by itself.
+        """
+        return self._reader.consumer_group_metadata()
 
     def _limits(self, partitions: Iterable[Partition], limit: int) -> Offsets:
         # Asked of the member, because a request would queue behind the reader's waiting fetch.
@@ -130,26 +150,33 @@ class Share:
         self._revoked |= gone
 
 
-def open_reader(kafka: KafkaSettings, reset: str = "error") -> Consumer:
-    return Consumer(consumer_config(kafka, own={"enable.partition.eof": True, "auto.offset.reset": reset}))
+def open_reader(kafka: KafkaSettings, own: Mapping[str, Any] | None = None) -> Consumer:
+    return Consumer(consumer_config(kafka, own={"enable.partition.eof": True, **(own or {})}))
 
 
 def read_batch(reader: Consumer, limit: int, timeout_s: float) -> Batch:
     """Up to `limit` messages. Offsets come from the messages, since `position` can outlive an assignment."""
     messages = reader.consume(limit, timeout_s)
-    places = messages
-    if any(errors := list(map(Message.error, messages))):
-        for error in filter(None, errors):
-            _check(error)
-        pairs = list(zip(messages, errors, strict=True))
-        places = [
-            message for message, error in pairs if not error or error.code() == KafkaError._PARTITION_EOF
-        ]
-        messages = [message for message, error in pairs if not error]
-    keys: Iterable[Any] = zip(map(Message.topic, places), map(Message.partition, places), strict=True)
-    lasts: dict[Partition, Any] = dict(zip(keys, places, strict=True))
-    # An end-of-partition event carries the next offset already.
-    return Batch(messages, {key: last.offset() + (last.error() is None) for key, last in lasts.items()})
+    errors = list(map(Message.error, messages))
+    ends: Offsets = {}
+    for event, error in zip(compress(messages, errors), filter(None, errors), strict=True):
+        _check(error)
+        if error.code() == KafkaError._PARTITION_EOF:
+            ends[place(event)] = event.offset() or 0
+    if any(errors):
+        messages = list(compress(messages, map(not_, errors)))
+    for key, offset in _next_offsets(messages).items():
+        ends[key] = max(ends.get(key, 0), offset)
+    return Batch(messages, ends)
+
+
+def _next_offsets(messages: list[Message]) -> Offsets:
+    keys: Iterable[Any] = zip(map(Message.topic, messages), map(Message.partition, messages), strict=True)
+    return {key: (last.offset() or 0) + 1 for key, last in dict(zip(keys, messages, strict=True)).items()}
+
+
+def place(message: Message) -> Partition:
+    return message.topic() or "", message.partition() or 0
 
 
 def find_offsets(consumer: Consumer, times: Mapping[Partition, int]) -> Offsets:

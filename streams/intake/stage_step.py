@@ -13,7 +13,7 @@ from adloom.schemas.decode import Decoder
 from adloom.schemas.log import encode_records
 from adloom.schemas.settings import Settings
 from adloom.streams.intake.catalog_copy import CatalogCopy
-from adloom.streams.intake.inputs import count_input, decode_messages, send_dead_letters
+from adloom.streams.intake.inputs import BATCH_BYTES, count_input, decode_messages, send_dead_letters
 from adloom.streams.intake.share import Batch, Partition
 from adloom.streams.intake.step import Step
 from adloom.streams.intake.writer import Writer
@@ -48,15 +48,18 @@ class StageStep(Step[Writer]):
         return writer
 
     def process(self, batch: Batch) -> None:
-        if not batch.offsets:
-            return
+        self._copy.advance()
+        for part in batch.split(BATCH_BYTES) if batch.offsets else ():
+            self._stage(part)
+
+    def _stage(self, batch: Batch) -> None:
         decoded = decode_messages(self._decoder, "events", batch.messages)
         decoded = refuse_imported(decoded, self._current_cutover())
         events = self._signer.verify(decoded.table)
         if len(events):
             self._catch_up_on_ads()
         writer = self.states[min(self.states)]
-        with writer.transaction(batch.offsets, self.share.group_metadata()):
+        with writer.transaction(batch.offsets, self.share.as_member()):
             for joined in self._joined(events):
                 for partition, table in by_partition(joined, self._partitions):
                     for _, record in encode_records("events", table):

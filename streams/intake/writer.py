@@ -28,7 +28,6 @@ class Writer:
         self._producer.begin_transaction()
         try:
             yield
-            # The broker refuses these from a member that has lost its partitions.
             self._producer.send_offsets_to_transaction(as_list(offsets), group_metadata, _TIMEOUT_S)
             self._producer.commit_transaction(_TIMEOUT_S)
         except BaseException:
@@ -48,8 +47,11 @@ class Writer:
         """Send one record and return its offset."""
         reports: list[tuple[Any, Any]] = []
         self.send(topic, value, on_delivery=lambda *report: reports.append(report), **options)
-        while not reports:  # delivery times out with the transaction
-            self._producer.flush(_TIMEOUT_S)
+        try:
+            while not reports:  # delivery times out with the transaction
+                self._producer.flush(_TIMEOUT_S)
+        except SystemError as wrapped:  # how a fatal error surfaces beside a delivery callback
+            raise wrapped.__cause__ or wrapped from None
         error, message = reports[0]
         if error:
             raise KafkaException(error)

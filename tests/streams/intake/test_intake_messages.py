@@ -1,0 +1,190 @@
+"""What becomes of each kind of message, through one intake on Kafka."""
+
+import base64
+import json
+from collections import Counter
+
+import msgspec
+import pyarrow as pa
+from confluent_kafka import Producer
+from prometheus_client import REGISTRY
+
+from adloom.schemas.messages import Counts, Positions, RankedAd, ReleaseNumbers, Result
+from adloom.schemas.settings import Settings
+from adloom.streams.broker import MemoryBroker
+from adloom.streams.intake import stage_step
+from adloom.streams.kafka import producer_config
+from tests.streams.intake.rig import Rig, click, eventually
+
+T = 1767268800000
+DAY = 86_400_000
+
+
+def metric(name, **labels):
+    return REGISTRY.get_sample_value(name, labels) or 0
+
+
+def test_bad_messages_become_dead_letters_and_the_rest_are_logged(kafka_settings, attributes):
+    rig = Rig(kafka_settings, attributes=attributes)
+    values = [
+        click("one", value=1, timestamp="2026-01-01T17:30:00+05:30"),
+        click("text", value="abc"),
+        b"\xff\xfe",
+        b"",
+        b'{"type":"click","user_id":"u","value":5}{"type":"click","user_id":"u","value":7}',
+        json.dumps(click("two", value=2, timestamp=T + 1000), indent=2).encode(),
+        None,
+        click("seconds", timestamp=T // 1000),
+        click("future", timestamp=T + 365 * DAY),
+        b"\0\0\0\0\7" + json.dumps(click("framed")).encode(),
+        click("untimed"),
+    ]
+    rig.send("events", *values, key=b"k", partition=1, timestamp=T + 5)
+    refused_before = metric("adloom_dead_letters_total", topic="events", reason="format")
+    with rig.intake():
+        rows, archived = rig.wait_for(3), rig.wait_for(8, "dead_letters")
+
+    assert [(row["event_id"], row["value"], row["timestamp"], row["received_at"]) for row in rows] == [
+        ("one", 1, T, T + 5),
+        ("two", 2, T + 1000, T + 5),
+        ("untimed", None, T + 5, T + 5),
+    ]
+    assert rows == rig.logged()
+    letters = {letter["offset"]: letter for letter in rig.values("dead-letters")}
+    assert sorted(letters) == sorted(row["source_offset"] for row in archived) == [1, 2, 3, 4, 6, 7, 8, 9]
+    sent = rig.messages("events")
+    for offset, letter in letters.items():
+        assert (letter["topic"], letter["partition"], letter["key"]) == (rig.topics.events, 1, "aw==")
+        value = letter["value"]
+        assert (None if value is None else base64.b64decode(value)) == sent[offset].value()
+    for offset, word in {6: "tombstone", 7: "seconds", 8: "future", 9: "schema registry"}.items():
+        assert word in letters[offset]["reason"]
+    assert metric("adloom_dead_letters_total", topic="events", reason="format") - refused_before == 4
+
+
+def test_events_carry_the_ad_that_was_sent_before_them(kafka_settings, attributes):
+    rig = Rig(kafka_settings, attributes=attributes)
+    with rig.intake():
+        for version in range(3):
+            ad = {"ad_id": 7, "campaign_id": "c", "attributes": {"category": f"v{version}", "colour": "red"}}
+            rig.send("ads", ad, key="7")
+            rig.send("events", click(f"e{version}", ad_id="7"))
+            rig.wait_for(version + 1)
+        rig.send("campaigns", {"campaign_id": "c", "timezone": "Europe/Berlin"})
+        # Events wait for ads that are refused, too.
+        rig.send("ads", {"ad_id": "x", "targeting": {"attribute": "height", "in": [2]}})
+        rig.send("events", click("unknown", ad_id="x"))
+        rig.wait_for(4)
+        rig.send("ads", None, key="7")
+        rig.wait_for(4, "ads")
+    with rig.intake():
+        rig.send("events", click("deleted", ad_id=7))
+        rows = rig.wait_for(5)
+
+    assert [(row["ad__category"], row["known_ad"]) for row in rows] == [
+        *[(f"v{version}", True) for version in range(3)],
+        *[(None, False)] * 2,
+    ]
+    assert (rows[0]["campaign_id"], rows[0]["ad_extra"]) == ("c", '{"colour":"red"}')
+    for row in rows[:3]:
+        *_, (_, ads) = rig.archive.catalog(0, row["catalog_offset"])
+        assert ads["ad__category"][-1].as_py() == row["ad__category"]
+    catalog = [(kind, row["status"]) for kind, table in rig.archive.catalog() for row in table.to_pylist()]
+    assert catalog == [*[("ads", "active")] * 3, ("campaigns", "active"), ("ads", "deleted")]
+    assert ["height" in letter["reason"] for letter in rig.values("dead-letters")] == [True]
+
+
+def test_a_user_has_one_log_partition_whatever_the_producer_did(kafka_settings):
+    rig = Rig(kafka_settings)
+    users = [f"user-{number}" for number in range(20)]
+    for partitioner in ("murmur2", "consistent", "random"):
+        producer = Producer(producer_config(rig.settings.kafka, {"partitioner": partitioner}))
+        for user in users:
+            key = None if partitioner == "random" else user
+            producer.produce(rig.topics.events, json.dumps({"type": "click", "user_id": user}), key)
+        producer.flush()
+    with rig.intake():
+        rows = rig.wait_for(60)
+
+    assert len({(m.key(), m.partition()) for m in rig.messages("events") if m.key()}) > len(users)
+    assert list(Counter((row["user_id"], row["partition"]) for row in rows).values()) == [3] * len(users)
+    assert len({row["partition"] for row in rows}) > 1
+
+
+def test_arrow_batches_and_events_of_a_very_wide_ad_are_taken_in_pieces(kafka_settings, monkeypatch):
+    monkeypatch.setattr(stage_step, "BATCH_BYTES", 2000)
+    monkeypatch.setattr(stage_step, "_JOIN_BYTES", 1_000_000)
+    rig = Rig(kafka_settings)
+    rig.send("ads", {"ad_id": "wide", "attributes": {"text": "x" * 200_000}})
+    for number in range(6):
+        sink = pa.BufferOutputStream()
+        table = pa.Table.from_pylist([click(10 * number + row, ad_id="wide") for row in range(10)])
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        rig.send("events", sink.getvalue().to_pybytes(), partition=0)
+    with rig.intake():
+        rows = rig.wait_for(60)
+    assert [row["event_id"] for row in rows] == [str(number) for number in range(60)]
+    assert all(len(row["ad_extra"]) > 200_000 for row in rows)
+
+
+def test_rank_on_asks_once_for_each_event_and_names_its_place(kafka_settings, attributes):
+    rig = Rig(kafka_settings, attributes=attributes, rank_on=["click"])
+    first = click("e1", attributes={"country": "DE"})
+    others = [{"type": "impression", "user_id": "u"}, {"type": "click", "ad_id": "a"}]
+    with rig.intake():
+        rig.send("events", first, first, *others, partition=0)
+        rig.wait_for(3)
+        rig.send("events", first, click("e2", "v"), partition=0)
+        rows = {row["event_id"]: row for row in rig.wait_for(4)}
+
+    assert sorted(rig.values("requests"), key=lambda request: request["request_id"]) == [
+        {
+            "request_id": f"event:{name}",
+            "user_id": user,
+            "attributes": context,
+            "after": {"partition": rows[name]["partition"], "offset": rows[name]["offset"]},
+        }
+        for name, user, context in [("e1", "u", {"country": "DE"}), ("e2", "v", {})]
+    ]
+
+
+def test_outputs_are_archived_and_a_stop_flushes_them(kafka_settings):
+    rig = Rig(kafka_settings, intake={"archive": {"flush_interval": "1h"}})
+    ad = RankedAd(1, "a", None, "d", 0.5, 0.1, 100, 7, features={"f": 1})
+    request = {"user_id": 2**70}
+    result = Result("r", "u", T, "ok", "m", ReleaseNumbers(1), Positions(2, (3, 4)), request, Counts(), [ad])
+    retrieval = {
+        "request_id": "r",
+        "user_id": None,
+        "model_version": "m",
+        "ads": [{"ad_id": "a", "score": 1}],
+    }
+    with rig.intake():
+        rig.send("results", b"someone else's", msgspec.json.encode(result), partition=0, timestamp=T)
+        rig.send("served-features", msgspec.json.encode(result))
+        rig.send("retrievals", retrieval)
+        rig.send("events", click("e"))
+        eventually(rig.logged)
+        assert rig.archived() == []
+
+    assert rig.archived() == rig.logged()
+    [row] = rig.archived("results")
+    assert (row["offset"], row["logged_at"], json.loads(row["request"])) == (1, T, request)
+    assert row["positions"] == {"catalog": 2, "events": [3, 4], "imports": []}
+    assert "date=2026-01-01" in rig.archive.files("results")[0].path
+    assert rig.archived("served_features")[0]["ads"][0]["features"] == '{"f":1}'
+    assert rig.archived("retrievals")[0]["ads"] == retrieval["ads"]
+
+
+def test_it_runs_on_the_in_memory_cluster(tmp_path, attributes):
+    with MemoryBroker() as broker:
+        settings = Settings.model_validate({"data_dir": str(tmp_path), "kafka": {"brokers": broker.address}})
+        rig = Rig(settings, attributes=attributes, rank_on=["click"])
+        rig.send("ads", {"ad_id": "a", "attributes": {"category": "shoes"}})
+        with rig.intake():
+            rig.send("events", b"?", *[click(number % 20, number % 20, ad_id="a") for number in range(40)])
+            rows = rig.wait_for(20)
+            rig.wait_for(1, "dead_letters")
+        assert [row["ad__category"] for row in rows] == ["shoes"] * 20
+        assert len(rig.values("requests")) == 20

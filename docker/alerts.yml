@@ -1,0 +1,78 @@
+groups:
+  - name: adloom
+    rules:
+      - alert: NoWorkerReady
+        expr: absent(adloom_worker_ready == 1)
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: "No worker takes requests. Read their logs and run adloom status." }
+
+      - alert: NoIntake
+        expr: absent(up{job="intake"} == 1)
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: "No intake runs, so features and budgets stand still. Start one." }
+
+      - alert: RequestsFailing
+        expr: |
+          sum(rate(adloom_results_total{status=~"expired|error"}[5m]))
+            > 0.01 * sum(rate(adloom_results_total[5m]))
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "Over 1% of requests expire or fail. Add workers, or read the results' error." }
+
+      - alert: RequestsSlow
+        expr: histogram_quantile(0.99, sum by (le) (rate(adloom_request_seconds_bucket[5m]))) > 0.25
+        for: 10m
+        labels: { severity: ticket }
+        annotations: { summary: "The p99 of requests is over 250 ms. Add workers." }
+
+      - alert: FeaturesStale
+        expr: histogram_quantile(0.99, sum by (le) (rate(adloom_event_to_feature_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: { severity: ticket }
+        annotations: { summary: "Events take over 5 s to reach features. See which side lags." }
+
+      - alert: IntakeBehind
+        expr: sum by (step) (adloom_intake_lag_messages) > 100000
+        for: 10m
+        labels: { severity: ticket }
+        annotations: { summary: "Intake is far behind. Add intakes, up to one for each partition." }
+
+      - alert: DeadLetters
+        expr: sum(rate(adloom_dead_letters_total[10m])) > 0.01 * sum(rate(adloom_intake_messages_total[10m]))
+        for: 10m
+        labels: { severity: ticket }
+        annotations: { summary: "Over 1% of messages are refused. Run adloom consume dead-letters." }
+
+      - alert: DataDirFailing
+        expr: increase(adloom_archive_failures_total[5m]) > 0 or increase(adloom_snapshot_failures_total[15m]) > 0
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "Writes to data_dir fail. Mend it before Kafka's retention ends." }
+
+      - alert: FeatureFailing
+        expr: sum by (feature) (rate(adloom_feature_failures_total[5m])) > 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: "A feature is served as null. Run adloom features list." }
+
+      - alert: WorkersDisagreeOnRelease
+        expr: max by (kind) (adloom_release) != min by (kind) (adloom_release)
+        for: 30m
+        labels: { severity: ticket }
+        annotations: { summary: "A worker has not taken in a release. Read its log." }
+
+      - alert: SlotsUnfilled
+        expr: sum(rate(adloom_slots_filled_total[15m])) < 0.5 * sum(rate(adloom_slots_requested_total[15m]))
+        for: 30m
+        labels: { severity: ticket }
+        annotations: { summary: "Under half of the slots get an ad. Check budgets, floors and targeting." }
+
+      - alert: ClicksMiscalibrated
+        expr: |
+          abs(ln(sum(increase(adloom_observed_clicks_total[1h])) / sum(increase(adloom_predicted_clicks_total[1h])))) > ln(vector(1.5))
+            and sum(increase(adloom_predicted_clicks_total[1h])) > 200
+        for: 1h
+        labels: { severity: ticket }
+        annotations: { summary: "Clicks differ from predictions by a factor over 1.5. Train a new model." }

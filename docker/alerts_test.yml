@@ -1,0 +1,41 @@
+# promtool test rules docker/alerts_test.yml
+rule_files: [alerts.yml]
+
+tests:
+  - name: a healthy pipeline raises nothing
+    interval: 1m
+    input_series:
+      - { series: 'up{job="intake"}', values: 1x120 }
+      - { series: adloom_worker_ready, values: 1x120 }
+      - { series: 'adloom_results_total{status="ok"}', values: 0+1000x120 }
+      - { series: 'adloom_results_total{status="expired"}', values: 0+1x120 }
+      - { series: adloom_predicted_clicks_total, values: 0+10x120 }
+      - { series: adloom_observed_clicks_total, values: 0+11x120 }
+    promql_expr_test:
+      - { expr: ALERTS, eval_time: 2h, exp_samples: [] }
+
+  - name: a sick pipeline raises each fault
+    interval: 1m
+    input_series:
+      - { series: 'up{job="intake"}', values: 0x120 }
+      - { series: adloom_worker_ready, values: 0x120 }
+      - { series: 'adloom_results_total{status="expired"}', values: 0+100x120 }
+      - { series: 'adloom_request_seconds_bucket{le="0.5"}', values: 0x120 }
+      - { series: 'adloom_request_seconds_bucket{le="+Inf"}', values: 0+100x120 }
+      - { series: 'adloom_event_to_feature_seconds_bucket{le="10"}', values: 0x120 }
+      - { series: 'adloom_event_to_feature_seconds_bucket{le="+Inf"}', values: 0+100x120 }
+      - { series: 'adloom_intake_lag_messages{step="stage"}', values: 500000x120 }
+      - { series: adloom_intake_messages_total, values: 0+100x120 }
+      - { series: adloom_dead_letters_total, values: 0+5x120 }
+      - { series: adloom_archive_failures_total, values: 0+1x120 }
+      - { series: 'adloom_feature_failures_total{feature="f"}', values: 0+1x120 }
+      - { series: 'adloom_release{kind="model",instance="a"}', values: 1x120 }
+      - { series: 'adloom_release{kind="model",instance="b"}', values: 2x120 }
+      - { series: adloom_slots_requested_total, values: 0+100x120 }
+      - { series: adloom_slots_filled_total, values: 0+10x120 }
+      - { series: adloom_predicted_clicks_total, values: 0+10x120 }
+      - { series: adloom_observed_clicks_total, values: 0+3x120 }
+    promql_expr_test:
+      - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
+        eval_time: 2h
+        exp_samples: [{ labels: "{}", value: 12 }]

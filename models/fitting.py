@@ -8,7 +8,6 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from adloom.models.sharding import Team, local, placed_like, whole
 from adloom.schemas.errors import AdloomError
@@ -132,13 +131,14 @@ class Fitter(Generic[Network]):
 
     @torch.no_grad()
     def _update(self) -> None:
-        # On local parts, sharded and replicated weights are alike and take one fused update.
+        # On local parts, sharded and replicated weights are alike and take one fused update. The
+        # operator is called directly because torch.optim spends seconds importing the compiler.
         weights, averages, momenta, variances = ([local(t) for t in held] for held in self._held.values())
         gradients = [local(torch.zeros_like(w) if w.grad is None else w.grad) for w in self._weights]
-        counts = list(torch.full((len(weights),), float(self.step), device=self._team.device).unbind())
         self.step += 1
-        adamw(
-            weights, gradients, momenta, variances, [], counts, fused=True, amsgrad=False, maximize=False,
+        counts = [torch.tensor(float(self.step), device=self._team.device)] * len(weights)
+        torch.ops.aten._fused_adamw_(
+            weights, gradients, momenta, variances, [], counts, amsgrad=False, maximize=False,
             lr=self._settings.learning_rate * min(self.step / WARM_UP_STEPS, 1),
             beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=self._settings.weight_decay,
         )  # fmt: skip

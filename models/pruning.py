@@ -45,7 +45,7 @@ def _input_gram(linear: nn.Linear, run: Callable[[], object]) -> Tensor:
 
     with linear.register_forward_pre_hook(add):
         run()
-    gram.diagonal().add_(1e-4 * gram.diagonal().mean() + 1e-9)  # units that never fire make it singular
+    gram.diagonal().add_(1e-5 * gram.diagonal().mean() + 1e-9)  # units that never fire make it singular
     return gram
 
 

@@ -1,0 +1,65 @@
+import numpy as np
+import pyarrow as pa
+import torch
+
+from adloom.models.fields import field_of
+from adloom.models.layers import FieldPool
+from adloom.models.survey import MAX_WIDTH, FrequentKeys
+
+
+def test_lists_share_embeddings_with_the_column_they_repeat(encoder):
+    request = pa.table({"feature__recent": [["ad3", "unseen", "ad1"]], "feature__tags": [["tag2"]]})
+    ads = encoder.encode(pa.table({"ad_id": ["ad3", "ad1"], "ad__tags": [["tag2"], ["ad3"]]}), "ad")
+    asked = encoder.encode(request, "request")
+    assert ads.ids[:, 0].min() > 0
+    assert asked.history[0].tolist() == [ads.ids[0, 0], 0, ads.ids[1, 0], 0, 0]
+    assert asked.ids[0, 1] == ads.ids[0, 1] > 0
+    assert ads.ids[1, 1] == 0  # an ad's id is not a tag
+
+
+def test_slices_and_chunks_encode_like_the_whole(rows, encoder):
+    pieces = pa.concat_tables([rows.slice(7, 20), rows.slice(27, 0), rows.slice(27, 30)])
+    for side in ("request", "ad", "pair"):
+        whole = encoder.encode(rows, side).take(slice(7, 57))
+        torch.testing.assert_close(encoder.encode(pieces, side), whole, equal_nan=True)
+
+
+def test_extreme_and_missing_numbers_stay_bounded(encoder):
+    table = pa.table({"ad__price": [None, float("nan"), float("inf"), -1e300, 1e300, 0.0]})
+    dense = encoder.scaler("ad").dense(encoder.encode(table, "ad"))
+    assert dense.abs().max() <= 1
+    assert torch.equal(dense[0], dense[1])
+    assert not torch.equal(dense[0], dense[3])
+
+
+def test_a_mostly_zero_count_keeps_its_other_values_apart(survey):
+    table = pa.table({"ad_id": ["a"] * 1000, "count": [0] * 960 + [1, 2, 3, 4] * 10})
+    encoder = survey(table, [field_of("ad_id", "ad", "string"), field_of("count", "pair", "int")])
+    codes = encoder.scaler("pair").dense(encoder.encode(table, "pair"))
+    assert len(codes.unique(dim=0)) == 5
+
+
+def test_long_lists_are_cut_and_the_vocabulary_is_bounded(survey):
+    table = pa.table({"ad_id": [f"ad{i}" for i in range(500)], "tags": [[str(i) for i in range(90)]] * 500})
+    encoder = survey(
+        table, [field_of("ad_id", "ad", "string"), field_of("tags", "ad", "string[]")], max_ids=100
+    )
+    assert encoder.fields[1].width == MAX_WIDTH["id"]
+    assert encoder.ids == 100
+    assert (encoder.encode(table, "ad").ids[:, 0] > 0).sum() == encoder.ads
+
+
+def test_frequent_keys_outlast_a_flood_of_rare_ones():
+    counts = FrequentKeys(limit=10)
+    for round_ in range(1, 50):
+        counts.add(np.concatenate([[1, 1, 2, 2, 2], 1000 * round_ + np.arange(100)]))
+        assert len(counts.keys) <= 40
+    assert counts.most_frequent(10, min_count=2).tolist() == [2, 1]
+
+
+def test_pooling_is_the_mean_of_each_fields_known_ids(rows, encoder):
+    fields = [field for field in encoder.fields if field.side == "ad" and field.has_ids]
+    table, ids = torch.randn(encoder.ids + 1, 4), encoder.encode(rows, "ad").ids[:50].long()
+    for row, tokens in zip(ids, FieldPool(fields)(table, ids), strict=True):
+        for own, token in zip(row.split([field.width for field in fields]), tokens, strict=True):
+            torch.testing.assert_close(token, table[own[own > 0]].mean(0).nan_to_num())

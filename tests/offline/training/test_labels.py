@@ -1,0 +1,127 @@
+import json
+from contextlib import closing
+
+import pyarrow as pa
+import pytest
+
+from adloom.offline.training.labels import Labels, Part
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings import Settings
+from adloom.schemas.tables import RESULT_SCHEMA, event_schema
+from adloom.streams.archive import Archive, with_place
+from adloom.streams.storage import Storage
+
+T, MINUTE, DAY = 1_767_268_800_000, 60_000, 86_400_000
+LATER = {"type": "impression", "user_id": "other", "ad_id": "other", "timestamp": T + 9 * DAY}
+
+
+def shown(minute, user="u", ad="a", type="impression", **fields):
+    return {"type": type, "user_id": user, "ad_id": ad, "timestamp": T + minute * MINUTE, **fields}
+
+
+def click(minute, user="u", ad="a", **fields):
+    return shown(minute, user, ad, "click", **fields)
+
+
+def result(minute, decision_id, seen=0, **request):
+    return {
+        "user_id": "u",
+        "timestamp": T + minute * MINUTE,
+        "positions": {"catalog": 0, "events": [seen], "imports": []},
+        "request": json.dumps(request),
+        "ads": [{"rank": 3, "ad_id": "a", "decision_id": decision_id}],
+    }
+
+
+@pytest.fixture
+def label(tmp_path, attributes):
+    def label(events, results=(), **training):
+        settings = Settings(root=tmp_path, attributes=attributes, training=training)
+        archive = Archive(Storage(settings))
+        logged = [{"logged_at": event["timestamp"]} | event for event in events]
+        tables = {
+            "events": pa.Table.from_pylist(logged, event_schema(attributes)),
+            "results": pa.Table.from_pylist(list(results), RESULT_SCHEMA),
+        }
+        for dataset, table in tables.items():
+            archive.write(dataset, 0, 0, 1, with_place(table, 0, 0), T)
+        with closing(Labels(settings, tmp_path)) as labels:
+            return [row for table in labels.tables() for row in table.to_pylist()]
+
+    return label
+
+
+def outcomes(rows):
+    return [
+        ((row["timestamp"] - T) // MINUTE, row["shown"], row["clicked"], row["converted"]) for row in rows
+    ]
+
+
+def test_a_click_labels_the_latest_earlier_impression_of_that_user_and_ad(label):
+    events = [shown(0), shown(1), shown(2, ad="b"), shown(3, user="v"), click(4), click(4), shown(5), LATER]
+    assert [row["clicked"] for row in label(events)] == [False, True, False, False, False]
+
+
+def test_a_click_past_the_window_or_with_no_impression_is_for_retrieval_only(label):
+    rows = label([shown(0), click(31), click(32, ad="b"), LATER])
+    assert outcomes(rows) == [(0, True, False, None), (31, False, True, None), (32, False, True, None)]
+
+
+def test_an_open_window_gives_no_label_whatever_has_happened_in_it(label):
+    rows = label([shown(0), click(1), shown(2, type="conversion"), shown(50, ad="b"), shown(51), click(60)])
+    assert outcomes(rows) == [(0, True, True, None)]
+
+
+def test_a_conversion_labels_the_clicked_impression_within_its_window(label):
+    converted = [shown(0), click(1), shown(2), shown(600, type="conversion")]
+    too_late = [shown(3, ad="b"), click(4, ad="b"), shown(2000, ad="b", type="conversion")]
+    rows = label([*converted, *too_late, LATER])
+    assert outcomes(rows) == [(0, True, True, True), (2, True, False, None), (3, True, True, False)]
+
+
+def test_a_decision_gives_its_time_positions_context_and_labels(label):
+    first = shown(5, decision_id="d1", context__country="US", context__age=30)
+    events = [
+        first,
+        first,
+        shown(6, decision_id="d2", context__country="US"),
+        click(7, decision_id="d1"),
+        LATER,
+    ]
+    results = [result(1, "d1", seen=1, attributes={"country": "DE", "segments": ["x"]})] * 2
+    decided, undecided = label(events, results)
+    assert outcomes([decided, undecided]) == [(1, True, True, False), (6, True, False, None)]
+    assert (decided["positions"]["events"], decided["position"]) == ([1], 3)
+    assert [decided[f"context__{name}"] for name in ("country", "age", "segments")] == ["DE", None, ["x"]]
+    assert (undecided["positions"], undecided["context__country"]) == (None, "US")
+
+
+def test_a_result_that_saw_more_than_is_archived_is_not_used(label):
+    (row,) = label([shown(5, decision_id="d"), LATER], [result(1, "d", seen=2)])
+    assert (row["timestamp"], row["positions"]) == (T + 5 * MINUTE, None)
+
+
+def test_an_impression_that_no_click_could_be_matched_to_is_no_negative(label):
+    assert label([shown(0, user=None), LATER]) == []
+
+
+def test_a_fast_clock_cannot_move_a_row_past_its_own_arrival(label):
+    assert outcomes(label([click(3, logged_at=T), LATER])) == [(0, False, True, None)]
+
+
+def test_a_time_split_keeps_order_and_the_lookback_drops_older_rows(label):
+    rows = label([click(minute) for minute in range(30)], lookback="19m")
+    assert [row["part"] for row in rows] == [Part.TRAIN] * 14 + [Part.VALIDATION] * 2 + [Part.TEST] * 4
+    assert rows[0]["timestamp"] == T + 10 * MINUTE
+
+
+def test_a_user_split_holds_out_each_users_last_two_rows(label):
+    events = [click(i, ad=f"a{i}") for i in range(4)] + [click(i, user="v") for i in (4, 5)]
+    rows = label(events, split="user", repeat_clicks=False)
+    assert [row["part"] for row in rows] == [0, 0, 1, 2, 0, 0]
+    assert sorted(rows[3]["clicked_before"]) == ["a0", "a1", "a2"]
+
+
+def test_an_empty_archive_says_how_to_fill_it(label):
+    with pytest.raises(AdloomError, match="adloom import events"):
+        label([shown(0, type="view")])

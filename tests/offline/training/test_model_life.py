@@ -1,0 +1,229 @@
+"""Train, evaluate, release and roll back, on simulated history."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pytest
+from typer.testing import CliRunner
+
+from adloom.cli.main import app
+from adloom.models import fitting
+from adloom.offline.importing import import_files
+from adloom.offline.lifecycle import release_features
+from adloom.offline.simulator import Simulator, make_project, messages
+from adloom.offline.training import evaluate, release_model, rollback_model, train
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings import load_settings
+from adloom.streams.model_store import ModelStore, load_model
+from adloom.streams.processes import free_port
+from adloom.streams.releases import Releases
+from adloom.streams.storage import Storage
+
+SIM = Simulator(users=150, ads=400)
+IMPRESSIONS = 16_000
+SMALL = """
+[training.retriever]
+dim = 16
+epochs = 8
+negatives = 64
+batch_size = 128
+learning_rate = 0.01
+
+[training.ranker]
+dim = 8
+layers = 1
+tokens = 4
+hidden = 32
+epochs = 2
+batch_size = 256
+learning_rate = 0.01
+"""
+BRIEF = {"training.retriever.epochs": 1, "training.ranker.epochs": 1}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    root = tmp_path_factory.mktemp("project")
+    make_project(root, SIM, IMPRESSIONS)
+    with (root / "adloom.toml").open("a") as file:
+        file.write(SMALL)
+    return root, train(load_settings(root))
+
+
+@pytest.fixture
+def report(original):
+    return original[1]
+
+
+@pytest.fixture
+def root(original, tmp_path, monkeypatch):
+    """A project with model v1 trained and nothing released. Further runs may be brief."""
+    monkeypatch.setattr(fitting, "MIN_STEPS", 1)
+    return shutil.copytree(original[0], tmp_path / "project")
+
+
+def live(settings):
+    storage = Storage(settings)
+    return load_model(storage, Releases(storage).latest("model"))
+
+
+def project_of(events, root):
+    """The same project on other events."""
+    shutil.rmtree(root / "data")
+    (root / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in messages(events)))
+    settings = load_settings(root)
+    for kind in ("ads", "events"):
+        import_files(settings, kind, [root / f"{kind}.jsonl"])
+    return settings
+
+
+def of_type(events, *types):
+    return events.filter(pa.compute.field("type").isin(types))
+
+
+def test_both_models_beat_their_rivals(report):
+    assert report.ranking.auc > report.baseline.ranking.auc + 0.02
+    assert report.ranking.normalized_entropy < min(report.baseline.ranking.normalized_entropy, 1)
+    assert report.ranking.calibration == pytest.approx(1, abs=0.2)
+    assert report.retrieval.recall["50"] > report.popularity.retrieval.recall["50"]
+    assert sum(report.gate_shares.values()) == pytest.approx(1)
+    assert report.new_ads.ranking.rows > 0
+
+
+def test_unseen_ads_are_placed_by_their_attributes(root):
+    model = ModelStore(Storage(load_settings(root))).load("v1")
+    unseen = SIM.ads(400, 1400)
+    vectors, biases = model.embed_ads(unseen)
+    clicks = of_type(SIM.events(IMPRESSIONS), "click").to_pylist()[::-1]
+    chosen, random = [], []
+    for user in range(30):
+        own = [click for click in clicks if click["user_id"] == f"user-{user}"][:20]
+        recent = {"feature__recent_clicks": "ad_id", "feature__recent_categories": "ad__category"}
+        request = pa.table({name: [[click[column] for click in own]] for name, column in recent.items()})
+        weights, offsets = model.encode_request(request)
+        logits, gates = np.split(vectors @ weights.T + offsets, 2, axis=1)
+        scores = (np.exp(gates) * logits).sum(1) / np.exp(gates).sum(1) + biases
+        truth = SIM.click_probability(np.full(1000, user), np.arange(400, 1400), SIM.end)
+        chosen.append(truth[np.argsort(-scores)[:50]].mean())
+        random.append(truth.mean())
+    assert np.mean(chosen) > 1.5 * np.mean(random)
+
+
+def test_the_stored_model_evaluates_as_it_did_when_trained(root, report):
+    assert evaluate(load_settings(root)) == report
+
+
+def test_a_release_needs_its_features_and_is_then_a_no_op(root):
+    settings = load_settings(root)
+    with pytest.raises(AdloomError, match=r"not released.*ad_ctr_7d.*adloom features release"):
+        release_model(settings)
+    assert live(settings).version == "baseline"
+    release_features(settings)
+    assert release_model(settings).number == release_model(settings, "v1").number == 1
+    assert live(settings).version == "v1"
+
+
+def test_a_worse_model_is_refused_unless_forced_and_rollback_walks_back(root):
+    settings = load_settings(root)
+    release_model(settings, force=True)
+    train(load_settings(root, BRIEF | {"training.ranker.learning_rate": 1e-9}))
+    with pytest.raises(AdloomError, match=r"v2 is worse than the live model v1.*normalized entropy"):
+        release_model(settings)
+    release_model(settings, force=True)
+    assert [rollback_model(settings).body["version"] for _ in range(2)] == ["v1", "baseline"]
+    with pytest.raises(AdloomError, match="nothing to roll back"):
+        rollback_model(settings)
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "model.json"])
+def test_a_damaged_file_is_found_by_its_checksum(root, name):
+    settings = load_settings(root)
+    release_model(settings, force=True)
+    path = root / "data" / "models" / "v1" / name
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    for attempt in (lambda: live(settings), lambda: release_model(settings, force=True)):
+        with pytest.raises(AdloomError, match=f"{name} in data_dir is damaged"):
+            attempt()
+
+
+def test_a_newer_format_and_an_unknown_version_are_refused(root):
+    card = root / "data" / "models" / "v1" / "model.json"
+    card.write_text(json.dumps(json.loads(card.read_text()) | {"format": 2}))
+    with pytest.raises(AdloomError, match="upgrade adloom"):
+        evaluate(load_settings(root))
+    with pytest.raises(AdloomError, match="adloom models list"):
+        evaluate(load_settings(root), "../v1")
+
+
+def test_an_interrupted_run_resumes_to_the_same_model(root, report):
+    settings, steps = load_settings(root, {"training.checkpoint_every": "0s"}), []
+
+    def interrupt(step, total, description):
+        if description == "Training the ranker" and step == 60:
+            raise KeyboardInterrupt
+
+    with pytest.raises(AdloomError, match="without --resume"):
+        train(settings, resume=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fitting, "MIN_STEPS", 100)
+        with pytest.raises(KeyboardInterrupt):
+            train(settings, progress=interrupt)
+        resumed = train(settings, resume=True, progress=lambda *step: steps.append(step))
+    assert next(step for step, _, description in steps if description.startswith("Training")) == 51
+    assert msgspec.structs.replace(resumed, version="v1") == report
+    assert not Storage(settings).list("checkpoints")
+
+
+def test_a_warm_start_learns_only_newer_rows_and_can_be_pruned(root, report):
+    with pytest.raises(AdloomError, match=r"training\.ranker\.hidden = 32"):
+        train(load_settings(root, {"training.ranker.hidden": 64}), warm_start=True)
+    with pytest.raises(AdloomError, match="new to the warm start"):
+        train(load_settings(root), warm_start=True)
+    more = BRIEF | {"training.validation_share": 0.05, "training.ranker.prune": 0.5}
+    warm = train(load_settings(root, more), warm_start=True)
+    assert warm.ranking.auc > report.ranking.auc - 0.02
+    assert ModelStore(Storage(load_settings(root))).load("v2").ranker.heads.linears[0].out_features == 16
+
+
+def test_clicks_alone_train_the_retriever(root):
+    trained = train(project_of(of_type(SIM.events(IMPRESSIONS), "click"), root))
+    assert trained.ranking is None
+    assert trained.retrieval.recall["50"] > 2 * 50 / 400
+
+
+def test_too_little_data_and_no_clicks_get_clear_messages(root):
+    with pytest.raises(AdloomError, match=r"too little data.*need 20"):
+        train(project_of(SIM.events(60), root))
+    with pytest.raises(AdloomError, match=r"no clicks.*click_window"):
+        train(project_of(of_type(SIM.events(2000), "impression"), root))
+
+
+def test_the_commands(root):
+    def run(*arguments):
+        outcome = CliRunner().invoke(app, ["-C", str(root), *arguments], catch_exceptions=False)
+        assert outcome.exit_code == 0
+        return json.loads(outcome.stdout) if "--json" in arguments else outcome.stdout
+
+    trained = run("train", "--release", "--seed", "1", "--json")
+    assert {"auc", "normalized_entropy", "calibration"} <= trained["ranking"].keys()
+    assert (trained["version"], trained["released"], trained["retrieval"]["ads"] > 0) == ("v2", True, True)
+    assert [model["live"] for model in run("models", "list", "--json")["models"]] == [False, True]
+    assert "popularity" in run("evaluate", "v1")
+    assert run("models", "release", "v1", "--force", "--json") == {"version": "v1", "release": 2}
+    assert "v2 is live" in run("models", "rollback")
+    assert "v2 is live" in run("models", "list")
+
+
+def test_torchrun_trains_one_model_on_two_processes(root, report):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*launch, f"--master-port={free_port()}", "-m", "adloom.cli", "-C", root, "train", "--json"]
+    text = (root / "adloom.toml").read_text()
+    (root / "adloom.toml").write_text(text + "\n[training]\nshard_above = 2000\n")
+    trained = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=600).stdout)
+    assert trained["ranking"]["auc"] == pytest.approx(report.ranking.auc, abs=0.03)
+    assert ModelStore(Storage(load_settings(root))).versions() == ["v1", "v2"]

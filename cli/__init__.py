@@ -1,1 +1,3 @@
 """The `adloom` command."""
+
+__all__: list[str] = []

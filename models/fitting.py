@@ -64,6 +64,7 @@ class Fitter(Generic[Network]):
         self._learner = copy.deepcopy(network).train()
         team.shard(self._learner)
         self._weights: list[Tensor] = list(self._learner.parameters())
+        self._table = [name for name, _ in network.named_parameters()].index("table")
         # Each list lies like the weights: sharded where they are.
         self._held = {
             "weight": [weight.detach() for weight in self._weights],
@@ -135,6 +136,8 @@ class Fitter(Generic[Network]):
         # operator is called directly because torch.optim spends seconds importing the compiler.
         weights, averages, momenta, variances = ([local(t) for t in held] for held in self._held.values())
         gradients = [local(torch.zeros_like(w) if w.grad is None else w.grad) for w in self._weights]
+        # A Gaussian prior on the embeddings, which holds rare ids near zero and lets frequent ones move.
+        gradients[self._table].add_(weights[self._table], alpha=self._settings.id_prior / self._examples.rows)
         self.step += 1
         counts = [torch.tensor(float(self.step), device=self._team.device)] * len(weights)
         torch.ops.aten._fused_adamw_(

@@ -1,1 +1,12 @@
 """Imports, training sets, analysis and the traffic simulator."""
+
+from typing import TYPE_CHECKING
+
+from adloom.schemas.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from adloom.offline.sql import connect
+
+__all__ = ["connect"]
+
+__getattr__ = lazy_exports(__name__, {"connect": "sql"})

@@ -183,7 +183,8 @@ class Campaigns:
         self._quarter = quarter
         if ended := {zone for zone, day in self._days.items() if quarter not in day}:
             self._days = {zone: day for zone, day in self._days.items() if zone not in ended}
-            self._changed.update(name for name, terms in self._terms.items() if terms.timezone in ended)
+            known = self._terms.keys() & self._stopped.union(self._quarters)
+            self._changed.update(name for name in known if self._terms[name].timezone in ended)
 
     def _is_stopped(self, campaign_id: str) -> bool:
         terms = self._terms.get(campaign_id)

@@ -20,6 +20,7 @@ from adloom.operators.budgets import Blocked, Ledger
 from adloom.operators.catalog import Catalog
 from adloom.operators.features.engine import FeatureEngine
 from adloom.operators.features.graph import Graph
+from adloom.operators.features.plan import Plan
 from adloom.operators.index import AdIndex, Found, Prepared, Search
 from adloom.operators.stopwatch import Stopwatch
 from adloom.schemas.attributes import FEATURE_PREFIX
@@ -113,6 +114,11 @@ class Engine:
 
     def holds(self, graphs: Iterable[Graph]) -> bool:
         return all(graph.id in self.features.graphs for graph in graphs)
+
+    def use_plan(self, plan: Plan, backfilled: FeatureEngine | None = None) -> None:
+        """Hold the plan's features, and any that came into use while it was being made."""
+        graphs = self.with_those_in_use(plan.graphs.values())
+        self.features.switch(plan if len(graphs) == len(plan.graphs) else graphs, backfilled)
 
     def use_model(self, model: Model, prepared: Prepared) -> None:
         """Switch the user tower, the ad vectors and the ranker as one. Its features must be held already."""

@@ -75,7 +75,7 @@ class FrequencyCaps:
     def evict(self, now: int) -> None:
         def wanted(rows: Rows) -> NDArray[np.bool_]:
             age = now - _SLACK_MS - rows[3]
-            keep = age <= self._memory_ms
+            keep: NDArray[np.bool_] = age <= self._memory_ms
             if self._ad_ids:
                 old = np.flatnonzero(~keep)
                 slots = self._slots.lookup(rows[1, old], 1)

@@ -29,8 +29,9 @@ _NO_LEADER = (
 T = TypeVar("T")
 
 log = logging.getLogger("adloom.librdkafka")
-# One table of settings serves producers and consumers, and each warns about the other's.
-log.addFilter(lambda record: "CONFWARN" not in record.getMessage())
+# Harmless: producers and consumers warn of each other's settings, and a new broker asks for a retry.
+_NOISE = ("CONFWARN", "Coordinator load in progress")
+log.addFilter(lambda record: not any(noise in record.getMessage() for noise in _NOISE))
 
 _CONSUMER_DEFAULTS = {
     "session.timeout.ms": 10_000,

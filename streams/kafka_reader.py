@@ -25,7 +25,8 @@ class TopicReader:
         self.topic = topic
         self._kafka = kafka
         self._lost_brokers = False
-        own = {"auto.offset.reset": "earliest", "error_cb": self._note_error}
+        self._behind: set[int] = set()  # partitions whose end has not been reached since the seek
+        own = {"auto.offset.reset": "earliest", "enable.partition.eof": True, "error_cb": self._note_error}
         self._consumer = Consumer(consumer_config(kafka, own=own))
         with kafka_errors(f"find the topic {topic}"):
             found = self._consumer.list_topics(topic, timeout=REQUEST_TIMEOUT_S).topics[topic]
@@ -45,24 +46,32 @@ class TopicReader:
 
     def seek(self, offsets: Mapping[int, int]) -> None:
         """Reads on from these offsets, and from the beginning of any partition that is left out."""
+        self._behind = set(self.partitions)
         self._consumer.assign(
             [TopicPartition(self.topic, p, offsets.get(p, OFFSET_BEGINNING)) for p in self.partitions]
         )
 
     def read(self, timeout_s: float | None = None) -> Message | None:
-        """The next message, or None if none comes in time. Raises if the brokers are gone."""
+        """The next message, or None if none comes in time. Raises if the brokers are gone.
+
+        Messages that are already in the topic are waited for, however short the timeout.
+        """
         deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
         while True:
-            message = self._consumer.poll(min(0.5, max(0, deadline - time.monotonic())))
-            if message is not None:
-                if error := message.error():
-                    raise explain(f"read {self.topic}", error)
+            left_s = deadline + (REQUEST_TIMEOUT_S if self._behind else 0) - time.monotonic()
+            message = self._consumer.poll(min(0.5, max(0, left_s)))
+            if message is None:
+                if self._lost_brokers:
+                    self._lost_brokers = False
+                    check_connection(self._kafka)
+                if left_s <= 0:
+                    return None
+            elif (error := message.error()) is None:
                 return message
-            if self._lost_brokers:
-                self._lost_brokers = False
-                check_connection(self._kafka)
-            if time.monotonic() >= deadline:
-                return None
+            elif error.code() == KafkaError._PARTITION_EOF:
+                self._behind.discard(message.partition())
+            else:
+                raise explain(f"read {self.topic}", error)
 
     def close(self) -> None:
         self._consumer.close()

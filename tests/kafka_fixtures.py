@@ -5,10 +5,10 @@ import uuid
 import warnings
 from contextlib import contextmanager
 
-import docker
 import pytest
 from confluent_kafka.admin import AdminClient
 
+import docker
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.broker import temporary_broker

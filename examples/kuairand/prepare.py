@@ -11,6 +11,7 @@ from pathlib import Path
 import duckdb
 
 DAY_MS = 86_400_000
+REQUESTS = 200
 # The publisher's name for each file, and a short one for a Parquet copy.
 NAMES = {
     "log": ["log_standard_4_22_to_5_08_pure.csv", "events.parquet"],
@@ -19,8 +20,8 @@ NAMES = {
 }
 
 
-def prepare(source: Path, target: Path, every: int) -> int:
-    """Write history, last-day, videos and users as Parquet. Returns the shift in days."""
+def prepare(source: Path, target: Path) -> int:
+    """Write history, last-day, requests, videos and users as Parquet. Returns the shift in days."""
     database = duckdb.connect(config={"autoinstall_known_extensions": False})
     for view, names in NAMES.items():
         found = [path for name in names for path in sorted(source.rglob(name))]
@@ -31,11 +32,12 @@ def prepare(source: Path, target: Path, every: int) -> int:
 
     (last,) = database.sql("SELECT max(time_ms) FROM log").fetchall()[0]
     days = int((time.time() * 1000 - last) // DAY_MS)
-    database.execute(f"CREATE TABLE chosen AS FROM log WHERE user_id % {every} = 0")
-    shifted = f"SELECT * REPLACE (time_ms + {days * DAY_MS} AS time_ms) FROM chosen"
+    database.execute("CREATE TABLE numbered AS FROM log")
+    shifted = f"SELECT * REPLACE (time_ms + {days * DAY_MS} AS time_ms) FROM numbered"
     queries = {
         "history": f"{shifted} WHERE time_ms <= {last - DAY_MS} ORDER BY time_ms, rowid",
         "last-day": f"{shifted} WHERE time_ms > {last - DAY_MS} ORDER BY time_ms, rowid",
+        "requests": f"{shifted} WHERE time_ms > {last - DAY_MS} ORDER BY time_ms, rowid LIMIT {REQUESTS}",
         "videos": "FROM videos",
         "users": "FROM users",
     }
@@ -48,9 +50,5 @@ def prepare(source: Path, target: Path, every: int) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where KuaiRand-Pure's files are")
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="keep one user in N")
-    arguments = parser.parse_args()
-    if arguments.every < 1:
-        parser.error("--every must be 1 or more")
-    shift = prepare(arguments.folder, Path(__file__).parent / "input", arguments.every)
+    shift = prepare(parser.parse_args().folder, Path(__file__).parent / "input")
     print(f"Wrote input/, with every time moved {shift} days later.")

@@ -23,7 +23,7 @@ class Traits:
         x = (index.astype(np.uint64) + np.uint64(salt)) * np.uint64(0x9E3779B97F4A7C15)
         x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        return ((x >> np.uint64(12)).view(np.int64) + 0.5) / 2.0**52
+        return np.asarray(((x >> np.uint64(12)).view(np.int64) + 0.5) / 2.0**52)
 
     def bell(self, trait: str, index: Ints) -> Floats:
         """Logistic, with mean 0 and variance 1."""

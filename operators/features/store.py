@@ -15,6 +15,7 @@ from adloom.operators.features.kernels.layout import (
     HEAP,
     HOP,
     KEYS,
+    OLDEST,
     ROOM,
     TABLE,
     TOP,
@@ -55,7 +56,6 @@ class Store:
             LOWEST,
         )
         self.address = address(self._header)
-        self._swept = LOWEST
         self._clear()
 
     @staticmethod
@@ -92,15 +92,11 @@ class Store:
             self._resize_heap(needed * 3 // 2)
 
     def expire(self, now: int) -> None:
-        """Ignore what no window from `now` on can hold, and free it after each twelfth of the span."""
-        if self.span in (0, FOREVER):
-            return
-        hop = int(self._header[HOP])
-        tile = (now - self.span) // hop
-        self._header[FLOOR] = max(int(self._header[FLOOR]), tile * int(self._header[UNIT]))
-        if tile * hop - self._swept >= max(self.span // 12, 1):
-            self._swept = tile * hop
-            self.compact()
+        """Ignore what no window from `now` on can hold, and free it once some is a quarter span too old."""
+        if self.span not in (0, FOREVER):
+            self._header[FLOOR] = max(self._header[FLOOR], self._threshold(now - self.span))
+            if self._header[OLDEST] < self._threshold(now - self.span * 5 // 4):
+                self.compact()
 
     def compact(self) -> None:
         if self.keys == 0:
@@ -151,7 +147,11 @@ class Store:
         store._attach(table, heap)
         return store
 
+    def _threshold(self, time: int) -> int:
+        return time // int(self._header[HOP]) * int(self._header[UNIT])
+
     def _clear(self) -> None:
+        self._header[OLDEST] = HIGHEST
         self._header[KEYS], self._header[TOP], self._header[WANTED:] = 0, 1, 0
         self._attach(self._new_table(0), np.zeros(_MIN_HEAP, np.int64))
 
@@ -173,6 +173,6 @@ class Store:
         self._attach(self._new_table(entries), np.zeros(len(self._heap), np.int64) if compact else self._heap)
         self._header[KEYS] = 0
         if compact:
-            self._header[TOP], self._header[FREE:] = 1, 0
+            self._header[TOP], self._header[OLDEST], self._header[FREE:] = 1, HIGHEST, 0
         layout.copy_store(address(old_header), self.address, compact)
         del old_arrays  # held until here, since the kernel has only their addresses

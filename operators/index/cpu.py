@@ -19,7 +19,7 @@ from adloom.operators.index.layout import (
 )
 from adloom.operators.index.masks import Masks
 from adloom.operators.index.rules import Rules
-from adloom.operators.index.scan import PICKED, Heaps, Requests, Scratch, scan
+from adloom.operators.index.scan import LIST, Heaps, Requests, Scratch, scan
 from adloom.operators.index.search import Search, Terms
 from adloom.operators.index.threads import Threads
 from adloom.schemas.errors import AdloomError
@@ -102,4 +102,6 @@ def _scratch(queries: Queries, block_dtype: type) -> Scratch:
     requests, _, padded, dim = queries.codes.shape
     block = aligned_zeros((WIDTH * dim,), block_dtype)
     values = aligned_zeros((2 * padded * WIDTH,), np.float32)
-    return Scratch(block, values, np.arange(2 * PICKED, dtype=np.int32), np.zeros(requests + 1, np.int64))
+    places, group = np.arange(3 * LIST, dtype=np.int32), np.zeros(requests + 1, np.int64)
+    alive = np.zeros((requests, TILE // WORD), np.uint64)
+    return Scratch(block, values, places, group, alive, alive.view(np.uint16))

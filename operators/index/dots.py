@@ -166,19 +166,13 @@ def _kernel_for(block: Any) -> Portable:
     )
 
 
-def _width(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
-    return builder.extract_value(
-        context.make_array(array_type)(context, builder, array).shape, array_type.ndim - 1
-    )
-
-
 @intrinsic
-def pack(typing: Any, block: Any, codes: Any, first: Any, places: Any, at: Any) -> Typed:
+def pack(typing: Any, block: Any, codes: Any, first: Any, places: Any, at: Any, dim: Any) -> Typed:
     """Fill `block` with the 16 ads `codes[first + places[at : at + 16]]`."""
     kernel = _kernel_for(block)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        dim = _width(context, builder, codes, args[1])
+        dim = args[5]
         tile = address(context, builder, codes, args[1], builder.mul(args[2], dim))
         chosen = read_places(builder, address(context, builder, places, args[3], args[4]))
         with cgutils.for_range_slice(builder, I64(0), dim, I64(LINE)) as (column, _):
@@ -188,17 +182,17 @@ def pack(typing: Any, block: Any, codes: Any, first: Any, places: Any, at: Any) 
             for index, step in enumerate(kernel.pack(builder, ads)):
                 write(builder, advance(builder, target, index, INTS), step)
 
-    return types.void(block, codes, types.intp, places, types.intp), generate
+    return types.void(block, codes, types.intp, places, types.intp, types.intp), generate
 
 
 @intrinsic
-def dots(typing: Any, block: Any, weights: Any, starts: Any, row: Any) -> Typed:
+def dots(typing: Any, block: Any, weights: Any, starts: Any, row: Any, dim: Any) -> Typed:
     """The block's dot products with four rows of `weights` from `row`, each added to its `starts`."""
     kernel = _kernel_for(block)
     four = types.UniTuple(Lanes, ROWS)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        dim = _width(context, builder, weights, args[1])
+        dim = args[4]
         rows = [builder.add(args[3], I64(i)) for i in range(ROWS)]
         initial = [read(builder, address(context, builder, starts, args[2], r), I32) for r in rows]
         sums = [cgutils.alloca_once_value(builder, repeat(builder, start)) for start in initial]
@@ -210,4 +204,4 @@ def dots(typing: Any, block: Any, weights: Any, starts: Any, row: Any) -> Typed:
                 builder.store(builder.add(builder.load(total), part), total)
         return context.make_tuple(builder, four, [builder.sitofp(builder.load(t), FLOATS) for t in sums])
 
-    return four(block, weights, starts, types.intp), generate
+    return four(block, weights, starts, types.intp, types.intp), generate

@@ -35,11 +35,10 @@ from adloom.operators.index.layout import (
     Ads,
 )
 
-AHEAD = 64  # ads between a prefetch and its use
+AHEAD = 128  # ads between a prefetch and its use
 # From this many eligible ads in a tile, scoring all of it in a shared pass beats picking them out.
 _DENSE = TILE * 2 // 5
 _WORDS = TILE // WORD
-_ALL_LANES = (1 << WIDTH) - 1
 
 
 class Requests(NamedTuple):
@@ -67,11 +66,14 @@ class Heaps(NamedTuple):
 class Scratch(NamedTuple):
     block: np.ndarray  # 16 packed ads
     values: np.ndarray  # float32 [2 * padded experts * 16]: their logits, then their gates
-    places: np.ndarray  # int32 [2 * (TILE + AHEAD + 16)]: every place in a tile, then a list of chosen ones
-    group: np.ndarray  # int64 [requests + 1]: those in the shared pass, and last the one that scans alone
+    places: np.ndarray  # int32: three lists of places in a tile, from EVERY, ELIGIBLE and SURVIVING
+    group: np.ndarray  # int64 [requests + 1]: those in the shared pass, and last the one that goes alone
+    alive: np.ndarray  # uint64 [requests, TILE / 64]: a bit for each entry of the list being screened
+    lanes: np.ndarray  # `alive` as uint16, one for each block
 
 
-PICKED = TILE + AHEAD + WIDTH  # where the list of chosen places starts
+LIST = TILE + AHEAD + WIDTH
+EVERY, ELIGIBLE, SURVIVING = 0, LIST, 2 * LIST
 
 
 @compiled
@@ -80,91 +82,137 @@ def scan(
 ) -> None:
     """Take tiles in `order`, counting them in `taken` with the other threads, until none is left."""
     count = len(requests.k)
-    while True:
-        turn = fetch_add(taken)
-        if turn >= len(order):
-            return
-        first = order[turn] * TILE
-        members = 0
-        # A request with few ads here scans them alone. The step after the last request is the shared pass.
+    turn = fetch_add(taken)
+    while turn < len(order):
+        first, members = order[turn] * TILE, 0
+        turn = fetch_add(taken)  # taken early, so that prefetching can run on into it
+        following = order[min(turn, len(order) - 1)] * TILE
+        for request in range(count):
+            for word in range(0, _WORDS, LINE // 8):
+                prefetch(requests.masks[request], following // WORD + word)
+        # A request with few ads here goes alone. The step after the last request is the shared pass.
         for request in range(count + 1):
             if request < count:
-                eligible = _count(requests.masks, request, first)
+                eligible = _admit(requests.masks[request, first // WORD :], scratch.alive[request])
                 heaps.eligible[request] += eligible
                 if eligible >= _DENSE:
                     scratch.group[members] = request
                     members += 1
                     continue
-                _pick(requests.masks, request, first, scratch.places)
+                _pick(scratch.alive[request], _WORDS, scratch.places, ELIGIBLE)
+                _set_first(scratch.alive[request], eligible)
                 scratch.group[count] = request
-                start, stop, group = PICKED, PICKED + eligible, scratch.group[count:]
+                start, size, group = ELIGIBLE, eligible, scratch.group[count:]
             else:
-                start, stop, group = 0, TILE if members else 0, scratch.group[:members]
-            _sweep(ads, requests, first, start, stop, group, heaps, scratch)
+                start, size, group = EVERY, TILE if members else 0, scratch.group[:members]
+            dim, padded = ads.codes.shape[1], requests.weights.shape[2]
+            if dim == LINE and padded == ROWS:  # as constants, the usual sizes leave no inner loop
+                _screen(ads, requests, first, following, start, size, group, heaps, scratch, LINE, ROWS)
+            else:
+                _screen(ads, requests, first, following, start, size, group, heaps, scratch, dim, padded)
+            for member in range(len(group)):
+                _finish(ads, requests, first, start, size, group[member], heaps, scratch)
 
 
 @inlined
-def _count(masks: np.ndarray, request: int, first: int) -> int:
-    total = 0
-    for word in masks[request, first // WORD : first // WORD + _WORDS]:
-        total += popcount(word)
-    return total
-
-
-@inlined
-def _pick(masks: np.ndarray, request: int, first: int, places: np.ndarray) -> None:
-    """List a request's eligible places in a tile, padded with place 0."""
-    at = np.uint64(PICKED)
-    for index in range(_WORDS):
-        word = masks[request, first // WORD + index]
-        end = at + np.uint64(popcount(word))
-        # Eight at a time, past the end if need be: a loop by the bit would mispredict on every word.
-        while at < end:
-            for step in range(8):
-                places[at + np.uint64(step)] = index * WORD + lowest_bit(word)
-                word &= word - np.uint64(1)
-            at += np.uint64(8)
-        at = end
-    for step in range(AHEAD + WIDTH):
-        places[at + np.uint64(step)] = 0
-
-
-@inlined
-def _sweep(
+def _screen(
     ads: Ads,
     requests: Requests,
     first: int,
+    following: int,
     start: int,
-    stop: int,
+    size: int,
     group: np.ndarray,
     heaps: Heaps,
     scratch: Scratch,
+    dim: int,
+    padded: int,
 ) -> None:
-    """Score the ads at `scratch.places[start:stop]` of one tile for a group of requests."""
-    places, whole = scratch.places, start == 0
-    for at in range(start, min(start + AHEAD, stop), WIDTH):
-        _fetch(ads, first, places, at, whole)
-    for at in range(start, stop, WIDTH):
-        _fetch(ads, first, places, at + AHEAD, whole)
-        pack(scratch.block, ads.codes, first, places, at)
+    """Clear the bits of listed ads that cannot enter a request's top k: a mixture is at most its best logit.
+
+    Nothing here branches on the outcome, so that the loads and products of many blocks overlap.
+    """
+    places, whole = scratch.places, start == EVERY
+    for at in range(start, start + min(AHEAD, size), WIDTH):
+        _fetch(ads, first, places, at, whole, dim)
+    for at in range(start, start + size, WIDTH):
+        onward = whole and at + AHEAD >= TILE
+        _fetch(ads, following - TILE if onward else first, places, at + AHEAD, whole, dim)
+        pack(scratch.block, ads.codes, first, places, at, dim)
         if whole:
             scale, bias = load(ads.scales, first + at), load(ads.biases, first + at)
         else:
             scale, bias = gather(ads.scales, first, places, at), gather(ads.biases, first, places, at)
         for member in range(len(group)):
-            request = np.uint64(group[member])
-            if whole:
-                word = requests.masks[request, np.uint64(first + at) // np.uint64(WORD)]
-                lanes = np.int64(word >> np.uint64(at & (WORD - 1))) & _ALL_LANES
-            else:
-                lanes = (1 << min(stop - at, WIDTH)) - 1
-            if lanes:
-                _score(ads, requests, request, first, at, lanes, scale, bias, heaps, scratch)
+            request, top = group[member], splat(-np.inf)
+            for expert in range(0, padded, ROWS):
+                a, b, c, d = _project(requests, 2 * request * padded + expert, scratch.block, scale, dim)
+                top = maximum(top, maximum(maximum(a, b), maximum(c, d)))
+            bound, cutoff = top + bias, splat(heaps.scores[np.uint64(request), 0])
+            passed = at_least(bound, cutoff)
+            level = equal(bound, cutoff)
+            if level:
+                passed &= ~(level & _losing_ties(ads.ties, first, places, at, heaps.ties[request, 0]))
+            scratch.lanes[np.uint64(request), np.uint64(at - start) // np.uint64(WIDTH)] &= passed
 
 
 @inlined
-def _fetch(ads: Ads, first: int, places: np.ndarray, at: int, whole: bool) -> None:
-    dim = ads.codes.shape[1]
+def _finish(
+    ads: Ads,
+    requests: Requests,
+    first: int,
+    start: int,
+    size: int,
+    request: int,
+    heaps: Heaps,
+    scratch: Scratch,
+) -> None:
+    """Score the survivors in full, while they are still in the cache, and offer them to the heap."""
+    places, values = scratch.places, scratch.values
+    dim, padded = ads.codes.shape[1], requests.weights.shape[2]
+    stop = _pick(scratch.alive[request], (size + WORD - 1) // WORD, places, SURVIVING)
+    heaps.gated[request] += stop - SURVIVING
+    for at in range(SURVIVING, stop):
+        places[np.uint64(at)] = places[np.uint64(start + places[np.uint64(at)])]
+    for at in range(SURVIVING, stop, WIDTH):
+        pack(scratch.block, ads.codes, first, places, at, dim)
+        scale = gather(ads.scales, first, places, at)
+        for row in range(0, 2 * padded, ROWS):
+            four = _project(requests, 2 * request * padded + row, scratch.block, scale, dim)
+            for i in range(ROWS):
+                store(values, (row + i) * WIDTH, four[i])
+        scores = _mix(values, requests.experts) + gather(ads.biases, first, places, at)
+        lanes = at_least(scores, splat(heaps.scores[request, 0])) & (1 << min(stop - at, WIDTH)) - 1
+        store(values, 0, scores)
+        while lanes:
+            lane = lowest_bit(np.uint64(lanes))
+            lanes &= lanes - 1
+            slot = first + places[at + lane]
+            _offer(heaps, request, requests.k[request], values[lane], ads.ties[slot], slot)
+
+
+@inlined
+def _project(
+    requests: Requests, row: int, block: np.ndarray, scale: Any, dim: int
+) -> tuple[Any, Any, Any, Any]:
+    """Four logits or four gates of each ad in the block."""
+    a, b, c, d = dots(block, requests.weights, requests.starts, row, dim)
+    scales, offsets = requests.scales, requests.offsets
+    return (
+        _dequantize(a, scale, scales, offsets, row),
+        _dequantize(b, scale, scales, offsets, row + 1),
+        _dequantize(c, scale, scales, offsets, row + 2),
+        _dequantize(d, scale, scales, offsets, row + 3),
+    )
+
+
+@inlined
+def _dequantize(products: Any, scale: Any, scales: np.ndarray, offsets: np.ndarray, row: int) -> Any:
+    return products * splat(scales[np.uint64(row)]) * scale + splat(offsets[np.uint64(row)])
+
+
+@inlined
+def _fetch(ads: Ads, first: int, places: np.ndarray, at: int, whole: bool, dim: int) -> None:
     if whole:
         for offset in range(0, WIDTH * dim, LINE):
             prefetch(ads.codes, (first + at) * dim + offset)
@@ -180,67 +228,53 @@ def _fetch(ads: Ads, first: int, places: np.ndarray, at: int, whole: bool) -> No
 
 
 @inlined
-def _score(
-    ads: Ads,
-    requests: Requests,
-    request: Any,
-    first: int,
-    at: int,
-    lanes: int,
-    scale: Any,
-    bias: Any,
-    heaps: Heaps,
-    scratch: Scratch,
-) -> None:
-    """Offer the packed block's eligible `lanes` to one request."""
-    top = _project(requests, np.int64(request), 0, scale, scratch)
-    # A mixture is at most its best expert, so most blocks end here, and exactly.
-    bound, cutoff = top + bias, splat(heaps.scores[request, 0])
-    lanes &= at_least(bound, cutoff)
-    if not lanes:
-        return
-    level = lanes & equal(bound, cutoff)
-    if level:
-        lanes &= ~(level & _losing_ties(ads.ties, first, scratch.places, at, heaps.ties[request, 0]))
-        if not lanes:
-            return
-    heaps.gated[request] += popcount(np.uint64(lanes))
-    top_gate = _project(requests, np.int64(request), 1, scale, scratch)
-    scores = minimum(_mix(scratch.values, requests.experts, top_gate), top) + bias
-    lanes &= at_least(scores, cutoff)
-    store(scratch.values, 0, scores)
-    while lanes:
-        lane = lowest_bit(np.uint64(lanes))
-        lanes &= lanes - 1
-        slot = first + scratch.places[at + lane]
-        _offer(heaps, request, requests.k[request], scratch.values[lane], ads.ties[slot], slot)
+def _admit(mask: np.ndarray, alive: np.ndarray) -> int:
+    count = 0
+    for index in range(_WORDS):
+        alive[index] = mask[index]
+        count += popcount(mask[index])
+    return count
 
 
 @inlined
-def _project(requests: Requests, request: int, half: int, scale: Any, scratch: Scratch) -> Any:
-    """Store the block's logits (half 0) or gates (half 1), and return their maximum over experts."""
-    padded = requests.weights.shape[2]
-    top = splat(-np.inf)
-    for expert in range(0, padded, ROWS):
-        row = (2 * request + half) * padded + expert
-        products = dots(scratch.block, requests.weights, requests.starts, row)
-        for i in range(ROWS):
-            index = np.uint64(row + i)
-            value = products[i] * splat(requests.scales[index]) * scale + splat(requests.offsets[index])
-            store(scratch.values, (half * padded + expert + i) * WIDTH, value)
-            top = maximum(top, value)
-    return top
+def _set_first(alive: np.ndarray, count: int) -> None:
+    for index in range(count // WORD):
+        alive[index] = ~np.uint64(0)
+    alive[count // WORD] = (1 << count % WORD) - 1
 
 
 @inlined
-def _mix(values: np.ndarray, experts: int, top_gate: Any) -> Any:
+def _pick(bits: np.ndarray, words: int, places: np.ndarray, at: int) -> int:
+    """List the positions of the set bits from `at`, padded with zeros, and return where the list ends."""
+    for index in range(words):
+        word = bits[index]
+        end = at + popcount(word)
+        # Eight at a time, past the end if need be: a loop by the bit would mispredict on every word.
+        while True:
+            for step in range(8):
+                places[np.uint64(at + step)] = index * WORD + lowest_bit(word)
+                word &= word - np.uint64(1)
+            at += 8
+            if at >= end:
+                break
+        at = end
+    for step in range(AHEAD + WIDTH):
+        places[np.uint64(at + step)] = 0
+    return at
+
+
+@inlined
+def _mix(values: np.ndarray, experts: int) -> Any:
     """The logits' mean, weighted by the softmax of the gates."""
+    gates = len(values) // 2
+    top, top_gate = splat(-np.inf), splat(-np.inf)
+    for at in range(0, experts * WIDTH, WIDTH):
+        top, top_gate = maximum(top, load(values, at)), maximum(top_gate, load(values, gates + at))
     total, mixed = splat(0.0), splat(0.0)
-    for expert in range(experts):
-        weight = _exp(load(values, len(values) // 2 + expert * WIDTH) - top_gate)
-        total = total + weight
-        mixed = mixed + weight * load(values, expert * WIDTH)
-    return mixed / total
+    for at in range(0, experts * WIDTH, WIDTH):
+        weight = _exp(load(values, gates + at) - top_gate)
+        total, mixed = total + weight, mixed + weight * load(values, at)
+    return minimum(mixed / total, top)  # rounding must not lift it past the bound
 
 
 @inlined

@@ -40,7 +40,7 @@ def load_settings(folder: str | Path = ".", overrides: Mapping[str, Any] | None 
         sources[place] = variable
     for name, value in (overrides or {}).items():
         if value is not None:
-            place = tuple(name.split(".", 1))
+            place = tuple(name.split(".", 2))  # librdkafka's own names have dots in them
             _put(values, place, value)
             sources[place] = "the call"
     try:

@@ -12,18 +12,20 @@ class FitSettings(Section):
     batch_size: int = Field(512, ge=16)
     learning_rate: float = Field(0.003, gt=0)
     weight_decay: float = Field(0.1, ge=0)
+    id_prior: float = Field(0, ge=0)
 
 
 class RetrieverSettings(FitSettings):
     """`[training.retriever]`"""
 
     epochs: int = Field(20, ge=1)
+    learning_rate: float = Field(0.005, gt=0)
     dim: int = Field(64, ge=8, le=256, multiple_of=8)
     experts: int = Field(4, ge=1, le=8)
     history: int = Field(16, ge=1, le=64)
     temperature: float = Field(0.1, gt=0)
     negatives: int = Field(256, ge=8)
-    dropout: float = Field(0.2, ge=0, lt=1)
+    dropout: float = Field(0.3, ge=0, lt=1)
     id_dropout: float = Field(0.1, ge=0, lt=1)
     gate_dropout: float = Field(0.1, ge=0, lt=1)
     balance: float = Field(0.001, ge=0)

@@ -16,6 +16,7 @@ from msgspec.structs import asdict, replace
 
 from adloom.models.interface import Model
 from adloom.operators.engine import Engine, pinned_graphs
+from adloom.operators.features.engine import prepare
 from adloom.operators.features.graph import Graph
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
@@ -132,17 +133,18 @@ class Updater:
     def _hold(self, graphs: list[Graph]) -> None:
         """Make the plan hold these graphs: backfill their new nodes, and free the nodes that none needs."""
         state, engine, history = self._state, self._state.engine, self._history
+        plan = prepare(graphs, [graph.id for graph in self._published.features().live.values()])
         with state.lock:
-            new = engine.features.missing(graphs)
+            new = engine.features.missing(plan)
             if new is None:
-                engine.features.switch(engine.with_those_in_use(graphs))
+                engine.use_plan(plan)
                 return
         log.info("Backfilling new feature nodes.")
         metrics.backfills.inc()
         new.evict(now_ms() - CLOCK_SKEW_MS)
         history.fold_imports(state.positions.imports, into_features(new))
         with history.catch_up(state, history.start_for_features(state.positions), into_features(new)):
-            engine.features.switch(engine.with_those_in_use(graphs), new)
+            engine.use_plan(plan, new)
 
     def _rebuild(self, imports: tuple[int, ...]) -> None:
         """Fold everything again. An import may replace an earlier one, and a fold cannot be taken back."""

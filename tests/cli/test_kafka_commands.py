@@ -35,7 +35,7 @@ def test_what_is_produced_is_consumed_whole(adloom, tmp_path):
     (tmp_path / "more.csv").write_text("type,user_id\nview,007\n")
     assert adloom("produce", "events", "more.csv").returncode == 0
 
-    consumed = adloom("consume", "events", "--from-beginning", "--max", "3", "--timeout", "30").stdout
+    consumed = adloom("consume", "events", "--from-beginning", "--timeout", "0").stdout
     messages = [json.loads(line) for line in consumed.splitlines()]
     assert len(messages) == 3
     assert {"type": "click", "ad_id": 9007199254740993} in messages

@@ -25,6 +25,7 @@ from adloom.streams.broker import LocalBroker
 from adloom.streams.client import Client
 from adloom.streams.client_files import consume
 from adloom.streams.kafka import check_connection, faust_options
+from adloom.streams.pipeline import Pipeline
 from adloom.streams.processes import free_port
 from adloom.streams.status import check_status
 from adloom.streams.topics import ensure_topics
@@ -179,6 +180,20 @@ def test_status_names_each_missing_permission(secured):
     assert "Grant READ on the groups that start with 'adloom.'." in failures
     assert "Grant WRITE on the transactional ids that start with 'adloom.'." in failures
     assert not any("adloom.ads" in failure for failure in failures)
+
+
+def test_the_pipeline_needs_only_the_documented_permissions(secured):
+    settings = load_settings(secured[0])
+    with Client(settings) as client:
+        client.send_ads({"ad_id": "shoe"})
+        client.send_events({"type": "click", "user_id": "ada", "ad_id": "shoe"})
+        with Pipeline(settings):
+            deadline = time.monotonic() + 120
+            while not any((result := client.rank(user_id="ada"))["positions"]["events"]):
+                assert time.monotonic() < deadline
+            assert result["status"] == "ok"
+            states = {check.name: check.state for check in check_status(settings).checks}
+    assert states["intake"] == states["worker"] == states["permissions"] == "ok"
 
 
 def test_sending_without_permission_fails(secured):

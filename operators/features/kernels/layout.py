@@ -26,6 +26,7 @@ from adloom.operators.features.kernels.words import (
     move,
     offset,
     pointer,
+    prefetch,
     shift_right,
 )
 
@@ -42,9 +43,9 @@ KINDS = {
 }
 COUNT, SUM, MIN, MAX, MOMENTS, DECAYED, LATEST, LAST, DISTINCT = range(9)
 
-# The header. Cells below FLOOR have expired. WANTED is the heap space that a fold stopped for.
-# From FREE on are the heads of the lists of free blocks, one for each size.
-KIND, WIDTH, HOP, UNIT, SIZE, FLOOR, TABLE, CAPACITY, KEYS, HEAP, ROOM, TOP, WANTED, FREE = range(14)
+# The header. Cells below FLOOR have expired, and none is below OLDEST. WANTED is the heap space that a fold
+# stopped for. From FREE on are the heads of the lists of free blocks, one for each size.
+KIND, WIDTH, HOP, UNIT, SIZE, FLOOR, TABLE, CAPACITY, KEYS, HEAP, ROOM, TOP, OLDEST, WANTED, FREE = range(15)
 HEADER_WORDS = FREE + 32
 
 # A reference is `start << 32 | log2(cells in the block) << 27 | length`. The heap's word 0 is never used.
@@ -129,6 +130,9 @@ def copy_store(source_address: int, target_address: int, compact: bool) -> None:
     width = source[WIDTH]
     for place in range(source[CAPACITY]):
         old = entry_at(source, place)
+        if compact and place + 32 < source[CAPACITY]:
+            later = entry_at(source, place + 32)
+            prefetch(later if later[0] & 1 else block_at(source, later[1]))
         if old[0] == 0:
             continue
         new = entry_at(target, find(target, old[0], home(target, old[0])))
@@ -155,7 +159,9 @@ def _copy_live_cells(source: Pointer, old: Pointer, target: Pointer, new: Pointe
     copy = cells_of(target, new)[0]
     for i in range(length):
         if cells[i * width] >= source[FLOOR]:
-            move(copy, offset(cells, i * width), width)
+            target[OLDEST] = min(target[OLDEST], cells[i * width])
+            for j in range(width):
+                copy[j] = cells[i * width + j]
             if source[KIND] == LAST:
                 held, size = copy[2], 1 << order_of(copy[2])
                 copy[2] = allocate(target, size) | held & LENGTH

@@ -18,6 +18,7 @@ from adloom.operators.features.kernels.layout import (
     MAX,
     MIN,
     MOMENTS,
+    OLDEST,
     ROOM,
     SIZE,
     SKETCH,
@@ -106,7 +107,7 @@ def update(
         cells = _open_gap(store, entry, cells, length, at, 2 * fit if grow else 0)
 
     cell = offset(cells, at * width)
-    cell[0] = stamp
+    cell[0], store[OLDEST] = stamp, min(store[OLDEST], stamp)
     if width > 1:
         cell[1] = value
     if width > 2:

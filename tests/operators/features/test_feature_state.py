@@ -161,11 +161,11 @@ def test_keys_and_their_strings_are_freed_once_their_windows_are_empty():
     engine.fold(event_table({"timestamp": T + HOUR, "event_id": id_} for id_ in "xy"))
     engine.fold(event_table([{"timestamp": T + HOUR, "user_id": "v"}]))
     assert engine.nbytes > 1_000_000
-    engine.evict(T + 65 * MINUTE)
+    engine.evict(T + 80 * MINUTE)
     engine.fold(many(100))  # too old for any query now
     assert engine.nbytes < 10_000
-    assert [ask(engine, graph, timestamp=T + 65 * MINUTE) for graph in graphs] == [2, ["y", "x"]]
-    assert ask(engine, graphs[1], timestamp=T + 65 * MINUTE, user_id="v") == ["e0"]
+    assert [ask(engine, graph, timestamp=T + 80 * MINUTE) for graph in graphs] == [2, ["y", "x"]]
+    assert ask(engine, graphs[1], timestamp=T + 80 * MINUTE, user_id="v") == ["e0"]
 
 
 def test_steady_traffic_reaches_a_steady_size():

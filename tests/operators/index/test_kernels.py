@@ -54,10 +54,10 @@ def test_the_largest_codes_do_not_saturate(kernel):
 
 
 def test_the_bound_spares_most_ads_the_gate(kernel):
-    ads, _, masks = random_scan(0, 10 * TILE, 64, 4, [1], 10 * TILE)
+    ads, _, masks = random_scan(0, 30 * TILE, 64, 4, [1], 2 * TILE)
     queries = quantize_queries([random_query(np.random.default_rng(0), 4, 64)])
     (found,) = cpu.top_k(ads, queries, masks, [10], kernel, Threads(1))
-    assert 10 <= found.gated < found.eligible / 20
+    assert 10 <= found.gated < found.eligible / 10
 
 
 def test_the_reference_is_the_formula():

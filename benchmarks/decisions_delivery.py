@@ -1,0 +1,126 @@
+"""Over-delivery: simulated users spend small budgets through Kafka, one intake and two workers."""
+
+import heapq
+import itertools
+import statistics
+import tempfile
+import threading
+import time
+import uuid
+from contextlib import ExitStack
+from typing import Any
+
+from adloom.offline.simulator import Simulator, make_project, messages
+from adloom.offline.sql import connect
+from adloom.schemas.settings import Settings
+from adloom.streams.broker import temporary_broker
+from adloom.streams.client import Client
+from adloom.streams.clock import now_ms
+from adloom.streams.pipeline import Pipeline
+from benchmarks import harness
+
+REQUESTS_PER_SECOND, SLOTS = 50, 5
+BUDGET_MICROS = 20_000_000
+_PATIENCE_S = 120
+
+# From the arrival in Kafka of the charge that spent a budget, to the last result that showed the campaign.
+_SERVED_AFTER = f"""
+WITH charges AS (
+    SELECT decision_campaign_id AS campaign_id, received_at,
+        sum(price_micros * if(bid_type = 'cpc', 1, 0.001)) OVER (PARTITION BY campaign_id ORDER BY received_at) AS total
+    FROM events WHERE decision_status = 'valid' AND type = if(bid_type = 'cpc', 'click', 'impression')
+),
+spent AS (SELECT campaign_id, min(received_at) AS spent_at FROM charges WHERE total >= {BUDGET_MICROS} GROUP BY 1)
+SELECT greatest(max(decision_time) - spent_at, 0) FROM events
+JOIN spent ON decision_campaign_id = spent.campaign_id GROUP BY spent.campaign_id, spent_at
+"""
+
+
+def measure_over_delivery(brokers: str | None, seconds: int) -> dict[str, dict[str, Any]]:
+    """Instant clicks show the pipeline's own lag. Delayed ones add the users', which no system can see."""
+    with ExitStack() as stack:
+        brokers = brokers or stack.enter_context(temporary_broker(fallback=False)).address
+        return {
+            "instant_clicks": _run(brokers, seconds, False),
+            "delayed_clicks": _run(brokers, seconds, True),
+        }
+
+
+def _run(brokers: str, seconds: int, delayed: bool) -> dict[str, Any]:
+    harness.note(f"{seconds} s of traffic with {'delayed' if delayed else 'instant'} clicks")
+    sim = Simulator(users=20_000, end=now_ms() - 1000)
+    kafka = {"kafka.brokers": brokers, "kafka.prefix": f"adloom-bench-{uuid.uuid4().hex[:8]}."}
+    with tempfile.TemporaryDirectory(prefix="adloom-decisions-") as folder:
+        settings = make_project(folder, sim, 0, kafka)
+        with (
+            Pipeline(settings, "intake"),
+            Pipeline(settings, "worker") as first,
+            Pipeline(settings, "worker") as second,
+            Client(settings) as client,
+        ):
+            budget = {"lifetime_budget_micros": BUDGET_MICROS}
+            client.send_campaigns(campaign | budget for campaign in messages(sim.campaigns()))
+            client.send_ads(messages(sim.ads()))
+            _wait(lambda: all(worker.state()["ads"] == sim.ad_count for worker in (first, second)))
+            sent = _drive(settings, client, sim, seconds, delayed)
+            _wait(lambda: _query(settings, "SELECT count(*) FROM events") == [(sent,)])
+            spend = _query(
+                settings, "SELECT campaign_id, sum(charged_micros), sum(billed_micros) FROM spend GROUP BY 1"
+            )
+            charged = {campaign: micros for campaign, micros, _ in spend}
+            _wait(lambda: first.state()["spend"] == second.state()["spend"] == charged)
+        served_after = [ms for (ms,) in _query(settings, _SERVED_AFTER)]
+
+    over = [micros - billed for _, micros, billed in spend if billed == BUDGET_MICROS]
+    return {
+        "events": sent,
+        "campaigns_spent": len(over),
+        "campaigns_billed_over_budget": sum(billed > BUDGET_MICROS for *_, billed in spend),
+        "billed_micros": sum(billed for *_, billed in spend),
+        "unbilled_micros": sum(over),
+        "median_over_budget": statistics.median(over or [0]) / BUDGET_MICROS,
+        "worst_over_budget": max(over, default=0) / BUDGET_MICROS,
+        "worst_served_after_spent_ms": max(served_after, default=0),
+    }
+
+
+def _drive(settings: Settings, client: Client, sim: Simulator, seconds: int, delayed: bool) -> int:
+    """Open-loop requests. Each reaction is sent when it is due. Returns the number of events sent."""
+    requests = sim.requests(seconds * REQUESTS_PER_SECOND, SLOTS)
+    due: list[tuple[int, int, dict[str, Any]]] = []
+    lock, order = threading.Lock(), itertools.count()
+
+    def react(listener: Client) -> None:
+        for result in itertools.islice(listener.results(timeout=_PATIENCE_S), len(requests)):
+            for event in sim.react(result, delayed):
+                if event["type"] != "conversion":
+                    with lock:
+                        heapq.heappush(due, (event["timestamp"], next(order), event))
+
+    with Client(settings) as listener:
+        users = threading.Thread(target=react, args=(listener,), daemon=True)
+        users.start()
+        start, asked = time.monotonic(), 0
+        while users.is_alive() or due:
+            upto = int((time.monotonic() - start) * REQUESTS_PER_SECOND)
+            asked += client.send_requests(requests[asked:upto])
+            events = []
+            with lock:
+                while due and due[0][0] <= now_ms():
+                    events.append(heapq.heappop(due)[2])
+            client.send_events(events)
+            time.sleep(0.005)
+    return next(order)
+
+
+def _query(settings: Settings, sql: str) -> list[tuple[Any, ...]]:
+    with connect(settings) as connection:
+        return connection.sql(sql).fetchall()
+
+
+def _wait(condition: Any) -> None:
+    deadline = time.monotonic() + _PATIENCE_S
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the pipeline did not settle within {_PATIENCE_S} s")
+        time.sleep(1)

@@ -1,0 +1,193 @@
+"""Steady traffic with repeated and bad messages, and a record of all that was sent and answered."""
+
+import random
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import msgspec
+from confluent_kafka import Consumer, KafkaError, Message, Producer, TopicPartition
+
+from adloom.offline.simulator import Simulator, messages
+from adloom.schemas.log import decode_batch
+from adloom.schemas.settings import Settings
+from adloom.streams.clock import now_ms
+from adloom.streams.kafka import consumer_config, producer_config
+from adloom.streams.topics import Topics
+
+_TICK_S = 0.05
+_EVENTS_A_TICK = 15
+
+Fields = dict[str, Any]
+
+
+class Traffic:
+    """About 300 events and 20 requests a second, and users' reactions to the results."""
+
+    def __init__(self, settings: Settings, sim: Simulator, seed: int) -> None:
+        self.events: dict[str, Fields] = {}
+        self.repeats = 0
+        self.bad: list[bytes] = []
+        self.ads: list[Fields] = []
+        self.requests: dict[str, bool] = {}  # whether each is valid
+        self.results: dict[tuple[int, int], Fields] = {}  # by partition and offset
+        self.answers: Counter[str] = Counter()
+        self.log_offsets = dict.fromkeys(range(settings.kafka.partitions), -1)  # of the newest batches
+
+        self._settings, self._sim, self._random = settings, sim, random.Random(seed)
+        self._topics = Topics.of(settings.kafka)
+        self._catalog = messages(sim.ads())
+        self._encoded: list[bytes] = []
+        self._unseen: list[Fields] = []
+        self._lock = threading.Lock()
+        self._waiting: dict[str, float] = {}  # when each message still on its way was sent, oldest first
+        self._longest_wait_s = 0.0
+        self._undelivered: list[KafkaError] = []
+        self._sending, self._watching = threading.Event(), threading.Event()
+        own = {"on_delivery": self._check_delivery, "delivery.report.only.error": True, "log_level": 0}
+        self._producer = Producer(producer_config(settings.kafka, own))
+
+    def send_catalog(self) -> None:
+        for campaign in messages(self._sim.campaigns()):
+            self._producer.produce(self._topics.campaigns, msgspec.json.encode(campaign))
+        for ad in self._catalog:
+            self._send_ad(ad)
+        self._producer.flush()
+
+    def __enter__(self) -> Self:
+        self._sending.set()
+        self._watching.set()
+        self._threads = ThreadPoolExecutor(2)
+        self._sender, self._watcher = self._threads.submit(self._send), self._threads.submit(self._watch)
+        return self
+
+    def finish_sending(self) -> None:
+        self._sending.clear()
+        self._sender.result()
+        if self._producer.flush(120) or self._undelivered:
+            raise RuntimeError(f"Kafka did not take all of the traffic: {self._undelivered[:1]}")
+
+    def __exit__(self, *_: object) -> None:
+        self._sending.clear()
+        self._watching.clear()
+        self._threads.shutdown()
+        self._sender.result()
+        self._watcher.result()
+
+    def is_through(self, moment: float) -> bool:
+        """Whether each event sent before then is in the log, and each request answered."""
+        with self._lock:
+            return next(iter(self._waiting.values()), time.monotonic()) > moment
+
+    def take_longest_wait_s(self) -> float:
+        with self._lock:
+            longest, self._longest_wait_s = self._longest_wait_s, 0.0
+        return longest
+
+    def _send(self) -> None:
+        while self._sending.is_set():
+            for _ in range(_EVENTS_A_TICK):
+                self._send_event(self._draw_event())
+            while self._unseen:
+                self._react(self._unseen.pop())
+            self._send_request()
+            self._send_anywhere(self._random.choice(self._encoded[-self._random.choice([10, 10**6]) :]))
+            self.repeats += 1
+            if self._random.random() < 0.2:
+                self._send_bad()
+            if self._random.random() < 0.1:
+                bid = {"bid_micros": self._random.randrange(400_000, 600_000), "timestamp": now_ms()}
+                self._send_ad(self._random.choice(self._catalog) | bid)
+            self._producer.poll(0)
+            time.sleep(_TICK_S)
+
+    def _draw_event(self) -> Fields:
+        draw = self._random
+        event = {
+            "event_id": f"live-{len(self.events)}",
+            "type": draw.choice(["impression", "impression", "click", "conversion"]),
+            "user_id": f"user-{draw.randrange(self._sim.user_count)}",
+            "ad_id": draw.choice(self._catalog)["ad_id"],
+            "value": draw.randrange(1_000),
+            "timestamp": max(self._sim.end + 1, now_ms() - draw.randrange(5_000)),
+        }
+        event.pop(draw.choices(["user_id", "ad_id", None], [1, 1, 30])[0], None)
+        return event
+
+    def _react(self, result: Fields) -> None:
+        for event in self._sim.react(result):
+            self._send_event(event)
+            if self._random.random() < 0.1:  # a second event for one decision, which is charged once
+                self._send_event(event | {"event_id": event["event_id"] + "-again"})
+
+    def _send_event(self, event: Fields) -> None:
+        self.events[event["event_id"]] = event
+        self._encoded.append(msgspec.json.encode(event))
+        self._await(event["event_id"])
+        self._send_anywhere(self._encoded[-1])
+
+    def _send_bad(self) -> None:
+        number = len(self.bad)
+        kinds = [
+            b'{"type": "click", "user_id": "user-0", "cut short": %d',
+            b"\xff\xfe %d",
+            b'{"type": "click", "user_id": "user-0", "value": "abc-%d"}',
+            b'{"type": "click", "user_id": "user-0", "timestamp": 1767268800, "n": %d}',
+            b'{"type": "click", "user_id": "user-0"}{"type": "click", "user_id": "user-%d"}',
+        ]
+        self.bad.append(self._random.choice(kinds) % number)
+        self._send_anywhere(self.bad[-1])
+
+    def _send_anywhere(self, value: bytes) -> None:
+        partition = self._random.randrange(self._settings.kafka.partitions)
+        self._producer.produce(self._topics.events, value, partition=partition)
+
+    def _send_ad(self, ad: Fields) -> None:
+        self.ads.append(ad)
+        self._producer.produce(self._topics.ads, msgspec.json.encode(ad), ad["ad_id"])
+
+    def _send_request(self) -> None:
+        request_id, valid = f"request-{len(self.requests)}", self._random.random() > 0.03
+        user = self._random.randrange(self._sim.user_count)
+        request = self._sim.request(user, request_id=request_id, slots=3 if valid else "three")
+        self.requests[request_id] = valid
+        self._await(request_id)
+        self._producer.produce(self._topics.requests, msgspec.json.encode(request), request_id)
+
+    def _check_delivery(self, error: KafkaError | None, _: Message) -> None:
+        if error:
+            self._undelivered.append(error)
+
+    def _await(self, name: str) -> None:
+        with self._lock:
+            self._waiting[name] = time.monotonic()
+
+    def _arrived(self, names: list[str]) -> None:
+        now = time.monotonic()
+        with self._lock:
+            for name in names:
+                self._longest_wait_s = max(self._longest_wait_s, now - self._waiting.pop(name, now))
+
+    def _watch(self) -> None:
+        topics, kafka = (self._topics.results, self._topics.log_events), self._settings.kafka
+        consumer = Consumer(consumer_config(kafka, own={"log_level": 0}))
+        consumer.assign([TopicPartition(topic, p, 0) for topic in topics for p in range(kafka.partitions)])
+        while self._watching.is_set():
+            message = consumer.poll(0.1)
+            if message is None or message.error():
+                continue
+            if message.topic() == self._topics.log_events:
+                self.log_offsets[message.partition()] = message.offset()
+                self._arrived(decode_batch(message.value())[1]["event_id"].to_pylist())
+                continue
+            result = self.results[message.partition(), message.offset()] = msgspec.json.decode(
+                message.value()
+            )
+            if result["request_id"] in self.requests:
+                self.answers[result["request_id"]] += 1
+                if self.answers[result["request_id"]] == 1:
+                    self._unseen.append(result)
+                self._arrived([result["request_id"]])
+        consumer.close()

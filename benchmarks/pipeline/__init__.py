@@ -1,0 +1,1 @@
+"""The whole pipeline on Apache Kafka: throughput beside peers, latency, capacity and memory."""

@@ -1,0 +1,44 @@
+"""Measures intake and workers as real processes, on a local Apache Kafka that shares their cores."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from adloom.streams.broker import temporary_broker
+from benchmarks.harness import note, parser, report
+from benchmarks.pipeline import serving, throughput
+from benchmarks.pipeline.bench import Bench
+
+STANDALONE = {"throughput": throughput.against_peers, "users": throughput.users, "scaling": serving.scaling}
+# These share one deployment with the full catalogue, which takes a while to load.
+SERVING = {"latency": serving.latency, "capacity": serving.capacity, "soak": serving.soak}
+
+
+def main() -> None:
+    sections = [*STANDALONE, *SERVING]
+    arguments = parser(__doc__)
+    arguments.add_argument(
+        "--only", nargs="+", choices=sections, default=sections[:-1], help="default: all but soak"
+    )
+    arguments.add_argument(
+        "--scale", type=float, default=1, help="shrinks sizes, rates and times, for a trial"
+    )
+    options = arguments.parse_args()
+
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="adloom-pipeline-")))
+        bench = Bench(folder, stack.enter_context(temporary_broker(fallback=False)), options.scale)
+        for name, section in STANDALONE.items():
+            if name in options.only:
+                note(f"{name}...")
+                section(bench)
+        if chosen := [name for name in SERVING if name in options.only]:
+            service = stack.enter_context(serving.start_service(bench, "serving", bench.sized(1_000_000), 1))
+            for name in chosen:
+                note(f"{name}...")
+                SERVING[name](bench, service)
+    report({"scale": options.scale, **bench.figures}, bench.ratios, options.json)
+
+
+if __name__ == "__main__":
+    main()

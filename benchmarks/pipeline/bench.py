@@ -1,0 +1,34 @@
+"""What the sections share: the broker, a folder, the size of the run and its figures."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from adloom.streams.broker import LocalBroker
+
+
+@dataclass
+class Bench:
+    folder: Path
+    broker: LocalBroker
+    scale: float
+    figures: dict[str, Any] = field(default_factory=dict)
+    ratios: dict[str, Any] = field(default_factory=dict)
+
+    def sized(self, full_size: int, least: int = 1) -> int:
+        return max(least, round(full_size * self.scale))
+
+    def overrides(self, name: str) -> dict[str, Any]:
+        """The only settings that differ from the defaults."""
+        return {"kafka.brokers": self.broker.address, "kafka.prefix": f"{name}."}
+
+
+def cpu_s(pid: int) -> float:
+    """User and system time of all of a process's threads. This needs Linux."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def resident_mib(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20

@@ -1,0 +1,211 @@
+"""Requests beside a stream of events: latency, freshness, capacity, sharing of work and memory over time."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from adloom.offline.lifecycle import release_features
+from adloom.offline.simulator import Simulator, json_lines, make_project
+from adloom.offline.training import release_model, train
+from adloom.schemas.settings import Settings
+from adloom.streams.archive import Archive
+from adloom.streams.clock import now_ms
+from adloom.streams.kafka import Sender
+from adloom.streams.processes import Child
+from adloom.streams.storage import Storage
+from adloom.streams.topics import TopicAdmin, ensure_topics
+from benchmarks.deployment import Deployment
+from benchmarks.harness import note
+from benchmarks.pipeline.bench import Bench, cpu_s, resident_mib
+from benchmarks.pipeline.load import ECHO_TOPICS, Load, Trial, percentile
+
+_USERS = 100_000
+_REQUESTS_A_SECOND = 50
+_HELD_P99_MS = 250
+_TAIL_S = 3  # requests go on this long after the last event whose freshness is measured
+
+
+@dataclass
+class Service:
+    deployment: Deployment
+    load: Load
+    rate: int
+
+
+@contextmanager
+def start_service(bench: Bench, name: str, ads: int, copies: int) -> Iterator[Service]:
+    """`copies` intakes and workers with the default models and `ads` ads, under 10,000 events a second."""
+    end = now_ms()
+    settings = _trained_project(bench, name, end)
+    sim = Simulator(users=_USERS, ads=ads, end=end)
+    with ExitStack() as stack:
+        deployment = stack.enter_context(Deployment(settings))
+        for role in ("intake", "worker") * copies:
+            deployment.add(role)
+        note(f"loading {ads:,} ads...")
+        _send_catalog(settings, sim)
+        deployment.wait_until_ready()
+        workers = deployment.of("worker")
+        deployment.wait("the ads", lambda: all(worker.state()["ads"] == ads for worker in workers), 1_800, 1)
+
+        kafka, pool = settings.kafka, settings.path("pool.jsonl")
+        events = sim.events(bench.sized(200_000))
+        for column in ("event_id", "timestamp"):  # each gets a new id, and the time of its arrival
+            events = events.set_column(events.schema.get_field_index(column), column, pa.nulls(len(events)))
+        pool.write_text("\n".join(json_lines(events).to_pylist()))
+        echo_topics = [kafka.topic_name(topic) for topic in ECHO_TOPICS]
+        TopicAdmin(kafka).ensure(echo_topics)
+        rate = str(bench.sized(10_000))
+        stack.enter_context(_background("events", kafka.brokers, kafka.topic_name("events"), str(pool), rate))
+        stack.enter_context(_background("echo", kafka.brokers, *echo_topics))
+
+        service = Service(
+            deployment, stack.enter_context(closing(Load(kafka, sim))), bench.sized(_REQUESTS_A_SECOND, 10)
+        )
+        service.load.run(service.rate, 10, echo=True)  # to warm up
+        yield service
+
+
+def latency(bench: Bench, service: Service) -> None:
+    seconds, (worker,) = bench.sized(60, 5), service.deployment.of("worker")
+    folded, started = worker.metric("adloom_events_folded_total"), now_ms()
+    trial = service.load.run(service.rate, seconds + _TAIL_S, echo=True)
+    events_per_s = (worker.metric("adloom_events_folded_total") - folded) * 1000 / (now_ms() - started)
+    events, ads = _freshness_ms(service, trial, started, started + seconds * 1000)
+    bench.figures |= {
+        "ads": worker.state()["ads"],
+        "kernel": worker.state()["kernel"],
+        "requests": len(trial.results),
+        "requests_not_ok": trial.not_ok,
+        "candidates_ranked": percentile([result["counts"]["retrieved"] for result in trial.results], 50),
+        "background_events_per_s": round(events_per_s),
+        "request_p50_ms": percentile(trial.latency_ms, 50),
+        "echo_p50_ms": percentile(trial.echo_ms, 50),
+        "event_to_feature_p99_ms": percentile(events, 99),
+        "ad_to_servable_p99_ms": percentile(ads, 99),
+        "worker_mib": round(resident_mib(worker.process.pid)),
+    }
+    bench.ratios |= {
+        "request_p99_ms": percentile(trial.latency_ms, 99),
+        "echo_p99_ms": percentile(trial.echo_ms, 99),
+        "freshness_p99_ms": max(percentile(events, 99), percentile(ads, 99)),
+    }
+
+
+def capacity(bench: Bench, service: Service) -> None:
+    """Raises the rate by a third at a time, until a request fails or the p99 passes a quarter of a second."""
+    held, rate, steps = 0, service.rate, {}
+    while True:
+        trial = service.load.run(rate, bench.sized(8, 2))
+        steps[str(rate)] = percentile(trial.latency_ms, 99)
+        if trial.not_ok or steps[str(rate)] > _HELD_P99_MS:
+            break
+        held, rate = rate, rate * 4 // 3
+    bench.figures |= {"most_requests_per_s": held, "p99_ms_by_rate": steps}
+
+
+def soak(bench: Bench, service: Service) -> None:
+    """Twenty minutes of the latency section's load, with each process's memory after every minute."""
+    nodes = {node.role: node for node in service.deployment.nodes}
+    memory: dict[str, list[int]] = {role: [] for role in nodes}
+    waits, not_ok = [], 0
+    for minute in range(20):
+        trial = service.load.run(service.rate, bench.sized(60))
+        waits += trial.latency_ms
+        not_ok += trial.not_ok
+        for role, node in nodes.items():
+            memory[role].append(round(resident_mib(node.process.pid)))
+        note(f"minute {minute + 1}: " + ", ".join(f"{role} {mib[-1]} MiB" for role, mib in memory.items()))
+    bench.figures |= {
+        **{f"soak_{role}_mib": mib for role, mib in memory.items()},
+        "soak_state_mib": round(nodes["worker"].metric("adloom_state_bytes") / 2**20),
+        "soak_dedupe_mib": round(nodes["intake"].metric("adloom_intake_dedupe_bytes") / 2**20),
+        "soak_request_p99_ms": percentile(waits, 99),
+        "soak_requests_not_ok": not_ok,
+    }
+
+
+def scaling(bench: Bench) -> None:
+    """How two intakes and two workers share the work. Every worker folds every event."""
+    with start_service(bench, "scaling", bench.sized(20_000, 500), copies=2) as service:
+        before = _work_done(service.deployment)
+        service.load.run(service.rate, bench.sized(20, 3))
+        for name, after in _work_done(service.deployment).items():
+            done = after - before[name]
+            bench.figures[f"{name}_shares"] = np.round(done / done.sum(), 2).tolist()
+
+
+def _work_done(deployment: Deployment) -> dict[str, np.ndarray]:
+    intakes, workers = deployment.of("intake"), deployment.of("worker")
+    return {
+        "intake_event": np.array([intake.metric("adloom_intake_events_logged_total") for intake in intakes]),
+        "intake_cpu": np.array([cpu_s(intake.process.pid) for intake in intakes]),
+        "worker_request": np.array([worker.metric("adloom_results_total") for worker in workers]),
+        "worker_cpu": np.array([cpu_s(worker.process.pid) for worker in workers]),
+    }
+
+
+def _trained_project(bench: Bench, name: str, end: int) -> Settings:
+    """Models of the default size. A short fit on few ads does not change what they cost to serve."""
+    note("training...")
+    short = {"training.retriever": {"epochs": 1}, "training.ranker": {"epochs": 1}}
+    settings = make_project(bench.folder / name, Simulator(end=end), 20_000, bench.overrides(name) | short)
+    ensure_topics(settings)
+    release_features(settings)
+    train(settings)
+    release_model(settings, force=True)
+    return settings
+
+
+def _send_catalog(settings: Settings, sim: Simulator) -> None:
+    sender, topic = Sender(settings.kafka), settings.kafka.topic_name
+    for line in json_lines(sim.campaigns()).to_pylist():
+        sender.send(topic("campaigns"), line.encode())
+    for start in range(0, sim.ad_count, 100_000):
+        for line in json_lines(sim.ads(start, min(start + 100_000, sim.ad_count))).to_pylist():
+            sender.send(topic("ads"), line.encode())
+    sender.flush()
+
+
+def _background(*arguments: str) -> Child:
+    return Child(
+        [sys.executable, "-m", "benchmarks.pipeline.background", *arguments], cwd=Path(__file__).parents[2]
+    )
+
+
+def _freshness_ms(service: Service, trial: Trial, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each event and ad sent between those times, how long it was until a result's positions held it.
+
+    Results come a period apart, so each delay is overstated by up to that much.
+    """
+    settings = service.deployment.settings
+    archive = Archive(Storage(settings))
+    results = sorted(trial.results, key=lambda result: result["timestamp"])
+    times, positions = np.array([r["timestamp"] for r in results]), [r["positions"] for r in results]
+    service.deployment.wait("the archive", lambda: _covers(archive, positions[-1]), every_s=1)
+
+    def delays(dataset: str, partition: int, held: list[int]) -> np.ndarray:
+        rows = pa.concat_tables(archive.read(dataset, partition, columns=["offset", "received_at"]))
+        offsets, sent = rows["offset"].to_numpy(), rows["received_at"].to_numpy()
+        inside = (sent >= start) & (sent < end)
+        first = np.searchsorted(held, offsets[inside], side="right")
+        if (first == len(times)).any():
+            raise RuntimeError(f"Some {dataset} were still not served {_TAIL_S} s after the last was sent.")
+        return times[first] - sent[inside]
+
+    partitions = range(settings.kafka.partitions)
+    events = np.concatenate(
+        [delays("events", p, [held["events"][p] for held in positions]) for p in partitions]
+    )
+    return events, delays("ads", 0, [held["catalog"] for held in positions])
+
+
+def _covers(archive: Archive, positions: dict) -> bool:
+    held = archive.positions()
+    pairs = zip((held.catalog, *held.events), (positions["catalog"], *positions["events"]), strict=True)
+    return all(archived >= folded - 1 for archived, folded in pairs)  # the last offset may be a marker

@@ -1,0 +1,162 @@
+"""JSON events to updated features: adloom's rate beside its peers', and its memory for each user."""
+
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from confluent_kafka import Producer
+
+from adloom.offline.lifecycle import release_features
+from adloom.offline.simulator import Simulator, json_lines, make_project, messages
+from adloom.schemas.settings.kafka import KafkaSettings
+from adloom.streams.client import Client
+from adloom.streams.clock import now_ms
+from adloom.streams.kafka import producer_config
+from adloom.streams.topics import TopicAdmin
+from benchmarks.deployment import Deployment
+from benchmarks.harness import note
+from benchmarks.pipeline.bench import Bench, cpu_s, resident_mib
+from benchmarks.pipeline.peers import run_peer, tiles
+
+# Each peer gets the start of the same stream, enough to keep it busy for about half a minute.
+_PEER_EVENTS = {"quix": 300_000, "faust": 100_000}
+_RATIOS = {"quix": "vs_quix", "faust": "vs_faust_tables"}
+
+
+def against_peers(bench: Bench) -> None:
+    sim = Simulator(users=100_000, ads=10_000, end=now_ms(), days=1.5 / 24, targeted=0, capped=0)
+    events = sim.events(bench.sized(2_000_000))
+    sample = events.slice(0, 20).select(["user_id", "ad_id"]).to_pylist()
+    with _project(bench, "throughput", sim) as deployment:
+        figures = _pump(bench, deployment, events)
+        (worker,) = deployment.of("worker")
+        for pair in sample:
+            result = worker.rank({"user_id": pair["user_id"], "candidates": [pair["ad_id"]], "debug": True})
+            for owner in ("user", "ad"):
+                served = {
+                    name.removeprefix(f"{owner}_"): v for name, v in result["ads"][0]["features"].items()
+                }
+                _check("adloom", served, events, pair[f"{owner}_id"], result["timestamp"])
+    bench.figures |= figures
+
+    keys = [key for pair in sample for key in pair.values()]
+    for name, count in _PEER_EVENTS.items():
+        note(f"{name}...")
+        rate = _peer_rate(bench, name, events.slice(0, bench.sized(count)), keys)
+        bench.figures[f"{name}_events_per_cpu_s"] = round(rate)
+        bench.ratios[_RATIOS[name]] = round(figures["events_per_cpu_s"] / rate, 1)
+
+
+def users(bench: Bench) -> None:
+    """A worker's memory for users with about five impressions each in a week."""
+    count = bench.sized(500_000)
+    sim = Simulator(users=count, ads=1_000, end=now_ms(), days=7)
+    events = sim.events(5 * count)
+    seen = pc.count_distinct(events["user_id"]).as_py()
+    with _project(bench, "users", sim) as deployment:
+        (worker,) = deployment.of("worker")
+        before = resident_mib(worker.process.pid)
+        _pump(bench, deployment, events)
+        grown = resident_mib(worker.process.pid) - before
+    bench.figures |= {
+        "users": seen,
+        "empty_worker_mib": round(before),
+        "worker_bytes_per_user": round(grown * 2**20 / seen),
+    }
+
+
+@contextmanager
+def _project(bench: Bench, name: str, sim: Simulator) -> Iterator[Deployment]:
+    """One intake and one worker, ready, with the simulator's ads."""
+    settings = make_project(bench.folder / name, sim, 0, bench.overrides(name))
+    shutil.copyfile(Path(__file__).with_name("features.py"), settings.features_path)
+    release_features(settings)
+    with Client(settings) as client:
+        ads = client.send_ads(messages(sim.ads()))
+    with Deployment(settings) as deployment:
+        deployment.add("intake")
+        worker = deployment.add("worker")
+        deployment.wait_until_ready()
+        deployment.wait("the ads", lambda: worker.state()["ads"] == ads)
+        yield deployment
+
+
+def _pump(bench: Bench, deployment: Deployment, events: pa.Table) -> dict[str, int]:
+    """Rates from the moment that the events appear until they are all in features and in the archive."""
+    (intake,), (worker,) = deployment.of("intake"), deployment.of("worker")
+    pids = {"intake": intake.process.pid, "worker": worker.process.pid, "broker": bench.broker.pid}
+    kafka, count = deployment.settings.kafka, len(events)
+    producer = _stage(kafka, events)
+    before, started = {name: cpu_s(pid) for name, pid in pids.items()}, time.perf_counter()
+    producer.commit_transaction()
+    deployment.wait("the fold", lambda: worker.metric("adloom_events_folded_total") >= count, 1_800, 0.25)
+    wall_s = time.perf_counter() - started
+    deployment.wait(
+        "the archive",
+        lambda: intake.metric("adloom_archive_rows_total", dataset="events") >= count,
+        600,
+        0.25,
+    )
+    spent = {name: cpu_s(pid) - before[name] for name, pid in pids.items()}
+    return {
+        "events": count,
+        "events_per_s": round(count / wall_s),
+        "events_per_cpu_s": round(count / (spent["intake"] + spent["worker"])),
+        **{f"{name}_events_per_cpu_s": round(count / seconds) for name, seconds in spent.items()},
+    }
+
+
+def _stage(kafka: KafkaSettings, events: pa.Table) -> Producer:
+    """Writes the events in an open transaction. They appear at once on commit, so sending is not measured."""
+    topic = kafka.topic_name("events")
+    TopicAdmin(kafka).ensure([topic])
+    own = {"transactional.id": topic, "transaction.timeout.ms": 900_000, "linger.ms": 20}
+    producer = Producer(producer_config(kafka, own))
+    producer.init_transactions()
+    producer.begin_transaction()
+    for start in range(0, len(events), 50_000):
+        part = events.slice(start, 50_000)
+        for value, key in zip(json_lines(part).to_pylist(), part["user_id"].to_pylist(), strict=True):
+            producer.produce(topic, value, key)
+        producer.flush()
+    return producer
+
+
+def _peer_rate(bench: Bench, name: str, events: pa.Table, keys: list[str]) -> float:
+    kafka = KafkaSettings(brokers=bench.broker.address, prefix=f"{name}.")
+    _stage(kafka, events).commit_transaction()
+    if name == "faust":  # it takes minutes to notice a topic that it has made itself
+        own = ("by-ad", "users-changelog", "ads-changelog")
+        TopicAdmin(kafka).ensure([f"{kafka.topic_name('events')}-{topic}" for topic in own])
+    job = {"brokers": kafka.brokers, "topic": kafka.topic_name("events"), "partitions": kafka.partitions}
+    report = run_peer(name, bench.folder / name, job | {"events": len(events), "sample": keys})
+    now = pc.max(events["timestamp"]).as_py()
+    for key, state in report["states"].items():
+        _check(name, tiles.values(state, now), events, key, now)
+    return len(events) / report["cpu_s"]
+
+
+def _check(who: str, found: dict[str, Any], events: pa.Table, key: str, now: int) -> None:
+    """Every contender must have computed the values that a plain count gives."""
+    own = events.filter((pc.field("user_id") == key) | (pc.field("ad_id") == key))
+    rows = own.select(["type", "timestamp", "value"]).to_pylist()
+    expected = {}
+    for window, (length, hop) in tiles.WINDOWS.items():
+        inside = [row for row in rows if row["timestamp"] >= (now - length) // hop * hop]
+        values = [row["value"] for row in inside if row["type"] == "conversion"]
+        expected[f"impressions_{window}"] = sum(row["type"] == "impression" for row in inside)
+        expected[f"clicks_{window}"] = sum(row["type"] == "click" for row in inside)
+        expected[f"value_{window}"] = sum(values)
+        if window == "24h":
+            expected["largest_24h"] = max(values, default=None)
+    for name, value in expected.items():
+        if found[name] != value and not math.isclose(found[name], value):
+            raise AssertionError(
+                f"{who} has {name} = {found[name]} for {key}, and a plain count gives {value}."
+            )

@@ -1,0 +1,103 @@
+"""The cost of scoring one request's 200 candidates on one core, from Arrow to probabilities.
+
+The models have the default shapes and are trained briefly on the simulator. benchmarks.quality measures
+what pruning and bias terms do to AUC.
+"""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from adloom.models.trained import TrainedModel
+from adloom.offline.point_in_time import features_at
+from adloom.offline.simulator import Simulator, make_project
+from adloom.offline.training import train
+from adloom.offline.training.evaluation import graphs_of
+from adloom.schemas.settings import load_settings
+from adloom.streams.model_store import ModelStore
+from adloom.streams.storage import Storage
+from benchmarks.harness import note, parser, report, time_in_turns
+from benchmarks.quality import PRUNED_SHARE
+from benchmarks.ranking_collectives import collectives
+
+CANDIDATES = 200
+IMPRESSIONS = 20_000
+
+
+def trained(root: Path, **ranker: Any) -> TrainedModel:
+    note(f"training with {ranker or 'the defaults'}")
+    overrides = {f"training.ranker.{name}": value for name, value in (ranker | {"epochs": 1}).items()}
+    settings = load_settings(root, overrides | {"training.retriever.epochs": 1, "device": "cpu"})
+    return ModelStore(Storage(settings)).load(train(settings).version)
+
+
+def candidates_of(root: Path, sim: Simulator, model: TrainedModel) -> pa.Table:
+    """The busiest user at the end of history, with every feature's value for each of 200 ads."""
+    events = sim.events(IMPRESSIONS)
+    user = events.filter(pa.compute.equal(events["user_id"], "user-0")).take(np.zeros(CANDIDATES, int))
+    rows = sim.ads(0, CANDIDATES).drop_columns("timestamp")
+    for name in ["user_id", *(name for name in user.schema.names if name.startswith("context__"))]:
+        rows = rows.append_column(name, user[name])
+    rows = rows.append_column("timestamp", pa.array([sim.end] * CANDIDATES))
+    return next(features_at(load_settings(root), graphs_of([model]), [rows])).combine_chunks()
+
+
+@torch.inference_mode()
+def rank_unshared(model: TrainedModel, request: pa.Table, candidates: pa.Table) -> np.ndarray:
+    """The request is still read out of Arrow once, but the network works on it for every candidate."""
+    asked = model.encoder.encode(request, "request").take(torch.zeros(len(candidates), dtype=torch.int64))
+    ads, pairs = (model.encoder.encode(candidates, side) for side in ("ad", "pair"))
+    click = model.blueprint.click
+    return (model.ranker(asked, ads, pairs)[:, 0] * click.scale + click.shift).sigmoid().numpy()
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--rounds", type=int, default=300)
+    options = arguments.parse_args()
+    with TemporaryDirectory(prefix="adloom-ranking-") as folder:
+        root, sim = Path(folder), Simulator(users=500)
+        make_project(root, sim, IMPRESSIONS)
+        dense, pruned, biased = trained(root), trained(root, prune=PRUNED_SHARE), trained(root, bias=True)
+        candidates = candidates_of(root, sim, dense)
+    request = candidates.slice(0, 1)
+    np.testing.assert_allclose(
+        rank_unshared(dense, request, candidates), dense.rank(request, candidates)[0], 1e-4
+    )
+
+    torch.set_num_threads(1)
+    seconds = time_in_turns(
+        {
+            "encode_request": lambda: dense.encode_request(request),
+            "rank": lambda: dense.rank(request, candidates),
+            "rank_unshared": lambda: rank_unshared(dense, request, candidates),
+            "rank_pruned": lambda: pruned.rank(request, candidates),
+            "rank_with_bias": lambda: biased.rank(request, candidates),
+        },
+        options.rounds,
+    )
+    counted = collectives(dense.blueprint.fields, candidates)
+    figures = {f"{name}_ms": 1000 * value for name, value in seconds.items()}
+    for name, model in {"dense": dense, "pruned": pruned}.items():
+        figures[f"{name}_weights"] = (
+            sum(p.numel() for p in model.ranker.parameters()) - model.ranker.table.numel()
+        )
+    ratios = {
+        "shared_vs_unshared": seconds["rank_unshared"] / seconds["rank"],
+        "pruned_vs_dense": seconds["rank"] / seconds["rank_pruned"],
+        "no_bias_vs_bias": seconds["rank_with_bias"] / seconds["rank"],
+        **{
+            f"all_sharded_{what}_vs_delegated": counted[f"all_sharded_{what}_per_step"]
+            / counted[f"delegated_{what}_per_step"]
+            for what in ("collectives", "bytes")
+        },
+    }
+    report(figures | counted, ratios, options.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Retrieval against the memory limit, FAISS and eager torch."""

@@ -1,0 +1,250 @@
+"""Retrieval, from request to top 200, against the memory limit, FAISS and eager torch."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import faiss
+import numpy as np
+import torch
+
+from adloom.operators.catalog import Catalog
+from adloom.operators.index import AdIndex, Search, resolve_device
+from adloom.operators.index.layout import WORD, round_up, to_bitmap
+from adloom.operators.index.threads import Threads
+from benchmarks.harness import note, parser, report, time_in_turns
+from benchmarks.retrieval.peers import EagerTorch, Faiss, Hnsw, plain_reads
+from benchmarks.retrieval.workload import DIM, K, Workload, cache_folder, simulator, with_a_rule_per_campaign
+
+BATCH = 16
+REQUESTS = 48
+PEER_ROUNDS = 7
+EDITS_AT_ONCE = 1000
+
+
+class Run:
+    def __init__(self, ads: int, threads: int, device: str, folder: Path) -> None:
+        self.small, self.main, self.large = (round_up(size, WORD) for size in (ads // 4, ads, ads * 5 // 2))
+        self.threads, self.device, self.folder = threads, device, folder
+        self.work = Workload(folder, self.large, REQUESTS, device, threads)
+        self.searches = self.work.searches
+        self.open_catalog, self.open = self.work.index()  # no ad has targeting
+        self.targeted_catalog, self.targeted = self.work.index()  # every ad has
+        self.figures: dict[str, Any] = {"ads": self.main, "threads": threads, "kernel": self.open.kernel}
+        self.ratios: dict[str, float] = {}
+
+    def everything(self) -> None:
+        self._fill(self.small)
+        self.scaling("small")
+        self.against_hnsw()
+        self._fill(self.main)
+        self.against_memory()
+        self.against_exhaustive_peers()
+        self.updates()
+        self.with_many_rules()
+        del self.targeted_catalog, self.targeted
+        self.work.fill(self.open_catalog, self.open, 0, self.large)
+        self.scaling("large")
+
+    def against_memory(self) -> None:
+        random = np.random.default_rng(0)
+        own_masks = [replace(s, exclude=random.integers(self.main, size=1000)) for s in self.searches]
+        seconds = self._beside_a_read(
+            one=_asking(self.open, self.searches),
+            batch=_asking(self.open, own_masks, BATCH),
+            filtered=_asking(self.targeted, self.searches),
+            filtered_batch=_asking(self.targeted, self.searches, BATCH),
+        )
+        found = [self.open.search([search])[0] for search in self.searches]
+        scored = BATCH * statistics.mean(each.eligible for each in self.open.search(own_masks))
+        share = self._eligible_share()
+        self.figures |= _ms(seconds) | {
+            "gate_share": statistics.mean(each.gated / each.eligible for each in found),
+            "eligible_share": share,
+            "read_ads_per_s": self.main / seconds["read"],
+            "one_ads_per_s": self.main / seconds["one"],
+            "batch_ads_per_s": scored / seconds["batch"],
+            "filtered_batch_eligible_ads_per_s": BATCH * share * self.main / seconds["filtered_batch"],
+            "index_bytes_per_ad": self.targeted.nbytes / self.main,
+            "catalog_bytes_per_ad": self.targeted_catalog.nbytes / self.main,
+        }
+        self.ratios |= {
+            "of_memory_limit": seconds["read"] / seconds["one"],
+            "batched_vs_read": self.figures["batch_ads_per_s"] / self.figures["read_ads_per_s"],
+            "filtered_vs_unfiltered": seconds["one"] / seconds["filtered"],
+        }
+
+    def against_exhaustive_peers(self) -> None:
+        note("timing FAISS and torch")
+        vectors, exact = self.work.vectors[: self.main], self._exact(self.main)
+        flat, sq8 = Faiss(vectors, int8=False), Faiss(vectors, int8=True)
+        plain, masked = self._peer_arguments(filtered=False), self._peer_arguments(filtered=True)
+        seconds = time_in_turns(
+            {
+                "flat": _cycling(flat.search, plain),
+                "blas": _cycling(partial(flat.search, blas=True), plain),
+                "faiss_sq8": _cycling(sq8.search, plain),
+                "faiss_flat_filtered": _cycling(flat.search, masked),
+                "faiss_sq8_filtered": _cycling(sq8.search, masked),
+                "torch": _cycling(exact.search, plain),
+            },
+            PEER_ROUNDS,
+        )
+        seconds["faiss_flat"] = min(seconds.pop("flat"), seconds.pop("blas"))
+        self.figures |= _ms(seconds)
+        for peer in ("faiss_flat", "faiss_sq8", "torch"):
+            self.ratios[f"vs_{peer}"] = self.figures[f"{peer}_ms"] / self.figures["one_ms"]
+        best = min(self.figures["faiss_flat_filtered_ms"], self.figures["faiss_sq8_filtered_ms"])
+        self.ratios["filtered_vs_faiss_bitmap"] = best / self.figures["filtered_ms"]
+        for name, index, arguments in (
+            ("recall", self.open, plain),
+            ("recall_filtered", self.targeted, masked),
+        ):
+            truths = [exact.search(*each) for each in arguments]
+            self.ratios[name] = _recall((found.slots for found in index.search(self.searches)), truths)
+
+    def against_hnsw(self) -> None:
+        """On the small catalogue: the graph takes minutes to build even there."""
+        exact = self._exact(self.small)
+        vectors, biases = self.work.vectors[: self.small], self.open.ads.biases[: self.small]
+        hnsw = Hnsw(vectors, biases, self.searches[0].query, self.folder)
+        for suffix, index in (("", self.open), ("_filtered", self.targeted)):
+            arguments = self._peer_arguments(filtered=bool(suffix))
+            truths = [exact.search(*each) for each in arguments]
+            finds = {f"hnsw_ef{ef}{suffix}": partial(hnsw.search, breadth=ef) for ef in (256, 2048)}
+            seconds = time_in_turns(
+                {name: _cycling(find, arguments) for name, find in finds.items()}, REQUESTS
+            )
+            for name, find in finds.items():
+                self.figures[f"small_{name}_ms"] = 1000 * seconds[name]
+                self.figures[f"small_{name}_recall"] = _recall((find(*each) for each in arguments), truths)
+            ours = (found.slots for found in index.search(self.searches))
+            self.figures[f"small{suffix}_recall"] = _recall(ours, truths)
+        self.figures |= _ms(
+            time_in_turns({"small_filtered": _asking(self.targeted, self.searches)}, REQUESTS)
+        )
+
+    def scaling(self, size: str) -> None:
+        seconds = self._beside_a_read(one=_asking(self.open, self.searches))
+        self.figures |= {f"{size}_ads": len(self.open), f"{size}_one_ms": 1000 * seconds["one"]}
+        self.ratios[f"{size}_of_memory_limit"] = seconds["read"] / seconds["one"]
+
+    def updates(self) -> None:
+        """Scattered ads get other attributes and targeting, and a request is answered after each batch."""
+        random, catalog, index = np.random.default_rng(1), self.targeted_catalog, self.targeted
+        donors, ask = (
+            simulator(1.0).ads(self.large, self.large + 50 * EDITS_AT_ONCE),
+            _asking(index, self.searches),
+        )
+        edited = random.choice(self.main, len(donors), replace=False)
+        before = catalog.take(edited)
+        edits = donors.set_column(0, "ad_id", before["ad_id"])
+        with self.work.embedding_afresh():
+            start = time.perf_counter()
+            for first in range(0, len(edits), EDITS_AT_ONCE):
+                index.update(catalog.apply(edits.slice(first, EDITS_AT_ONCE)))
+                ask()
+            elapsed = time.perf_counter() - start
+        self.figures["updates_per_s"] = len(edits) / elapsed
+        self.figures["requests_per_s_beside_updates"] = len(edits) / EDITS_AT_ONCE / elapsed
+
+    def with_many_rules(self) -> None:
+        self.targeted_catalog, self.targeted = self.work.index()
+        self.work.fill(self.targeted_catalog, self.targeted, 1, self.main, with_a_rule_per_campaign)
+        contenders = {
+            "one": _asking(self.open, self.searches),
+            "rules": _asking(self.targeted, self.searches),
+        }
+        seconds = time_in_turns(contenders, REQUESTS)
+        self.figures |= {
+            "many_rules": _distinct_rules(self.targeted_catalog),
+            "many_rules_ms": 1000 * seconds["rules"],
+            "many_rules_index_bytes_per_ad": self.targeted.nbytes / self.main,
+        }
+        self.ratios["many_rules_vs_unfiltered"] = seconds["one"] / seconds["rules"]
+
+    def _fill(self, count: int) -> None:
+        self.work.fill(self.open_catalog, self.open, 0, count)
+        self.work.fill(self.targeted_catalog, self.targeted, 1, count)
+        self.figures["rules"] = _distinct_rules(self.targeted_catalog)
+
+    def _beside_a_read(self, **contenders: Callable[[], object]) -> dict[str, float]:
+        note(f"timing {len(self.open):,} ads")
+        reads = plain_reads(self.open.ads, len(self.open), self.threads, self.device)
+        seconds = time_in_turns(reads | contenders, REQUESTS)
+        return {"read": min(seconds[name] for name in reads)} | {name: seconds[name] for name in contenders}
+
+    def _exact(self, count: int) -> EagerTorch:
+        return EagerTorch(self.work.vectors[:count], self.open.ads.biases[:count], self.device)
+
+    def _eligible_share(self) -> float:
+        return statistics.mean(found.eligible for found in self.targeted.search(self.searches)) / len(
+            self.targeted
+        )
+
+    def _peer_arguments(self, filtered: bool) -> list[tuple[Any, ...]]:
+        """Each request's query and, ready-made, the bitmap of its eligible ads."""
+        return [(search.query, self._bitmap(search) if filtered else None) for search in self.searches]
+
+    def _bitmap(self, search: Search) -> np.ndarray:
+        (counted,) = self.targeted.search([search])
+        flags = np.zeros(len(self.targeted), np.bool_)
+        flags[self.targeted.search([replace(search, k=counted.eligible)])[0].slots] = True
+        return to_bitmap(flags)
+
+
+def _asking(index: AdIndex, searches: Sequence[Search], at_once: int = 1) -> Callable[[], object]:
+    return _cycling(index.search, [(searches[i : i + at_once],) for i in range(0, len(searches), at_once)])
+
+
+def _cycling(function: Callable[..., object], arguments: Sequence[tuple[Any, ...]]) -> Callable[[], object]:
+    turns = cycle(arguments)
+    return lambda: function(*next(turns))
+
+
+def _recall(finds: Iterable[np.ndarray], truths: Sequence[np.ndarray]) -> float:
+    return statistics.mean(
+        float(np.isin(true, found).mean()) for found, true in zip(finds, truths, strict=True)
+    )
+
+
+def _ms(seconds: dict[str, float]) -> dict[str, float]:
+    return {f"{name}_ms": 1000 * value for name, value in seconds.items()}
+
+
+def _distinct_rules(catalog: Catalog) -> int:
+    return catalog.texts("targeting").dictionary.size - 1
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument(
+        "--ads", type=int, default=4_000_000, help="also runs a quarter and 2.5 times as many"
+    )
+    arguments.add_argument("--threads", type=int, default=Threads().count, help="for every contender")
+    arguments.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="FAISS stays on the CPU")
+    arguments.add_argument(
+        "--cache", type=Path, default=cache_folder(), help="keeps the model and HNSW graph"
+    )
+    arguments.add_argument("--chart", type=Path, help="draw the result to this SVG or PNG file")
+    options = arguments.parse_args()
+    if options.ads < 500 * K:
+        arguments.error(f"--ads must be at least {500 * K}")
+    torch.set_num_threads(options.threads)
+    faiss.omp_set_num_threads(options.threads)
+    run = Run(options.ads, options.threads, resolve_device(options.device), options.cache)
+    run.everything()
+    report(run.figures | {"dim": DIM, "k": K}, run.ratios, options.json)
+    if options.chart:
+        from benchmarks.retrieval.chart import draw
+
+        draw(run.figures, options.chart)
+
+
+if __name__ == "__main__":
+    main()

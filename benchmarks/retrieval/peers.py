@@ -1,0 +1,136 @@
+"""What the index is measured against: a plain read, FAISS, and the formula in eager torch."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import faiss
+import numpy as np
+import torch
+from numba import njit
+
+from adloom.models.interface import ExpertQuery
+from adloom.operators.index.lanes import fetch_add, prefetch
+from adloom.operators.index.layout import TILE, Ads, from_bitmap
+from adloom.operators.index.threads import Threads
+from benchmarks.harness import note
+from benchmarks.retrieval.workload import DIM, EXPERTS, K
+
+_PART = 4 * TILE * DIM // 8  # words that a thread reads at a time
+
+
+def plain_reads(ads: Ads, count: int, threads: int, device: str) -> dict[str, Callable[[], object]]:
+    """Ways to read the bytes that a scan reads, doing nothing with them. The quickest is the limit."""
+    columns = [column[:count].reshape(-1).view(np.int64) for column in (ads.codes, ads.scales, ads.biases)]
+    if device == "cuda":
+        words = torch.from_numpy(np.concatenate(columns)).cuda()
+        return {"sum": lambda: words.sum().item()}
+    pool = Threads(threads)
+
+    def read(kernel: Callable[[np.ndarray, np.ndarray], int]) -> Callable[[], object]:
+        def work(taken: np.ndarray) -> None:
+            for column, counter in zip(columns, counters, strict=True):
+                kernel(column, counter)
+
+        def run() -> None:
+            counters[:] = 0
+            pool.run(len(columns[0]) // _PART, work)
+
+        counters = np.zeros((len(columns), 1), np.int64)
+        return run
+
+    return {"sum": read(_sum), "prefetched sum": read(_prefetched_sum)}
+
+
+@njit(nogil=True)
+def _sum(words, taken):
+    total = 0
+    while True:
+        part = words[fetch_add(taken) * _PART :][:_PART]
+        if not len(part):
+            return total
+        for at in range(len(part)):
+            total += part[at]
+
+
+@njit(nogil=True)
+def _prefetched_sum(words, taken):
+    total = 0
+    while True:
+        part = words[fetch_add(taken) * _PART :][:_PART]
+        if not len(part):
+            return total
+        for start in range(0, len(part), 128):
+            for line in range(start + 512, start + 640, 8):
+                prefetch(part, line)
+            piece = part[start : start + 128]
+            for at in range(len(piece)):
+                total += piece[at]
+
+
+class EagerTorch:
+    """The whole formula on float32 vectors, which is also the truth that recall is measured against."""
+
+    def __init__(self, vectors: np.ndarray, biases: np.ndarray, device: str) -> None:
+        self._vectors, self._biases = (torch.from_numpy(array).to(device) for array in (vectors, biases))
+
+    @torch.inference_mode()
+    def search(self, query: ExpertQuery, eligible: np.ndarray | None = None) -> np.ndarray:
+        weights, offsets = (torch.from_numpy(part).to(self._vectors.device) for part in query)
+        logits, gates = torch.addmm(offsets[:, None], weights, self._vectors.T).chunk(2)
+        scores = (gates.softmax(0) * logits).sum(0) + self._biases
+        if eligible is not None:
+            scores[torch.from_numpy(~_flags(eligible, len(scores))).to(scores.device)] = -torch.inf
+        return scores.topk(K).indices.cpu().numpy()
+
+
+class Faiss:
+    """An exhaustive FAISS index that searches the experts' vectors. It is spared the gate and the bias."""
+
+    def __init__(self, vectors: np.ndarray, int8: bool) -> None:
+        self._index = (
+            faiss.IndexScalarQuantizer(DIM, faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT)
+            if int8
+            else faiss.IndexFlatIP(DIM)
+        )
+        self._index.train(vectors[:200_000])
+        self._index.add(vectors)
+
+    def search(
+        self, query: ExpertQuery, eligible: np.ndarray | None = None, blas: bool = False
+    ) -> np.ndarray:
+        faiss.cvar.distance_compute_blas_threshold = 1 if blas else 2**30
+        selector = _selector(eligible)
+        parameters = selector and faiss.SearchParameters(sel=selector)
+        return self._index.search(query.weights[:EXPERTS], K, params=parameters)[1]
+
+
+class Hnsw:
+    """FAISS HNSW with the bias as one more dimension, so that each expert finds its best `l + b`."""
+
+    def __init__(self, vectors: np.ndarray, biases: np.ndarray, query: ExpertQuery, folder: Path) -> None:
+        # Scaled so that the bias counts between ads in the graph as it does between a query and an ad.
+        self._scale = np.float32(np.linalg.norm(query.weights[:EXPERTS], axis=1).mean())
+        file = folder / f"hnsw-{len(vectors)}.faiss"
+        if not file.exists():
+            note(f"building HNSW on {len(vectors):,} ads, once")
+            index = faiss.IndexHNSWFlat(DIM + 1, 32, faiss.METRIC_INNER_PRODUCT)
+            index.add(np.column_stack([vectors, (biases - biases.mean()) / self._scale]))
+            faiss.write_index(index, f"{file}.part")
+            Path(f"{file}.part").rename(file)
+        self._index = faiss.read_index(str(file))
+
+    def search(self, query: ExpertQuery, eligible: np.ndarray | None, breadth: int) -> np.ndarray:
+        """Every expert's finds. A true top-k ad among them counts as recalled; rescoring is not timed."""
+        selector = _selector(eligible)
+        rows = np.column_stack([query.weights[:EXPERTS], np.full(EXPERTS, self._scale)])
+        return self._index.search(rows, K, params=faiss.SearchParametersHNSW(efSearch=breadth, sel=selector))[
+            1
+        ]
+
+
+def _selector(eligible: np.ndarray | None) -> faiss.IDSelector | None:
+    return None if eligible is None else faiss.IDSelectorBitmap(eligible.view(np.uint8))
+
+
+def _flags(bitmap: np.ndarray, count: int) -> np.ndarray:
+    return from_bitmap(bitmap)[:count]

@@ -1,0 +1,141 @@
+"""A model trained on the simulator, real requests for it, and catalogues of millions of its ads."""
+
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from adloom.models.interface import Model
+from adloom.offline.point_in_time import features_at
+from adloom.offline.simulator import ATTRIBUTES, Simulator, make_project
+from adloom.offline.training import train
+from adloom.operators.catalog import Catalog
+from adloom.operators.engine import pinned_graphs
+from adloom.operators.index import AdIndex, Search
+from adloom.schemas.attributes import CONTEXT_PREFIX
+from adloom.schemas.settings import Settings, load_settings
+from adloom.schemas.settings.retrieval import RetrievalSettings
+from adloom.streams.model_store import ModelStore
+from adloom.streams.storage import Storage
+from benchmarks.harness import note
+
+K, DIM, EXPERTS = 200, 64, 4
+IMPRESSIONS = 200_000
+_BATCH = 1 << 17
+_SOURCES = Path(__file__).parents[2]
+
+
+def simulator(targeted: float) -> Simulator:
+    """Ads past the first 5,000 are new to the model, which places them by their attributes."""
+    return Simulator(users=5_000, ads=5_000, targeted=targeted)
+
+
+def cache_folder() -> Path:
+    """Where slow builds are kept. Editing the models or the simulator starts a new one."""
+    files = sorted([*_SOURCES.glob("models/*.py"), *_SOURCES.glob("offline/simulator/*.py")])
+    key = zlib.crc32(b"".join(file.read_bytes() for file in files))
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "adloom")
+    return Path(os.environ.get("ADLOOM_CACHE_DIR") or default, f"retrieval-{key:08x}")
+
+
+def trained_project(folder: Path) -> Settings:
+    if not (folder / "project").exists():
+        note(f"training a model on {IMPRESSIONS:,} simulated impressions, once, in {folder}")
+        folder.mkdir(parents=True, exist_ok=True)
+        overrides = {"training.retriever": {"dim": DIM, "experts": EXPERTS}, "training.ranker": {"epochs": 1}}
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            train(make_project(Path(scratch, "project"), simulator(0.6), IMPRESSIONS, overrides))
+            shutil.move(Path(scratch, "project"), folder)
+    return load_settings(folder / "project")
+
+
+class Workload:
+    def __init__(self, folder: Path, most_ads: int, requests: int, device: str, threads: int) -> None:
+        settings = trained_project(folder)
+        store = ModelStore(Storage(settings))
+        self.model = store.load(store.versions()[-1], device)
+        self.searches = _searches(settings, self.model, requests)
+        self.vectors = np.zeros((most_ads, DIM), np.float32)  # what the index quantizes, for its peers
+        self.biases = np.zeros(most_ads, np.float32)
+        self._embedded, self._remembering = 0, True
+        self._device, self._threads = device, threads
+
+    def index(self) -> tuple[Catalog, AdIndex]:
+        catalog = Catalog(ATTRIBUTES)
+        settings = RetrievalSettings(threads=self._threads)
+        return catalog, AdIndex(catalog, settings, _Remembered(self), self._device)  # type: ignore[arg-type]
+
+    def fill(
+        self,
+        catalog: Catalog,
+        index: AdIndex,
+        targeted: float,
+        count: int,
+        edit: Callable[[pa.Table], pa.Table] = lambda ads: ads,
+    ) -> None:
+        """Grow a catalogue to `count` ads. Ad N is in slot N."""
+        note(f"indexing {count:,} ads, {targeted:.0%} of them targeted")
+        sim = simulator(targeted)
+        for start in range(len(catalog), count, _BATCH):
+            index.update(catalog.apply(edit(sim.ads(start, min(start + _BATCH, count)))))
+
+    @contextmanager
+    def embedding_afresh(self) -> Iterator[None]:
+        self._remembering = False
+        yield
+        self._remembering = True
+
+    def embed(self, ads: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+        """The catalogues hold the same ads but for their targeting, so each is embedded once."""
+        if not self._remembering:
+            return self.model.embed_ads(ads)
+        numbers = pc.utf8_slice_codeunits(ads["ad_id"], len("ad-")).cast(pa.int64()).to_numpy()
+        if numbers[-1] >= self._embedded:
+            self.vectors[numbers], self.biases[numbers] = self.model.embed_ads(ads)
+            self._embedded = int(numbers[-1]) + 1
+        return self.vectors[numbers], self.biases[numbers]
+
+
+def with_a_rule_per_campaign(ads: pa.Table) -> pa.Table:
+    """Each campaign also leaves out its own customers, so that no two share a targeting tree."""
+    exclusion = ',{"not":{"attribute":"segments","in":["customer-of-'
+    targeting = pc.binary_join_element_wise(
+        '{"all":[', ads["targeting"], exclusion, ads["campaign_id"], '"]}}]}', ""
+    )
+    return ads.set_column(ads.schema.get_field_index("targeting"), "targeting", targeting)
+
+
+class _Remembered:
+    def __init__(self, workload: Workload) -> None:
+        self._model, self.embed_ads = workload.model, workload.embed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+def _searches(settings: Settings, model: Model, count: int) -> list[Search]:
+    """The users and contexts of the history's last events, with their features as of its end."""
+    sim = simulator(0.6)
+    events = sim.events(IMPRESSIONS)
+    context = [field.name for field in ATTRIBUTES.context_fields()]
+    rows = events.filter(pc.equal(events["type"], "impression"))[-count:].select(["user_id", *context])
+    rows = rows.append_column("timestamp", pa.repeat(sim.end, count))
+    graphs = [graph for graph in pinned_graphs(model) if not graph.per_candidate]
+    (requests,) = features_at(settings, graphs, [rows])
+    return [
+        Search(
+            model.encode_request(requests.slice(row, 1)),
+            sim.end,
+            K,
+            {name.removeprefix(CONTEXT_PREFIX): value for name, value in attributes.items()},
+        )
+        for row, attributes in enumerate(rows.select(context).to_pylist())
+    ]

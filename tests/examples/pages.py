@@ -1,0 +1,64 @@
+"""Running the shell blocks of a page as its reader would, on the tests' Kafka."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from adloom.streams.pipeline import Pipeline
+from adloom.streams.processes import Child, free_port
+from adloom.streams.testing_kafka import SettlingClient
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_page(text, folder, settings, **variables):
+    """Each block with what it printed. Like a reader, it lets the pipeline catch up between blocks."""
+    port, kafka = free_port(), settings.kafka
+    environment = os.environ | variables
+    environment |= {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "no_proxy": "127.0.0.1",
+        "ADLOOM_HTTP_PORT": str(port),
+        "ADLOOM_KAFKA_BROKERS": kafka.brokers,
+        "ADLOOM_KAFKA_PREFIX": kafka.prefix,
+        "ADLOOM_KAFKA_PARTITIONS": str(kafka.partitions),
+    }
+    printed, client = {}, None
+    with ExitStack() as stack:
+        for block in re.findall(r"```sh\n(.*?)\n```", text, re.DOTALL):
+            if block == "adloom run":
+                child = stack.enter_context(Child(block.split(), cwd=folder, env=environment))
+                pipeline = Pipeline(settings, port=port)
+                wait_until_ready(pipeline, child)
+                client = stack.enter_context(SettlingClient(settings, pipeline))
+            elif block != "adloom broker":
+                script = block.replace("127.0.0.1:8080", f"127.0.0.1:{port}") + "\necho; pwd"
+                done = subprocess.run(
+                    ["bash", "-ec", script],
+                    cwd=folder,
+                    env=environment,
+                    capture_output=True,
+                    text=True,
+                    timeout=600,
+                )
+                assert done.returncode == 0, f"{block}\n{done.stderr}"
+                printed[block], _, folder = done.stdout.rstrip().rpartition("\n")
+                if client:
+                    client.settle(120)
+    return printed
+
+
+def wait_until_ready(pipeline, child):
+    deadline = time.monotonic() + 300
+    while not pipeline.is_ready():
+        assert child.running and time.monotonic() < deadline, "`adloom run` did not become ready"
+        time.sleep(0.1)
+
+
+def output_of(printed, command):
+    (output,) = (output for block, output in printed.items() if command in block)
+    return output

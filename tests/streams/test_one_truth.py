@@ -1,0 +1,167 @@
+"""Traffic goes through Kafka to two workers, across releases, and is then computed again with no broker."""
+
+import random
+import shutil
+import time
+import uuid
+from itertools import islice
+from types import SimpleNamespace
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+from adloom.offline.compare import compare
+from adloom.offline.lifecycle import release_features
+from adloom.offline.simulator import Simulator, make_project, messages
+from adloom.offline.training import release_model, train
+from adloom.offline.verify import verify_features
+from adloom.schemas.messages import Result
+from adloom.streams import replay
+from adloom.streams.archive import Archive
+from adloom.streams.clock import now_ms
+from adloom.streams.pipeline import Pipeline
+from adloom.streams.rebuild import Rebuilder, rebuild
+from adloom.streams.recorder import record
+from adloom.streams.storage import Storage
+from adloom.streams.testing_kafka import SettlingClient
+from tests.kafka_fixtures import delete_topics
+
+HOUR = 3_600_000
+ROUNDS, REQUESTS = 6, 8
+QUICK = {
+    "training.retriever": {"epochs": 1},
+    "training.ranker": {"epochs": 1, "hidden": 32},
+    "kafka.partitions": 3,
+    "feature_store.log_share": 1,
+    "worker.deadline": "5m",
+    "worker.snapshot_every": "2s",
+}
+
+
+@pytest.fixture(scope="module")
+def live(real_kafka, tmp_path_factory):
+    sim = Simulator(seed=1, users=30, ads=120, end=now_ms() - 3 * HOUR, days=3, capped=0.3)
+    kafka = {"kafka.brokers": real_kafka, "kafka.prefix": f"test-{uuid.uuid4().hex[:8]}."}
+    settings = make_project(tmp_path_factory.mktemp("project"), sim, 4000, QUICK | kafka)
+    release_features(settings)
+    train(settings)
+    recording = settings.root / "traffic.jsonl"
+    try:
+        # Intake stops last, and so archives all that the workers saw and said.
+        with Pipeline(settings) as first, Pipeline(settings, "worker") as second:
+            results, last = run_traffic(settings, sim, [first, second])
+        record(settings, recording)
+    finally:
+        delete_topics(settings.kafka)
+    results = sorted(msgspec.convert(results, list[Result]), key=lambda result: result.timestamp)
+    return SimpleNamespace(settings=settings, results=results, last=last, recording=recording)
+
+
+def run_traffic(settings, sim, workers):
+    rng, results = random.Random(0), []
+    with SettlingClient(settings, workers[0]) as client:
+        client.send_campaigns(messages(sim.campaigns()))
+        client.send_ads(messages(sim.ads()))
+        client.settle()
+        stream = client.results(timeout=60)
+        for turn in range(ROUNDS):
+            if turn == ROUNDS // 2:
+                release_a_model_and_edit_its_feature(settings, workers)
+            # Nothing waits for these, so the requests race with them.
+            client.send_events(
+                disorderly([e for result in results[-REQUESTS:] for e in sim.react(result)], rng)
+            )
+            client.send_ads(
+                ad | {"bid_micros": 50_000, "timestamp": None} for ad in messages(sim.ads(turn, turn + 1))
+            )
+            client.send_requests(sim.requests(REQUESTS))
+            results += islice(stream, REQUESTS)
+        for worker in workers:
+            with SettlingClient(settings, worker) as follower:
+                follower.settle()
+        stream.close()
+        return results, client.rank(sim.request(3, debug=True))
+
+
+def disorderly(events, rng):
+    """Some late by up to two hours, some twice, and all out of order."""
+    events = [event | {"timestamp": now_ms() - rng.choice([0, rng.randrange(2 * HOUR)])} for event in events]
+    events += rng.sample(events, len(events) // 4)
+    rng.shuffle(events)
+    return events
+
+
+def release_a_model_and_edit_its_feature(settings, workers):
+    release_model(settings, force=True)
+    settings.features_path.write_text(settings.features_path.read_text().replace('"1h"', '"2h"'))
+    release_features(settings)
+    deadline = time.monotonic() + 120
+    while any((now := worker.state()["releases"])["features"] < 2 or not now["model"] for worker in workers):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_each_result_is_the_same_at_its_recorded_positions_and_time(live):
+    assert len(live.results) == ROUNDS * REQUESTS and all(result.ads for result in live.results)
+    assert {result.model_version for result in live.results} == {"baseline", "v1"}
+    assert len({result.positions for result in live.results}) > 2
+    rebuilder = Rebuilder(live.settings)
+    for result in live.results:
+        again = rebuilder.answer_again(result).result
+        assert (again.ads, again.counts) == (result.ads, result.counts)
+
+
+def test_it_is_the_same_in_any_order_and_with_no_snapshots(live, tmp_path):
+    settings = copied(live.settings, tmp_path)
+    shutil.rmtree(tmp_path / "data" / "snapshots")
+    rebuilder = Rebuilder(settings)
+    for result in random.Random(0).sample(live.results, 8):
+        assert rebuilder.answer_again(result).result.ads == result.ads
+    assert len(rebuild(settings, live.results[0]).catalog) == live.results[0].counts.indexed
+
+
+def test_served_features_verify_despite_late_repeated_and_reordered_events(live):
+    report = verify_features(live.settings)
+    assert (report.requests, report.pending, report.mismatches) == (len(live.results) + 1, 0, 0)
+    checked = {feature.name.partition("@")[::2] for feature in report.features if feature.checked}
+    assert len(checked) == 13 and sum(name == "user_clicks_1h" for name, _ in checked) == 2
+
+
+def test_verify_finds_the_features_that_a_changed_archive_moves(live, tmp_path):
+    settings = copied(live.settings, tmp_path)
+    for file in Archive(Storage(settings)).files("events"):
+        table = pq.ParquetFile(tmp_path / "data" / file.path).read()
+        types = pc.replace_substring(table["type"], "impression", "view").cast(pa.string())
+        pq.write_table(table.set_column(1, table.field(1), types), tmp_path / "data" / file.path)
+    wrong = {feature.name for feature in verify_features(settings).features if feature.mismatches}
+    assert wrong == {"user_ctr_7d", "ad_ctr_7d", "brand_ctr_7d", "user_category_ctr_7d"}
+
+
+def test_a_recording_of_the_topics_replays_to_the_live_result(live):
+    results = replay(live.recording, live.settings, from_history=True)
+    assert len(results) == len(live.results) + 1
+    for again, served in zip(results[-1]["ads"], live.last["ads"], strict=True):
+        assert again["ad_id"] == served["ad_id"]
+        # The worker's clock was a few milliseconds past the arrival, which a decayed sum can tell.
+        assert again["p_click"] == pytest.approx(served["p_click"], rel=1e-3)
+        assert again["features"]["recent_clicks"] == served["features"]["recent_clicks"]
+
+
+def test_compare_agrees_with_two_separate_replays(live):
+    found = compare(live.recording, live.settings, model="baseline")
+    before, after = (replay(live.recording, live.settings, model=model) for model in ("v1", "baseline"))
+    shown = [
+        [[ad["ad_id"] for ad in result["ads"]] for result in pair] for pair in zip(before, after, strict=True)
+    ]
+    assert (found.model_before, found.model_after) == ("v1", "baseline")
+    assert 0 < found.changed_winners == sum(old[0] != new[0] for old, new in shown)
+    shares = [len({*old} & {*new}) / max(len(old), len(new)) for old, new in shown]
+    assert found.overlap == pytest.approx(sum(shares) / len(shares))
+
+
+def copied(settings, folder):
+    shutil.copytree(settings.data_location, folder / "data")
+    return settings.model_copy(update={"data_dir": str(folder / "data")})

@@ -12,11 +12,11 @@ KEY_FILE = "decision.key"
 
 class AuctionSettings(Section):
     pricing: Literal["second", "first"] = "second"
-    floor_micros: int = Field(0, ge=0, le=MAX_MICROS)
-    slots_per_advertiser: int | None = Field(None, ge=1)
+    floor_micros: int = Field(default=0, ge=0, le=MAX_MICROS)
+    slots_per_advertiser: int | None = Field(default=None, ge=1)
     # How long impressions of an ad with no cap are kept, so that a cap added later can count them.
     cap_memory: Duration = "1d"
     decision_lifetime: Duration = "1d"
     # Neither is ever dumped, so neither reaches a release or a snapshot.
-    key: SecretStr | None = Field(None, exclude=True)
-    key_file: str = Field(KEY_FILE, exclude=True)
+    key: SecretStr | None = Field(default=None, exclude=True)
+    key_file: str = Field(default=KEY_FILE, exclude=True)

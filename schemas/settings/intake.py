@@ -54,8 +54,8 @@ class ArchiveSettings(Section):
 class IntakeSettings(Section):
     dedupe_horizon: Duration = "1h"
     future_tolerance: Duration = "10m"
-    batch_size: int = Field(20_000, ge=1, le=1_000_000)
-    linger_ms: int = Field(100, ge=1, le=1000)
+    batch_size: int = Field(default=20_000, ge=1, le=1_000_000)
+    linger_ms: int = Field(default=100, ge=1, le=1000)
     mapping: dict[InputKind, FieldMapping] = Field({})
     schema_registry: RegistrySettings | None = None
     archive: ArchiveSettings = ArchiveSettings()

@@ -62,14 +62,14 @@ class Secret(Section):
 
 
 class KafkaSettings(Section):
-    brokers: str = Field("127.0.0.1:9092", min_length=1)
+    brokers: str = Field(default="127.0.0.1:9092", min_length=1)
     prefix: str = "adloom."
     topics: dict[str, str] = Field({})
-    partitions: int = Field(4, ge=1, le=1024)
-    replication: int | None = Field(None, ge=1, le=32_767)
+    partitions: int = Field(default=4, ge=1, le=1024)
+    replication: int | None = Field(default=None, ge=1, le=32_767)
     topic_config: dict[str, str] = Field({})
     connect_timeout: Duration = "10s"
-    client: dict[str, str | Secret] = Field({}, repr=False)
+    client: dict[str, str | Secret] = Field(default={}, repr=False)
 
     def topic_name(self, topic: str) -> str:
         return self.topics.get(topic, self.prefix + topic)

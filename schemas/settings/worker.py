@@ -7,11 +7,11 @@ from adloom.schemas.settings.section import Duration, Section
 
 class WorkerSettings(Section):
     deadline: Duration = "30s"  # a request older than this is answered `expired`, unscored
-    max_pending: int = Field(256, ge=1)  # requests held in memory
+    max_pending: int = Field(default=256, ge=1)  # requests held in memory
     snapshot_every: Duration = "5m"
 
 
 class HttpSettings(Section):
     host: str = "127.0.0.1"
-    port: int = Field(8080, ge=0, le=65535)  # 0 takes any free port
+    port: int = Field(default=8080, ge=0, le=65535)  # 0 takes any free port
     token: SecretStr | None = None  # needed to listen beyond loopback

@@ -9,7 +9,20 @@ from typing import Annotated
 
 import typer
 
-from adloom.cli import common
+from adloom.cli import (
+    analysis,
+    common,
+    demo,
+    explain,
+    features,
+    imports,
+    kafka,
+    models,
+    project,
+    replay,
+    run,
+    train,
+)
 from adloom.schemas.errors import AdloomError, UsageError
 
 app = typer.Typer(
@@ -20,22 +33,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name in [
-    "project",
-    "demo",
-    "run",
-    "kafka",
-    "imports",
-    "features",
-    "train",
-    "models",
-    "replay",
-    "analysis",
-    "explain",
-]:
-    if (Path(__file__).parent / f"{_name}.py").exists():
-        _module = __import__(f"adloom.cli.{_name}", fromlist=["app"])
-        app.add_typer(_module.app, name=_name if _name in ("features", "models") else None)
+for _commands in (project, demo, run, kafka, imports, train, replay, analysis, explain):
+    app.add_typer(_commands.app)
+app.add_typer(features.app, name="features")
+app.add_typer(models.app, name="models")
 
 
 def _print_version(asked: bool) -> None:
@@ -73,10 +74,10 @@ def _global_flags_first(arguments: list[str]) -> list[str]:
             rest += [argument, *remaining]
         elif argument in _GLOBAL_FLAGS and (value := next(remaining, None)) is not None:
             first += [argument, value]
+        elif argument.startswith(("--brokers=", "--data-dir=")):
+            first.append(argument)
         else:
-            (first if argument.partition("=")[0] in _GLOBAL_FLAGS[1:] and "=" in argument else rest).append(
-                argument
-            )
+            rest.append(argument)
     return first + rest
 
 

@@ -176,7 +176,8 @@ class _Tour:
         p50, p99 = (statistics.quantiles(latencies_ms, n=100, method="inclusive")[i] for i in (49, 98))
         self._narrator.say(
             f"\nLatency through Kafka, one request at a time: p50 {p50:.0f} ms, p99 {p99:.0f} ms.\n"
-            f"Throughput in a burst of {len(burst)}: {rate:,.0f} requests/s. Users reacted with {events:,} events."
+            f"Throughput in a burst of {len(burst)}: {rate:,.0f} requests/s.\n"
+            f"Users reacted with {events:,} events."
         )
         return {
             "requests": self._requests,

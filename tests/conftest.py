@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from adloom.schemas.attributes import Attributes
 
-pytest_plugins = ["tests.kafka_fixtures"] if (Path(__file__).parent / "kafka_fixtures.py").exists() else []
+pytest_plugins = ["tests.kafka_fixtures"]
 
 settings.register_profile(
     "seeded",

@@ -15,9 +15,9 @@ from adloom.schemas.settings.section import Duration, Section
 class FieldMapping(Section):
     """`[intake.mapping.TOPIC]`. Keys are adloom's fields, such as `user_id` or `attributes.country`."""
 
-    fields: dict[str, str] = Field({})
-    values: dict[str, dict[str, Any]] = Field({})
-    defaults: dict[str, Any] = Field({})
+    fields: dict[str, str] = Field(default={})
+    values: dict[str, dict[str, Any]] = Field(default={})
+    defaults: dict[str, Any] = Field(default={})
     time_unit: Literal["s", "ms", "us", "ns"] = "ms"
 
     @field_validator("fields", "values", "defaults", mode="before")
@@ -56,7 +56,7 @@ class IntakeSettings(Section):
     future_tolerance: Duration = "10m"
     batch_size: int = Field(default=20_000, ge=1, le=1_000_000)
     linger_ms: int = Field(default=100, ge=1, le=1000)
-    mapping: dict[InputKind, FieldMapping] = Field({})
+    mapping: dict[InputKind, FieldMapping] = Field(default={})
     schema_registry: RegistrySettings | None = None
     archive: ArchiveSettings = ArchiveSettings()
 

@@ -64,10 +64,10 @@ class Secret(Section):
 class KafkaSettings(Section):
     brokers: str = Field(default="127.0.0.1:9092", min_length=1)
     prefix: str = "adloom."
-    topics: dict[str, str] = Field({})
+    topics: dict[str, str] = Field(default={})
     partitions: int = Field(default=4, ge=1, le=1024)
     replication: int | None = Field(default=None, ge=1, le=32_767)
-    topic_config: dict[str, str] = Field({})
+    topic_config: dict[str, str] = Field(default={})
     connect_timeout: Duration = "10s"
     client: dict[str, str | Secret] = Field(default={}, repr=False)
 

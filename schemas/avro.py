@@ -2,6 +2,7 @@
 
 import io
 import json
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from adloom.schemas.settings.intake import RegistrySettings
 
 FRAME_BYTES = 5
 _TIMEOUT_S = 5
+_ASK_AGAIN_S = 1
 
 Reader = Callable[[bytes], Any]
 
@@ -44,13 +46,27 @@ class Registry:
             ) from None
         self._avro = fastavro
         self._readers: dict[int, Reader] = {}
+        # Schemas just found unusable, so that a flood of their messages is not a flood of requests.
+        self._unusable: dict[int, str] = {}
+        self._unusable_since = time.monotonic()
 
     def read(self, data: bytes) -> Any:
         """An Avro message as Python values, or the bytes of a JSON one."""
         schema_id = int.from_bytes(data[1:FRAME_BYTES], "big")
         if schema_id not in self._readers:
-            self._readers[schema_id] = self._reader(schema_id)
+            self._fetch(schema_id)
         return self._readers[schema_id](data[FRAME_BYTES:])
+
+    def _fetch(self, schema_id: int) -> None:
+        if (now := time.monotonic()) - self._unusable_since > _ASK_AGAIN_S:
+            self._unusable, self._unusable_since = {}, now
+        if schema_id in self._unusable:
+            raise AdloomError(self._unusable[schema_id])
+        try:
+            self._readers[schema_id] = self._reader(schema_id)
+        except AdloomError as error:
+            self._unusable[schema_id] = str(error)
+            raise
 
     def _reader(self, schema_id: int) -> Reader:
         schema = self._ask(f"schema {schema_id}", lambda: self._client.get_schema(schema_id))

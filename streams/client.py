@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias
 
 import msgspec
 import pyarrow as pa
+from confluent_kafka.admin import TopicDescription
 
 from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.settings import Settings, load_settings
@@ -41,7 +42,7 @@ class Client:
         self._admin = TopicAdmin(self._kafka)
         self._sender = Sender(self._kafka)
         self._readers = ExitStack()
-        self._ensured: set[str] = set()
+        self._ensured: dict[str, TopicDescription] = {}
         self._answers: TopicReader | None = None
         self._answers_at: dict[int, int] = {}
         self._results_at: dict[int, int] = {}
@@ -78,7 +79,7 @@ class Client:
             self._answers_at[partition] = offset + 1
             # An earlier result may have the same id.
             if (
-                offset >= ends[partition]
+                offset >= ends.get(partition, 0)
                 and (result := _decode(message.value())).get("request_id") == request_id
             ):
                 return result
@@ -114,8 +115,7 @@ class Client:
     def _topic(self, kind: str) -> str:
         topic = self._kafka.topic_name(kind)
         if topic not in self._ensured:
-            self._admin.ensure([topic])
-            self._ensured.add(topic)
+            self._ensured |= self._admin.ensure([topic])
         return topic
 
     def _send(self, kind: str, messages: Messages) -> int:
@@ -130,10 +130,11 @@ class Client:
 
     def _await_answers(self) -> tuple[TopicReader, dict[int, int]]:
         """A reader that will see the next results, and the offsets at which those start."""
-        first = self._answers is None
+        topic, first = self._topic("results"), self._answers is None
         if self._answers is None:
-            self._answers = self._readers.enter_context(TopicReader(self._kafka, self._topic("results")))
-        ends = self._answers.ends()
+            self._answers = self._readers.enter_context(TopicReader(self._kafka, topic))
+        # Not asked of the reader, where it would queue behind a waiting fetch.
+        ends = {p: end for (_, p), end in self._admin.ends({topic: self._ensured[topic]}).items()}
         if first or sum(ends.values()) - sum(self._answers_at.values()) > _SEEK_BEYOND:
             self._answers.seek(ends)
             self._answers_at = dict(ends)

@@ -1,19 +1,19 @@
 """The settings of every Kafka client in adloom, and errors that say what to mend."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
 
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.schemas.times import parse_duration
+from adloom.streams.kafka_logs import librdkafka_log
 
-MAX_RECORD_BYTES = 16 << 20
+MAX_RECORD_BYTES = 8 << 20
 REQUEST_TIMEOUT_S = 15
 _REFUSED_PATIENCE_S = 3
 _NO_LEADER = (
@@ -27,11 +27,6 @@ _NO_LEADER = (
 )
 
 T = TypeVar("T")
-
-log = logging.getLogger("adloom.librdkafka")
-# Harmless: producers and consumers warn of each other's settings, and a new broker asks for a retry.
-_NOISE = ("CONFWARN", "Coordinator load in progress")
-log.addFilter(lambda record: not any(noise in record.getMessage() for noise in _NOISE))
 
 _CONSUMER_DEFAULTS = {
     "session.timeout.ms": 10_000,
@@ -52,7 +47,7 @@ _PRODUCER_DEFAULTS = {
 def client_config(kafka: KafkaSettings, defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
     return {
         "client.id": "adloom",
-        "logger": log,
+        "logger": librdkafka_log,
         "log_level": 4,
         "reconnect.backoff.max.ms": 1_000,
         "socket.nagle.disable": True,
@@ -178,20 +173,27 @@ def explain(action: str, error: KafkaError) -> AdloomError:
 
 
 @contextmanager
-def kafka_errors(action: str) -> Iterator[None]:
-    """Turns a Kafka exception into a sentence about `action`, such as "create the topic x"."""
+def unwrapped_errors() -> Iterator[None]:
+    """A fatal Kafka error comes inside a SystemError when a log line or delivery report is served with it."""
     try:
         yield
-    except KafkaException as exception:
-        raise explain(action, exception.args[0]) from exception
     except SystemError as exception:
-        # A fatal error comes out this way when delivery reports are served along with it.
         cause: BaseException | None = exception
         while isinstance(cause, SystemError):
             cause = cause.__cause__
         if not isinstance(cause, KafkaException):
             raise
-        raise explain(action, cause.args[0]) from cause
+        raise cause from None
+
+
+@contextmanager
+def kafka_errors(action: str) -> Iterator[None]:
+    """Turns a Kafka exception into a sentence about `action`, such as "create the topic x"."""
+    try:
+        with unwrapped_errors():
+            yield
+    except KafkaException as exception:
+        raise explain(action, exception.args[0]) from exception
 
 
 def await_leaders(action: str, call: Callable[[], T]) -> T:
@@ -205,6 +207,12 @@ def await_leaders(action: str, call: Callable[[], T]) -> T:
                 if exception.args[0].code() not in _NO_LEADER or time.monotonic() > deadline:
                     raise
             time.sleep(0.02)
+
+
+def unread(consumer: Consumer, partitions: list[TopicPartition]) -> int:
+    """How many offsets the consumer has yet to read, as of its last fetch."""
+    started = (place for place in consumer.position(partitions) if place.offset >= 0)
+    return sum(max(0, consumer.get_watermark_offsets(at, cached=True)[1] - at.offset) for at in started)
 
 
 class Sender:

@@ -2,9 +2,9 @@
 
 import uuid
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, Producer
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AclOperation, OffsetSpec, TopicDescription
 from msgspec import Struct
 
@@ -15,6 +15,26 @@ from adloom.streams.kafka import REQUEST_TIMEOUT_S, kafka_errors, producer_confi
 from adloom.streams.storage import Storage
 from adloom.streams.topics import TopicAdmin
 from adloom.streams.topics_identity import read_identity
+
+
+class _Group(NamedTuple):
+    topics: tuple[str, ...]
+    far_behind: int  # offsets; one of the log holds a whole batch
+    cure: str
+
+
+_MORE_INTAKES = "unless that is falling, read intake's log or add intakes"
+_GROUPS = {
+    "catalog": _Group(("ads", "campaigns"), 100_000, "unless that is falling, read intake's log"),
+    "intake": _Group(("events",), 100_000, _MORE_INTAKES),
+    "log": _Group(("log.staged",), 1_000, _MORE_INTAKES),
+    "archive": _Group(
+        ("log.events", "log.catalog", "results", "retrievals", "served-features", "dead-letters"),
+        100_000,
+        "check that intake can write to data_dir",
+    ),
+    "workers": _Group(("requests",), 1_000, "add workers"),
+}
 
 
 class Check(Struct):
@@ -162,36 +182,36 @@ class _Inspection:
 
     def _lag(self) -> Iterator[Check]:
         starts, ends = self.cluster.offsets(self.found, OffsetSpec.earliest()), self.cluster.ends(self.found)
-        with kafka_errors("read the consumer groups"):
-            for group, (members, positions) in self._groups().items():
-                behind: dict[str, int] = {}
-                for place, offset in sorted(positions.items()):
-                    if place in ends:
-                        behind[place[0]] = behind.get(place[0], 0) + max(
-                            0, ends[place] - max(offset, starts[place])
-                        )
-                self.lag += [Lag(group, members, topic, lag) for topic, lag in behind.items()]
-        for role, topic in (("intake", self.topics.events), ("worker", self.topics.requests)):
-            if running := max((lag.members for lag in self.lag if lag.topic == topic), default=0):
-                yield Check(role, "ok", f"{running} running.")
+        members = {}
+        for name, group in _GROUPS.items():
+            group_id = self.settings.kafka.prefix + name
+            with kafka_errors(f"read the consumer group {group_id}"):
+                members[name], committed = self._members(group_id), self._committed(group_id)
+            for topic in filter(self.found.__contains__, map(self.topics.named, group.topics)):
+                places = [place for place in ends if place[0] == topic]
+                if name == "catalog" and members[name]:  # Kafka expires its offsets while no ad changes
+                    places = [place for place in places if place in committed]
+                lag = sum(max(0, ends[at] - max(committed.get(at, 0), starts[at])) for at in places)
+                self.lag.append(Lag(group_id, members[name], topic, lag))
+                if members[name] and lag > group.far_behind:
+                    yield Check("lag", "warning", f"{group_id} is {lag:,} behind in {topic}: {group.cure}.")
+        for role, name in (("intake", "intake"), ("worker", "workers")):
+            if members[name]:
+                yield Check(role, "ok", f"{members[name]} running.")
             else:
-                yield Check(role, "warning", f"None is reading {topic}: start `adloom run --role {role}`.")
+                yield Check(role, "warning", f"None is running: start `adloom run --role {role}`.")
 
-    def _groups(self) -> dict[str, tuple[int, dict[tuple[str, int], int]]]:
-        """Each of our groups' member count, and its offset in each partition that it holds or has held."""
-        admin, groups = self.cluster.admin, {}
-        listed = admin.list_consumer_groups(request_timeout=REQUEST_TIMEOUT_S).result().valid
-        for group in sorted(g.group_id for g in listed if g.group_id.startswith(self.settings.kafka.prefix)):
-            members = (
-                admin.describe_consumer_groups([group], request_timeout=REQUEST_TIMEOUT_S)[group]
-                .result()
-                .members
-            )
-            asked = [ConsumerGroupTopicPartitions(group)]
-            committed = admin.list_consumer_group_offsets(asked, request_timeout=REQUEST_TIMEOUT_S)[
-                group
-            ].result()
-            places = [place for member in members for place in member.assignment.topic_partitions]
-            places += committed.topic_partitions
-            groups[group] = len(members), {(place.topic, place.partition): place.offset for place in places}
-        return groups
+    def _members(self, group_id: str) -> int:
+        asked = self.cluster.admin.describe_consumer_groups([group_id], request_timeout=REQUEST_TIMEOUT_S)
+        try:
+            return len(asked[group_id].result().members)
+        except KafkaException as exception:
+            if exception.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
+                return 0
+            raise
+
+    def _committed(self, group_id: str) -> dict[tuple[str, int], int]:
+        asked = self.cluster.admin.list_consumer_group_offsets(
+            [ConsumerGroupTopicPartitions(group_id)], request_timeout=REQUEST_TIMEOUT_S
+        )
+        return {(at.topic, at.partition): at.offset for at in asked[group_id].result().topic_partitions}

@@ -32,7 +32,12 @@ def run(program, *arguments, **variables):
 
 def test_compose_gives_adloom_valid_settings(tmp_path, monkeypatch, caplog):
     compose = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
-    variables = {"PROJECT": str(tmp_path), "ADLOOM_HTTP_TOKEN": "t" * 32, "ADLOOM_AUCTION_KEY": "k" * 43}
+    variables = {
+        "PROJECT": str(tmp_path),
+        "ADLOOM_HTTP_TOKEN": "t" * 32,
+        "ADLOOM_AUCTION_KEY": "k" * 43,
+        "DOCKER_HOST": f"unix://{tmp_path}/no-engine",  # the check must not depend on one
+    }
     services = json.loads(run(*compose, "config", "--format", "json", **variables))["services"]
     assert services["kafka"]["image"] == f"apache/kafka:{KAFKA_VERSION}"
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {

@@ -41,7 +41,7 @@ class RegistrySettings(Section):
     def _from_project(cls, value: Secret | Path | None, info: ValidationInfo) -> Secret | Path | None:
         root: Path = (info.context or {}).get("root", Path())
         if isinstance(value, Secret):
-            return Secret(file=root / value.file.expanduser()) if value.file else value
+            return Secret(file=str(root / Path(value.file).expanduser())) if value.file else value
         return value and root / value.expanduser()
 
 

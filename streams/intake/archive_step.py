@@ -15,8 +15,8 @@ from adloom.schemas.times import parse_duration
 from adloom.streams.archive import Archive, with_place
 from adloom.streams.archive.pending import Pending
 from adloom.streams.archive.rows import datasets_by_topic, empty_rows, record_rows
+from adloom.streams.clock import now_ms
 from adloom.streams.intake import metrics
-from adloom.streams.intake.inputs import now_ms
 from adloom.streams.intake.share import Batch, Partition, place
 from adloom.streams.intake.step import Step
 from adloom.streams.topics import Topics

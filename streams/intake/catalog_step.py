@@ -14,8 +14,9 @@ from adloom.schemas.log import encode_records
 from adloom.schemas.messages import InputKind
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import ad_schema
+from adloom.streams.clock import now_ms
 from adloom.streams.intake.catalog_copy import CatalogCopy, inputs_header
-from adloom.streams.intake.inputs import BATCH_BYTES, count_input, decode_messages, now_ms, send_dead_letters
+from adloom.streams.intake.inputs import BATCH_BYTES, count_input, decode_messages, send_dead_letters
 from adloom.streams.intake.share import Batch, Offsets, Partition
 from adloom.streams.intake.step import Step
 from adloom.streams.intake.writer import Writer

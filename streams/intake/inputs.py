@@ -1,6 +1,5 @@
 """Kafka messages in, checked rows and dead letters out."""
 
-import time
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,17 +9,14 @@ from confluent_kafka import Message
 
 from adloom.schemas.decode import Decoded, Decoder, Refusal
 from adloom.schemas.messages import DeadLetter, InputKind
+from adloom.streams.clock import now_ms
 from adloom.streams.intake import metrics
 from adloom.streams.intake.writer import Writer
 
 # How much is decoded at once. A few Arrow messages can hold more rows than a batch of JSON ones.
 BATCH_BYTES = 8 << 20
 # In base64, and with its key, this much still fits a record.
-MAX_DEAD_LETTER_BYTES = 4 << 20
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
+MAX_DEAD_LETTER_BYTES = 2 << 20
 
 
 def decode_messages(decoder: Decoder, kind: InputKind, messages: Sequence[Message]) -> Decoded:

@@ -14,8 +14,8 @@ from adloom.streams.archive import Archive, ArchiveFile
 from adloom.streams.archive.archive import CATALOG_DATASETS
 from adloom.streams.archive.files import choose_cover, superseded
 from adloom.streams.archive.upkeep import behind, compact, expired
+from adloom.streams.clock import now_ms
 from adloom.streams.intake import metrics
-from adloom.streams.intake.inputs import now_ms
 from adloom.streams.snapshots import keep_base
 
 log = logging.getLogger(__name__)

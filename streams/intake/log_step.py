@@ -17,8 +17,8 @@ from adloom.schemas.messages import LogPlace
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 from adloom.streams.archive.archive import regroup
+from adloom.streams.clock import now_ms
 from adloom.streams.intake import metrics
-from adloom.streams.intake.inputs import now_ms
 from adloom.streams.intake.share import Batch, Partition, as_list, find_offsets, open_reader, read_batch
 from adloom.streams.intake.step import Interrupted, Step
 from adloom.streams.intake.writer import Writer

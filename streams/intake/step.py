@@ -14,7 +14,7 @@ from adloom.schemas.avro import RegistryUnavailable
 from adloom.schemas.settings import Settings
 from adloom.streams.intake import metrics
 from adloom.streams.intake.share import Batch, Partition, Share
-from adloom.streams.kafka import explain
+from adloom.streams.kafka import explain, unwrapped_errors
 from adloom.streams.topics import Topics
 
 log = logging.getLogger(__name__)
@@ -79,8 +79,9 @@ class Step(ABC, Generic[State]):
         try:
             while not self.stop.is_set():
                 try:
-                    if self.turn():
-                        wait_s = _RETRY_S[0]
+                    with unwrapped_errors():
+                        if self.turn():
+                            wait_s = _RETRY_S[0]
                 except Interrupted:
                     break
                 except (KafkaException, RegistryUnavailable, OSError) as error:

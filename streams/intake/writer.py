@@ -8,7 +8,7 @@ from confluent_kafka import KafkaException, Producer
 
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.intake.share import Offsets, as_list
-from adloom.streams.kafka import producer_config
+from adloom.streams.kafka import producer_config, unwrapped_errors
 
 _TIMEOUT_S = 10.0
 _ABORT_TIMEOUT_S = 1.0
@@ -25,14 +25,14 @@ class Writer:
     @contextmanager
     def transaction(self, offsets: Offsets, group_metadata: Any) -> Iterator[None]:
         """Commit what the block sends, with `offsets`. After any error the writer must not be used again."""
-        self._producer.begin_transaction()
         try:
+            self._producer.begin_transaction()
             yield
             self._producer.send_offsets_to_transaction(as_list(offsets), group_metadata, _TIMEOUT_S)
             self._producer.commit_transaction(_TIMEOUT_S)
         except BaseException:
             # Only a courtesy to waiting readers: the next writer of this name settles it in any case.
-            with suppress(KafkaException):
+            with suppress(KafkaException), unwrapped_errors():
                 self._producer.abort_transaction(_ABORT_TIMEOUT_S)
             raise
 
@@ -47,11 +47,8 @@ class Writer:
         """Send one record and return its offset."""
         reports: list[tuple[Any, Any]] = []
         self.send(topic, value, on_delivery=lambda *report: reports.append(report), **options)
-        try:
-            while not reports:  # delivery times out with the transaction
-                self._producer.flush(_TIMEOUT_S)
-        except SystemError as wrapped:  # how a fatal error surfaces beside a delivery callback
-            raise wrapped.__cause__ or wrapped from None
+        while not reports:  # delivery times out with the transaction
+            self._producer.flush(_TIMEOUT_S)
         error, message = reports[0]
         if error:
             raise KafkaException(error)

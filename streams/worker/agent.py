@@ -14,6 +14,7 @@ from adloom.schemas.requests import CheckedRequest
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 from adloom.streams.clock import now_ms
+from adloom.streams.kafka import MAX_RECORD_BYTES
 from adloom.streams.topics import Topics
 from adloom.streams.worker import metrics
 from adloom.streams.worker.feed import Job
@@ -21,8 +22,8 @@ from adloom.streams.worker.state import ServingState
 
 # Requests that are already waiting share one pass over the index, up to this many.
 _MAX_SHARED = 16
-# Under the limit of the topics that adloom creates. Only `debug` over very many features comes near it.
-_MAX_RESULT_BYTES = 8 << 20
+# Only `debug` over very many features comes near it.
+_MAX_RESULT_BYTES = MAX_RECORD_BYTES - (1 << 20)
 
 log = logging.getLogger(__name__)
 

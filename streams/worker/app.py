@@ -120,7 +120,7 @@ class Worker:
         following = self._in_thread(lambda: self._follow_log(state))
         updating = self._in_thread(lambda: self._follow_releases(Updater(state, self._history, published)))
         try:
-            await self._in_thread(lambda: self._take_requests(state, feed))
+            await self._in_thread(lambda: self._take_requests(feed))
             await answerer.drain(_DRAIN_S)
         finally:
             self._drained.set()
@@ -134,16 +134,28 @@ class Worker:
         return future
 
     def _follow_log(self, state: ServingState) -> None:
-        with LogReader(self._settings, self._history.archive, state.positions) as reader:
-            # It outlasts `stop`, because a request that is draining may wait for its place in the log.
-            while not self._drained.is_set():
-                for batch in reader.poll(0.1):
-                    state.fold(batch, live=self._caught_up.is_set())
-                    if self._drained.is_set():
-                        return
-                if reader.caught_up:
-                    self._caught_up.set()
-                state.lag = reader.lag()
+        with suppress(Stopped):
+            with LogReader(self._settings, self._history.archive, state.positions) as reader:
+                while not reader.caught_up:
+                    self._fold_some(state, reader)
+            self._warm_up(state)
+            # Compiling can take a minute, so the worker catches up once more before it takes requests.
+            with LogReader(self._settings, self._history.archive, state.positions) as reader:
+                while not reader.caught_up:
+                    self._fold_some(state, reader)
+                self._caught_up.set()
+                while True:
+                    self._fold_some(state, reader)
+
+    def _fold_some(self, state: ServingState, reader: LogReader) -> None:
+        # This outlasts `stop`, because a request that is draining may wait for its place in the log.
+        for batch in reader.poll(0.1):
+            state.fold(batch, live=self._caught_up.is_set())
+            if self._drained.is_set():
+                break
+        if self._drained.is_set():
+            raise Stopped
+        state.lag = reader.lag()
 
     def _follow_releases(self, updater: Updater) -> None:
         try:
@@ -152,11 +164,10 @@ class Worker:
         finally:
             updater.close()
 
-    def _take_requests(self, state: ServingState, feed: RequestFeed) -> None:
+    def _take_requests(self, feed: RequestFeed) -> None:
         while not self._caught_up.wait(0.1):
             if self._stop.is_set():
                 return
-        self._warm_up(state)
         feed.run(self._stop, self._joined)
 
     def _warm_up(self, state: ServingState) -> None:

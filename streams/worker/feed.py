@@ -13,8 +13,9 @@ from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
 from adloom.schemas.requests import CheckedRequest, parse_request
 from adloom.schemas.settings import Settings
 from adloom.streams.clock import now_ms
-from adloom.streams.kafka import consumer_config, explain
+from adloom.streams.kafka import consumer_config, explain, unread
 from adloom.streams.topics import Topics
+from adloom.streams.worker import metrics
 
 GROUP = "workers"
 _HANDOVER_S = 2
@@ -39,6 +40,7 @@ class RequestFeed:
         self._submit = submit
         self._topic = Topics.of(settings.kafka).requests
         self._pending: defaultdict[int, deque[tuple[int, Job]]] = defaultdict(deque)
+        self._reported_at = 0.0
 
     def run(self, stop: threading.Event, joined: threading.Event) -> None:
         """Feed requests until `stop`, then wait for those that were taken in."""
@@ -57,11 +59,12 @@ class RequestFeed:
             )
             while not stop.is_set():
                 self._store_delivered(consumer)
+                self._report_lag(consumer)
                 if sum(map(len, self._pending.values())) >= self._settings.worker.max_pending:
                     time.sleep(0.002)  # the backlog waits in Kafka, not in memory
                 elif (message := consumer.poll(0.1)) is not None:
                     self._take(message)
-            self._wait_for_pending(consumer, _DRAIN_S)
+            self._let_go(consumer, list(self._pending), _DRAIN_S)
         finally:
             consumer.close()
 
@@ -91,13 +94,21 @@ class RequestFeed:
                     offsets=[TopicPartition(self._topic, *each) for each in offsets.items()]
                 )
 
-    def _wait_for_pending(self, consumer: Consumer, timeout_s: float) -> None:
+    def _let_go(self, consumer: Consumer, partitions: list[int], timeout_s: float) -> None:
+        """Give these partitions' requests a moment to finish. Their next owner answers the rest again."""
         deadline = time.monotonic() + timeout_s
-        for queue in self._pending.values():
-            for _, job in queue:
+        for partition in partitions:
+            for _, job in self._pending[partition]:
                 job.delivered.wait(max(0, deadline - time.monotonic()))
         self._store_delivered(consumer)
-        self._pending.clear()
+        for partition in partitions:
+            del self._pending[partition]
 
-    def _hand_over(self, consumer: Consumer, _: list[TopicPartition]) -> None:
-        self._wait_for_pending(consumer, _HANDOVER_S)
+    def _hand_over(self, consumer: Consumer, revoked: list[TopicPartition]) -> None:
+        # A cooperative rebalance takes only some partitions, and the others keep their order.
+        self._let_go(consumer, [each.partition for each in revoked], _HANDOVER_S)
+
+    def _report_lag(self, consumer: Consumer) -> None:
+        if (now := time.monotonic()) - self._reported_at >= 1:
+            self._reported_at = now
+            metrics.request_lag.set(unread(consumer, consumer.assignment()))

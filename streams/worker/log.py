@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple, Self
 
 import pyarrow as pa
@@ -17,7 +18,7 @@ from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, conform, event_schema
 from adloom.streams.archive import Archive
-from adloom.streams.kafka import REQUEST_TIMEOUT_S, consumer_config, explain, kafka_errors
+from adloom.streams.kafka import REQUEST_TIMEOUT_S, await_leaders, consumer_config, explain, unread
 from adloom.streams.topics import Topics
 
 # Stands for the catalogue's one partition among the partitions of events.
@@ -101,11 +102,7 @@ class LogReader:
 
     def lag(self) -> int:
         """Offsets not yet read, as of the last fetch."""
-        lag = 0
-        for place in self._consumer.position([self._place(partition) for partition in self._next]):
-            _, high = self._consumer.get_watermark_offsets(place, cached=True)
-            lag += max(0, high - place.offset) if place.offset >= 0 else 0
-        return lag
+        return unread(self._consumer, [self._place(partition) for partition in self._next])
 
     def __enter__(self) -> Self:
         return self
@@ -116,8 +113,10 @@ class LogReader:
     def _assign(self) -> Iterator[Batch]:
         for partition in self._next:
             place = self._place(partition)
-            with kafka_errors(f"find the ends of {place.topic}"):
-                low, high = self._consumer.get_watermark_offsets(place, timeout=REQUEST_TIMEOUT_S)
+            low, high = await_leaders(
+                f"find the ends of {place.topic}",
+                partial(self._consumer.get_watermark_offsets, place, timeout=REQUEST_TIMEOUT_S),
+            )
             if place.offset > high:
                 raise AdloomError(
                     f"Partition {place.partition} of {place.topic} ends at {high}, but state was built up "

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -76,7 +77,18 @@ def test_status_creates_nothing_and_measures_lag(kafka_settings, real_kafka):
     consumer.close()
     status = check_status(kafka_settings)
     assert status.ok
-    assert [(lag.topic, lag.lag) for lag in status.lag] == [(events, 3)]
+    assert [(lag.topic, lag.lag) for lag in status.lag if lag.lag] == [(events, 3)]
+
+
+def test_status_says_what_to_do_about_a_group_that_is_far_behind(kafka_settings, real_kafka):
+    ensure_topics(kafka_settings)
+    Client(kafka_settings).send_requests([{}] * 1_001)
+    with closing(Consumer(consumer_config(kafka_settings.kafka, "workers"))) as worker:
+        worker.subscribe([kafka_settings.kafka.topic_name("requests")])
+        assert worker.poll(120)
+        details = {check.name: check.detail for check in check_status(kafka_settings).checks}
+    assert details["worker"] == "1 running."
+    assert details["lag"].endswith("requests: add workers.")
 
 
 def test_status_notices_the_archive_of_another_log(kafka_settings, real_kafka):

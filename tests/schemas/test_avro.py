@@ -2,8 +2,10 @@ import base64
 
 import pytest
 
+from adloom.schemas import avro
 from adloom.schemas.avro import RegistryUnavailable
 from adloom.schemas.decode import Decoder
+from adloom.schemas.settings import load_settings
 from adloom.schemas.settings.intake import IntakeSettings
 from tests.schemas.registry_server import avro_event, registry_server
 
@@ -68,3 +70,23 @@ def test_an_outage_refuses_nothing(attributes, registry):
         reader.decode("events", [avro_event(1, T)], T)
     registry.down = False
     assert len(reader.decode("events", [avro_event(1, T)], T).table) == 1
+
+
+def test_the_password_may_come_from_a_file_in_the_project(attributes, registry, tmp_path):
+    (tmp_path / "secret.txt").write_text("secret\n")
+    (tmp_path / "adloom.toml").write_text(
+        f'[intake.schema_registry]\nurl = "{registry.url}"\n'
+        'username = "me"\npassword = { file = "secret.txt" }\n'
+    )
+    Decoder(attributes, load_settings(tmp_path).intake).decode("events", [avro_event(1, T)], T)
+    assert {login for _, login in registry.calls} == {"Basic " + base64.b64encode(b"me:secret").decode()}
+
+
+def test_an_unknown_schema_is_not_asked_for_with_every_message(attributes, registry, monkeypatch):
+    reader, unknown = decoder(attributes, registry), [b"\0\0\0\0\x09{}"] * 50
+    monkeypatch.setattr(avro, "_ASK_AGAIN_S", 3600)
+    assert len(reader.decode("events", unknown, T).refusals) == 50
+    assert len(registry.calls) == 1
+    monkeypatch.setattr(avro, "_ASK_AGAIN_S", -1)
+    reader.decode("events", unknown[:1], T)
+    assert len(registry.calls) == 2

@@ -192,7 +192,9 @@ def test_the_pipeline_needs_only_the_documented_permissions(secured):
             while not any((result := client.rank(user_id="ada"))["positions"]["events"]):
                 assert time.monotonic() < deadline
             assert result["status"] == "ok"
-            states = {check.name: check.state for check in check_status(settings).checks}
+            status = check_status(settings)
+    states = {check.name: check.state for check in status.checks}
+    assert {lag.members for lag in status.lag} == {1}
     assert states["intake"] == states["worker"] == states["permissions"] == "ok"
 
 

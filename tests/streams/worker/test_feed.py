@@ -1,0 +1,86 @@
+"""The requests feed alone, with the test in the part of the scorer."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from prometheus_client import REGISTRY
+
+from adloom.schemas.settings import Settings
+from adloom.streams.kafka import Sender
+from adloom.streams.topics import TopicAdmin
+from adloom.streams.worker import feed
+from tests.streams.worker.project import eventually
+
+pytestmark = pytest.mark.usefixtures("real_kafka")
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(feed, "_DRAIN_S", 0)
+    monkeypatch.setattr(feed, "_HANDOVER_S", 0)
+
+
+@contextmanager
+def feeding(settings):
+    """The jobs that one feed takes in. None is delivered unless the test says so."""
+    jobs, stop, joined = [], threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(feed.RequestFeed(settings, jobs.append).run, stop, joined)
+        try:
+            eventually(joined.is_set)
+            yield jobs
+        finally:
+            stop.set()
+            running.result()
+
+
+def send(settings, keys):
+    topic = settings.kafka.topic_name("requests")
+    TopicAdmin(settings.kafka).ensure([topic])
+    sender = Sender(settings.kafka)
+    for key in keys:
+        sender.send(topic, b"{}", key)
+    sender.flush()
+
+
+def changed(settings, worker=None, **kafka):
+    fields = settings.model_dump()
+    return Settings.model_validate(fields | {"worker": worker or {}, "kafka": fields["kafka"] | kafka})
+
+
+def ids(jobs):
+    return [job.request.request_id for job in jobs]
+
+
+def test_a_backlog_waits_in_kafka_and_only_what_was_delivered_in_order_is_passed(kafka_settings):
+    settings = changed(kafka_settings, {"max_pending": 5}, partitions=1)
+    send(settings, ["k"] * 100)
+    with feeding(settings) as jobs:
+        eventually(lambda: REGISTRY.get_sample_value("adloom_request_lag_messages"), 95)
+        assert len(jobs) == 5
+        for at in (0, 1, 3):
+            jobs[at].delivered.set()
+        eventually(lambda: REGISTRY.get_sample_value("adloom_request_lag_messages"), 93)
+        assert len(jobs) == 7
+    with feeding(settings) as again:
+        eventually(lambda: ids(again), ids(jobs[2:]))
+
+
+def test_a_partition_that_stays_through_a_rebalance_keeps_its_unanswered_requests(kafka_settings):
+    settings = changed(kafka_settings, client={"partition.assignment.strategy": "cooperative-sticky"})
+    keys = list("abcdefgh")
+    send(settings, keys)
+    with feeding(settings) as first:
+        eventually(lambda: len(first), len(keys))
+        with feeding(settings) as second:
+            eventually(lambda: bool(second))
+            send(settings, keys)
+            eventually(lambda: len({*ids(first), *ids(second)}), 2 * len(keys))
+            later = first[len(keys) :]
+            assert later
+            for job in later:
+                job.delivered.set()
+    with feeding(settings) as third:
+        eventually(lambda: len(third), 2 * len(keys))

@@ -1,6 +1,14 @@
 """DuckDB as adloom opens it."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import duckdb
+
+from adloom.schemas.errors import AdloomError, UsageError
+
+_WRONG_QUERY = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException)
 
 
 def open_duckdb(**config: str | int | bool) -> duckdb.DuckDBPyConnection:
@@ -10,6 +18,20 @@ def open_duckdb(**config: str | int | bool) -> duckdb.DuckDBPyConnection:
     )
     connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
     return connection
+
+
+@contextmanager
+def query_errors() -> Iterator[None]:
+    """DuckDB's errors as one line."""
+    try:
+        yield
+    except duckdb.Error as error:
+        # DuckDB adds the statement, and passes on only the text of an error in Python code that it called.
+        text = re.split(r"\n\s*LINE \d", str(error))[0]
+        message = " ".join(re.sub(r"(?s).*Traceback .*?\n(?=\S)(AdloomError: )?", "", text).split())
+        if message.startswith("FileNotFoundError"):
+            message = "an archive file was merged into another while the query ran; run it again."
+        raise (UsageError if isinstance(error, _WRONG_QUERY) else AdloomError)(message) from None
 
 
 def sql_text(text: str) -> str:

@@ -3,10 +3,12 @@
 import base64
 import codecs
 import gzip
+import io
 import json
 import sys
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,17 +54,22 @@ _stamp_decoder = msgspec.json.Decoder(_Stamped)
 
 
 def read_recording(recording: Recording) -> Iterator[Recorded]:
-    """The messages of a file ("-" is standard input; .gz is unpacked), or of dicts shaped like its lines."""
+    """The messages of a file ("-" is standard input; gzip is unpacked), or of dicts shaped like its lines."""
     lines = (
         _file_lines(recording) if isinstance(recording, str | Path) else map(msgspec.json.encode, recording)
     )
+    count = messages = 0
     for number, line in enumerate(lines, start=1):
-        if line := line.removeprefix(codecs.BOM_UTF8).strip():
+        if (line := line.removeprefix(codecs.BOM_UTF8).strip()) and not line.startswith(b"//"):
+            count += 1
             try:
                 yield _parse(number, line)
+                messages += 1
             except (AdloomError, *_NOT_JSON) as error:
                 reason = str(error) if isinstance(error, AdloomError) else _not_a_message(error)
                 yield Recorded(number, "recording", line, error=reason)
+    if count and not messages and isinstance(recording, str | Path):
+        raise AdloomError(f"no line of {recording} is a message; of the last, {reason}")
 
 
 def encode_line(topic: str, value: bytes | None, key: bytes | None, arrived_at: int) -> bytes:
@@ -92,13 +99,19 @@ def own_time(value: bytes | None) -> int | None:
 
 
 def _file_lines(path: str | Path) -> Iterator[bytes]:
-    opener = gzip.open if str(path).endswith(".gz") else open
+    """Lines in UTF-8, however they end. Bytes that are not UTF-8 stay as they are, for intake to judge."""
     try:
-        with nullcontext(sys.stdin.buffer) if path == "-" else opener(path, "rb") as file:
-            yield from file
+        with ExitStack() as stack:
+            file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                file = stack.enter_context(gzip.open(file))
+            is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8", "surrogateescape")
+            stack.callback(text.detach)  # or it would close standard input
+            yield from (line.encode(errors="surrogateescape") for line in text)
     except FileNotFoundError:
         raise UsageError(f"{path} does not exist; make a recording with `adloom record {path}`.") from None
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise AdloomError(f"cannot read {path} ({error}); check the file.") from None
 
 
@@ -109,7 +122,7 @@ def _parse(number: int, line: bytes) -> Recorded:
         raise
     except msgspec.DecodeError:
         fields = _parse_leniently(line)
-    topic = fields.topic.rpartition(".")[2]
+    topic = fields.topic.rpartition(".")[2].strip().lower()
     if topic not in INPUT_TOPICS:
         raise AdloomError(f"{quoted(fields.topic)} is not an input topic; use {', '.join(INPUT_TOPICS)}.")
     value = fields.value_base64

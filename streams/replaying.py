@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from adloom.operators.deduplicator import Deduplicator
 from adloom.operators.intake import admit, rank_requests
 from adloom.schemas.decode import Decoder
-from adloom.schemas.messages import DeadLetter, Positions, Result
+from adloom.schemas.messages import DeadLetter, InputKind, Positions, Result
 from adloom.schemas.requests import parse_request
 from adloom.schemas.settings import Settings, load_settings
 from adloom.schemas.times import parse_duration, parse_time
@@ -120,7 +120,7 @@ class Replay:
                 elif topic == "requests":
                     yield self._answer(lines[0].value, f"request-0-{lines[0].line}", int(times[0]))
                 else:
-                    yield from self._fold(topic, lines, times, refuse)
+                    yield from self._fold(cast(InputKind, topic), lines, times, refuse)
 
     def _send(self, topic: str, messages: Messages) -> int:
         values = [value for _, value in encode_messages(topic, messages)]
@@ -150,7 +150,7 @@ class Replay:
 
     def _fold(
         self,
-        topic: str,
+        topic: InputKind,
         lines: list[Recorded],
         times: NDArray[np.int64],
         refuse: Callable[[DeadLetter], None],

@@ -5,7 +5,6 @@ written last, so an import that stops halfway leaves nothing that a reader sees.
 """
 
 import itertools
-import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
@@ -22,6 +21,7 @@ from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.tables import ad_schema, conform, event_schema
 from adloom.schemas.times import DAY_MS, format_time
 from adloom.streams.ad_history import AdHistory
+from adloom.streams.clock import now_ms
 from adloom.streams.storage import Storage
 
 FORMAT = 1
@@ -29,6 +29,7 @@ BATCH_ROWS = 65_536
 FILE_BYTES = 64 << 20
 
 Kind = Literal["events", "ads"]
+_DISTINCT = ("event_id", "decision_id", "timestamp", "received_at", "logged_at")
 _EVENT_ORDER = [("timestamp", "ascending"), ("event_id", "ascending")]
 
 
@@ -108,14 +109,19 @@ class Segments:
         """The newest imported event's time."""
         return max((part.end for segment in self.select("events") for part in segment.parts), default=None)
 
-    def events(self, attributes: Attributes, numbers: Sequence[int] | None = None) -> Iterator[pa.Table]:
-        """`event_schema` tables in (timestamp, event_id) order, each event with its ad as of then."""
+    def events(
+        self, attributes: Attributes, numbers: Sequence[int] | None = None, since: int | None = None
+    ) -> Iterator[pa.Table]:
+        """`event_schema` tables in (timestamp, event_id) order, each event with its ad as of then.
+
+        Files that end before `since` are skipped, so only some earlier events are given.
+        """
         numbers = self.live() if numbers is None else numbers
         segments = self.select("events", numbers)
         if not segments:
             return
         ads, schema = self.ad_history(attributes, numbers), event_schema(attributes)
-        for table in _rebatched(self._merged(segments, schema)):
+        for table in _rebatched(self._merged(segments, schema, since or 0)):
             yield ads.join(table)
 
     def ads(self, attributes: Attributes, numbers: Sequence[int] | None = None) -> pa.Table:
@@ -154,8 +160,7 @@ class Segments:
         try:
             for table in _files(tables):
                 parts.append(self._write(kind, number, table))
-            now = time.time_ns() // 1_000_000
-            segment = Segment(FORMAT, number, kind, now, list(sources), parts, list(supersedes))
+            segment = Segment(FORMAT, number, kind, now_ms(), list(sources), parts, list(supersedes))
             if not self._storage.create(_manifest(number), msgspec.json.encode(segment)):
                 raise AdloomError("another import finished first, so nothing was imported; run it again.")
         except BaseException:
@@ -170,15 +175,17 @@ class Segments:
         start, end = table["timestamp"][0].as_py(), table["timestamp"][-1].as_py()
         path = f"imports/{kind}/date={format_time(start)[:10]}/{number:08d}-{uuid.uuid4().hex[:12]}.parquet"
         sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, compression="zstd", row_group_size=BATCH_ROWS)
+        # A dictionary of values that hardly repeat is built only to be given up.
+        repeating = [name for name in table.column_names if name not in _DISTINCT]
+        pq.write_table(table, sink, compression="zstd", row_group_size=BATCH_ROWS, use_dictionary=repeating)
         self._storage.write(path, sink.getvalue())
         return Part(path, len(table), start, end)
 
-    def _merged(self, segments: list[Segment], schema: pa.Schema) -> Iterator[pa.Table]:
+    def _merged(self, segments: list[Segment], schema: pa.Schema, since: int) -> Iterator[pa.Table]:
         # Day by day, so that only the segments that share a day are open together.
         days: dict[int, dict[int, list[Part]]] = {}
         for segment in segments:
-            for part in segment.parts:
+            for part in (part for part in segment.parts if part.end >= since):
                 days.setdefault(part.start // DAY_MS, {}).setdefault(segment.number, []).append(part)
         for day in sorted(days):
             yield from _merge([(conform(t, schema) for t in self.read(run)) for run in days[day].values()])

@@ -36,7 +36,7 @@ class Cells:
     def learn(self, cells: pa.Array, type_: str) -> None:
         if type_ == "time":
             self._moments.learn(cells)
-        elif type_ in ("int", "float"):
+        elif type_ in ("int", "bid", "float"):
             self._numbers.learn(cells)
 
     def convert(self, cells: pa.Array, type_: str, column: Column) -> Converted:
@@ -61,7 +61,7 @@ class Cells:
                 return cells
             case "time":
                 return self._moments.read_plain(cells)
-            case "int" if column.scale == 1 and _all_match(cells, _PLAIN_WHOLE):
+            case "int" | "bid" if column.scale == 1 and _all_match(cells, _PLAIN_WHOLE):
                 return cells.cast(pa.int64())
             case "float" if self._numbers.is_plain and _all_match(cells, _PLAIN_REAL):
                 return pc.multiply(cells.cast(pa.float64()), float(column.scale))
@@ -74,12 +74,19 @@ class Cells:
             "json": (_object, pa.string()),
             "time": (self._moments.read, pa.int64()),
             "int": (partial(self._numbers.whole, scale=column.scale), pa.int64()),
+            "bid": (partial(self._bid, scale=column.scale), pa.int64()),
             "float": (partial(self._numbers.real, scale=column.scale), pa.float64()),
             "bool": (self._flag, pa.bool_()),
             "string[]": (partial(_items, split=column.split), pa.list_(pa.string())),
             "vector": (partial(_vector, split=column.split), pa.list_(pa.float64())),
         }
         return readers[type_]
+
+    def _bid(self, cell: str, scale: float) -> int:
+        """Elsewhere "n/a" is no value, but here that would quietly mean the default bid."""
+        if (micros := self._numbers.whole(cell, scale)) is None:
+            raise ValueError(f"{quoted(cell)} is not a bid; write a number, or leave it empty for 1.00")
+        return micros
 
     def _flag(self, cell: str) -> bool | None:
         if (word := cell.strip().lower()) in _TRUTH:

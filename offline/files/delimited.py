@@ -4,11 +4,13 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, tee
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from adloom.offline.files.mapping import FileOptions
 from adloom.offline.files.names import plain
@@ -52,28 +54,66 @@ class DelimitedRows:
                 raise AdloomError(f"{self._file.name} has two columns named {name!r}; rename one.")
         indices = [self._names.index(name) for name in wanted]
         with self._file.open_text(self._encoding) as text:
-            records = self._records(islice(text, self._skipped, None))
-            while chunk := list(islice(records, self._batch_rows)):
-                yield self._batch(chunk, indices)
+            lines = islice(text, self._skipped, None)
+            # The header goes first, and alone.
+            line, chunk = self._skipped + 1, list(islice(lines, 1))
+            while chunk:
+                if batch := self._plain_batch(chunk, line, indices):
+                    yield batch
+                elif records := list(self._records(chunk, lines, line)):
+                    yield self._batch(records, indices)
+                line, chunk = line + len(chunk), list(islice(lines, self._batch_rows))
 
-    def _records(self, lines: Iterable[str]) -> Iterator[tuple[Any, ...]]:
-        """Each data row as its first line's number, then its cells."""
-        parsed, raw = tee(lines)
-        reader = _reader(parsed, self.separator or ",")
-        line, header = self._skipped + 1, None
+    def _plain_batch(self, chunk: list[str], line: int, indices: list[int]) -> Batch | None:
+        """The lines as Arrow splits them, or None where any has a quote or may be no row of data."""
+        if '"' in (text := "".join(chunk)):
+            return None
+        names = [str(index) for index in range(len(self._header))]
         try:
-            for row in reader:
-                if (count := self._skipped + reader.line_num + 1 - line) == 1:
-                    next(raw)
-                else:
-                    _check_quotes(list(islice(raw, count)), self.separator or ",")
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(data := text.encode()),
+                pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+                pyarrow.csv.ParseOptions(delimiter=self.separator),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+        except ValueError:
+            return None
+        if len(table) != len(chunk) or _TOTAL.fullmatch(table[0][-1].as_py().strip()):
+            return None
+        odd = pa.array(["", self._header[0].strip()])
+        if pc.any(pc.is_in(pc.utf8_trim_whitespace(table[0]), odd)).as_py():
+            return None
+        return Batch(
+            pa.array(np.arange(line, line + len(chunk))),
+            [self._cleaned(table[index].combine_chunks()) for index in indices],
+            problem_array({}, len(chunk)),
+            lambda index: chunk[index].rstrip("\n"),
+        )
+
+    def _records(self, chunk: list[str], rest: Iterator[str], line: int) -> Iterator[tuple[Any, ...]]:
+        """Each data row as its first line's number, then its cells. `chunk` grows to its last row's end."""
+
+        def lines() -> Iterator[str]:
+            yield from chunk
+            for more in rest:
+                chunk.append(more)
+                yield more
+
+        reader, done = _reader(lines(), self.separator or ","), 0
+        try:
+            while done < len(chunk):
+                row = next(reader)
+                if reader.line_num > done + 1:
+                    _check_quotes(chunk[done : reader.line_num], self.separator or ",")
                 # Files that were concatenated repeat their header.
-                header = header or row
-                if row and (row[0].strip() or "".join(row).strip()) and row != header:
-                    yield (line, *row)
-                line += count
+                is_header = line + done == self._skipped + 1 or row == self._header
+                if row and (row[0].strip() or "".join(row).strip()) and not is_header:
+                    yield (line + done, *row)
+                done = reader.line_num
         except csv.Error as error:
-            raise AdloomError(f"{self._file.name}, line {line}: {error}; check the row's quotes.") from None
+            raise AdloomError(
+                f"{self._file.name}, line {line + done}: {error}; check the row's quotes."
+            ) from None
 
     def _batch(self, records: list[tuple[Any, ...]], indices: list[int]) -> Batch:
         width = len(self._header) + 1

@@ -78,7 +78,7 @@ class JoinedRows:
 
     def _locate(self, name: str) -> tuple[str, list[str]]:
         outer, *inner = name.split(".")
-        if inner and name not in self.columns and (column := find_column(outer, self.columns)):
+        if inner and all(inner) and name not in self.columns and (column := find_column(outer, self.columns)):
             return column, inner
         if self.own.open_ended and not find_column(name, self.columns):
             return outer, inner

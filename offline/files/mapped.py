@@ -39,11 +39,12 @@ class Refused(NamedTuple):
 
 @dataclass(frozen=True)
 class MappedBatch:
-    """`fields` has the typed values that are in `messages`; `labels` has a LABEL_TYPE array by event type."""
+    """`fields` and `attributes` have the typed values in `messages`; `labels` a LABEL_TYPE array by type."""
 
     rows: Batch
     messages: pa.Array
     fields: dict[str, pa.Array]
+    attributes: dict[str, pa.Array]
     labels: dict[str, pa.Array]
 
 
@@ -134,8 +135,9 @@ class MappedFile:
                 name = " and ".join(target.source.column or [target.name])
                 problems = pc.coalesce(problems, pc.binary_join_element_wise(f"{name}: ", reasons, ".", ""))
         labels = {name: _label(name, label, values) for name, label in self.mapping.labels.items()}
-        messages = self._encode(batch, values["columns"], values["attributes"])
-        return MappedBatch(replace(batch, problems=problems), messages, values["columns"], labels)
+        fields, attributes = values["columns"], values["attributes"]
+        messages = self._encode(batch, fields, attributes)
+        return MappedBatch(replace(batch, problems=problems), messages, fields, attributes, labels)
 
     def _convert(self, batch: Batch, target: _Target, text: pa.Array) -> tuple[pa.Array, pa.Array]:
         # A constant is written in TOML, whatever the file's conventions are.

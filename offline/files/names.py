@@ -11,14 +11,14 @@ from adloom.schemas.errors import UsageError, suggestion
 
 Kind = Literal["ads", "campaigns", "events", "requests", "queries"]
 
-# Each field with how its cells are read: an attribute's type, or id, word, time or json.
+# Each field with how its cells are read: an attribute's type, or id, word, bid, time or json.
 FIELDS: dict[Kind, dict[str, str]] = {
     "ads": {
         "ad_id": "id",
         "campaign_id": "id",
         "advertiser_id": "id",
         "status": "word",
-        "bid_micros": "int",
+        "bid_micros": "bid",
         "bid_type": "word",
         "starts_at": "time",
         "ends_at": "time",

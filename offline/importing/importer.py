@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -30,6 +29,7 @@ from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import conform
+from adloom.streams.clock import now_ms
 from adloom.streams.segments import Kind, Segment, Segments, Source, stored_schema
 from adloom.streams.storage import Storage
 
@@ -151,14 +151,14 @@ class _Import:
 
     def _spool(self, view: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
         path = self._scratch / f"{view}.parquet"
-        with pq.ParquetWriter(path, schema, compression="snappy", write_statistics=False) as writer:
+        with pq.ParquetWriter(path, schema, use_dictionary=False, write_statistics=False) as writer:
             for table in tables:
                 writer.write_table(table)
         self._database.execute(f"CREATE VIEW {view} AS FROM read_parquet({sql_text(str(path))})")
 
     def _save_refused(self) -> str:
         folder = self._storage.locate("imports/refused")
-        path = f"{folder}/{self._kind}-{time.time_ns() // 1_000_000}.jsonl"
+        path = f"{folder}/{self._kind}-{now_ms()}.jsonl"
         if self._storage.is_local:
             self._storage.fs.create_dir(folder)
         with self._refused.open("rb") as rows, self._storage.fs.open_output_stream(path) as saved:

@@ -47,13 +47,16 @@ FROM (
 """
 _ADS = "SELECT * EXCLUDE (labels, sequence) FROM staged SEMI JOIN fresh USING (sequence)"
 _LONE_CLICKS = """
-SELECT count(*) FROM (SELECT user_id, ad_id, timestamp FROM added WHERE type = 'click') click
-ANTI JOIN (
-    SELECT user_id, ad_id, timestamp FROM added WHERE type = 'impression'
-    UNION ALL SELECT user_id, ad_id, timestamp FROM held WHERE type = 'impression'
-) shown
-ON click.user_id IS NOT DISTINCT FROM shown.user_id AND click.ad_id = shown.ad_id
-    AND shown.timestamp <= click.timestamp
+WITH clicks AS (SELECT coalesce(user_id, '') AS user_id, ad_id, timestamp FROM brief WHERE type = 'click'),
+shown AS (
+    SELECT coalesce(user_id, '') AS user_id, ad_id, timestamp
+    FROM (FROM brief UNION ALL BY NAME FROM held) WHERE type = 'impression'
+),
+firsts AS (
+    SELECT user_id, ad_id, min(timestamp) AS first
+    FROM shown SEMI JOIN clicks USING (user_id, ad_id) GROUP BY ALL
+)
+SELECT count(*) FROM clicks LEFT JOIN firsts USING (user_id, ad_id) WHERE first IS NULL OR first > timestamp
 """
 
 
@@ -90,8 +93,9 @@ def sorted_rows(connection: duckdb.DuckDBPyConnection, kind: Kind, schema: pa.Sc
 def count_events(connection: duckdb.DuckDBPyConnection, ads: pa.Table, report: ImportReport) -> None:
     """Fill in the report's figures about the added events. `ads` has each imported ad_id and timestamp."""
     connection.register("ads", ads)
+    connection.execute("CREATE TABLE brief AS SELECT type, user_id, ad_id, timestamp FROM added")
     by_type = connection.sql(
-        "SELECT type, count(*), min(timestamp), max(timestamp) FROM added GROUP BY type ORDER BY 2 DESC, 1"
+        "SELECT type, count(*), min(timestamp), max(timestamp) FROM brief GROUP BY type ORDER BY 2 DESC, 1"
     ).fetchall()
     if not by_type:
         return
@@ -101,10 +105,11 @@ def count_events(connection: duckdb.DuckDBPyConnection, ads: pa.Table, report: I
         report.click_rate = report.types.get("click", 0) / impressions
     report.clicks_without_impression = connection.sql(_LONE_CLICKS).fetchall()[0][0]
     report.unknown_ads, report.events_with_unknown_ad = connection.sql(
-        "SELECT count(DISTINCT ad_id), count(ad_id) FROM added "
+        "SELECT count(DISTINCT ad_id), count(ad_id) FROM brief "
         "LEFT JOIN (SELECT ad_id, min(timestamp) AS since FROM ads GROUP BY ad_id) USING (ad_id) "
         "WHERE since IS NULL OR since > timestamp"
     ).fetchall()[0]
+    connection.execute("DROP TABLE brief")
 
 
 def _fresh_ads(schema: pa.Schema) -> str:

@@ -19,6 +19,7 @@ class ImportReport(Struct):
     first_refusals: list[str] = []
     refused_file: str | None = None
     ignored_columns: list[str] = []
+    empty_attributes: list[str] = []
     segment: int | None = None
     superseded: list[int] = []
     start: int | None = None
@@ -42,6 +43,9 @@ class ImportReport(Struct):
             yield "These rows replace what the same files gave under another mapping."
         if self.ignored_columns:
             yield f"Columns not used: {', '.join(self.ignored_columns)}."
+        if self.empty_attributes:
+            names = ", ".join(self.empty_attributes)
+            yield f"No row has a value for: {names}; check the mapping and its joins."
         if self.kind == "ads":
             yield "Imported ads describe history and are not served; to serve them, `adloom produce ads` too."
         elif self.start is not None and self.end is not None:

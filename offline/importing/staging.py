@@ -1,8 +1,8 @@
 """The first pass of an import: check each row as intake would, and spool it to a scratch file."""
 
 import hashlib
-import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
@@ -19,6 +19,7 @@ from adloom.schemas.decode import Decoder
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import MAX_TIME_MS, format_time
 from adloom.streams.archive import Archive
+from adloom.streams.clock import now_ms
 from adloom.streams.segments import Kind, Source, stored_schema
 from adloom.streams.storage import Storage
 
@@ -43,7 +44,8 @@ class Stager:
     def __init__(self, settings: Settings, kind: Kind, report: ImportReport, refused: IO[bytes]) -> None:
         self._kind, self._report, self._refused = kind, report, refused
         self._decoder = Decoder(settings.attributes)
-        self._now = time.time_ns() // 1_000_000
+        self._now = now_ms()
+        self._filled: dict[str, bool] = {}
         self._first_live = _first_live_time(Storage(settings)) if kind == "events" else None
         self.schema = pa.schema(
             [*stored_schema(kind, settings.attributes), ("sequence", pa.int64()), ("labels", _LABELS)]
@@ -53,9 +55,10 @@ class Stager:
         if self._kind == "events" and not file.is_native:
             file.require("timestamp")
         self._note_ignored(file)
-        for batch in file.batches():
+        for batch in _read_ahead(file.batches()):
             yield self._checked(file, batch, source)
             self._report.rows_read += len(batch.messages)
+            self._note_empty(batch)
 
     def _checked(self, file: MappedFile, batch: MappedBatch, source: Source) -> pa.Table:
         problems = batch.rows.problems
@@ -106,11 +109,26 @@ class Stager:
                 self._report.first_refusals.append(str(refused))
         self._report.rows_refused += len(reasons)
 
+    def _note_empty(self, batch: MappedBatch) -> None:
+        """A wrong path into an object, or a side table with other keys, gives nulls and no error."""
+        for name, values in batch.attributes.items():
+            self._filled[name] = self._filled.get(name, False) or values.null_count < len(values)
+        self._report.empty_attributes = [name for name, filled in self._filled.items() if not filled]
+
     def _note_ignored(self, file: MappedFile) -> None:
         columns, ignored = file.table.own.columns, self._report.ignored_columns
         names = [*file.mapping.named_columns(), *(join.on for join in file.mapping.join)]
         used = {find_column(name, columns) or find_column(name.split(".")[0], columns) for name in names}
         ignored += [column for column in columns if column not in used and column not in ignored]
+
+
+def _read_ahead(batches: Iterator[MappedBatch]) -> Iterator[MappedBatch]:
+    """Reading is mostly Arrow and DuckDB, and checking mostly Python, so the two share the time well."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = reader.submit(next, batches, None)
+            yield batch
 
 
 def _digest(file: SourceFile) -> str:

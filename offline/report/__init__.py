@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from adloom.offline.duck import query_errors
 from adloom.offline.report.figures import Figures, read_figures
 from adloom.offline.report.page import render
 from adloom.offline.sql import connect
@@ -17,7 +18,7 @@ def write_report(
     """Write the page and return its figures. `since` is a time, or a duration before the period's end."""
     if file.is_dir() or not file.parent.is_dir():
         raise UsageError(f"{file} is not a file in a folder that exists; give another with --output.")
-    with connect(settings, live) as connection:
+    with connect(settings, live) as connection, query_errors():
         figures = read_figures(connection, settings, since, until)
     file.write_text(render(figures, settings.root.absolute().name), encoding="utf-8")
     return figures

@@ -1,5 +1,6 @@
 """The report's figures, from the same views that `adloom sql` has."""
 
+from contextlib import suppress
 from typing import Any
 
 import duckdb
@@ -135,25 +136,30 @@ def read_figures(
 
 
 def _period(connection: duckdb.DuckDBPyConnection, since: str | None, until: int) -> tuple[int, int]:
+    start, span = _since(since) if since else (0, MAX_TIME_MS)
     first, last = connection.sql(
         "SELECT min(timestamp), max(timestamp) "
         "FROM (SELECT timestamp FROM events UNION ALL SELECT timestamp FROM results) "
         f"WHERE timestamp < {until}"
     ).fetchall()[0]
-    if first is not None and since:
-        is_duration = since.strip()[-1:] in tuple("smhdw")
-        first = max(first, last + 1 - parse_duration(since) if is_duration else _moment("--since", since))
-    if first is None or first > last:
+    if first is None or (first := max(first, start, last + 1 - span)) > last:
         raise AdloomError(
             "the archive has no events or results in that period; widen it, import, or start `adloom run`."
         )
     return first, last + 1
 
 
-def _moment(flag: str, text: str) -> int:
+def _since(text: str) -> tuple[int, int]:
+    """The earliest time, and the longest span."""
+    with suppress(AdloomError):
+        return 0, parse_duration(text)
+    return _moment("--since", text, " or 7d"), MAX_TIME_MS
+
+
+def _moment(flag: str, text: str, other_form: str = "") -> int:
     try:
         return parse_time(text)
     except AdloomError:
         raise UsageError(
-            f"{flag} {quoted(text)} is not a time; write it like 2026-01-31T12:00:00Z."
+            f"{flag} {quoted(text)} is not a time; write it like 2026-01-31T12:00:00Z{other_form}."
         ) from None

@@ -5,19 +5,19 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, cast, get_args
 
 import duckdb
 
+from adloom.offline.duck import query_errors
 from adloom.schemas.errors import AdloomError, UsageError
 
 Format = Literal["table", "json", "jsonl", "csv", "parquet"]
 
 TABLE_ROWS = 100
 _BATCH_ROWS = 8192
-_WRONG_QUERY = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException)
 _NOT_FINITE = re.compile(r'("(?:[^"\\]|\\.)*")|-?Infinity|-?NaN')
 
 
@@ -33,7 +33,7 @@ def run_query(
     connection: duckdb.DuckDBPyConnection, query: str, format_: Format, file: Path | None = None
 ) -> None:
     """Write the rows of the last statement to `file`, whole or not at all, or else to stdout."""
-    with _query_errors():
+    with query_errors():
         rows = connection.sql(query)
         if rows is None:
             if file is None and format_ == "json":
@@ -75,18 +75,6 @@ def prompt(connection: duckdb.DuckDBPyConnection, format_: Format) -> None:
         except AdloomError as error:
             print(f"error: {error}", file=sys.stderr)
         statement = ""
-
-
-@contextmanager
-def _query_errors() -> Iterator[None]:
-    try:
-        yield
-    except duckdb.Error as error:
-        # What follows is the statement again, or the stack of a Python function that DuckDB called.
-        message = " ".join(re.split(r"\n\s*(?:LINE \d|At:)", str(error))[0].split())
-        if "FileNotFoundError" in message:
-            message = "an archive file was merged into another while the query ran; run it again."
-        raise (UsageError if isinstance(error, _WRONG_QUERY) else AdloomError)(message) from None
 
 
 def _save(rows: duckdb.DuckDBPyRelation, format_: Format, file: Path) -> Path:

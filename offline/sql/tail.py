@@ -53,7 +53,8 @@ class Tail:
 
     def _messages(self, topic: str, starts: Mapping[int, int]) -> Iterator[Message]:
         """Up to where the topic ends now. One that does not exist yet has none."""
-        with closing(open_reader(self._kafka, "earliest")) as reader, kafka_errors(f"read {topic}"):
+        reader = open_reader(self._kafka, {"auto.offset.reset": "earliest"})
+        with closing(reader), kafka_errors(f"read {topic}"):
             found = reader.list_topics(topic, timeout=REQUEST_TIMEOUT_S).topics[topic]
             latest = {(topic, partition): OFFSET_END for partition in found.partitions}
             ends = await_leaders(f"find the end of {topic}", lambda: find_offsets(reader, latest))

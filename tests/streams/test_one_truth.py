@@ -1,7 +1,9 @@
-"""Traffic goes through Kafka to two workers, across releases, and is then computed again with no broker."""
+"""Traffic goes through Kafka to two workers, across releases, and is then computed again and explained."""
 
+import json
 import random
 import shutil
+import sys
 import time
 import uuid
 from itertools import islice
@@ -13,7 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
+from adloom.cli.main import main
+from adloom.offline import connect
 from adloom.offline.compare import compare
+from adloom.offline.explain import explain_request
 from adloom.offline.lifecycle import release_features
 from adloom.offline.simulator import Simulator, make_project, messages
 from adloom.offline.training import release_model, train
@@ -31,6 +36,7 @@ from tests.kafka_fixtures import delete_topics
 
 HOUR = 3_600_000
 ROUNDS, REQUESTS = 6, 8
+BUDGET = 1_000
 QUICK = {
     "training.retriever": {"epochs": 1},
     "training.ranker": {"epochs": 1, "hidden": 32},
@@ -45,7 +51,7 @@ QUICK = {
 def live(real_kafka, tmp_path_factory):
     sim = Simulator(seed=1, users=30, ads=120, end=now_ms() - 3 * HOUR, days=3, capped=0.3)
     kafka = {"kafka.brokers": real_kafka, "kafka.prefix": f"test-{uuid.uuid4().hex[:8]}."}
-    settings = make_project(tmp_path_factory.mktemp("project"), sim, 4000, QUICK | kafka)
+    settings = make_project(tmp_path_factory.mktemp("project"), sim, 2000, QUICK | kafka)
     release_features(settings)
     train(settings)
     recording = settings.root / "traffic.jsonl"
@@ -53,11 +59,15 @@ def live(real_kafka, tmp_path_factory):
         # Intake stops last, and so archives all that the workers saw and said.
         with Pipeline(settings) as first, Pipeline(settings, "worker") as second:
             results, last = run_traffic(settings, sim, [first, second])
-        record(settings, recording)
+            record(settings, recording)
+            lone = overspend(settings, [first, second])
+            spends = [worker.state()["spend"] for worker in (first, second)]
     finally:
         delete_topics(settings.kafka)
     results = sorted(msgspec.convert(results, list[Result]), key=lambda result: result.timestamp)
-    return SimpleNamespace(settings=settings, results=results, last=last, recording=recording)
+    return SimpleNamespace(
+        settings=settings, results=results, last=last, recording=recording, lone=lone, spends=spends
+    )
 
 
 def run_traffic(settings, sim, workers):
@@ -79,11 +89,32 @@ def run_traffic(settings, sim, workers):
             )
             client.send_requests(sim.requests(REQUESTS))
             results += islice(stream, REQUESTS)
-        for worker in workers:
-            with SettlingClient(settings, worker) as follower:
-                follower.settle()
+        settle(settings, workers)
         stream.close()
         return results, client.rank(sim.request(3, debug=True))
+
+
+def overspend(settings, workers):
+    """A lone ad whose first click, sent twice and forged once, costs more than its budget."""
+    with SettlingClient(settings, workers[0]) as client:
+        client.send_campaigns({"campaign_id": "small", "lifetime_budget_micros": BUDGET})
+        client.send_ads({"ad_id": "lone", "campaign_id": "small", "bid_micros": 10**10})
+        settle(settings, workers)
+        (lone,) = client.rank(candidates=["lone"], floor_micros=2_000_000)["ads"]
+        click = {"type": "click", "ad_id": "lone", "decision_id": lone["decision_id"]}
+        client.send_events(
+            [click, click | {"user_id": "other"}, click | {"decision_id": lone["decision_id"][:-1]}]
+        )
+        settle(settings, workers)
+        client.rank(request_id="spent", candidates=["lone"])
+        client.rank(request_id="bad", slots=0)
+    return lone
+
+
+def settle(settings, workers):
+    for worker in workers:
+        with SettlingClient(settings, worker) as client:
+            client.settle(120)
 
 
 def disorderly(events, rng):
@@ -125,7 +156,7 @@ def test_it_is_the_same_in_any_order_and_with_no_snapshots(live, tmp_path):
 
 def test_served_features_verify_despite_late_repeated_and_reordered_events(live):
     report = verify_features(live.settings)
-    assert (report.requests, report.pending, report.mismatches) == (len(live.results) + 1, 0, 0)
+    assert (report.requests, report.pending, report.mismatches) == (len(live.results) + 2, 0, 0)
     checked = {feature.name.partition("@")[::2] for feature in report.features if feature.checked}
     assert len(checked) == 13 and sum(name == "user_clicks_1h" for name, _ in checked) == 2
 
@@ -160,6 +191,55 @@ def test_compare_agrees_with_two_separate_replays(live):
     assert 0 < found.changed_winners == sum(old[0] != new[0] for old, new in shown)
     shares = [len({*old} & {*new}) / max(len(old), len(new)) for old, new in shown]
     assert found.overlap == pytest.approx(sum(shares) / len(shares))
+
+
+def test_explain_gives_what_was_served_before_and_after_the_releases(live):
+    first, last = live.results[0], msgspec.convert(live.last, Result)
+    assert first.releases.features < last.releases.features and first.releases.model < last.releases.model
+    for result in (first, last):
+        ad = result.ads[1]
+        found = explain_request(live.settings, result.request_id, ad.ad_id)
+        assert (found.reproduced, found.stage, found.model_version) == (True, "shown", result.model_version)
+        for name in ("rank", "price_micros", "p_click", "retrieval_score"):
+            assert found.details[name] == getattr(ad, name)
+        assert sum(found.details["experts"].values()) == pytest.approx(1, abs=1e-4)
+    assert found.details["features"] == {
+        name: pytest.approx(value) if isinstance(value, float) else value
+        for name, value in ad.features.items()
+    }
+
+
+def test_an_ad_is_judged_as_of_the_request(live):
+    assert explain_request(live.settings, live.results[0].request_id, "lone").stage == "unknown"
+    spent = explain_request(live.settings, "spent", "lone")
+    assert (spent.stage, spent.details["lifetime_charged_micros"]) == ("budget", live.lone["price_micros"])
+    assert explain_request(live.settings, "bad", "lone").stage == "unanswered"
+
+
+def test_the_explain_command_prints_text_or_json(live, monkeypatch, capsys):
+    def explain(*options):
+        asked = [live.last["request_id"], live.last["ads"][0]["ad_id"]]
+        monkeypatch.setattr(
+            sys, "argv", ["adloom", "-C", str(live.settings.root), "explain", *asked, *options]
+        )
+        with pytest.raises(SystemExit, match="0"):
+            main()
+        return capsys.readouterr().out
+
+    assert "shown at rank 1" in (text := explain()) and "recent_clicks" in text
+    assert json.loads(explain("--json"))["details"]["price_micros"] == live.last["ads"][0]["price_micros"]
+
+
+def test_the_spend_view_agrees_with_both_workers_and_bills_up_to_the_budget(live):
+    with connect(live.settings) as connection:
+        charged = dict(
+            connection.sql("SELECT campaign_id, sum(charged_micros) FROM spend GROUP BY 1").fetchall()
+        )
+        small = connection.sql(
+            "SELECT clicks, charged_micros, billed_micros FROM spend WHERE campaign_id = 'small'"
+        )
+        assert small.fetchall() == [(1, live.lone["price_micros"], BUDGET)]
+    assert live.spends == [charged, charged] and len(charged) > 1
 
 
 def copied(settings, folder):

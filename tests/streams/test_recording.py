@@ -66,3 +66,18 @@ def test_compressed_cut_and_missing_files(read, tmp_path):
         read(packed[:-9], "a.jsonl.gz")
     with pytest.raises(UsageError, match="does not exist"):
         list(read_recording(tmp_path / "none"))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: gzip.compress(text.encode("utf-16")),
+        lambda text: f"{text}// the end".encode(),
+        lambda text: text.replace("ads", " ADS").encode(),
+    ],
+)
+def test_a_recording_reads_the_same_however_it_was_saved(read, save):
+    text = '{"topic": "ads", "value": {"ad_id": "é"}}\n' * 2
+    assert read(save(text)) == read(text.encode())

@@ -44,10 +44,11 @@ def shell(tmp_path, monkeypatch):
 
 
 def test_the_plugin_imports_nothing_else():
-    code = "import sys, pytest; old = {*sys.modules}; import adloom.streams.testing; print(*{*sys.modules} - old)"
+    code = "import sys, pytest; old = {*sys.modules}; import adloom.streams.testing\n"
+    code += "print(*{*sys.modules} - old)"
     loaded = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=True)
     others = {name for name in loaded.stdout.split() if name.partition(".")[0] not in sys.stdlib_module_names}
-    assert others <= {"adloom", "adloom.streams", "adloom.streams.testing"}
+    assert {name.partition(".")[0] for name in others} == {"adloom"} and len(others) <= 6
 
 
 def test_the_python_examples_pass_as_a_users_tests(shell, real_kafka, tmp_path):

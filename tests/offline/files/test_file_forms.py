@@ -7,12 +7,15 @@ import json
 import lzma
 import zipfile
 from datetime import UTC, datetime
+from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from adloom.offline.files import Mapping, json_rows, read_encoded, read_messages
+from adloom.offline.files import Mapping, delimited, json_rows, read_encoded, read_messages
 from adloom.schemas.errors import AdloomError, UsageError
 
 T = 1767268800000  # 2026-01-01T12:00:00Z
@@ -328,3 +331,36 @@ def test_messages_are_produced_as_they_stand_so_that_intake_judges_them(tmp_path
     ]
     (tmp_path / "events.jsonl").write_bytes(b"\n".join([*lines, '{"ad_id": "é"}'.encode()]))
     assert next(read_encoded(tmp_path / "events.jsonl", "events", attributes))[:3] == lines
+
+
+@pytest.mark.parametrize("cell", ["n/a", "NaN", "inf", "-"])
+def test_a_bid_that_is_no_number_is_not_taken_for_the_default(read, cell):
+    refused = []
+    ads = read(f"id,bid\n1,{cell}\n2,\n3,0.5\n", "ads", refused.append)
+    assert ads == [{"ad_id": "2"}, {"ad_id": "3", "bid_micros": 500_000}]
+    assert f"line 2: bid: '{cell}' is not a bid" in str(*refused)
+
+
+def test_a_period_after_a_columns_name_is_not_a_path_into_it(read):
+    assert read(CLEAN, columns={"timestamp": "timestamp."}) == MESSAGES
+
+
+def test_a_json_id_keeps_digits_beyond_64_bits(read):
+    assert read('{"ad_id": 123456789012345678901234567890}', "ads") == [
+        {"ad_id": "123456789012345678901234567890"}
+    ]
+
+
+ODD_LINES = ["", " ,", HEADER, "u,a", " u , a ,2026-01-01,click, 1 ,NULL", 'u,a,2026-01-01,click,1,"x\n\ny"']
+
+
+@given(st.lists(st.sampled_from([FIRST, SECOND] * 4 + ODD_LINES), max_size=12), st.integers(1, 4))
+def test_arrow_splits_lines_as_the_csv_module_does_wherever_batches_end(read, rows, batch_rows):
+    def outcome():
+        refused = []
+        return read("\n".join([HEADER, FIRST, *rows]), on_refusal=refused.append), refused
+
+    with patch.object(delimited.DelimitedRows, "_plain_batch", return_value=None):
+        expected = outcome()
+    with patch.object(delimited, "BATCH_ROWS", batch_rows):
+        assert outcome() == expected

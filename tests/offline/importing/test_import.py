@@ -253,3 +253,16 @@ def test_a_suggested_mapping_reads_the_file_as_no_mapping_does(project):
     edited = load_mapping(project.file("m.toml", text.replace("# page_kind", "page_kind")))
     import_files(project.settings, "events", log, edited)
     assert project.events("timestamp", "context_extra") == [(T, '{"page_kind":"home\\n[x]"}')] * 2
+
+
+def test_an_attribute_that_no_row_has_is_reported(project):
+    project.file("users.csv", "user_id,age", "someone else,31")
+    log = project.file("log.csv", f"{HEADER},country", f"u,a,{T},0,DE")
+    report = project.add("events", log, join=[{"file": "users.csv", "on": "user_id"}])
+    assert "No row has a value for: age; check the mapping and its joins." in report.lines()
+
+
+def test_files_that_end_before_a_time_are_not_read(project):
+    project.add("events", project.file("log.csv", HEADER, f"u,a,{T},0", f"u,a,{T + DAY_MS},0"))
+    (table,) = project.segments.events(project.settings.attributes, since=T + DAY_MS)
+    assert table["timestamp"].to_pylist() == [T + DAY_MS]

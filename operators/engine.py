@@ -73,7 +73,7 @@ class Engine:
 
     # Folding
 
-    def fold_events(self, events: pa.Table, partition: int | None = None) -> None:
+    def fold_events(self, events: pa.Table) -> None:
         """The state does not depend on the order of batches, or on the partition that one came from."""
         self.features.fold(events)
         self.ledger.fold_events(events)

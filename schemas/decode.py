@@ -1,6 +1,7 @@
 """Ads, campaigns and events, from a message's bytes to checked rows.
 
-Each message is parsed by itself, so a bad one is refused alone and every row keeps its offset.
+Each message is parsed by itself, so a bad one is refused alone and every row keeps its offset. Most events
+are plain enough for `PlainEvents`, and only the others are parsed here.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ from numpy.typing import ArrayLike, NDArray
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
 from adloom.schemas.decode_columns import Columns
 from adloom.schemas.decode_formats import MAX_MESSAGE_BYTES, Formats, Refused, Value, encode_row, is_arrow
+from adloom.schemas.decode_plain import Plain, PlainEvents
 from adloom.schemas.errors import AdloomError, quoted, suggestion
 from adloom.schemas.messages import INPUTS, FrequencyCap, InputKind
 from adloom.schemas.settings.intake import IntakeSettings
@@ -74,7 +76,7 @@ class _Parsed:
         self.messages: list[Any] = []
         self.refusals: list[Refusal] = []
         self.counts = np.ones(len(values), np.int64)  # rows by message
-        self.batch_rows: dict[int, bytes] = {}  # the rows that are one of many in their message
+        self.batch_rows: dict[tuple[int, int], bytes] = {}  # an Arrow message's rows, by it and their place
 
     def refuse(self, index: int, error: Refused, value: Any) -> None:
         self.refusals.append(Refusal(index, error.code, str(error)[:_MAX_REASON], _as_bytes(value)))
@@ -85,6 +87,7 @@ class Decoder:
         self._attributes = attributes
         self._settings = settings or IntakeSettings()
         self._formats = Formats(self._settings)
+        self._plain_events = PlainEvents(attributes)
         self._tolerance_ms = parse_duration(self._settings.future_tolerance)
 
     def decode(
@@ -98,7 +101,8 @@ class Decoder:
         offsets: ArrayLike | None = None,
     ) -> Decoded:
         """Rows in the messages' order. Tombstones need `keys`, and events with no id their places."""
-        parsed = self._parse(kind, values, keys)
+        plain = self._read_plain(kind, values)
+        parsed = self._parse(kind, values, keys, np.flatnonzero(~plain.taken).tolist())
         sources = np.repeat(np.arange(len(values)), parsed.counts)
 
         def by_row(per_message: ArrayLike) -> Indices:
@@ -106,25 +110,42 @@ class Decoder:
 
         columns = Columns(parsed.messages)
         schema, built = self._build(kind, columns)
-        built |= self._times(columns, by_row(received_at))
+        built["timestamp"] = columns.times("timestamp")
+        built = columns.interleave(built, plain.columns, plain.taken[sources])
+        built |= self._times(columns, built["timestamp"], by_row(received_at))
         if kind == "events" and built["event_id"].null_count:
             places = by_row(partitions), sources if offsets is None else by_row(offsets)
             built["event_id"] = pc.coalesce(built["event_id"], _generated_ids(*places, sources))
-        arrays = [built[f.name] if f.name in built else pa.nulls(len(columns), f.type) for f in schema]
+        nulls = {
+            type_: pa.nulls(len(sources), type_) for type_ in {f.type for f in schema if f.name not in built}
+        }
+        arrays = [built[f.name] if f.name in built else nulls[f.type] for f in schema]
 
         def original(row: int) -> bytes | None:
-            return _as_bytes(parsed.batch_rows.get(row, values[sources[row]]))
+            index = int(sources[row])
+            within = row - int(sources.searchsorted(index))
+            return _as_bytes(parsed.batch_rows.get((index, within), values[index]))
 
         decoded = Decoded(pa.Table.from_arrays(arrays, schema=schema), sources, parsed.refusals, original)
         return decoded.without(columns.faults)
 
+    def _read_plain(self, kind: InputKind, values: Sequence[Value]) -> Plain:
+        if kind == "events" and kind not in self._formats.mappings:
+            return self._plain_events.read(values)
+        return Plain(np.zeros(len(values), np.bool_), {})
+
     def _parse(
-        self, kind: InputKind, values: Sequence[Value], keys: Sequence[bytes | None] | None
+        self,
+        kind: InputKind,
+        values: Sequence[Value],
+        keys: Sequence[bytes | None] | None,
+        indices: list[int],
     ) -> _Parsed:
         parsed = _Parsed(values)
         parse, append = _PARSERS[kind], parsed.messages.append
         limit = self._plain_limit(kind)
-        for index, value in enumerate(values):
+        for index in indices:
+            value = values[index]
             if type(value) is bytes and len(value) <= limit:
                 try:
                     append(parse(value))
@@ -147,7 +168,7 @@ class Decoder:
         except Refused as error:
             parsed.refuse(index, error, value)
             return
-        batch = is_arrow(value)
+        batch, first = is_arrow(value), len(parsed.messages)
         for row in rows:
             try:
                 message = self._parse_row(kind, row)
@@ -155,7 +176,7 @@ class Decoder:
                 parsed.refuse(index, error, row if batch else value)
                 continue
             if batch:
-                parsed.batch_rows[len(parsed.messages)] = row
+                parsed.batch_rows[index, len(parsed.messages) - first] = row
             parsed.messages.append(message)
 
     def _parse_row(self, kind: InputKind, row: Any) -> Any:
@@ -175,9 +196,9 @@ class Decoder:
             return ad_schema(self._attributes), _ad_columns(columns, self._attributes)
         return CAMPAIGN_SCHEMA, _campaign_columns(columns)
 
-    def _times(self, columns: Columns, received_at: Indices) -> dict[str, pa.Array]:
+    def _times(self, columns: Columns, sent: pa.Array, received_at: Indices) -> dict[str, pa.Array]:
         arrival = pa.array(received_at)
-        timestamp = pc.coalesce(columns.times("timestamp"), arrival)
+        timestamp = pc.coalesce(sent, arrival)
         times = timestamp.to_numpy()
         columns.refuse(
             times > received_at + self._tolerance_ms,

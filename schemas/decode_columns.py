@@ -35,9 +35,6 @@ class Columns:
         self._messages = messages
         self.faults: dict[int, tuple[str, str]] = {}
 
-    def __len__(self) -> int:
-        return len(self._messages)
-
     def values(self, name: str) -> list[Any]:
         return list(map(attrgetter(name), self._messages))
 
@@ -85,6 +82,22 @@ class Columns:
             texts = self._each(others, "attribute", "", _json_text)
             columns[extra] = pa.array(texts, pa.string())
         return columns
+
+    def interleave(
+        self, own: dict[str, pa.Array], other: dict[str, pa.Array], is_other: NDArray[np.bool_]
+    ) -> dict[str, pa.Array]:
+        """Both sets of columns as one, with the other's rows where marked. Faults move with their rows."""
+        if not is_other.any():
+            return own
+        own_rows = np.flatnonzero(~is_other)
+        self.faults = {int(own_rows[row]): fault for row, fault in self.faults.items()}
+        order = np.where(is_other, np.cumsum(is_other) - 1 + len(own_rows), np.cumsum(~is_other) - 1)
+        merged = {}
+        for name, column in (own | other).items():
+            ours = own[name] if name in own else pa.nulls(len(own_rows), column.type)
+            theirs = other[name] if name in other else pa.nulls(len(order) - len(ours), column.type)
+            merged[name] = pa.concat_arrays([ours, theirs]).take(order) if len(ours) else theirs
+        return merged
 
     def _attribute(self, name: str, type_: AttributeType, values: list[Any]) -> pa.Array:
         if type_.kind in _USUAL and (column := _usual(values, _USUAL[type_.kind], type_.arrow)) is not None:

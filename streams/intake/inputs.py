@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from operator import itemgetter
 
 import msgspec
 import numpy as np
@@ -21,7 +22,7 @@ MAX_DEAD_LETTER_BYTES = 2 << 20
 
 def decode_messages(decoder: Decoder, kind: InputKind, messages: Sequence[Message]) -> Decoded:
     count = len(messages)
-    received_at = np.fromiter([message.timestamp()[1] for message in messages], np.int64, count)
+    received_at = np.fromiter(map(itemgetter(1), map(Message.timestamp, messages)), np.int64, count)
     received_at[received_at <= 0] = now_ms()  # very old producers send no time
     return decoder.decode(
         kind,

@@ -5,9 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from adloom.streams.broker import temporary_broker
-from benchmarks.harness import note, parser, report
+from benchmarks.harness import parser, report
 from benchmarks.pipeline import serving, throughput
 from benchmarks.pipeline.bench import Bench
+from benchmarks.pipeline.peers import PEERS
 
 STANDALONE = {"throughput": throughput.against_peers, "users": throughput.users, "scaling": serving.scaling}
 # These share one deployment with the full catalogue, which takes a while to load.
@@ -23,19 +24,21 @@ def main() -> None:
     arguments.add_argument(
         "--scale", type=float, default=1, help="shrinks sizes, rates and times, for a trial"
     )
+    arguments.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: both")
     options = arguments.parse_args()
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="adloom-pipeline-")))
-        bench = Bench(folder, stack.enter_context(temporary_broker(fallback=False)), options.scale)
+        broker = stack.enter_context(temporary_broker(fallback=False))
+        bench = Bench(folder, broker, options.scale, options.peers)
         for name, section in STANDALONE.items():
             if name in options.only:
-                note(f"{name}...")
+                bench.begin(name)
                 section(bench)
         if chosen := [name for name in SERVING if name in options.only]:
             service = stack.enter_context(serving.start_service(bench, "serving", bench.sized(1_000_000), 1))
             for name in chosen:
-                note(f"{name}...")
+                bench.begin(name)
                 SERVING[name](bench, service)
     report({"scale": options.scale, **bench.figures}, bench.ratios, options.json)
 

@@ -1,11 +1,14 @@
 """What the sections share: the broker, a folder, the size of the run and its figures."""
 
 import os
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from adloom.streams.broker import LocalBroker
+from benchmarks.harness import note
 
 
 @dataclass
@@ -13,8 +16,13 @@ class Bench:
     folder: Path
     broker: LocalBroker
     scale: float
+    peers: Sequence[str] = ()
+    started: float = field(default_factory=time.monotonic)
     figures: dict[str, Any] = field(default_factory=dict)
     ratios: dict[str, Any] = field(default_factory=dict)
+
+    def begin(self, what: str) -> None:
+        note(f"{time.monotonic() - self.started:4.0f} s  {what}")
 
     def sized(self, full_size: int, least: int = 1) -> int:
         return max(least, round(full_size * self.scale))

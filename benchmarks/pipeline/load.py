@@ -1,5 +1,6 @@
 """Open-loop requests: each is timed from when it was due, so a stall counts against all that it delays."""
 
+import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -57,6 +58,8 @@ class Load:
         replies = len(plan)
         plan += self._new_ads(seconds)
 
+        gc.collect()
+        gc.freeze()  # or a collection in this process would count as the worker's latency
         with ThreadPoolExecutor(1) as pool:
             receiving = pool.submit(self._receive, replies, seconds + _PATIENCE_S)
             due = self._send(sorted(plan))

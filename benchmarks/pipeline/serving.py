@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from adloom.offline.lifecycle import release_features
 from adloom.offline.simulator import Simulator, json_lines, make_project
@@ -19,7 +20,7 @@ from adloom.streams.kafka import Sender
 from adloom.streams.processes import Child
 from adloom.streams.storage import Storage
 from adloom.streams.topics import TopicAdmin, ensure_topics
-from benchmarks.deployment import Deployment
+from benchmarks.deployment import Deployment, Node
 from benchmarks.harness import note
 from benchmarks.pipeline.bench import Bench, cpu_s, resident_mib
 from benchmarks.pipeline.load import ECHO_TOPICS, Load, Trial, percentile
@@ -47,12 +48,13 @@ def start_service(bench: Bench, name: str, ads: int, copies: int) -> Iterator[Se
         deployment = stack.enter_context(Deployment(settings))
         for role in ("intake", "worker") * copies:
             deployment.add(role)
-        note(f"loading {ads:,} ads...")
+        bench.begin(f"loading {ads:,} ads")
         _send_catalog(settings, sim)
         deployment.wait_until_ready()
         workers = deployment.of("worker")
         deployment.wait("the ads", lambda: all(worker.state()["ads"] == ads for worker in workers), 1_800, 1)
 
+        bench.begin("warming up")
         kafka, pool = settings.kafka, settings.path("pool.jsonl")
         events = sim.events(bench.sized(200_000))
         for column in ("event_id", "timestamp"):  # each gets a new id, and the time of its arrival
@@ -74,7 +76,10 @@ def start_service(bench: Bench, name: str, ads: int, copies: int) -> Iterator[Se
 def latency(bench: Bench, service: Service) -> None:
     seconds, (worker,) = bench.sized(60, 5), service.deployment.of("worker")
     folded, started = worker.metric("adloom_events_folded_total"), now_ms()
+    nodes = service.deployment.nodes
+    spent = _cpu_s(nodes)
     trial = service.load.run(service.rate, seconds + _TAIL_S, echo=True)
+    cores = ((_cpu_s(nodes) - spent) * 1000 / (now_ms() - started)).tolist()
     events_per_s = (worker.metric("adloom_events_folded_total") - folded) * 1000 / (now_ms() - started)
     events, ads = _freshness_ms(service, trial, started, started + seconds * 1000)
     bench.figures |= {
@@ -85,10 +90,12 @@ def latency(bench: Bench, service: Service) -> None:
         "candidates_ranked": percentile([result["counts"]["retrieved"] for result in trial.results], 50),
         "background_events_per_s": round(events_per_s),
         "request_p50_ms": percentile(trial.latency_ms, 50),
+        "request_max_ms": percentile(trial.latency_ms, 100),
         "echo_p50_ms": percentile(trial.echo_ms, 50),
         "event_to_feature_p99_ms": percentile(events, 99),
         "ad_to_servable_p99_ms": percentile(ads, 99),
-        "worker_mib": round(resident_mib(worker.process.pid)),
+        **{f"{node.role}_mib": round(resident_mib(node.process.pid)) for node in nodes},
+        **{f"{node.role}_cores": round(used, 2) for node, used in zip(nodes, cores, strict=True)},
     }
     bench.ratios |= {
         "request_p99_ms": percentile(trial.latency_ms, 99),
@@ -123,7 +130,10 @@ def soak(bench: Bench, service: Service) -> None:
         note(f"minute {minute + 1}: " + ", ".join(f"{role} {mib[-1]} MiB" for role, mib in memory.items()))
     bench.figures |= {
         **{f"soak_{role}_mib": mib for role, mib in memory.items()},
-        "soak_state_mib": round(nodes["worker"].metric("adloom_state_bytes") / 2**20),
+        **{
+            f"soak_{part}_mib": round(nodes["worker"].metric("adloom_state_bytes", part=part) / 2**20)
+            for part in ("features", "ledger", "index")
+        },
         "soak_dedupe_mib": round(nodes["intake"].metric("adloom_intake_dedupe_bytes") / 2**20),
         "soak_request_p99_ms": percentile(waits, 99),
         "soak_requests_not_ok": not_ok,
@@ -144,15 +154,20 @@ def _work_done(deployment: Deployment) -> dict[str, np.ndarray]:
     intakes, workers = deployment.of("intake"), deployment.of("worker")
     return {
         "intake_event": np.array([intake.metric("adloom_intake_events_logged_total") for intake in intakes]),
-        "intake_cpu": np.array([cpu_s(intake.process.pid) for intake in intakes]),
+        "intake_cpu": _cpu_s(intakes),
         "worker_request": np.array([worker.metric("adloom_results_total") for worker in workers]),
-        "worker_cpu": np.array([cpu_s(worker.process.pid) for worker in workers]),
+        "worker_cpu": _cpu_s(workers),
     }
+
+
+def _cpu_s(nodes: list[Node]) -> np.ndarray:
+    return np.array([cpu_s(node.process.pid) for node in nodes])
 
 
 def _trained_project(bench: Bench, name: str, end: int) -> Settings:
     """Models of the default size. A short fit on few ads does not change what they cost to serve."""
-    note("training...")
+    bench.begin("training")
+    torch.set_num_threads(1)
     short = {"training.retriever": {"epochs": 1}, "training.ranker": {"epochs": 1}}
     settings = make_project(bench.folder / name, Simulator(end=end), 20_000, bench.overrides(name) | short)
     ensure_topics(settings)

@@ -20,13 +20,10 @@ from adloom.streams.clock import now_ms
 from adloom.streams.kafka import producer_config
 from adloom.streams.topics import TopicAdmin
 from benchmarks.deployment import Deployment
-from benchmarks.harness import note
 from benchmarks.pipeline.bench import Bench, cpu_s, resident_mib
-from benchmarks.pipeline.peers import run_peer, tiles
+from benchmarks.pipeline.peers import PEERS, run_peer, tiles
 
-# Each peer gets the start of the same stream, enough to keep it busy for about half a minute.
-_PEER_EVENTS = {"quix": 300_000, "faust": 100_000}
-_RATIOS = {"quix": "vs_quix", "faust": "vs_faust_tables"}
+_STATE_REPORT_S = 11  # a worker measures its state every 10 s
 
 
 def against_peers(bench: Bench) -> None:
@@ -46,11 +43,11 @@ def against_peers(bench: Bench) -> None:
     bench.figures |= figures
 
     keys = [key for pair in sample for key in pair.values()]
-    for name, count in _PEER_EVENTS.items():
-        note(f"{name}...")
-        rate = _peer_rate(bench, name, events.slice(0, bench.sized(count)), keys)
+    for name in bench.peers:
+        bench.begin(name)
+        rate = _peer_rate(bench, name, events.slice(0, bench.sized(PEERS[name].events)), keys)
         bench.figures[f"{name}_events_per_cpu_s"] = round(rate)
-        bench.ratios[_RATIOS[name]] = round(figures["events_per_cpu_s"] / rate, 1)
+        bench.ratios[PEERS[name].ratio] = round(figures["events_per_cpu_s"] / rate, 1)
 
 
 def users(bench: Bench) -> None:
@@ -64,10 +61,13 @@ def users(bench: Bench) -> None:
         before = resident_mib(worker.process.pid)
         _pump(bench, deployment, events)
         grown = resident_mib(worker.process.pid) - before
+        time.sleep(_STATE_REPORT_S)
+        state = {part: worker.metric("adloom_state_bytes", part=part) for part in ("features", "ledger")}
     bench.figures |= {
         "users": seen,
         "empty_worker_mib": round(before),
         "worker_bytes_per_user": round(grown * 2**20 / seen),
+        **{f"{part}_bytes_per_user": round(size / seen) for part, size in state.items()},
     }
 
 
@@ -95,7 +95,7 @@ def _pump(bench: Bench, deployment: Deployment, events: pa.Table) -> dict[str, i
     producer = _stage(kafka, events)
     before, started = {name: cpu_s(pid) for name, pid in pids.items()}, time.perf_counter()
     producer.commit_transaction()
-    deployment.wait("the fold", lambda: worker.metric("adloom_events_folded_total") >= count, 1_800, 0.25)
+    deployment.wait("the fold", lambda: worker.metric("adloom_events_folded_total") >= count, 1_800, 0.5)
     wall_s = time.perf_counter() - started
     deployment.wait(
         "the archive",

@@ -4,14 +4,23 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from adloom.streams.processes import Child
 from benchmarks.harness import note
 
-REQUIREMENTS = {
-    "quix": ["quixstreams==3.28.1"],
-    "faust": ["faust-streaming==0.15.3", "aiokafka[lz4]==0.14.0", "orjson", "uvloop"],
+
+class Peer(NamedTuple):
+    requirements: list[str]
+    events: int  # the start of the stream, enough to keep it busy for about 20 s
+    ratio: str
+
+
+PEERS = {
+    "quix": Peer(["quixstreams==3.28.1"], 400_000, "vs_quix"),
+    "faust": Peer(
+        ["faust-streaming==0.15.3", "aiokafka[lz4]==0.14.0", "orjson", "uvloop"], 60_000, "vs_faust_tables"
+    ),
 }
 _HERE = Path(__file__).parent
 
@@ -28,12 +37,10 @@ def run_peer(name: str, folder: Path, job: dict[str, Any]) -> dict[str, Any]:
 
 def _python(name: str) -> Path:
     home = _HERE.parents[2] / "build" / "peers" / name
-    python, installed = home / "bin" / "python", home / "installed.json"
-    if not installed.exists() or json.loads(installed.read_text()) != REQUIREMENTS[name]:
+    python, installed, wanted = home / "bin" / "python", home / "installed.json", PEERS[name].requirements
+    if not installed.exists() or json.loads(installed.read_text()) != wanted:
         note(f"installing {name} in {home}...")
         subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
-        subprocess.run(
-            [python, "-m", "pip", "install", "--quiet", *REQUIREMENTS[name]], check=True, stdout=sys.stderr
-        )
-        installed.write_text(json.dumps(REQUIREMENTS[name]))
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True, stdout=sys.stderr)
+        installed.write_text(json.dumps(wanted))
     return python

@@ -12,6 +12,7 @@ from adloom.operators.features.compiler import compile_feature
 from adloom.operators.features.expressions import Expr
 from adloom.operators.features.graph import Graph
 from adloom.schemas.attributes import Attributes
+from adloom.schemas.tables import ad_schema
 
 START_MS, SPAN_MS = 1767268800000, 2 * 86_400_000
 ATTRIBUTES = Attributes(
@@ -51,6 +52,12 @@ def traffic(count: int, users: int, ads: int, batch: int) -> list[pa.Table]:
         }
     )
     return [table.slice(start, batch) for start in range(0, count, batch)]
+
+
+def one_ad() -> pa.Table:
+    ad = {"ad_id": "ad-1", "status": "active", "bid_micros": 1_000_000, "bid_type": "cpc"}
+    times = dict.fromkeys(["timestamp", "received_at", "logged_at"], START_MS)
+    return pa.Table.from_pylist([ad | times], ad_schema(ATTRIBUTES))
 
 
 def _draw(rng: np.random.Generator, weights: np.ndarray, count: int) -> np.ndarray:
@@ -108,7 +115,7 @@ def fifty_features() -> dict[str, Expr]:
 
 
 def many_features(count: int) -> dict[str, Expr]:
-    """Rates, shares and trends over one grid of slices, keys and windows, as teams derive them from counters."""
+    """Rates, shares and trends over a grid of slices, keys and windows, as teams derive them."""
     return {f"f{i}": each for i, each in enumerate(itertools.islice(_grid(), count))}
 
 

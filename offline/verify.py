@@ -136,7 +136,7 @@ def _queries(
     schema = pa.schema([*query_schema(settings.attributes), *_SERVED])
     for table in results:
         for batch in conform(table, RESULT_SCHEMA).to_batches(_SERVED_BATCH):
-            queries = []
+            queries: list[dict[str, Any]] = []
             for result in batch.to_pylist():
                 if is_within(msgspec.convert(result["positions"], Positions), archived):
                     report.requests += 1

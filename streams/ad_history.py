@@ -1,5 +1,7 @@
 """Versions of ads, looked up as of given times."""
 
+from typing import TypeAlias
+
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
@@ -7,7 +9,7 @@ import pyarrow.compute as pc
 
 from adloom.schemas.attributes import AD_PREFIX
 
-Times = pa.Array | pa.ChunkedArray | npt.NDArray[np.int64]
+Times: TypeAlias = pa.Array | pa.ChunkedArray | npt.NDArray[np.int64]
 
 
 class AdHistory:

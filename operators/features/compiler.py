@@ -51,7 +51,7 @@ _ARITHMETIC = {
 
 def compile_feature(feature: Feature, attributes: Attributes) -> Graph:
     """The feature's graph. An error names the feature, the file, the line and the cure."""
-    compiler = _Compiler(attributes)
+    compiler = Compiler(attributes)
     try:
         if not isinstance(feature.name, str) or not _NAME.fullmatch(feature.name):
             raise DefinitionError(
@@ -70,7 +70,7 @@ def compile_feature(feature: Feature, attributes: Attributes) -> Graph:
     return Graph(feature.name, tuple(ancestry([root.id], compiler.nodes)))
 
 
-class _Compiler(Builder):
+class Compiler(Builder):
     def __init__(self, attributes: Attributes) -> None:
         super().__init__()
         self._declared = {"ad": (AD_PREFIX, attributes.ad), "context": (CONTEXT_PREFIX, attributes.context)}

@@ -12,9 +12,9 @@ from adloom.operators.features.graph import Graph
 from adloom.operators.features.kernels.advance import JOB, advance, scratch_words
 from adloom.operators.features.kernels.words import LOWEST, NULL, Words, address
 from adloom.operators.features.plan import Plan, Query
-from adloom.operators.features.program import TIME, Frame
+from adloom.operators.features.program import TIME, Frame, dependants
 from adloom.operators.features.state import State
-from adloom.operators.features.store import Store
+from adloom.operators.features.store import FOREVER, Store, window_of
 from adloom.operators.features.values import Values
 from adloom.operators.keys import KeyTable
 from adloom.schemas.hashing import StringBuffers, as_strings, string_buffers
@@ -50,7 +50,7 @@ class FeatureEngine:
         frame = Frame(query.program, 1 if ads is None else len(ads), query.program.request_slots)
         frame.load(request, request if ads is None else ads)
         self._step(query, _NO_ROWS, frame, np.zeros(max(frame.rows, 1), np.int64))
-        return self._values(query, frame.rows, frame.__getitem__, frame.arena, frame.failed)
+        return self._values(query, frame.gather(query.slots), frame.arena, frame.failed)
 
     def values(self, queries: pa.Table, ids: Sequence[str]) -> Values:
         """The features of each row, from the events so far."""
@@ -63,22 +63,34 @@ class FeatureEngine:
             raise ValueError("seen needs a count of events for each query, in ascending order")
         query = self._state.plan.query(ids)
         program = query.program
-        words = {id_: np.empty(len(queries), np.int64) for id_ in query.ids}
-        arena, failed = Arena(program.constant_items), {}
+        words, arena = np.empty((len(query.ids), len(queries)), np.int64), Arena(program.constant_items)
+        failed: dict[str, str] = {}
         sizes = (_piece_rows(len(each.slots)) for each in (self._state.plan.events, program))
         for folded, asked in _pieces(len(events), seen, *sizes):
             frame = Frame(program, asked.stop - asked.start, program.constant_slots, arena)
             if frame.rows:
                 frame.load(queries[asked], queries[asked])
             self._step(query, events[folded], frame, seen[asked] - folded.start)
-            for id_, column in words.items():
-                column[asked] = frame[id_]
+            if frame.rows:
+                words[:, asked] = frame.gather(query.slots)
             failed |= frame.failed
-        return self._values(query, len(queries), words.__getitem__, arena, failed)
+        return self._values(query, words, arena, failed)
 
     def evict(self, now: int) -> None:
         """Free what no window holds any more. It is a promise that no later query is earlier than `now`."""
         self._state.evict(int(now))
+
+    def is_warm(self, graph: Graph) -> bool:
+        """Whether the state held is all that the graph needs, so that it can serve with no backfill."""
+        held, reads = self._state.stores, (node for node in graph.nodes if node.op == "read")
+        return all(read.inputs[0] in held and held[read.inputs[0]].asked >= window_of(read) for read in reads)
+
+    def oldest_wanted(self) -> int | None:
+        """The time before which no event can change a value. None if any event can."""
+        horizon, stores = self._state.horizon, self._state.stores.values()
+        if horizon == LOWEST or any(store.span == FOREVER for store in stores):
+            return None
+        return min((horizon - store.span - store.hop for store in stores), default=horizon)
 
     def missing(self, graphs: Iterable[Graph] | Plan) -> "FeatureEngine | None":
         """An engine of just the state that these graphs need and this one lacks. Fold history into it."""
@@ -110,20 +122,13 @@ class FeatureEngine:
             horizon = max(horizon, new.horizon)
         self._state = State(_planned(graphs), state.limit_mb, stores, state.texts, horizon)
 
-    def memory(self) -> dict[str, int]:
-        """The bytes of state that each feature reads. Shared state counts for each sharer."""
-        sizes = {id_: store.nbytes for id_, store in self._state.stores.items()}
-        return {id_: sum(sizes.get(node.id, 0) for node in graph.nodes) for id_, graph in self.graphs.items()}
-
     def bytes_in_use(self) -> dict[str, int]:
         """By stateful node, the bytes that its keys and cells take, apart from when its arrays last grew."""
         return {id_: store.bytes_in_use for id_, store in self._state.stores.items()}
 
-    def stopped(self) -> dict[str, str]:
-        """The features that are null because of a stopped node, or one that failed in the last query."""
-        failed = self._state.stopped | self._state.unreadable
-        graphs = self.graphs.items() if failed else ()
-        return {id_: failed[node.id] for id_, graph in graphs for node in graph.nodes if node.id in failed}
+    def stopped(self) -> Mapping[str, str]:
+        """The features that are null because of a stopped node, or of one that failed when it last ran."""
+        return self._state.plan.failed(self._state.stopped | self._state.unreadable)
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
         """Copies of the state's arrays, named by node id."""
@@ -140,11 +145,16 @@ class FeatureEngine:
         texts = KeyTable()
         texts.take(texts.insert(pa.array([""])))
 
-    def _values(self, query: Query, rows: int, words: Any, arena: Arena, failed: dict[str, str]) -> Values:
-        state = self._state
-        state.unreadable = failed
-        failed = query.failed(state.stopped | failed)
-        return Values(failed, rows, words, arena.items, state.plan.nodes, state.texts)
+    def _values(self, query: Query, words: Words, arena: Arena, unreadable: dict[str, str]) -> Values:
+        state, ran = self._state, query.program.slots
+        if words.size:
+            state.unreadable = {
+                id_: why for id_, why in state.unreadable.items() if id_ not in ran
+            } | unreadable
+        failed = {id_: why for id_, why in self.stopped().items() if id_ in query.lines}
+        if failed:
+            words[[query.lines[id_] for id_ in failed]] = NULL
+        return Values(failed, query, words, arena.items, state.texts)
 
     def _step(self, query: Query, events: pa.Table, asked: Frame, seen: Words) -> None:
         """Fold the events and finish the queries' frame."""
@@ -169,7 +179,7 @@ class FeatureEngine:
             return frame
         frame.load(events, events)
         if frame.failed:  # a store that has missed events would be wrong from here on
-            failed = plan.events.dependants(frame.failed)
+            failed = dependants(frame.failed, plan.events.nodes)
             for id_ in plan.states:
                 for cause in failed.keys() & {*plan.nodes[id_].inputs, TIME.id}:
                     state.give_up(id_, failed[cause])

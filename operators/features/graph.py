@@ -93,7 +93,7 @@ class Graph:
     name: str
     nodes: tuple[Node, ...]  # each after its inputs, so the root is last
 
-    @property
+    @cached_property
     def id(self) -> str:
         return self.nodes[-1].id
 

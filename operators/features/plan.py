@@ -10,7 +10,7 @@ import pyarrow as pa
 from adloom.operators.features.graph import Graph, Node, is_list, item_type
 from adloom.operators.features.kernels.advance import END_READ, MEAN, NEWEST, PLAIN, QUERY_KEY
 from adloom.operators.features.kernels.words import Words
-from adloom.operators.features.program import TIME, Program
+from adloom.operators.features.program import TIME, Program, dependants
 from adloom.operators.features.store import window_of
 from adloom.operators.keys import KeyTable
 
@@ -34,6 +34,7 @@ class Plan:
         self.spans = {id_: max(map(window_of, reads)) for id_, reads in self.reads.items()}
         self.states = list(self.spans)
         self._queries: dict[tuple[str, ...], Query] = {}
+        self._failures: tuple[Mapping[str, str], dict[str, str]] = {}, {}
 
     def query(self, ids: Sequence[str]) -> "Query":
         """The tables for these features, made at the first call."""
@@ -44,6 +45,13 @@ class Plan:
                 del self._queries[next(iter(self._queries))]
             query = self._queries[key] = Query(key, self)
         return query
+
+    def failed(self, causes: Mapping[str, str]) -> Mapping[str, str]:
+        """The features that depend on these failed nodes. Those seldom change, so the answer is kept."""
+        if causes != self._failures[0]:
+            failed = dependants(causes, self.nodes.values())
+            self._failures = causes, {id_: why for id_, why in failed.items() if id_ in self.graphs}
+        return self._failures[1]
 
     def only(self, states: Sequence[str]) -> "Plan":
         """A plan that keeps these stateful nodes and serves nothing."""
@@ -116,12 +124,21 @@ class Query:
         self.ids = list(dict.fromkeys(ids))
         self.program = Program([TIME.id, *self.ids], plan.nodes)
         self.texts = TextSources(self.ids, plan.nodes)
-        self._failures: tuple[Mapping[str, str], dict[str, str]] = {}, {}
+
+        # An answer has a line for each feature.
+        self.lines = {id_: line for line, id_ in enumerate(self.ids)}
+        self.slots = np.array([self.program.slots[id_] for id_ in self.ids], np.int64)
+        self.dtypes = [plan.nodes[id_].dtype for id_ in self.ids]
+        dtypes = np.array(self.dtypes, str)
+        self.int_lines, self.float_lines = np.flatnonzero(dtypes == "int"), np.flatnonzero(dtypes == "float")
+        self.other_ids = [self.ids[line] for line in np.flatnonzero((dtypes != "int") & (dtypes != "float"))]
+        self._asked, self._asked_lines = list(ids), np.array([self.lines[id_] for id_ in ids], np.int64)
 
         by_state: dict[str, list[Node]] = defaultdict(list)
         for node in self.program.reads:
             by_state[node.inputs[0]].append(node)
-        slots, reads = self.program.slots, []
+        slots = self.program.slots
+        reads: list[tuple[int, int, int]] = []
         self.folding_jobs = plan.jobs.copy()
         for job, state in zip(self.folding_jobs, plan.states, strict=True):
             if group := by_state.get(state):
@@ -135,12 +152,9 @@ class Query:
         self.reads = np.array(reads, np.int64).reshape(-1, 3)
         self.reading_jobs = self.folding_jobs[self.folding_jobs[:, END_READ] > 0]
 
-    def failed(self, causes: Mapping[str, str]) -> dict[str, str]:
-        """The features that depend on these failed nodes. Those seldom change, so the answer is kept."""
-        if causes != self._failures[0]:
-            failed = self.program.dependants(causes)
-            self._failures = causes, {id_: failed[id_] for id_ in self.ids if id_ in failed}
-        return dict(self._failures[1])
+    def lines_of(self, named: Mapping[str, str]) -> Words:
+        ids = list(named.values())
+        return self._asked_lines if ids == self._asked else np.array([self.lines[i] for i in ids], np.int64)
 
 
 def _mode(read: Node, nodes: Mapping[str, Node]) -> int:

@@ -45,7 +45,8 @@ class Program:
         self.request_slots = sum(level <= _REQUEST for level in levels.values())
         self._load_constants([node for node in listed.values() if node.op == "constant"])
 
-        before, after = [], []
+        before: list[tuple[int, ...]] = []
+        after: list[tuple[int, ...]] = []
         for node in self.nodes:
             if node.id in sizes:
                 size = sizes[node.id]
@@ -81,14 +82,15 @@ class Program:
             self.constants[[self.slots[node.id] for node in group]] = words
         self.constant_items = arena.items[: arena.top]
 
-    def dependants(self, causes: Mapping[str, str]) -> dict[str, str]:
-        """The failed nodes and all that depend on them, each with the reason."""
-        failed = dict(causes)
-        for node in self.nodes:
-            for id_ in node.operands:
-                if id_ in failed:
-                    failed[node.id] = failed[id_]
-        return failed
+
+def dependants(causes: Mapping[str, str], nodes: Iterable[Node]) -> dict[str, str]:
+    """The failed nodes and all that depend on them, each with the reason. Nodes come after their inputs."""
+    failed = dict(causes)
+    for node in nodes:
+        for id_ in node.operands:
+            if id_ in failed:
+                failed[node.id] = failed[id_]
+    return failed
 
 
 def _list_size(read: Node, nodes: Mapping[str, Node]) -> Node | None:
@@ -114,6 +116,13 @@ class Frame:
         slot = self.program.slots[id_]
         start = self.shared + (slot - self.shared) * self.rows
         return self.words[slot : slot + 1] if slot < self.shared else self.words[start : start + self.rows]
+
+    def gather(self, slots: Words) -> Words:
+        """A copy of these slots, each as a line with a word for every row."""
+        lines, own = np.empty((len(slots), self.rows), np.int64), slots >= self.shared
+        by_row = self.words[self.shared :].reshape(len(self.program.slots) - self.shared, self.rows)
+        lines[own], lines[~own] = by_row[slots[own] - self.shared], self.words[slots[~own], None]
+        return lines
 
     def load(self, table: pa.Table, ads: pa.Table) -> None:
         """Read the sources, and compute all that needs no state."""

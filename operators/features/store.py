@@ -65,6 +65,10 @@ class Store:
         layout.copy_store(address(empty), address(empty), False)
 
     @property
+    def hop(self) -> int:
+        return int(self._header[HOP])
+
+    @property
     def keys(self) -> int:
         return int(self._header[KEYS])
 
@@ -148,7 +152,7 @@ class Store:
         return store
 
     def _threshold(self, time: int) -> int:
-        return time // int(self._header[HOP]) * int(self._header[UNIT])
+        return time // self.hop * int(self._header[UNIT])
 
     def _clear(self) -> None:
         self._header[OLDEST] = HIGHEST

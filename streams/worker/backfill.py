@@ -5,7 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 
+import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from adloom.operators.features.engine import FeatureEngine
@@ -13,6 +15,7 @@ from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import IMPORTED
 from adloom.streams.archive import Archive
+from adloom.streams.archive.files import ArchiveFile
 from adloom.streams.segments import Segments
 from adloom.streams.snapshots import has_base
 from adloom.streams.storage import Storage
@@ -45,8 +48,8 @@ class History:
         self.segments = Segments(storage)
         self._stop = stop
 
-    def fold_imports(self, numbers: Sequence[int], fold: Fold) -> None:
-        for table in self.segments.events(self.settings.attributes, numbers):
+    def fold_imports(self, numbers: Sequence[int], fold: Fold, since: int | None = None) -> None:
+        for table in self.segments.events(self.settings.attributes, numbers, since):
             if self._stop.is_set():
                 raise Stopped
             fold(Batch("events", IMPORTED, 0, table))
@@ -56,17 +59,35 @@ class History:
             for batch in reader.read_all(self._stop):
                 fold(batch)
 
-    def start_for_features(self, positions: Positions) -> Positions:
-        """Where a new feature begins: at the oldest event still kept. It needs no catalogue."""
-        starts = [0] * len(positions.events)
-        if has_base(self.storage):
-            firsts = (self.archive.files("events", partition)[:1] for partition in range(len(starts)))
-            starts = [files[0].start if files else 0 for files in firsts]
-        if any(starts):
+    def start_for_features(self, positions: Positions, since: int | None = None) -> Positions:
+        """Where features that want the events from `since` on begin. They need no catalogue."""
+        starts, cut_short = [], False
+        may_have_expired, archived = has_base(self.storage), self.archive.files("events")
+        for partition, end in enumerate(positions.events):
+            files = [file for file in archived if file.partition == partition]
+            start = files[0].start if files and may_have_expired else 0
+            too_old = list(takewhile(lambda file: self._ends_before(file, since), files))
+            cut_short |= start > 0 and not too_old
+            starts.append(min(too_old[-1].end if too_old else start, end))
+        if cut_short:
             log.warning(
                 "Old events have expired from the archive, so new features count only those that remain."
             )
         return replace(positions, events=tuple(starts))
+
+    def _ends_before(self, file: ArchiveFile, time: int | None) -> bool:
+        """By the events' own times. A file's date is that of their arrival, which does not bound them."""
+        if time is None:
+            return False
+        try:
+            with self.storage.open(file.path) as source:
+                footer = pq.read_metadata(source)
+        except FileNotFoundError:  # merged into another since the listing
+            return False
+        column = [footer.schema.column(i).path for i in range(footer.num_columns)].index("timestamp")
+        groups = (footer.row_group(i) for i in range(footer.num_row_groups))
+        ranges = [group.column(column).statistics for group in groups if group.num_rows]
+        return all(each is not None and each.has_min_max and each.max < time for each in ranges)
 
     @contextmanager
     def catch_up(self, state: ServingState, start: Positions, fold: Fold) -> Iterator[None]:

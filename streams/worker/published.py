@@ -8,6 +8,7 @@ from adloom.operators.features.graph import Graph
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
+from adloom.streams.clock import now_ms
 from adloom.streams.model_store import load_model
 from adloom.streams.releases import Releases
 from adloom.streams.storage import Storage
@@ -21,6 +22,7 @@ class FeatureSet:
     number: int
     live: dict[str, Graph]
     replaced: list[tuple[Graph, int]]  # each with the time until which it stays warm
+    changed: list[Graph]  # those that this release itself made live
 
     def warm(self, now: int) -> list[Graph]:
         return [graph for graph, until in self.replaced if now < until]
@@ -32,7 +34,7 @@ class Published:
         self.keep_warm_ms = parse_duration(settings.feature_store.keep_warm)
         self._storage = storage
         self._device = device
-        self._features = FeatureSet(0, {}, [])
+        self._features = FeatureSet(0, {}, [], [])
         self._graphs: dict[tuple[str, int], Graph] = {}
 
     def features(self) -> FeatureSet:
@@ -40,17 +42,22 @@ class Published:
         number = len(self.releases.history("features"))
         if number == self._features.number:
             return self._features
-        live, replaced = {}, []
+        features, graphs, now = FeatureSet(number, {}, [], []), {}, now_ms()
         for name, versions in self.releases.feature_versions(number).items():
             for version in versions:
-                if (key := (name, version.release)) not in self._graphs:
-                    self._graphs[key] = Graph.from_json(version.graph)
-                if version.replaced_at is None:
-                    live[name] = self._graphs[key]
+                until = None if version.replaced_at is None else version.replaced_at + self.keep_warm_ms
+                if until is not None and until <= now:
+                    continue
+                key = name, version.release
+                graph = graphs[key] = self._graphs.get(key) or Graph.from_json(version.graph)
+                if until is None:
+                    features.live[name] = graph
                 else:
-                    replaced.append((self._graphs[key], version.replaced_at + self.keep_warm_ms))
-        self._features = FeatureSet(number, live, replaced)
-        return self._features
+                    features.replaced.append((graph, until))
+                if version.release == number:
+                    features.changed.append(graph)
+        self._features, self._graphs = features, graphs
+        return features
 
     def model(self, number: int) -> Model:
         return load_model(self._storage, self.releases.get("model", number) if number else None, self._device)

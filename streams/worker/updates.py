@@ -1,7 +1,7 @@
 """Taking in new releases and imports while serving.
 
-A switch to features that are already warm is immediate. Anything else first grows its state in one
-background thread, and the switch follows once that state has joined the live log.
+A release of features whose state is warm takes effect at once, even while an earlier one is being backfilled.
+Anything else first grows its state in one background thread, and switches once that has joined the live log.
 """
 
 import logging
@@ -27,6 +27,7 @@ from adloom.streams.worker.log import Stopped
 from adloom.streams.worker.published import Published
 from adloom.streams.worker.state import CLOCK_SKEW_MS, ServingState, fold_into
 
+POLL_S = 0.25  # between steps
 _RETRY_S = 30
 
 log = logging.getLogger(__name__)
@@ -47,14 +48,17 @@ class Updater:
         self._formerly_pinned: list[tuple[Graph, int]] = []
         self._background = ThreadPoolExecutor(1, "backfill")
         self._job: Future[None] | None = None
+        self._embedding = ThreadPoolExecutor(1, "model")
+        self._model_job: Future[None] | None = None
         self._failed: dict[str, tuple[object, float]] = {}
 
     def step(self) -> None:
         """Do whatever can be done now. A release that fails leaves the one before it serving."""
         with self._attempt("features"):
             self._switch_features()
-        with self._attempt("model"):
-            self._switch_model()
+        if self._model_job is None or self._model_job.done():
+            with self._attempt("model"):
+                self._switch_model()
         if self._job is None or self._job.done():
             with self._attempt("backfill"):
                 self._start_job()
@@ -63,17 +67,32 @@ class Updater:
 
     def close(self) -> None:
         self._background.shutdown()
+        self._embedding.shutdown()
 
     def _switch_features(self) -> None:
         state, features = self._state, self._published.features()
-        if features.number == state.releases.features:
+        engine = state.engine
+        if features.number == state.releases.features and len(engine.graphs) == len(features.live):
             return
         with state.lock:
-            if not state.engine.holds(features.live.values()):
+            held = engine.features.graphs
+            if not all(graph.id in held or engine.features.is_warm(graph) for graph in features.changed):
                 return
-            state.engine.graphs = features.live
+            new = [g for g in features.live.values() if g.id not in held and engine.features.is_warm(g)]
+        # A feature of an earlier release that still awaits its backfill is left out until then.
+        ids = held.keys() | {graph.id for graph in new}
+        live = {name: graph for name, graph in features.live.items() if graph.id in ids}
+        if features.number == state.releases.features and len(engine.graphs) == len(live):
+            return
+        plan = prepare([*held.values(), *new], [graph.id for graph in live.values()]) if new else None
+        with state.lock:
+            if state.engine is not engine or engine.features.graphs is not held:
+                return  # the background thread got in first, so the next step starts from what it left
+            if plan:
+                engine.use_plan(plan)
+            engine.graphs = live
             state.releases = replace(state.releases, features=features.number)
-        log.info("Feature release %d is live: %d features.", features.number, len(features.live))
+        log.info("Feature release %d is live: %d features.", features.number, len(live))
 
     def _switch_model(self) -> None:
         state, number = self._state, len(self._published.releases.history("model"))
@@ -87,8 +106,9 @@ class Updater:
         engine, loaded = state.engine, self._next_model
         if loaded is None or not engine.holds(loaded.graphs):
             return
-        with self._attempt("model", number):
-            self._use(engine, loaded)
+        # Embedding a large catalogue takes long, and no feature's rollback should wait for it.
+        use = partial(self._use, engine, loaded)
+        self._model_job = self._embedding.submit(self._run, "model", number, use)
 
     def _use(self, engine: Engine, loaded: _LoadedModel) -> None:
         state, model = self._state, loaded.model
@@ -111,9 +131,11 @@ class Updater:
         ):
             return
         features = self._published.features()
-        self._formerly_pinned = [(graph, until) for graph, until in self._formerly_pinned if now < until]
-        warm = [*features.warm(now), *(graph for graph, _ in self._formerly_pinned)]
-        wanted = [*features.live.values(), *(self._next_model.graphs if self._next_model else ())]
+        next_model = self._next_model
+        with state.lock:
+            self._formerly_pinned = [(graph, until) for graph, until in self._formerly_pinned if now < until]
+            warm = [*features.warm(now), *(graph for graph, _ in self._formerly_pinned)]
+        wanted = [*features.live.values(), *(next_model.graphs if next_model else ())]
         # Staying warm is no reason to backfill.
         graphs = state.engine.with_those_in_use([*wanted, *(g for g in warm if state.engine.holds([g]))])
         ids = {graph.id for graph in graphs}
@@ -121,14 +143,14 @@ class Updater:
             self._submit("backfill", ids, partial(self._hold, graphs))
 
     def _submit(self, kind: str, target: object, job: Callable[[], None]) -> bool:
-        def run() -> None:
-            with self._attempt(kind, target):
-                job()
-
         if self._failed_lately(kind, target):
             return False
-        self._job = self._background.submit(run)
+        self._job = self._background.submit(self._run, kind, target, job)
         return True
+
+    def _run(self, kind: str, target: object, job: Callable[[], None]) -> None:
+        with self._attempt(kind, target):
+            job()
 
     def _hold(self, graphs: list[Graph]) -> None:
         """Make the plan hold these graphs: backfill their new nodes, and free the nodes that none needs."""
@@ -142,8 +164,9 @@ class Updater:
         log.info("Backfilling new feature nodes.")
         metrics.backfills.inc()
         new.evict(now_ms() - CLOCK_SKEW_MS)
-        history.fold_imports(state.positions.imports, into_features(new))
-        with history.catch_up(state, history.start_for_features(state.positions), into_features(new)):
+        since, fold = new.oldest_wanted(), into_features(new)
+        history.fold_imports(state.positions.imports, fold, since)
+        with history.catch_up(state, history.start_for_features(state.positions, since), fold):
             engine.use_plan(plan, new)
 
     def _rebuild(self, imports: tuple[int, ...]) -> None:

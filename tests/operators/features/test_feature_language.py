@@ -9,6 +9,7 @@ from adloom.operators.features import (
     cross,
     event,
     events,
+    feature,
     hour,
     log1p,
     user,
@@ -204,7 +205,7 @@ def test_a_mistake_names_the_feature_the_place_and_the_cure(expression, message)
 
 def defined(source):
     with collect() as found:
-        exec(compile(source, "features.py", "exec"), dict(globals()))
+        exec(compile(source, "features.py", "exec"), globals() | {"feature": feature})
     return {each.name: each for each in found}
 
 

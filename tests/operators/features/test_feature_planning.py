@@ -38,11 +38,12 @@ def test_memory_from_a_tenth_of_the_events_is_within_a_factor_of_two():
     )
     counts = [events.by(user.id, ad.id).count(), events.by(ad.id).count(), by_user.count(window="1h")]
     graphs = [compiled(each) for each in [*counts, events.by(ad.id).count(window="3d")]]
-    engine = engine_of(*graphs)
-    engine.evict(T)
-    engine.fold(logged)
-    for each in describe_change([], graphs, logged[-count // 10 :], count)["features"]:
-        assert np.log2(each["bytes_expected"] / engine.memory()[each["id"]]) == pytest.approx(0, abs=1)
+    planned = describe_change([], graphs, logged[-count // 10 :], count)["features"]
+    for graph, each in zip(graphs, planned, strict=True):
+        engine = engine_of(graph)
+        engine.evict(T)
+        engine.fold(logged)
+        assert np.log2(each["bytes_expected"] / engine.nbytes) == pytest.approx(0, abs=1)
 
 
 def test_the_picture_has_every_node_and_edge_and_keeps_text_as_text():

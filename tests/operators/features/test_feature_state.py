@@ -109,12 +109,12 @@ def test_impossible_positions_are_refused(seen):
         engine_of().fold_and_query(event_table([{}]), query_table([{}, {}]), seen, [])
 
 
-def test_a_request_with_no_ads_still_has_its_own_features():
+def test_a_request_with_no_ads_has_no_rows():
     own, paired = compiled(by_user.last(ad.id, n=3)), compiled(events.by(user.id, ad.tags).count())
     engine = engine_of(own, paired)
     engine.fold(event_table([{}]))
     values = engine.serve(query_table([{}]), query_table([]), [own.id, paired.id])
-    assert values.request_table({"own": own.id}).to_pylist() == [{"own": ["a"]}]
+    assert values.rows({"own": own.id}) == []
     assert values.table({"own": own.id, "paired": paired.id}).num_rows == 0
 
 
@@ -187,7 +187,8 @@ def test_a_feature_on_warm_nodes_needs_no_backfill():
     engine = engine_of(live)
     engine.fold(event_table([{"value": 2}, {"value": 4}]))
     plan = prepare([live, new], [new.id])
-    assert engine.missing(plan) is None
+    assert engine.missing(plan) is None and engine.is_warm(new)
+    assert not engine.is_warm(compiled(by_user.mean(event.value, window="7h")))
     engine.switch(plan)
     assert ask(engine, new) == 3
 
@@ -251,7 +252,7 @@ def test_a_feature_past_its_memory_limit_stops_alone():
     assert values.failed == engine.stopped()
     assert list(values.failed) == [large.id]
     assert "memory_limit_mb" in values.failed[large.id]
-    assert engine.memory()[large.id] < 1000
+    assert engine.nbytes < 1000
     assert engine.missing([large, small]) is None
 
     roomier = engine_of(large, small)
@@ -282,7 +283,9 @@ def test_a_column_of_the_wrong_type_nulls_only_its_dependants():
     values = engine.serve(request, None, [broken.id, fine.id])
     assert values.rows({"broken": broken.id, "fine": fine.id}) == [{"broken": None, "fine": 1}]
     assert list(values.failed) == list(engine.stopped()) == [broken.id]
-    assert ask(engine, broken, context__age=30) == 31
+    assert ask(engine, fine) == 1
+    assert list(engine.stopped()) == [broken.id]  # a request's later queries do not hide the failure
+    assert (ask(engine, broken, context__age=30), engine.stopped()) == (31, {})
 
 
 def test_state_that_could_not_read_its_events_stops_for_good():
@@ -292,3 +295,18 @@ def test_state_that_could_not_read_its_events_stops_for_good():
     engine.fold(many(1, context__age=[30]))
     assert [ask(engine, graph, user_id="0") for graph in (broken, fine)] == [None, 2]
     assert "context__age" in engine.stopped()[broken.id]
+
+
+def test_events_before_the_oldest_wanted_change_nothing():
+    graphs = [compiled(by_user.count(window=window)) for window in ("1h", "1d")]
+    logged = event_table({"timestamp": T - minutes * MINUTE} for minutes in range(0, 2000, 7))
+    engine, now = engine_of(*graphs), T + 59 * MINUTE
+    assert engine.oldest_wanted() is None
+    engine.evict(now)
+    assert engine.oldest_wanted() == now - DAY - HOUR
+    engine.fold(logged.filter(logged["timestamp"].to_numpy() >= engine.oldest_wanted()))
+    assert ask(engine, graphs[1], timestamp=now) == DAY // MINUTE // 7 + 1
+
+    lifetime = engine_of(*graphs, compiled(by_user.count()))
+    lifetime.evict(now)
+    assert lifetime.oldest_wanted() is None

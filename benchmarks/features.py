@@ -1,0 +1,246 @@
+"""Folding events into fifty features, and serving twenty thousand that were each compiled alone."""
+
+import gc
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from adloom.offline.verify import agree
+from adloom.operators.engine import Engine
+from adloom.operators.features import log1p, user
+from adloom.operators.features.compiler import Compiler
+from adloom.operators.features.engine import FeatureEngine, prepare
+from adloom.operators.features.expressions import Expr
+from adloom.operators.features.graph import SOURCES, Graph, Node, ancestry, make_node
+from adloom.schemas.messages import Positions, ReleaseNumbers
+from adloom.schemas.requests import check_request
+from adloom.schemas.settings import Settings
+from adloom.schemas.settings.features import FeatureSettings
+from adloom.streams.storage import Storage
+from adloom.streams.worker.backfill import History
+from adloom.streams.worker.published import Published
+from adloom.streams.worker.state import ServingState
+from adloom.streams.worker.updates import POLL_S, Updater
+from benchmarks import features_workload as workload
+from benchmarks.features_python import FIELDS, PythonFeatures
+from benchmarks.harness import note, parser, report, time_in_turns
+
+BATCH = 16_384  # the most that a worker folds at once
+EVENTS_PER_USER = 10
+PYTHON_SHARE = 5  # Python's state for more than a fifth of the events would pass 8 GiB
+
+Figures = dict[str, Any]
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--users", type=int, default=1_000_000)
+    arguments.add_argument("--ads", type=int, default=100_000)
+    arguments.add_argument("--features", type=int, default=20_000)
+    arguments.add_argument("--only", choices=["folding", "sharing"])
+    options = arguments.parse_args()
+    pa.set_cpu_count(1)
+    figures: Figures = {}
+    ratios: Figures = {}
+    if options.only != "sharing":
+        folding(options.users, options.ads, figures, ratios)
+    if options.only != "folding":
+        sharing(options.features, figures, ratios)
+    report(figures, ratios, options.json)
+
+
+def folding(users: int, ads: int, figures: Figures, ratios: Figures) -> None:
+    note("Folding events into 50 features")
+    graphs = workload.compiled(workload.fifty_features())
+    batches = workload.traffic(EVENTS_PER_USER * users, users, ads, min(BATCH, users))
+    events = EVENTS_PER_USER * users
+    tenth, start = first_events(batches, users), first_events(batches, events // PYTHON_SHARE)
+    folded(graphs, batches[:1])[0].warm()
+
+    def seconds(tables: list[pa.Table]) -> float:
+        return sum(folded(graphs, tables)[1])
+
+    small, large = [], []
+    for _ in range(3):
+        small.append(seconds(tenth))
+        engine, laps = folded(graphs, batches)
+        large.append(sum(laps))
+        state_bytes = engine.nbytes
+        del engine
+    figures |= {
+        "events": events,
+        "users": users,
+        "ads": ads,
+        "fold_events_per_s": events / sorted(large)[1],
+        "fold_longest_batch_ms": 1000 * max(laps),
+        "gib_per_million_users": state_bytes / 2**30 * 1e6 / users,
+    }
+    ratios["tenfold_time"] = sorted(large)[1] / sorted(small)[1]
+
+    note("Folding the first of them in Python")
+    before = seconds(start)
+    peer, python_s = folded_in_python(start)
+    engine, laps = folded(graphs, start)
+    require_same_values(engine, graphs, peer, start[-1][:200])
+    count, own_s = sum(map(len, start)), (before + sum(laps)) / 2
+    figures |= {
+        "compared_events": count,
+        "compared_events_per_s": count / own_s,
+        "python_events_per_s": count / python_s,
+    }
+    ratios["fold_vs_python"] = python_s / own_s
+
+
+def first_events(batches: list[pa.Table], count: int) -> list[pa.Table]:
+    whole, rest = divmod(count, len(batches[0]))
+    return batches[:whole] + [batch[:rest] for batch in batches[whole : whole + 1] if rest]
+
+
+def folded(graphs: Iterable[Graph], batches: list[pa.Table]) -> tuple[FeatureEngine, list[float]]:
+    """A new engine that has folded the batches, and the CPU seconds that each took."""
+    engine, laps = FeatureEngine(graphs, FeatureSettings()), []
+    for batch in batches:
+        began = time.process_time()
+        engine.fold(batch)
+        laps.append(time.process_time() - began)
+    return engine, laps
+
+
+def folded_in_python(batches: list[pa.Table]) -> tuple[PythonFeatures, float]:
+    """The peer is spared the garbage collector, and the cost of turning Arrow into tuples."""
+    peer, seconds = PythonFeatures(), 0.0
+    gc.disable()
+    for batch in batches:
+        rows = tuples(batch)
+        began = time.process_time()
+        peer.fold(rows)
+        seconds += time.process_time() - began
+    gc.freeze()
+    gc.enable()
+    return peer, seconds
+
+
+def tuples(batch: pa.Table) -> list[tuple[Any, ...]]:
+    return list(zip(*(batch[name].to_pylist() for name in FIELDS), strict=True))
+
+
+def require_same_values(
+    engine: FeatureEngine, graphs: list[Graph], peer: PythonFeatures, rows: pa.Table
+) -> None:
+    now, named = workload.START_MS + workload.SPAN_MS // PYTHON_SHARE, {g.name: g.id for g in graphs}
+    queries = rows.drop_columns("timestamp").append_column("timestamp", [[now] * len(rows)])
+    for own, row in zip(engine.values(queries, list(named.values())).rows(named), tuples(rows), strict=True):
+        theirs = peer.values(row, now)
+        if wrong := [name for name in named if not agree(own[name], theirs[name])]:
+            raise SystemExit(f"The engine and its Python peer disagree on {wrong}.")
+
+
+def sharing(count: int, figures: Figures, ratios: Figures) -> None:
+    note(f"Compiling {count:,} features, each alone and all as one")
+    expressions = workload.many_features(count)
+    began = time.perf_counter()
+    graphs = workload.compiled(expressions)
+    figures |= {"features": len(graphs), "compile_s": time.perf_counter() - began}
+
+    release = msgspec.json.encode([graph.to_json() for graph in graphs])
+    make_node.cache_clear()
+    began = time.perf_counter()
+    graphs = [Graph.from_json(each) for each in msgspec.json.decode(release)]
+    figures["release_read_s"], began = time.perf_counter() - began, time.perf_counter()
+    prepare(graphs, [graph.id for graph in graphs])
+    figures["plan_s"] = time.perf_counter() - began
+
+    note("Serving them: released apart, merged, and with sharing off")
+    batches = workload.traffic(50_000, 5_000, 500, BATCH)
+    now = workload.START_MS + workload.SPAN_MS
+    rows = batches[-1][:20].drop_columns("timestamp").append_column("timestamp", [[now] * 20])
+    requests = [rows[row : row + 1] for row in range(len(rows))]
+    contenders = {}
+    for name, held in {
+        "released": graphs,
+        "merged": merged(expressions),
+        "unshared": unshared(graphs),
+    }.items():
+        figures[f"nodes_{name}"] = len({node.id for graph in held for node in graph.nodes})
+        named = {graph.name: graph.id for graph in held}
+        contenders[name] = partial(answer, folded(held, batches)[0], named, requests)
+    expected = contenders["released"]()
+    if any(contender() != expected for contender in contenders.values()):
+        raise SystemExit("The three plans give different values.")
+    del expected
+    gc.collect()
+    seconds = time_in_turns(contenders, 15, time.process_time)
+    figures |= {f"request_{name}_ms": 1000 * each / len(requests) for name, each in seconds.items()}
+    ratios["released_vs_merged"] = seconds["released"] / seconds["merged"]
+    ratios["unshared_vs_shared"] = seconds["unshared"] / seconds["released"]
+    contenders.clear()
+
+    note("Releasing one more")
+    with tempfile.TemporaryDirectory(prefix="adloom-") as folder:
+        figures["release_to_served_s"] = one_more_feature(graphs, Path(folder))
+
+
+def answer(engine: FeatureEngine, named: dict[str, str], requests: list[pa.Table]) -> list[dict[str, Any]]:
+    """Each request has one ad, and ends with all of its values in a dict, as a debug result does."""
+    ids = list(named.values())
+    return [engine.serve(request, request, ids).rows(named)[0] for request in requests]
+
+
+def merged(expressions: dict[str, Expr]) -> list[Graph]:
+    """One compiler makes one graph of them all. The first feature carries it; the others name a root."""
+    compiler = Compiler(workload.ATTRIBUTES)
+    roots = {name: compiler.compile(expression) for name, expression in expressions.items()}
+    whole = ancestry([root.id for root in roots.values()], compiler.nodes)
+    return [Graph(name, (*(() if i else whole), root)) for i, (name, root) in enumerate(roots.items())]
+
+
+def unshared(graphs: Sequence[Graph]) -> list[Graph]:
+    """Each feature has its own nodes and state. Columns are still read once, and constants held once."""
+
+    def apart(graph: Graph) -> Graph:
+        own = {n.id: f"{n.id}-{graph.name}" for n in graph.nodes if n.op not in (*SOURCES, "constant")}
+        nodes = (
+            Node(own.get(n.id, n.id), n.op, n.dtype, n.params, tuple(own.get(id_, id_) for id_ in n.inputs))
+            for n in graph.nodes
+        )
+        return Graph(graph.name, tuple(nodes))
+
+    return [apart(graph) for graph in graphs]
+
+
+def one_more_feature(graphs: list[Graph], folder: Path) -> float:
+    """Seconds from a release until a debug result has it, through a worker's own updater."""
+    settings = Settings(data_dir=str(folder), attributes=workload.ATTRIBUTES)
+    storage = Storage(settings)
+    published = Published(settings, storage, "cpu")
+    published.releases.publish("features", {graph.name: graph.to_json() for graph in graphs})
+    engine = Engine(settings, published.features().live)
+    state = ServingState(engine, Positions(), ReleaseNumbers(features=1))
+    updater = Updater(state, History(settings, storage, threading.Event()), published)
+    engine.fold_ads(workload.one_ad())
+    request = check_request({"user_id": "user-1", "debug": True}, "r", settings.attributes, 200)
+    state.answer([request])
+
+    clicks = workload.clicks.by(user.id).count(window="2d")
+    (graph,) = workload.compiled({"one_more": log1p(clicks)})
+    began = time.perf_counter()
+    published.releases.publish("features", {graph.name: graph.to_json()})
+    time.sleep(POLL_S)  # the longest that a worker takes to look
+    updater.step()
+    (ad,) = state.answer([request])[0].result.ads
+    seconds = time.perf_counter() - began
+    updater.close()
+    if graph.name not in (ad.features or {}):
+        raise SystemExit("The new feature was not served.")
+    return seconds
+
+
+if __name__ == "__main__":
+    main()

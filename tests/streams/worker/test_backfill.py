@@ -1,0 +1,107 @@
+"""What a backfill reads, and what goes on while it does. No broker is needed for an empty log."""
+
+import threading
+
+import pytest
+
+from adloom.offline.lifecycle import release_features, retire_features, roll_back_features
+from adloom.operators.engine import Engine
+from adloom.schemas.messages import Positions, ReleaseNumbers
+from adloom.streams.storage import Storage
+from adloom.streams.worker.backfill import History
+from adloom.streams.worker.published import Published
+from adloom.streams.worker.state import ServingState
+from adloom.streams.worker.updates import Updater
+from tests.archives import MINUTE, T, archive_events, click, new_project, write_features
+from tests.streams.worker.project import eventually
+
+
+class SlowHistory(History):
+    """A backfill ends only once it is let go."""
+
+    def __init__(self, settings):
+        super().__init__(settings, Storage(settings), threading.Event())
+        self.begun, self.let_go = threading.Event(), threading.Event()
+
+    def fold_imports(self, *_):
+        self.begun.set()
+        assert self.let_go.wait(60)
+
+    def fold_log(self, *_):
+        pass
+
+
+class Worker:
+    def __init__(self, folder, toml=""):
+        self.settings = settings = new_project(folder, toml)
+        self.release(extreme="clicks.by(user.id).max(event.value)")
+        self.release(extreme="clicks.by(user.id).min(event.value)")
+        published = Published(settings, Storage(settings), "cpu")
+        engine = Engine(settings, published.features().live, warm=published.features().warm(0))
+        self.state = ServingState(engine, Positions(), ReleaseNumbers(features=2))
+        self.history = SlowHistory(settings)
+        self.updater = Updater(self.state, self.history, published)
+
+    def release(self, **bodies):
+        write_features(self.settings.root, **bodies)
+        assert release_features(self.settings).ok
+
+    def step(self):
+        """The release in force after one step, and the aggregate that each name then serves."""
+        self.updater.step()
+        graphs = self.state.engine.graphs
+        return self.state.releases.features, {name: g.nodes[-1].params[0] for name, g in graphs.items()}
+
+    def close(self):
+        self.history.let_go.set()
+        self.updater.close()
+
+
+@pytest.fixture
+def worker(tmp_path, request):
+    worker = Worker(tmp_path, getattr(request, "param", ""))
+    yield worker
+    worker.close()
+
+
+def test_a_rollback_and_a_warm_release_do_not_wait_for_another_features_backfill(worker):
+    worker.release(slow="clicks.by(ad.id).sum(event.value)")
+    assert worker.step() == (2, {"extreme": "min"})
+    assert worker.history.begun.wait(60)
+
+    roll_back_features(worker.settings, ["extreme"])
+    assert worker.step() == (4, {"extreme": "max"})
+    worker.release(country="context.country")
+    assert worker.step() == (5, {"extreme": "max", "country": "context__country"})
+
+    worker.history.let_go.set()
+    eventually(worker.step, (5, {"extreme": "max", "country": "context__country", "slow": "sum"}))
+    assert not worker.state.engine.features.stopped()
+
+
+@pytest.mark.parametrize("worker", ['[feature_store]\nkeep_warm = "1ms"\n'], indirect=True)
+def test_state_is_freed_once_it_is_no_longer_warm(worker):
+    def stateful_nodes():
+        worker.step()
+        return len(worker.state.engine.features.bytes_in_use())
+
+    baseline = len(Engine(worker.settings).features.bytes_in_use())
+    eventually(stateful_nodes, baseline + 1)
+    retire_features(worker.settings, ["extreme"])
+    eventually(stateful_nodes, baseline)
+
+
+def test_a_backfill_starts_at_the_first_file_with_an_event_in_its_window(tmp_path):
+    settings = new_project(tmp_path)
+    archive_events(settings, 0, [click(T + minute * MINUTE) for minute in range(10)], per_file=2)
+    early = [click(T), click(T), click(T + 9 * MINUTE, logged_at=T), click(T), click(T)]
+    archive_events(settings, 1, early, per_file=2)
+    history = History(settings, Storage(settings), threading.Event())
+
+    def start(since, positions=(10, 5, 3)):
+        return history.start_for_features(Positions(0, positions), since).events
+
+    assert start(None) == start(T) == (0, 0, 0)
+    assert start(T + 5 * MINUTE) == (4, 2, 0)
+    assert start(T + 10 * MINUTE) == (10, 5, 0)
+    assert start(T + 10 * MINUTE, (7, 5, 3)) == (7, 5, 0)  # the archive is ahead of this worker

@@ -52,6 +52,11 @@ class Catalog:
         deleted = self._deleted.nbytes + self._deleted_at.nbytes
         return self._ids.nbytes + deleted + sum(column.nbytes for column in self._columns.values())
 
+    @property
+    def attribute_nbytes(self) -> int:
+        """The part of `nbytes` that declared attributes take."""
+        return sum(self._columns[field.name].nbytes for field in self.attributes.ad_fields())
+
     def apply(self, ads: pa.Table) -> Change:
         """Take in ad messages in order. One loses only to a newer timestamp for the same ad."""
         accepted = self._winners(conform(ads, self.schema))

@@ -1,7 +1,9 @@
 """Arrow columns that are written in place and read by slot, in time that does not grow with their length."""
 
 import math
+import mmap
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +17,8 @@ from adloom.schemas.hashing import null_mask
 Arrays = dict[str, np.ndarray]
 
 _CACHE_LINE = 64
+_HUGE_PAGE = 2**21
+_HEADROOM = 4
 _SEPARATOR = b"\xff"  # never part of UTF-8
 
 
@@ -26,13 +30,39 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def grown(array: np.ndarray, rows: int, unit: int = 1) -> np.ndarray:
-    """The array, or a copy with room for `rows`: zero-filled, and a multiple of `unit` long."""
+    """The array with zeros added, until it has `rows` and is a multiple of `unit` long.
+
+    It grows into address space that was set aside, and that takes no memory until it is written. So it
+    seldom has to be copied, which requests would wait for.
+    """
     if rows <= len(array):
         return array
-    rows = -(-max(rows, len(array) * 5 // 4) // unit) * unit
-    larger = aligned_zeros((rows, *array.shape[1:]), array.dtype)
+    shape = (-(-rows // unit) * unit, *array.shape[1:])
+    size = math.prod(shape) * array.itemsize
+    if isinstance(array.base, mmap.mmap) and size <= len(array.base):
+        return np.ndarray(shape, array.dtype, array.base)
+    larger = np.ndarray(shape, array.dtype, _set_aside(size))
     larger[: len(array)] = array
     return larger
+
+
+def _set_aside(size: int) -> mmap.mmap:
+    try:
+        space = mmap.mmap(-1, _HEADROOM * size, access=mmap.ACCESS_COPY)
+    except OSError:  # Linux refuses a mapping that is larger than the machine's memory
+        space = mmap.mmap(-1, size * 5 // 4, access=mmap.ACCESS_COPY)
+    if len(space) >= 4 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # the kernel has none
+            space.madvise(mmap.MADV_HUGEPAGE)
+    return space
+
+
+def _holding(array: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The array, widened if its integers are too narrow for `values`."""
+    if array.dtype.kind != "i" or array.itemsize == 8 or not len(values):
+        return array
+    needed = np.min_scalar_type(min(int(values.min()), -1 - int(values.max())))
+    return array.astype(np.promote_types(array.dtype, needed), copy=False)
 
 
 def nested(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
@@ -127,7 +157,8 @@ class Numbers:
 
     def __init__(self, kind: pa.DataType, shape: tuple[int, ...] = ()) -> None:
         self._type = kind
-        self._values = np.zeros((1, *shape), pa.array([], kind).to_numpy(zero_copy_only=False).dtype)
+        self._dtype = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
+        self._values = np.zeros((1, *shape), np.int8 if self._dtype.kind == "i" else self._dtype)
         self._valid = np.zeros(1, np.bool_)
 
     @property
@@ -138,9 +169,9 @@ class Numbers:
         valid = ~null_mask(values)
         if len(self._valid) == 1 and not valid.any():
             return
-        self._values, self._valid = grown(self._values, length), grown(self._valid, length)
-        self._valid[rows] = valid
-        self._values[rows[valid]] = self._to_numpy(values.drop_null() if values.null_count else values)
+        given = self._to_numpy(values.drop_null() if values.null_count else values)
+        self._values, self._valid = grown(_holding(self._values, given), length), grown(self._valid, length)
+        self._values[rows[valid]], self._valid[rows] = given, valid
 
     def take(self, rows: np.ndarray) -> pa.Array:
         if len(self._valid) == 1:
@@ -157,7 +188,7 @@ class Numbers:
         return values.to_numpy(zero_copy_only=False)
 
     def _to_arrow(self, values: np.ndarray, nulls: np.ndarray) -> pa.Array:
-        return pa.array(values, self._type, mask=nulls)
+        return pa.array(values.astype(self._dtype, copy=False), self._type, mask=nulls)
 
 
 class Vectors(Numbers):
@@ -176,18 +207,18 @@ class Vectors(Numbers):
 class Texts:
     def __init__(self) -> None:
         self.dictionary = Dictionary()
-        self.codes = np.zeros(1, np.int32)
+        self.codes = np.zeros(1, np.int8)
 
     @property
     def nbytes(self) -> int:
         return self.dictionary.nbytes + self.codes.nbytes
 
     def write(self, rows: np.ndarray, values: pa.Array, length: int) -> None:
-        self.codes = grown(self.codes, length)
         # New texts come in before old ones go, so that a code never changes meaning within one write.
-        old = self.codes[rows]
-        self.codes[rows] = self.dictionary.acquire(values).codes
-        self.dictionary.release(old)
+        new = self.dictionary.acquire(values).codes
+        self.codes = grown(_holding(self.codes, new), length)
+        self.dictionary.release(self.codes[rows])
+        self.codes[rows] = new
 
     def take(self, rows: np.ndarray) -> pa.Array:
         return self.dictionary.take(self.codes[rows])

@@ -15,7 +15,9 @@ import torch
 
 from adloom.operators.catalog import Catalog
 from adloom.operators.index import AdIndex, Search, resolve_device
-from adloom.operators.index.layout import WORD, round_up, to_bitmap
+from adloom.operators.index.cpu import top_k
+from adloom.operators.index.dots import supported_kernels
+from adloom.operators.index.layout import WORD, quantize_queries, round_up
 from adloom.operators.index.threads import Threads
 from benchmarks.harness import note, parser, report, time_in_turns
 from benchmarks.retrieval.peers import EagerTorch, Faiss, Hnsw, plain_reads
@@ -31,7 +33,7 @@ class Run:
     def __init__(self, ads: int, threads: int, device: str, folder: Path) -> None:
         self.small, self.main, self.large = (round_up(size, WORD) for size in (ads // 4, ads, ads * 5 // 2))
         self.threads, self.device, self.folder = threads, device, folder
-        self.work = Workload(folder, self.large, REQUESTS, device, threads)
+        self.work = Workload(folder, self.main, REQUESTS, device, threads)
         self.searches = self.work.searches
         self.open_catalog, self.open = self.work.index()  # no ad has targeting
         self.targeted_catalog, self.targeted = self.work.index()  # every ad has
@@ -40,16 +42,17 @@ class Run:
 
     def everything(self) -> None:
         self._fill(self.small)
-        self.scaling("small")
+        self.scaling("small", one=self.open, filtered=self.targeted)
         self.against_hnsw()
         self._fill(self.main)
         self.against_memory()
         self.against_exhaustive_peers()
+        self.other_kernels()
         self.updates()
         self.with_many_rules()
         del self.targeted_catalog, self.targeted
         self.work.fill(self.open_catalog, self.open, 0, self.large)
-        self.scaling("large")
+        self.scaling("large", one=self.open)
 
     def against_memory(self) -> None:
         random = np.random.default_rng(0)
@@ -62,16 +65,18 @@ class Run:
         )
         found = [self.open.search([search])[0] for search in self.searches]
         scored = BATCH * statistics.mean(each.eligible for each in self.open.search(own_masks))
-        share = self._eligible_share()
+        share, catalog = self._eligible_share(), self.targeted_catalog
         self.figures |= _ms(seconds) | {
             "gate_share": statistics.mean(each.gated / each.eligible for each in found),
+            "gate_share_most": max(each.gated / each.eligible for each in found),
             "eligible_share": share,
             "read_ads_per_s": self.main / seconds["read"],
             "one_ads_per_s": self.main / seconds["one"],
             "batch_ads_per_s": scored / seconds["batch"],
             "filtered_batch_eligible_ads_per_s": BATCH * share * self.main / seconds["filtered_batch"],
             "index_bytes_per_ad": self.targeted.nbytes / self.main,
-            "catalog_bytes_per_ad": self.targeted_catalog.nbytes / self.main,
+            "catalog_bytes_per_ad": (catalog.nbytes - catalog.attribute_nbytes) / self.main,
+            "attribute_bytes_per_ad": catalog.attribute_nbytes / self.main,
         }
         self.ratios |= {
             "of_memory_limit": seconds["read"] / seconds["one"],
@@ -81,9 +86,9 @@ class Run:
 
     def against_exhaustive_peers(self) -> None:
         note("timing FAISS and torch")
-        vectors, exact = self.work.vectors[: self.main], self._exact(self.main)
+        vectors, exact = self.work.vectors, self._exact(self.main)
         flat, sq8 = Faiss(vectors, int8=False), Faiss(vectors, int8=True)
-        plain, masked = self._peer_arguments(filtered=False), self._peer_arguments(filtered=True)
+        plain, masked = self._peer_arguments()
         seconds = time_in_turns(
             {
                 "flat": _cycling(flat.search, plain),
@@ -101,21 +106,24 @@ class Run:
             self.ratios[f"vs_{peer}"] = self.figures[f"{peer}_ms"] / self.figures["one_ms"]
         best = min(self.figures["faiss_flat_filtered_ms"], self.figures["faiss_sq8_filtered_ms"])
         self.ratios["filtered_vs_faiss_bitmap"] = best / self.figures["filtered_ms"]
-        for name, index, arguments in (
-            ("recall", self.open, plain),
-            ("recall_filtered", self.targeted, masked),
+        del flat, sq8
+        truths = zip(*(exact.truths(*each) for each in masked), strict=True)
+        for name, index, true in zip(
+            ("recall", "recall_filtered"), (self.open, self.targeted), truths, strict=True
         ):
-            truths = [exact.search(*each) for each in arguments]
-            self.ratios[name] = _recall((found.slots for found in index.search(self.searches)), truths)
+            self.ratios[name] = _recall((found.slots for found in index.search(self.searches)), true)
 
     def against_hnsw(self) -> None:
         """On the small catalogue: the graph takes minutes to build even there."""
-        exact = self._exact(self.small)
+        exact, (plain, masked) = self._exact(self.small), self._peer_arguments()
         vectors, biases = self.work.vectors[: self.small], self.open.ads.biases[: self.small]
         hnsw = Hnsw(vectors, biases, self.searches[0].query, self.folder)
-        for suffix, index in (("", self.open), ("_filtered", self.targeted)):
-            arguments = self._peer_arguments(filtered=bool(suffix))
-            truths = [exact.search(*each) for each in arguments]
+        note("timing HNSW")
+        best, best_eligible = zip(*(exact.truths(*each) for each in masked), strict=True)
+        for suffix, index, arguments, truths in (
+            ("", self.open, plain, best),
+            ("_filtered", self.targeted, masked, best_eligible),
+        ):
             finds = {f"hnsw_ef{ef}{suffix}": partial(hnsw.search, breadth=ef) for ef in (256, 2048)}
             seconds = time_in_turns(
                 {name: _cycling(find, arguments) for name, find in finds.items()}, REQUESTS
@@ -125,22 +133,31 @@ class Run:
                 self.figures[f"small_{name}_recall"] = _recall((find(*each) for each in arguments), truths)
             ours = (found.slots for found in index.search(self.searches))
             self.figures[f"small{suffix}_recall"] = _recall(ours, truths)
-        self.figures |= _ms(
-            time_in_turns({"small_filtered": _asking(self.targeted, self.searches)}, REQUESTS)
-        )
 
-    def scaling(self, size: str) -> None:
-        seconds = self._beside_a_read(one=_asking(self.open, self.searches))
-        self.figures |= {f"{size}_ads": len(self.open), f"{size}_one_ms": 1000 * seconds["one"]}
+    def scaling(self, size: str, **indexes: AdIndex) -> None:
+        seconds = self._beside_a_read(
+            **{name: _asking(index, self.searches) for name, index in indexes.items()}
+        )
+        self.figures[f"{size}_ads"] = len(self.open)
+        self.figures |= _ms({f"{size}_{name}": value for name, value in seconds.items()})
         self.ratios[f"{size}_of_memory_limit"] = seconds["read"] / seconds["one"]
+
+    def other_kernels(self) -> None:
+        """The scan alone, with each kernel that this CPU can run."""
+        ads, threads = self.open.ads, Threads(self.threads)
+        mask = self.open.eligible(self.searches[0])[None]
+        arguments = [(ads, quantize_queries([search.query]), mask, [K]) for search in self.searches]
+        scans = {
+            f"scan_{kernel}": _cycling(partial(top_k, kernel=kernel, threads=threads), arguments)
+            for kernel in supported_kernels()
+        }
+        self.figures |= _ms(time_in_turns(scans, REQUESTS))
 
     def updates(self) -> None:
         """Scattered ads get other attributes and targeting, and a request is answered after each batch."""
         random, catalog, index = np.random.default_rng(1), self.targeted_catalog, self.targeted
-        donors, ask = (
-            simulator(1.0).ads(self.large, self.large + 50 * EDITS_AT_ONCE),
-            _asking(index, self.searches),
-        )
+        donors = simulator(1.0).ads(self.large, self.large + 50 * EDITS_AT_ONCE)
+        ask = _asking(index, self.searches)
         edited = random.choice(self.main, len(donors), replace=False)
         before = catalog.take(edited)
         edits = donors.set_column(0, "ad_id", before["ad_id"])
@@ -183,19 +200,13 @@ class Run:
         return EagerTorch(self.work.vectors[:count], self.open.ads.biases[:count], self.device)
 
     def _eligible_share(self) -> float:
-        return statistics.mean(found.eligible for found in self.targeted.search(self.searches)) / len(
-            self.targeted
-        )
+        eligible = statistics.mean(found.eligible for found in self.targeted.search(self.searches))
+        return eligible / len(self.targeted)
 
-    def _peer_arguments(self, filtered: bool) -> list[tuple[Any, ...]]:
-        """Each request's query and, ready-made, the bitmap of its eligible ads."""
-        return [(search.query, self._bitmap(search) if filtered else None) for search in self.searches]
-
-    def _bitmap(self, search: Search) -> np.ndarray:
-        (counted,) = self.targeted.search([search])
-        flags = np.zeros(len(self.targeted), np.bool_)
-        flags[self.targeted.search([replace(search, k=counted.eligible)])[0].slots] = True
-        return to_bitmap(flags)
+    def _peer_arguments(self) -> tuple[list[tuple[Any, ...]], list[tuple[Any, ...]]]:
+        """Each request's query alone, and with the ready-made bitmap of its eligible ads."""
+        masked = [(search.query, self.targeted.eligible(search)) for search in self.searches]
+        return [(query,) for query, _ in masked], masked
 
 
 def _asking(index: AdIndex, searches: Sequence[Search], at_once: int = 1) -> Callable[[], object]:

@@ -73,14 +73,20 @@ class EagerTorch:
     def __init__(self, vectors: np.ndarray, biases: np.ndarray, device: str) -> None:
         self._vectors, self._biases = (torch.from_numpy(array).to(device) for array in (vectors, biases))
 
+    def search(self, query: ExpertQuery) -> np.ndarray:
+        return self._scores(query).topk(K).indices.cpu().numpy()
+
+    def truths(self, query: ExpertQuery, eligible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The best of all ads, and of those in a bitmap."""
+        scores = self._scores(query).cpu()
+        slots = np.flatnonzero(from_bitmap(eligible))
+        return scores.topk(K).indices.numpy(), slots[scores[slots].topk(min(K, len(slots))).indices.numpy()]
+
     @torch.inference_mode()
-    def search(self, query: ExpertQuery, eligible: np.ndarray | None = None) -> np.ndarray:
+    def _scores(self, query: ExpertQuery) -> torch.Tensor:
         weights, offsets = (torch.from_numpy(part).to(self._vectors.device) for part in query)
         logits, gates = torch.addmm(offsets[:, None], weights, self._vectors.T).chunk(2)
-        scores = (gates.softmax(0) * logits).sum(0) + self._biases
-        if eligible is not None:
-            scores[torch.from_numpy(~_flags(eligible, len(scores))).to(scores.device)] = -torch.inf
-        return scores.topk(K).indices.cpu().numpy()
+        return (gates.softmax(0) * logits).sum(0) + self._biases
 
 
 class Faiss:
@@ -123,14 +129,9 @@ class Hnsw:
         """Every expert's finds. A true top-k ad among them counts as recalled; rescoring is not timed."""
         selector = _selector(eligible)
         rows = np.column_stack([query.weights[:EXPERTS], np.full(EXPERTS, self._scale)])
-        return self._index.search(rows, K, params=faiss.SearchParametersHNSW(efSearch=breadth, sel=selector))[
-            1
-        ]
+        parameters = faiss.SearchParametersHNSW(efSearch=breadth, sel=selector)
+        return self._index.search(rows, K, params=parameters)[1]
 
 
 def _selector(eligible: np.ndarray | None) -> faiss.IDSelector | None:
     return None if eligible is None else faiss.IDSelectorBitmap(eligible.view(np.uint8))
-
-
-def _flags(bitmap: np.ndarray, count: int) -> np.ndarray:
-    return from_bitmap(bitmap)[:count]

@@ -58,13 +58,13 @@ def trained_project(folder: Path) -> Settings:
 
 
 class Workload:
-    def __init__(self, folder: Path, most_ads: int, requests: int, device: str, threads: int) -> None:
+    def __init__(self, folder: Path, remembered: int, requests: int, device: str, threads: int) -> None:
         settings = trained_project(folder)
         store = ModelStore(Storage(settings))
         self.model = store.load(store.versions()[-1], device)
         self.searches = _searches(settings, self.model, requests)
-        self.vectors = np.zeros((most_ads, DIM), np.float32)  # what the index quantizes, for its peers
-        self.biases = np.zeros(most_ads, np.float32)
+        self.vectors = np.zeros((remembered, DIM), np.float32)  # what the index quantizes, for its peers
+        self.biases = np.zeros(remembered, np.float32)
         self._embedded, self._remembering = 0, True
         self._device, self._threads = device, threads
 
@@ -95,9 +95,9 @@ class Workload:
 
     def embed(self, ads: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         """The catalogues hold the same ads but for their targeting, so each is embedded once."""
-        if not self._remembering:
-            return self.model.embed_ads(ads)
         numbers = pc.utf8_slice_codeunits(ads["ad_id"], len("ad-")).cast(pa.int64()).to_numpy()
+        if not self._remembering or numbers[-1] >= len(self.vectors):
+            return self.model.embed_ads(ads)
         if numbers[-1] >= self._embedded:
             self.vectors[numbers], self.biases[numbers] = self.model.embed_ads(ads)
             self._embedded = int(numbers[-1]) + 1

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.models.interface import ExpertQuery, Model
@@ -15,7 +16,7 @@ from adloom.operators.columns import grown
 from adloom.operators.index.cpu import CpuScanner
 from adloom.operators.index.device import resolve_device
 from adloom.operators.index.embeddings import Embeddings
-from adloom.operators.index.layout import TILE, Ads, Found, quantize_queries
+from adloom.operators.index.layout import EARLIEST, LATEST, TILE, Ads, Found, quantize_queries
 from adloom.operators.index.rules import Rules
 from adloom.operators.index.search import Search, Terms
 from adloom.schemas.settings.retrieval import RetrievalSettings
@@ -25,7 +26,6 @@ logger = logging.getLogger(__name__)
 _BATCH = 8192  # ads embedded at a time
 _MOST_REQUESTS = 64  # in one pass, which bounds the bitmaps' memory
 _CATCH_UP_ROUNDS = 4
-_EARLIEST, _LATEST = -(2**63), 2**63 - 1
 
 
 class Scanner(Protocol):
@@ -39,12 +39,14 @@ class Scanner(Protocol):
     def warm(self, terms: Terms) -> None:
         """Compile what a search does not need until some ad has targeting."""
 
-    def terms_written(self, terms: Terms, slots: np.ndarray, capacity: int) -> None: ...
+    def terms_written(self, terms: Terms, slots: np.ndarray) -> None: ...
 
     def place(self, ads: Ads, slots: np.ndarray, placed: Any) -> Any:
         """`ads` where the kernel reads them. They differ from what was `placed` before only in `slots`."""
 
-    def search(self, placed: Any, terms: Terms, capacity: int, searches: Sequence[Search]) -> list[Found]: ...
+    def eligible(self, terms: Terms, search: Search) -> np.ndarray: ...
+
+    def search(self, placed: Any, terms: Terms, searches: Sequence[Search]) -> list[Found]: ...
 
 
 class AdScore(NamedTuple):
@@ -110,14 +112,14 @@ class AdIndex:
 
     def search(self, searches: Sequence[Search]) -> list[Found]:
         """The searches share passes over the ads, and each finds what it would alone."""
-        placed, capacity = self._live.placed, self._capacity
+        passes = [searches[at : at + _MOST_REQUESTS] for at in range(0, len(searches), _MOST_REQUESTS)]
         return [
-            found
-            for first in range(0, len(searches), _MOST_REQUESTS)
-            for found in self._scanner.search(
-                placed, self._terms, capacity, searches[first : first + _MOST_REQUESTS]
-            )
+            found for each in passes for found in self._scanner.search(self._live.placed, self._terms, each)
         ]
+
+    def eligible(self, search: Search) -> np.ndarray:
+        """The slots that a search chooses among, as a bitmap of uint64 words, lowest bit first."""
+        return self._scanner.eligible(self._terms, search)
 
     def score(self, query: ExpertQuery, slot: int) -> AdScore:
         """One ad's score and its parts, whether or not it is eligible."""
@@ -182,13 +184,17 @@ class AdIndex:
         terms.campaigns[touched] = self._catalog.texts("campaign_id").codes[touched + 1]
         terms.starts[touched] = terms.ends[touched] = 0
         for batch in _batches(slots):
-            ads = self._catalog.take(batch)
+            ads = self._take(batch)
             self._live.write(batch, ads)
             paused = pc.equal(ads["status"], "paused").fill_null(False).to_numpy()
-            terms.starts[batch] = np.where(paused, _LATEST, ads["starts_at"].fill_null(_EARLIEST).to_numpy())
-            terms.ends[batch] = ads["ends_at"].fill_null(_LATEST).to_numpy()
-        self._scanner.terms_written(terms, touched, self._capacity)
+            terms.starts[batch] = np.where(paused, LATEST, ads["starts_at"].fill_null(EARLIEST).to_numpy())
+            terms.ends[batch] = ads["ends_at"].fill_null(LATEST).to_numpy()
+        self._scanner.terms_written(terms, touched)
         self._place(self._live, slots)
+
+    def _take(self, slots: np.ndarray) -> pa.Table:
+        """The ads without their targeting, which is most of their text and which no model reads."""
+        return self._catalog.take(slots, [name for name in self._catalog.schema.names if name != "targeting"])
 
     def _catch_up(self, prepared: Embeddings, lock: AbstractContextManager[Any]) -> None:
         with lock:
@@ -196,7 +202,7 @@ class AdIndex:
         slots = np.unique(np.concatenate([np.zeros(0, np.int64), *stale]))
         for batch in _batches(slots):
             with lock:
-                ads = self._catalog.take(batch)
+                ads = self._take(batch)
             present = ads["ad_id"].is_valid()
             prepared.write(batch[present.to_numpy()], ads.filter(present))
         self._place(prepared, slots)

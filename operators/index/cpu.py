@@ -6,7 +6,6 @@ import numpy as np
 
 from adloom.operators.columns import Dictionary, aligned_zeros
 from adloom.operators.index.dots import KERNELS, supported_kernels
-from adloom.operators.index.lanes import WIDTH
 from adloom.operators.index.layout import (
     TILE,
     WORD,
@@ -50,15 +49,18 @@ class CpuScanner:
     def warm(self, terms: Terms) -> None:
         self._masks.target([], terms, np.zeros((0, 1), np.uint64))
 
-    def terms_written(self, terms: Terms, slots: np.ndarray, capacity: int) -> None:
-        self._masks.written(slots, capacity)
+    def terms_written(self, terms: Terms, slots: np.ndarray) -> None:
+        self._masks.written(slots, len(terms.rules) // WORD)
 
     def place(self, ads: Ads, slots: np.ndarray, placed: Ads | None) -> Ads:
         return ads
 
-    def search(self, ads: Ads, terms: Terms, capacity: int, searches: Sequence[Search]) -> list[Found]:
+    def eligible(self, terms: Terms, search: Search) -> np.ndarray:
+        return self._masks.of([search], terms).ravel().copy()
+
+    def search(self, ads: Ads, terms: Terms, searches: Sequence[Search]) -> list[Found]:
         queries = quantize_queries([search.query for search in searches])
-        masks = self._masks.of(searches, terms, capacity)
+        masks = self._masks.of(searches, terms)
         return top_k(ads, queries, masks, [search.k for search in searches], self.kernel, self._threads)
 
 
@@ -100,8 +102,13 @@ def _heaps(requests: int, k: int) -> Heaps:
 
 def _scratch(queries: Queries, block_dtype: type) -> Scratch:
     requests, _, padded, dim = queries.codes.shape
-    block = aligned_zeros((WIDTH * dim,), block_dtype)
-    values = aligned_zeros((2 * padded * WIDTH,), np.float32)
-    places, group = np.arange(3 * LIST, dtype=np.int32), np.zeros(requests + 1, np.int64)
-    alive = np.zeros((requests, TILE // WORD), np.uint64)
-    return Scratch(block, values, places, group, alive, alive.view(np.uint16))
+    return Scratch(
+        block=aligned_zeros((WORD * dim,), block_dtype),
+        scales=aligned_zeros((WORD,), np.float32),
+        biases=aligned_zeros((WORD,), np.float32),
+        values=aligned_zeros((2 * padded * WORD,), np.float32),
+        places=np.arange(3 * LIST, dtype=np.uint32),
+        alive=np.zeros((requests, TILE // WORD), np.uint64),
+        counts=np.zeros(requests, np.int64),
+        group=np.zeros(requests, np.int64),
+    )

@@ -42,7 +42,7 @@ class GpuScanner:
     def warm(self, terms: Terms) -> None:
         """Every search runs every kernel, so there is nothing more to compile."""
 
-    def terms_written(self, terms: Terms, slots: np.ndarray, capacity: int) -> None:
+    def terms_written(self, terms: Terms, slots: np.ndarray) -> None:
         self._terms = self._mirror(terms, slots, self._terms)
         self._blocked.recode()
         self._flags = self._send(self._blocked.flags.view(np.uint8))
@@ -58,12 +58,15 @@ class GpuScanner:
     def place(self, ads: Ads, slots: np.ndarray, placed: Columns | None) -> Columns:
         return self._mirror(ads, slots, placed or [])
 
-    def search(self, placed: Columns, terms: Terms, capacity: int, searches: Sequence[Search]) -> list[Found]:
-        queries = quantize_queries([search.query for search in searches])
-        return top_k(placed, queries, self._masks(searches, capacity), [search.k for search in searches])
+    def eligible(self, terms: Terms, search: Search) -> np.ndarray:
+        return self._masks([search], terms)[0].cpu().numpy().view(np.uint64)
 
-    def _masks(self, searches: Sequence[Search], capacity: int) -> Tensor:
-        words = round_up(capacity, TILE) // 32
+    def search(self, placed: Columns, terms: Terms, searches: Sequence[Search]) -> list[Found]:
+        queries = quantize_queries([search.query for search in searches])
+        return top_k(placed, queries, self._masks(searches, terms), [search.k for search in searches])
+
+    def _masks(self, searches: Sequence[Search], terms: Terms) -> Tensor:
+        words = len(terms.rules) // 32
         masks = torch.empty((len(searches), words), dtype=torch.int32, device=self._device)
         for search, verdicts, mask in zip(searches, self._verdicts(searches), masks, strict=True):
             if self._blocked.use(search.blocked_campaigns):
@@ -99,8 +102,8 @@ class GpuScanner:
 
     def _mirror(self, columns: Sequence[np.ndarray], rows: np.ndarray, held: Columns) -> Columns:
         """Copy some rows to the device, into columns that are a whole number of tiles long."""
-        length = round_up(max(len(columns[0]), 1), TILE)
-        if not held or len(held[0]) < length:
+        if not held or len(held[0]) < len(columns[0]):
+            length = round_up(len(columns[0]) * 5 // 4 + 1, TILE)
             larger = [self._send(column[:0]).new_zeros((length, *column.shape[1:])) for column in columns]
             for new, old in zip(larger, held, strict=False):
                 new[: len(old)] = old

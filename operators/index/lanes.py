@@ -1,4 +1,4 @@
-"""A Numba type for 16 floats in vector registers, one per ad, so that kernels read like scalar code.
+"""A Numba type for 64 floats in vector registers, one per ad, so that kernels read like scalar code.
 
 Each operation is one LLVM vector instruction, which LLVM lowers for the CPU at hand. None is fused or
 reordered, so every CPU computes the same bits.
@@ -13,27 +13,26 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-WIDTH = 16
+from adloom.operators.index.layout import WORD
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
-INTS = ir.VectorType(I32, WIDTH)
-POINTER = ir.PointerType()
+FLOATS = ir.VectorType(ir.FloatType(), WORD)
 
 Typed = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: a signature and a code generator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
 
 def compiled(function: Function) -> Function:
     """Compile a function that Python calls. It cannot allocate, and so counts no references."""
-    return cast(Function, njit(cache=True, nogil=True, _nrt=False, error_model="numpy")(function))
+    return cast(Function, njit(cache=True, nogil=True, **_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
     """Compile a function into its compiled callers."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(Function, njit(forceinline=True, error_model="numpy", **options)(function))
+    return cast(Function, njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 class LanesType(types.Type):  # type: ignore[misc]
@@ -59,7 +58,7 @@ def shuffle(builder: Any, left: Any, right: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(left, right, ir.VectorType(I32, len(order))(order))
 
 
-def repeat(builder: Any, scalar: Any, count: int = WIDTH) -> Any:
+def repeat(builder: Any, scalar: Any, count: int = WORD) -> Any:
     first = builder.insert_element(ir.VectorType(scalar.type, count)(ir.Undefined), scalar, I32(0))
     return shuffle(builder, first, first, [0] * count)
 
@@ -78,14 +77,14 @@ def write(builder: Any, pointer: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
+def fetch(builder: Any, pointer: Any) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), advance(builder, pointer, 0), I32(0), I32(3), I32(1))
+
+
 def address(context: Any, builder: Any, array_type: Any, array: Any, index: Any = 0) -> Any:
     """The address of a contiguous array's item, by flat index."""
     data = context.make_array(array_type)(context, builder, array).data
     return advance(builder, data, index, context.get_data_type(array_type.dtype))
-
-
-def read_places(builder: Any, pointer: Any) -> list[Any]:
-    return [builder.zext(read(builder, advance(builder, pointer, i, I32), I32), I64) for i in range(WIDTH)]
 
 
 @intrinsic
@@ -102,21 +101,6 @@ def load(typing: Any, array: Any, index: Any) -> Typed:
 
 
 @intrinsic
-def gather(typing: Any, array: Any, first: Any, places: Any, at: Any) -> Typed:
-    """`array[first + places[at : at + 16]]`, by scalar loads, which beat the gather instructions."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        items = address(context, builder, array, args[0], args[1])
-        lanes = FLOATS(ir.Undefined)
-        for lane, place in enumerate(read_places(builder, address(context, builder, places, *args[2:]))):
-            item = read(builder, advance(builder, items, place, FLOATS.element), FLOATS.element)
-            lanes = builder.insert_element(lanes, item, I32(lane))
-        return lanes
-
-    return Lanes(array, types.intp, places, types.intp), generate
-
-
-@intrinsic
 def store(typing: Any, array: Any, index: Any, value: Any) -> Typed:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         write(builder, address(context, builder, array, args[0], args[1]), args[2])
@@ -125,12 +109,19 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Typed:
 
 
 @intrinsic
+def pointer_to(typing: Any, array: Any, index: Any) -> Typed:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return advance(builder, address(context, builder, array, *args), 0)
+
+    return types.voidptr(array, types.intp), generate
+
+
+@intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Typed:
     """Start fetching the cache line at a flat index. Harmless past the array's end."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = advance(builder, address(context, builder, array, *args), 0)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        fetch(builder, address(context, builder, array, *args))
 
     return types.void(array, types.intp), generate
 
@@ -178,8 +169,9 @@ def power_of_two(typing: Any, exponent: Any) -> Typed:
     """2 ** n for whole n from -126 to 127."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        biased = builder.add(builder.fptosi(args[0], INTS), INTS([127] * WIDTH))
-        return builder.bitcast(builder.shl(biased, INTS([23] * WIDTH)), FLOATS)
+        ints = ir.VectorType(I32, WORD)
+        biased = builder.add(builder.fptosi(args[0], ints), ints([127] * WORD))
+        return builder.bitcast(builder.shl(biased, ints([23] * WORD)), FLOATS)
 
     return Lanes(Lanes), generate
 
@@ -193,9 +185,9 @@ def _binary(emit: Callable[[Any, Any, Any], Any], returns: Any = Lanes) -> Any:
 
 def _comparison(symbol: str) -> Any:
     def emit(builder: Any, left: Any, right: Any) -> Any:
-        return builder.zext(builder.bitcast(builder.fcmp_ordered(symbol, left, right), I16), I64)
+        return builder.bitcast(builder.fcmp_ordered(symbol, left, right), I64)
 
-    return _binary(emit, types.int64)
+    return _binary(emit, types.uint64)
 
 
 def _operator(symbol: Callable[..., Any], instruction: str) -> None:

@@ -12,7 +12,9 @@ from adloom.models.interface import ExpertQuery
 LINE = 64  # vectors are padded with zeros to whole cache lines
 ROWS = 4  # experts are padded to a multiple of this
 TILE = 4096  # ads that a thread takes at a time: they stay in its L2 cache for a whole batch of requests
-WORD = 64  # ads in a word of a bitmap
+WORD = 64  # ads in a word of a bitmap, and in a block of the CPU scan
+
+EARLIEST, LATEST = -(2**63), 2**63 - 1
 
 # exp(x) is 2^n times a polynomial in the rest, by steps that round alike on every CPU and GPU.
 LOG2_E = math.log2(math.e)
@@ -78,8 +80,10 @@ def quantize(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     scales = np.abs(vectors).max(axis=-1, initial=0) / np.float32(127)
     scales[scales < 1e-15] = 0  # products of smaller ones are denormal, and slow
     codes = np.zeros((*scales.shape, round_up(dim, LINE)), np.int8)
-    codes[..., :dim] = np.rint(vectors / np.where(scales > 0, scales, np.float32(1))[..., None])
-    return codes, scales
+    exact = vectors / np.where(scales > 0, scales, np.float32(1))[..., None]
+    codes[..., :dim] = rounded = np.rint(exact)
+    # An ad ranks high for queries that point its way, so the scale leaves no error in that direction.
+    return codes, scales * ((exact * exact).sum(-1) / np.maximum((exact * rounded).sum(-1), np.float32(1)))
 
 
 def quantize_queries(queries: Sequence[ExpertQuery]) -> Queries:

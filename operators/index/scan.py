@@ -1,22 +1,24 @@
-"""The fused CPU scan: mask, int8 dot products, bound, gate and top k, with nothing written per ad."""
+"""The fused CPU scan: mask, int8 dot products, bound, gate and top k, with nothing written per ad.
+
+Numba's cache watches only this file, so touch it after editing `dots`, `lanes` or `layout`.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from adloom.operators.index.dots import dots, pack
+from adloom.operators.index.dots import PACKED, dots, pack
 from adloom.operators.index.lanes import (
-    WIDTH,
     at_least,
     compiled,
     equal,
     fetch_add,
-    gather,
     inlined,
     load,
     lowest_bit,
     maximum,
     minimum,
+    pointer_to,
     popcount,
     power_of_two,
     prefetch,
@@ -35,10 +37,16 @@ from adloom.operators.index.layout import (
     Ads,
 )
 
-AHEAD = 128  # ads between a prefetch and its use
-# From this many eligible ads in a tile, scoring all of it in a shared pass beats picking them out.
-_DENSE = TILE * 2 // 5
+_AHEAD = 128  # ads between a prefetch and its use
 _WORDS = TILE // WORD
+# What a pass over a whole tile costs, counted in ads picked out one by one: to read it, and for each request.
+_READING, _JOINING = TILE // 3, TILE // 16
+
+LIST = TILE + WORD
+_EVERY, _ELIGIBLE, _SURVIVING = 0, LIST, 2 * LIST
+
+# Indices are cast to this so that Numba adds no test for negative ones.
+_at = np.uint64
 
 
 class Requests(NamedTuple):
@@ -64,16 +72,16 @@ class Heaps(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    block: np.ndarray  # 16 packed ads
-    values: np.ndarray  # float32 [2 * padded experts * 16]: their logits, then their gates
-    places: np.ndarray  # int32: three lists of places in a tile, from EVERY, ELIGIBLE and SURVIVING
-    group: np.ndarray  # int64 [requests + 1]: those in the shared pass, and last the one that goes alone
+    """One thread's working memory."""
+
+    block: np.ndarray  # the codes of 64 ads, packed
+    scales: np.ndarray  # float32 [64]
+    biases: np.ndarray
+    values: np.ndarray  # float32 [2 * padded experts * 64]: their logits, then their gates
+    places: np.ndarray  # uint32: three lists of places in a tile: every ad, the eligible, the surviving
     alive: np.ndarray  # uint64 [requests, TILE / 64]: a bit for each entry of the list being screened
-    lanes: np.ndarray  # `alive` as uint16, one for each block
-
-
-LIST = TILE + AHEAD + WIDTH
-EVERY, ELIGIBLE, SURVIVING = 0, LIST, 2 * LIST
+    counts: np.ndarray  # int64 [requests]: eligible ads in the tile that are still to be screened
+    group: np.ndarray  # int64 [requests]: those that share the pass
 
 
 @compiled
@@ -81,37 +89,48 @@ def scan(
     ads: Ads, requests: Requests, order: np.ndarray, taken: np.ndarray, heaps: Heaps, scratch: Scratch
 ) -> None:
     """Take tiles in `order`, counting them in `taken` with the other threads, until none is left."""
-    count = len(requests.k)
     turn = fetch_add(taken)
     while turn < len(order):
-        first, members = order[turn] * TILE, 0
+        first = order[turn] * TILE
         turn = fetch_add(taken)  # taken early, so that prefetching can run on into it
         following = order[min(turn, len(order) - 1)] * TILE
-        for request in range(count):
-            for word in range(0, _WORDS, LINE // 8):
-                prefetch(requests.masks[request], following // WORD + word)
-        # A request with few ads here goes alone. The step after the last request is the shared pass.
-        for request in range(count + 1):
-            if request < count:
-                eligible = _admit(requests.masks[request, first // WORD :], scratch.alive[request])
-                heaps.eligible[request] += eligible
-                if eligible >= _DENSE:
-                    scratch.group[members] = request
-                    members += 1
+        members = _admit(requests.masks, first, following, heaps.eligible, scratch)
+        # First the shared pass over every ad, then each request that is better off picking out its own.
+        for alone in range(-1, len(requests.k)):
+            start, size = _EVERY, TILE
+            if alone >= 0:
+                start, size = _ELIGIBLE, scratch.counts[alone]
+                if not size:
                     continue
-                _pick(scratch.alive[request], _WORDS, scratch.places, ELIGIBLE)
-                _set_first(scratch.alive[request], eligible)
-                scratch.group[count] = request
-                start, size, group = ELIGIBLE, eligible, scratch.group[count:]
-            else:
-                start, size, group = EVERY, TILE if members else 0, scratch.group[:members]
-            dim, padded = ads.codes.shape[1], requests.weights.shape[2]
-            if dim == LINE and padded == ROWS:  # as constants, the usual sizes leave no inner loop
-                _screen(ads, requests, first, following, start, size, group, heaps, scratch, LINE, ROWS)
-            else:
-                _screen(ads, requests, first, following, start, size, group, heaps, scratch, dim, padded)
-            for member in range(len(group)):
-                _finish(ads, requests, first, start, size, group[member], heaps, scratch)
+                _pick(scratch.alive[alone], _WORDS, scratch.places, start)
+                _set_first(scratch.alive[alone], size)
+                scratch.group[0], members = alone, 1
+            _screen(ads, requests, first, following, start, size if members else 0, members, heaps, scratch)
+            for member in range(members):
+                _finish(ads, requests, first, start, size, scratch.group[member], heaps, scratch)
+
+
+@inlined
+def _admit(masks: np.ndarray, first: int, following: int, eligible: np.ndarray, scratch: Scratch) -> int:
+    """Load the tile's bits, and return how many requests share a pass over all of it."""
+    members = saved = 0
+    for request in range(len(masks)):
+        count = 0
+        for word in range(_WORDS):
+            bits = scratch.alive[request, word] = masks[request, _at(first // WORD + word)]
+            count += popcount(bits)
+        for word in range(0, _WORDS, LINE // 8):
+            prefetch(masks, request * masks.shape[1] + following // WORD + word)
+        eligible[request] += count
+        scratch.counts[request] = count
+        if count > _JOINING:
+            scratch.group[members] = request
+            members, saved = members + 1, saved + count - _JOINING
+    if saved < _READING:
+        return 0
+    for member in range(members):
+        scratch.counts[scratch.group[member]] = 0
+    return members
 
 
 @inlined
@@ -122,38 +141,49 @@ def _screen(
     following: int,
     start: int,
     size: int,
-    group: np.ndarray,
+    members: int,
     heaps: Heaps,
     scratch: Scratch,
-    dim: int,
-    padded: int,
 ) -> None:
     """Clear the bits of listed ads that cannot enter a request's top k: a mixture is at most its best logit.
 
     Nothing here branches on the outcome, so that the loads and products of many blocks overlap.
     """
-    places, whole = scratch.places, start == EVERY
-    for at in range(start, start + min(AHEAD, size), WIDTH):
-        _fetch(ads, first, places, at, whole, dim)
-    for at in range(start, start + size, WIDTH):
-        onward = whole and at + AHEAD >= TILE
-        _fetch(ads, following - TILE if onward else first, places, at + AHEAD, whole, dim)
-        pack(scratch.block, ads.codes, first, places, at, dim)
+    places, dim, padded = scratch.places, ads.codes.shape[1], requests.weights.shape[2]
+    whole = start == _EVERY
+    if not whole:
+        _fetch_listed(ads, first, places, start, start + min(_AHEAD, size))
+    for at in range(start, start + size, WORD):
         if whole:
+            # Prefetches are spread evenly, half here and half in `dots`: the CPU drops some of a burst.
+            slot = first + at + _AHEAD if at + _AHEAD < TILE else following + at + _AHEAD - TILE
+            ahead = pointer_to(ads.codes, (slot + WORD // 2) * dim)
+            for part in range(0, WORD, PACKED):
+                for column in range(0, dim, LINE):
+                    for ad in range(PACKED // 2):
+                        prefetch(ads.codes, (slot + part // 2) * dim + column * PACKED // 2 + ad * LINE)
+                prefetch(ads.scales, slot + part)
+                prefetch(ads.biases, slot + part)
+                pack(scratch.block, part, ads.codes, first + at + part, None, 0)
             scale, bias = load(ads.scales, first + at), load(ads.biases, first + at)
         else:
-            scale, bias = gather(ads.scales, first, places, at), gather(ads.biases, first, places, at)
-        for member in range(len(group)):
-            request, top = group[member], splat(-np.inf)
+            _fetch_listed(ads, first, places, at + _AHEAD, min(at + _AHEAD + WORD, start + size))
+            scale, bias = _gather(ads, first, at, start + size, scratch)
+            ahead = pointer_to(scratch.block, 0)  # nothing to fetch
+        for member in range(members):
+            request = scratch.group[_at(member)]
+            row, top = 2 * padded * request, splat(-np.inf)
             for expert in range(0, padded, ROWS):
-                a, b, c, d = _project(requests, 2 * request * padded + expert, scratch.block, scale, dim)
-                top = maximum(top, maximum(maximum(a, b), maximum(c, d)))
-            bound, cutoff = top + bias, splat(heaps.scores[np.uint64(request), 0])
-            passed = at_least(bound, cutoff)
-            level = equal(bound, cutoff)
+                dots(scratch.values, 0, scratch.block, requests.weights, requests.starts, row + expert, ahead)
+                for i in range(ROWS):
+                    top = maximum(
+                        top, _scaled(load(scratch.values, i * WORD), scale, requests, row + expert + i)
+                    )
+            bound, cutoff = top + bias, splat(heaps.scores[_at(request), 0])
+            passed, level = at_least(bound, cutoff), equal(bound, cutoff)
             if level:
                 passed &= ~(level & _losing_ties(ads.ties, first, places, at, heaps.ties[request, 0]))
-            scratch.lanes[np.uint64(request), np.uint64(at - start) // np.uint64(WIDTH)] &= passed
+            scratch.alive[_at(request), _at(at - start) // _at(WORD)] &= passed
 
 
 @inlined
@@ -169,97 +199,95 @@ def _finish(
 ) -> None:
     """Score the survivors in full, while they are still in the cache, and offer them to the heap."""
     places, values = scratch.places, scratch.values
-    dim, padded = ads.codes.shape[1], requests.weights.shape[2]
-    stop = _pick(scratch.alive[request], (size + WORD - 1) // WORD, places, SURVIVING)
-    heaps.gated[request] += stop - SURVIVING
-    for at in range(SURVIVING, stop):
-        places[np.uint64(at)] = places[np.uint64(start + places[np.uint64(at)])]
-    for at in range(SURVIVING, stop, WIDTH):
-        pack(scratch.block, ads.codes, first, places, at, dim)
-        scale = gather(ads.scales, first, places, at)
-        for row in range(0, 2 * padded, ROWS):
-            four = _project(requests, 2 * request * padded + row, scratch.block, scale, dim)
-            for i in range(ROWS):
-                store(values, (row + i) * WIDTH, four[i])
-        scores = _mix(values, requests.experts) + gather(ads.biases, first, places, at)
-        lanes = at_least(scores, splat(heaps.scores[request, 0])) & (1 << min(stop - at, WIDTH)) - 1
+    rows, cached = 2 * requests.weights.shape[2], pointer_to(scratch.block, 0)
+    stop = _pick(scratch.alive[request], (size + WORD - 1) // WORD, places, _SURVIVING)
+    heaps.gated[request] += stop - _SURVIVING
+    for at in range(_SURVIVING, stop):
+        places[_at(at)] = places[_at(start + places[_at(at)])]
+    for at in range(_SURVIVING, stop, WORD):
+        scale, bias = _gather(ads, first, at, stop, scratch)
+        for row in range(0, rows, ROWS):
+            dots(
+                values,
+                row * WORD,
+                scratch.block,
+                requests.weights,
+                requests.starts,
+                rows * request + row,
+                cached,
+            )
+        for row in range(rows):
+            store(
+                values, row * WORD, _scaled(load(values, row * WORD), scale, requests, rows * request + row)
+            )
+        scores = _mix(values, requests.experts) + bias
+        lanes = at_least(scores, splat(heaps.scores[request, 0])) & _first_bits(stop - at)
         store(values, 0, scores)
         while lanes:
-            lane = lowest_bit(np.uint64(lanes))
-            lanes &= lanes - 1
+            lane = lowest_bit(lanes)
+            lanes &= lanes - np.uint64(1)
             slot = first + places[at + lane]
             _offer(heaps, request, requests.k[request], values[lane], ads.ties[slot], slot)
 
 
 @inlined
-def _project(
-    requests: Requests, row: int, block: np.ndarray, scale: Any, dim: int
-) -> tuple[Any, Any, Any, Any]:
-    """Four logits or four gates of each ad in the block."""
-    a, b, c, d = dots(block, requests.weights, requests.starts, row, dim)
-    scales, offsets = requests.scales, requests.offsets
-    return (
-        _dequantize(a, scale, scales, offsets, row),
-        _dequantize(b, scale, scales, offsets, row + 1),
-        _dequantize(c, scale, scales, offsets, row + 2),
-        _dequantize(d, scale, scales, offsets, row + 3),
-    )
+def _gather(ads: Ads, first: int, at: int, stop: int, scratch: Scratch) -> tuple[Any, Any]:
+    """Pack up to 64 listed ads, and return their scales and biases. Spare lanes keep what they held."""
+    for part in range(0, min(stop - at, WORD), PACKED):
+        for lane in range(part, part + PACKED):
+            slot = _at(first + scratch.places[_at(at + lane)])
+            scratch.scales[_at(lane)], scratch.biases[_at(lane)] = ads.scales[slot], ads.biases[slot]
+        pack(scratch.block, part, ads.codes, first, scratch.places, at + part)
+    return load(scratch.scales, 0), load(scratch.biases, 0)
 
 
 @inlined
-def _dequantize(products: Any, scale: Any, scales: np.ndarray, offsets: np.ndarray, row: int) -> Any:
-    return products * splat(scales[np.uint64(row)]) * scale + splat(offsets[np.uint64(row)])
+def _scaled(products: Any, scale: Any, requests: Requests, row: int) -> Any:
+    return products * splat(requests.scales[_at(row)]) * scale + splat(requests.offsets[_at(row)])
 
 
 @inlined
-def _fetch(ads: Ads, first: int, places: np.ndarray, at: int, whole: bool, dim: int) -> None:
-    if whole:
-        for offset in range(0, WIDTH * dim, LINE):
-            prefetch(ads.codes, (first + at) * dim + offset)
-        prefetch(ads.scales, first + at)
-        prefetch(ads.biases, first + at)
-        return
+def _fetch_listed(ads: Ads, first: int, places: np.ndarray, start: int, stop: int) -> None:
+    dim = ads.codes.shape[1]
     for column in range(0, dim, LINE):
-        for lane in range(WIDTH):
-            slot = first + places[np.uint64(at + lane)]
+        for at in range(start, stop):
+            slot = first + places[_at(at)]
             prefetch(ads.codes, slot * dim + column)
             prefetch(ads.scales, slot)
             prefetch(ads.biases, slot)
 
 
 @inlined
-def _admit(mask: np.ndarray, alive: np.ndarray) -> int:
-    count = 0
-    for index in range(_WORDS):
-        alive[index] = mask[index]
-        count += popcount(mask[index])
-    return count
+def _first_bits(count: int) -> np.uint64:
+    return ~np.uint64(0) >> np.uint64(WORD - min(count, WORD))
 
 
 @inlined
 def _set_first(alive: np.ndarray, count: int) -> None:
-    for index in range(count // WORD):
-        alive[index] = ~np.uint64(0)
-    alive[count // WORD] = (1 << count % WORD) - 1
+    for at in range(0, count, WORD):
+        alive[at // WORD] = _first_bits(count - at)
 
 
 @inlined
 def _pick(bits: np.ndarray, words: int, places: np.ndarray, at: int) -> int:
     """List the positions of the set bits from `at`, padded with zeros, and return where the list ends."""
+    occupied = np.uint64(0)
     for index in range(words):
-        word = bits[index]
+        occupied |= np.uint64(bits[_at(index)] != 0) << np.uint64(index)
+    while occupied:
+        index = lowest_bit(occupied)
+        occupied &= occupied - np.uint64(1)
+        word = bits[_at(index)]
         end = at + popcount(word)
         # Eight at a time, past the end if need be: a loop by the bit would mispredict on every word.
-        while True:
+        while at < end:
             for step in range(8):
-                places[np.uint64(at + step)] = index * WORD + lowest_bit(word)
+                places[_at(at + step)] = index * WORD + lowest_bit(word)
                 word &= word - np.uint64(1)
             at += 8
-            if at >= end:
-                break
         at = end
-    for step in range(AHEAD + WIDTH):
-        places[np.uint64(at + step)] = 0
+    for step in range(WORD):
+        places[_at(at + step)] = 0
     return at
 
 
@@ -267,32 +295,27 @@ def _pick(bits: np.ndarray, words: int, places: np.ndarray, at: int) -> int:
 def _mix(values: np.ndarray, experts: int) -> Any:
     """The logits' mean, weighted by the softmax of the gates."""
     gates = len(values) // 2
-    top, top_gate = splat(-np.inf), splat(-np.inf)
-    for at in range(0, experts * WIDTH, WIDTH):
+    top = top_gate = splat(-np.inf)
+    for at in range(0, experts * WORD, WORD):
         top, top_gate = maximum(top, load(values, at)), maximum(top_gate, load(values, gates + at))
-    total, mixed = splat(0.0), splat(0.0)
-    for at in range(0, experts * WIDTH, WIDTH):
-        weight = _exp(load(values, gates + at) - top_gate)
+    total = mixed = splat(0.0)
+    for at in range(0, experts * WORD, WORD):
+        exponent = maximum((load(values, gates + at) - top_gate) * splat(LOG2_E), splat(LEAST_EXPONENT))
+        whole = (exponent + splat(ROUNDER)) - splat(ROUNDER)
+        weight = splat(EXP2_TERMS[0])
+        for term in EXP2_TERMS[1:]:
+            weight = weight * (exponent - whole) + splat(term)
+        weight = weight * power_of_two(whole)
         total, mixed = total + weight, mixed + weight * load(values, at)
     return minimum(mixed / total, top)  # rounding must not lift it past the bound
 
 
 @inlined
-def _exp(x: Any) -> Any:
-    exponent = maximum(x * splat(LOG2_E), splat(LEAST_EXPONENT))
-    whole = (exponent + splat(ROUNDER)) - splat(ROUNDER)
-    result = splat(EXP2_TERMS[0])
-    for term in EXP2_TERMS[1:]:
-        result = result * (exponent - whole) + splat(term)
-    return result * power_of_two(whole)
-
-
-@inlined
-def _losing_ties(ties: np.ndarray, first: int, places: np.ndarray, at: int, cutoff: int) -> int:
+def _losing_ties(ties: np.ndarray, first: int, places: np.ndarray, at: int, cutoff: int) -> np.uint64:
     """Keeps the scan quick when every ad has the same score, as before a model is trained."""
-    losing = 0
-    for lane in range(WIDTH):
-        losing |= np.int64(ties[np.uint64(first + places[np.uint64(at + lane)])] > cutoff) << lane
+    losing = np.uint64(0)
+    for lane in range(WORD):
+        losing |= np.uint64(ties[_at(first + places[_at(at + lane)])] > cutoff) << np.uint64(lane)
     return losing
 
 
@@ -305,10 +328,11 @@ def _offer(heaps: Heaps, request: Any, k: int, score: float, tie: int, slot: int
     while 2 * parent + 1 < k:
         child = 2 * parent + 1
         other = min(child + 1, k - 1)
-        child += _worse(scores[other], ties[other], scores[child], ties[child])
-        if not _worse(scores[child], ties[child], score, tie):
+        child += _worse(scores[_at(other)], ties[_at(other)], scores[_at(child)], ties[_at(child)])
+        above, below = _at(parent), _at(child)
+        if not _worse(scores[below], ties[below], score, tie):
             break
-        scores[parent], ties[parent], slots[parent] = scores[child], ties[child], slots[child]
+        scores[above], ties[above], slots[above] = scores[below], ties[below], slots[below]
         parent = child
     scores[parent], ties[parent], slots[parent] = score, tie, slot
 

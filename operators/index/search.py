@@ -29,7 +29,7 @@ class Search:
 
 
 class Terms(NamedTuple):
-    """One row a slot. A free slot or a paused ad has an empty schedule, as a row of zeros does."""
+    """One row a slot, in whole tiles. A free slot, a paused ad and a row of zeros never run."""
 
     starts: np.ndarray  # int64, inclusive
     ends: np.ndarray  # int64, exclusive

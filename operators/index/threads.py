@@ -1,13 +1,19 @@
 """Threads that share one piece of compiled work."""
 
+import ctypes
 import os
+import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import numpy as np
 
 _MOST_BY_DEFAULT = 8  # by then a scan has used up the memory's bandwidth
 _PARTS_PER_THREAD = 8  # fewer do not repay waking a thread
+
+_this_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
 
 
 class Threads:
@@ -16,15 +22,16 @@ class Threads:
     def __init__(self, count: int | None = None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.count = count or min(cores, _MOST_BY_DEFAULT)
-        self._pool = ThreadPoolExecutor(max(self.count - 1, 1), thread_name_prefix="adloom-scan")
-
-    def needed_for(self, parts: int) -> int:
-        return max(1, min(self.count, parts // _PARTS_PER_THREAD))
+        self._ids: list[int] = []
+        self._pool = ThreadPoolExecutor(max(self.count - 1, 1), "adloom-scan", _enrol, (self._ids,))
 
     def run(self, parts: int, work: Callable[[np.ndarray], None]) -> None:
         """Call `work(counter)` in this thread and, if there are enough parts, in others."""
-        counter = np.zeros(1, np.int64)
-        helpers = [self._pool.submit(work, counter) for _ in range(1, self.needed_for(parts))]
+        counter, wanted = np.zeros(1, np.int64), min(self.count, parts // _PARTS_PER_THREAD)
+        if wanted <= 1:
+            return work(counter)
+        self._keep_helpers_off_this_core()
+        helpers = [self._pool.submit(work, counter) for _ in range(1, wanted)]
         try:
             work(counter)
         finally:
@@ -32,3 +39,14 @@ class Threads:
             wait(started)
         for helper in started:
             helper.result()
+
+    def _keep_helpers_off_this_core(self) -> None:
+        """In a virtual machine, Linux wakes a thread on its waker's core and moves it milliseconds later."""
+        if _this_core and (others := os.sched_getaffinity(0) - {_this_core()}):
+            with suppress(OSError):  # a sandbox may forbid it
+                for helper in self._ids:
+                    os.sched_setaffinity(helper, others)
+
+
+def _enrol(ids: list[int]) -> None:
+    ids.append(threading.get_native_id())

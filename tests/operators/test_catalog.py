@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from adloom.operators.catalog import Catalog
+from adloom.operators.columns import grown
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.tables import ad_schema
@@ -85,3 +86,24 @@ def test_restore_lifts_an_attribute_declared_since():
 def test_a_newer_snapshot_is_refused():
     with pytest.raises(AdloomError, match="upgrade"):
         Catalog(ATTRIBUTES).restore(Catalog(ATTRIBUTES).snapshot() | {"format": np.array([99])})
+
+
+def test_integers_and_codes_widen_as_they_grow():
+    catalog, ads = Catalog(ATTRIBUTES), []
+    for bits in (7, 15, 31, 63):
+        for bid in (2**bits - 1, -(2**bits), min(2**bits, 2**63 - 1)):
+            batch = [
+                {"ad_id": f"{len(ads) + i}", "bid_micros": bid, "ad__brand": f"{bid}-{i}"} for i in range(32)
+            ]
+            catalog.apply(table(batch))
+            ads += batch
+            assert catalog.table().equals(table(ads))
+
+
+def test_an_array_grows_in_place_and_a_view_of_it_is_copied():
+    array = grown(np.ones(10, np.int64), 100)
+    array[:] = 1
+    longer = grown(array, 150, unit=64)
+    assert np.shares_memory(array, longer) and longer.tolist() == [1] * 100 + [0] * 92
+    assert grown(array[:5], 7).tolist() == [1] * 5 + [0] * 2
+    assert grown(longer, 10_000).sum() == 100

@@ -10,7 +10,15 @@ import pyarrow as pa
 from adloom.models.interface import ExpertQuery
 from adloom.operators.columns import aligned_zeros
 from adloom.operators.index import Search
-from adloom.operators.index.layout import TILE, Ads, quantize, quantize_queries, round_up, to_bitmap
+from adloom.operators.index.layout import (
+    TILE,
+    Ads,
+    from_bitmap,
+    quantize,
+    quantize_queries,
+    round_up,
+    to_bitmap,
+)
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.tables import ad_schema
 from adloom.schemas.targeting import check_targeting
@@ -160,3 +168,4 @@ def check_eligibility_under_edits(rng, catalog, index, rounds, most_requests):
             expected = [slot for slot, ad in held.items() if is_eligible(ad, slot, search)]
             assert sorted(found.slots) == expected
             assert found.eligible == len(expected)
+        assert np.flatnonzero(from_bitmap(index.eligible(search))).tolist() == expected

@@ -8,7 +8,7 @@ from llvmlite import binding, ir
 from adloom.models.interface import ExpertQuery
 from adloom.operators.index import cpu, reference
 from adloom.operators.index.dots import KERNELS, supported_kernels
-from adloom.operators.index.lanes import I8, INTS, write
+from adloom.operators.index.lanes import I8, I32, I64, advance
 from adloom.operators.index.layout import TILE, Ads, quantize, quantize_queries, to_bitmap
 from adloom.operators.index.threads import Threads
 from adloom.schemas.errors import AdloomError
@@ -38,6 +38,9 @@ def kernel(request):
     looks=st.sampled_from([1, 5, 3000]),
 )
 @example(seed=0, count=26 * TILE, dim=64, experts=4, requests=[(1, 200), (0.1, 200), (0.7, 3)], looks=9000)
+@example(
+    seed=2, count=3 * TILE, dim=64, experts=4, requests=[(0.15, 9)] * 6 + [(0.02, 9), (0, 9)], looks=9000
+)
 @example(seed=1, count=26 * TILE, dim=8, experts=1, requests=[(1, 200), (0.1, 200)], looks=1)
 def test_top_k_equals_the_reference_bit_for_bit(kernel, seed, count, dim, experts, requests, looks):
     shares, k = zip(*requests, strict=True)
@@ -78,14 +81,21 @@ def test_quantizing_keeps_every_score_finite():
     assert np.isfinite(scales).all()
 
 
+def test_quantizing_leaves_no_error_along_the_vector():
+    vectors = np.random.default_rng(0).normal(size=(100, 64)).astype(np.float32)
+    codes, scales = quantize(vectors)
+    np.testing.assert_allclose((codes * vectors).sum(1) * scales, (vectors**2).sum(1), rtol=1e-5)
+    for row in (0, 57):
+        assert quantize(vectors[row : row + 1])[1] == scales[row]
+
+
 def test_the_portable_kernel_compiles_to_dot_product_instructions_on_arm():
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I8.as_pointer()] * 3), "multiply")
-    block, row, out = function.args
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I8.as_pointer()] * 3 + [I64]), "multiply")
+    block, row, out, dim = function.args
     builder = ir.IRBuilder(function.append_basic_block())
-    (sums,) = KERNELS["portable"].multiply(builder, block, [row])
-    assert sums.type == INTS
-    write(builder, out, sums)
+    sums = [advance(builder, out, 16 * quarter, I32) for quarter in range(4)]
+    KERNELS["portable"].multiply(builder, block, dim, [row], [sums], block)
     builder.ret_void()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

@@ -5,7 +5,7 @@ ARG TORCH_BACKEND=cpu
 RUN pip install --no-cache-dir uv
 COPY . /source
 RUN uv venv /opt/adloom \
-    && uv pip install --python /opt/adloom --no-cache --compile-bytecode --torch-backend "$TORCH_BACKEND" /source
+    && uv pip install --python /opt/adloom --no-cache --compile-bytecode --torch-backend "$TORCH_BACKEND" "/source[avro]"
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --create-home adloom && install -d -o adloom /data /cache

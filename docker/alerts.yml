@@ -39,6 +39,12 @@ groups:
         labels: { severity: ticket }
         annotations: { summary: "Intake is far behind. Add intakes, up to one for each partition." }
 
+      - alert: IntakeFailing
+        expr: sum by (step) (increase(adloom_intake_retries_total[2m])) > 0
+        for: 10m
+        labels: { severity: page }
+        annotations: { summary: "A step of intake keeps going back to its last commit. Its log says why." }
+
       - alert: DeadLetters
         expr: sum(rate(adloom_dead_letters_total[10m])) > 0.01 * sum(rate(adloom_intake_messages_total[10m]))
         for: 10m
@@ -56,6 +62,12 @@ groups:
         for: 5m
         labels: { severity: ticket }
         annotations: { summary: "A feature is served as null. Run adloom features list." }
+
+      - alert: ReleaseFailing
+        expr: sum by (kind) (increase(adloom_release_failures_total[5m])) > 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: "A release cannot be taken in, so the one before serves. Read a worker's log." }
 
       - alert: WorkersDisagreeOnRelease
         expr: max by (kind) (adloom_release) != min by (kind) (adloom_release)

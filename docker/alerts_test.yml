@@ -25,10 +25,12 @@ tests:
       - { series: 'adloom_event_to_feature_seconds_bucket{le="10"}', values: 0x120 }
       - { series: 'adloom_event_to_feature_seconds_bucket{le="+Inf"}', values: 0+100x120 }
       - { series: 'adloom_intake_lag_messages{step="stage"}', values: 500000x120 }
+      - { series: 'adloom_intake_retries_total{step="log"}', values: 0+10x120 }
       - { series: adloom_intake_messages_total, values: 0+100x120 }
       - { series: adloom_dead_letters_total, values: 0+5x120 }
       - { series: adloom_archive_failures_total, values: 0+1x120 }
       - { series: 'adloom_feature_failures_total{feature="f"}', values: 0+1x120 }
+      - { series: 'adloom_release_failures_total{kind="model"}', values: 0+1x120 }
       - { series: 'adloom_release{kind="model",instance="a"}', values: 1x120 }
       - { series: 'adloom_release{kind="model",instance="b"}', values: 2x120 }
       - { series: adloom_slots_requested_total, values: 0+100x120 }
@@ -38,4 +40,4 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 2h
-        exp_samples: [{ labels: "{}", value: 12 }]
+        exp_samples: [{ labels: "{}", value: 14 }]

@@ -6,6 +6,7 @@ x-adloom: &adloom
   pull_policy: never
   restart: unless-stopped
   stop_grace_period: 60s # time to drain and write a snapshot
+  init: true
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]
@@ -25,7 +26,7 @@ x-adloom: &adloom
 
 services:
   kafka:
-    image: apache/kafka:4.4.0
+    image: apache/kafka:4.1.2 # docs/kafka.md says why not a later one
     restart: unless-stopped
     ports: ["127.0.0.1:9092:9092"]
     volumes: ["kafka:/var/lib/kafka/data"]

@@ -13,7 +13,9 @@ from adloom.streams.processes import Child
 
 log = logging.getLogger(__name__)
 
-KAFKA_VERSION = "4.4.0"
+# 4.4.0 drops the markers of transactions whose partition has no leader (KAFKA-20734), and a restart of the
+# only node leaves them all without one.
+KAFKA_VERSION = "4.1.2"
 _OLDEST_JAVA = 17
 _INSTALL = "`apt install default-jre-headless maven` or `brew install openjdk maven`"
 

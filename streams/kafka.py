@@ -99,6 +99,7 @@ def faust_options(kafka: KafkaSettings) -> dict[str, Any]:
         "broker_client_id": client.get("client.id", "adloom"),
         "broker_credentials": faust_credentials(client),
         "producer_max_request_size": int(client.get("message.max.bytes", MAX_RECORD_BYTES)),
+        "producer_request_timeout": REQUEST_TIMEOUT_S,  # faust would wait 20 minutes on a silent broker
         "topic_allow_declare": False,
         "topic_disable_leader": True,
     }
@@ -134,7 +135,7 @@ def _connection_error(kafka: KafkaSettings, errors: list[KafkaError]) -> AdloomE
     if detail := details.get(KafkaError._AUTHENTICATION):
         return AdloomError(
             f"Kafka at {kafka.brokers} refused the credentials ({detail}): "
-            "check sasl.mechanism, sasl.username and sasl.password in [kafka.client]."
+            "check sasl.mechanism and the other sasl.* settings in [kafka.client]."
         )
     if detail := details.get(KafkaError._SSL):
         return AdloomError(

@@ -23,6 +23,8 @@ from benchmarks.harness import note
 
 _FIRST_FEATURES = ["user_events", "user_value_1d", "recent_clicks", "ad_events", "pair_clicks"]
 _PATIENCE_S = 120
+# A killed broker cannot register again until its old session ends, which by default takes 9 s.
+_QUICK_RESTART = {"broker.session.timeout.ms": "4000", "broker.heartbeat.interval.ms": "500"}
 
 
 @dataclass
@@ -35,7 +37,7 @@ class Outcome:
 
 def run_scenario(folder: Path, faults: int, seed: int, session_s: float) -> Outcome:
     sim = Simulator(seed, users=40, ads=30, end=now_ms(), days=2, targeted=0, capped=0)
-    with LocalBroker(folder / "kafka") as broker:
+    with LocalBroker(folder / "kafka", properties=_QUICK_RESTART) as broker:
         settings = _make_project(folder / "project", sim, broker.address, session_s)
         traffic = Traffic(settings, sim, seed)
         with Deployment(settings) as deployment:
@@ -55,8 +57,10 @@ def _make_project(folder: Path, sim: Simulator, brokers: str, session_s: float) 
     client = {"session.timeout.ms": session_ms, "transaction.timeout.ms": session_ms * 3 // 2}
     overrides = {
         "kafka.brokers": brokers,
-        "kafka.client": client | {"heartbeat.interval.ms": session_ms // 10},
-        "worker.snapshot_every": "2s",
+        # Five processes and a broker share the machine, so they ask Kafka less often than by default.
+        "kafka.client": client | {"heartbeat.interval.ms": 500, "fetch.wait.max.ms": 250},
+        "intake.linger_ms": 250,
+        "worker.snapshot_every": "3s",
         "training.retriever": {"epochs": 1, "dim": 8, "negatives": 8, "batch_size": 32},
         "training.ranker": {"epochs": 1, "hidden": 8, "layers": 1, "batch_size": 32},
     }

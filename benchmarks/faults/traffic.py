@@ -17,14 +17,14 @@ from adloom.streams.clock import now_ms
 from adloom.streams.kafka import consumer_config, producer_config
 from adloom.streams.topics import Topics
 
-_TICK_S = 0.05
-_EVENTS_A_TICK = 15
+_TICK_S = 0.125
+_EVENTS_A_TICK = 35
 
 Fields = dict[str, Any]
 
 
 class Traffic:
-    """About 300 events and 20 requests a second, and users' reactions to the results."""
+    """About 300 events and 8 requests a second, and users' reactions to the results."""
 
     def __init__(self, settings: Settings, sim: Simulator, seed: int) -> None:
         self.events: dict[str, Fields] = {}
@@ -93,11 +93,12 @@ class Traffic:
             while self._unseen:
                 self._react(self._unseen.pop())
             self._send_request()
-            self._send_anywhere(self._random.choice(self._encoded[-self._random.choice([10, 10**6]) :]))
-            self.repeats += 1
-            if self._random.random() < 0.2:
+            for reach in (10, 1_000, len(self._encoded)):
+                self._send_anywhere(self._encoded[-self._random.randint(1, min(reach, len(self._encoded)))])
+                self.repeats += 1
+            if self._random.random() < 0.5:
                 self._send_bad()
-            if self._random.random() < 0.1:
+            if self._random.random() < 0.2:
                 bid = {"bid_micros": self._random.randrange(400_000, 600_000), "timestamp": now_ms()}
                 self._send_ad(self._random.choice(self._catalog) | bid)
             self._producer.poll(0)

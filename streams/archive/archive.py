@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -148,24 +149,18 @@ class Archive:
     ) -> Iterator[pa.Table]:
         """The file's part of the cover, from `start` up to `end`, a row group at a time."""
         start, end = max(start, file.start), file.end if end is None else end
-        try:
-            with self._open(file) as source:
-                parquet = pq.ParquetFile(source)
-                held = parquet.schema_arrow.names
-                names = held if columns is None else [name for name in columns if name in held]
-                for group in _groups(parquet.metadata, start, end):
-                    table = parquet.read_row_group(group, list({*names, "offset"}), use_threads=False)
-                    first, last = np.searchsorted(table["offset"].to_numpy(), (start, end))
-                    if first < last:
-                        yield table.slice(first, last - first).select(names).replace_schema_metadata(None)
-        except pa.ArrowInvalid as error:
-            raise AdloomError(
-                f"{file.path} in data_dir is damaged ({error}); restore it from a backup."
-            ) from None
+        with self._parquet(file) as parquet:
+            held = parquet.schema_arrow.names
+            names = held if columns is None else [name for name in columns if name in held]
+            for group in _groups(parquet.metadata, start, end):
+                table = parquet.read_row_group(group, list({*names, "offset"}), use_threads=False)
+                first, last = np.searchsorted(table["offset"].to_numpy(), (start, end))
+                if first < last:
+                    yield table.slice(first, last - first).select(names).replace_schema_metadata(None)
 
     def schema(self, file: ArchiveFile) -> pa.Schema:
-        with self._open(file) as source:
-            return pq.read_schema(source).remove_metadata()
+        with self._parquet(file) as parquet:
+            return parquet.schema_arrow.remove_metadata()
 
     def catalog(self, start: int | None = None, end: int | None = None) -> Iterator[tuple[str, pa.Table]]:
         """Ads and campaigns as (kind, rows), in the order of the log."""
@@ -190,10 +185,21 @@ class Archive:
                 writer.write_table(table, ROW_GROUP_ROWS)
         self.storage.write(path, sink.getvalue())
 
-    def _open(self, file: ArchiveFile) -> pa.NativeFile:
-        if self.storage.is_local:  # an open file outlives its deletion
-            return self.storage.open(file.path)
-        return pa.BufferReader(self.storage.read(file.path))
+    @contextmanager
+    def _parquet(self, file: ArchiveFile) -> Iterator[pq.ParquetFile]:
+        # An open file outlives its deletion, but an object does not.
+        storage = self.storage
+        with (
+            storage.open(file.path)
+            if storage.is_local
+            else pa.BufferReader(storage.read(file.path)) as source
+        ):
+            try:
+                yield pq.ParquetFile(source, page_checksum_verification=True)
+            except (pa.ArrowInvalid, OSError) as error:  # a bad page is an OSError
+                raise AdloomError(
+                    f"{file.path} in data_dir is damaged ({str(error).strip()}); restore it from a backup."
+                ) from None
 
 
 def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
@@ -201,6 +207,7 @@ def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
     leaves = [leaf for field in schema for leaf in _leaves(field.name, field.type)]
     return {
         "compression": "zstd",
+        "write_page_checksum": True,
         "use_compliant_nested_type": False,  # so that a schema reads back equal to the one written
         "use_dictionary": [leaf for leaf in leaves if leaf not in _RISING and leaf not in _DISTINCT],
         "column_encoding": {leaf: "DELTA_BINARY_PACKED" for leaf in leaves if leaf in _RISING},

@@ -4,7 +4,8 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
@@ -25,6 +26,15 @@ _GRACE_S = 10.0  # for readers that listed the files before a merge
 _BASE_AGE_S = 3600.0
 
 
+@contextmanager
+def _tried_again_later() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, AdloomError) as error:
+        metrics.ARCHIVE_FAILURES.inc()
+        log.warning("The archive could not be compacted, and will be later: %s", error)
+
+
 class Keeper:
     def __init__(
         self, archive: Archive, settings: ArchiveSettings, owned: Callable[[], list[tuple[str, int]]]
@@ -37,32 +47,28 @@ class Keeper:
 
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(_ROUND_S - _GRACE_S):
-            try:
+            with _tried_again_later():
                 self.tidy(now_ms(), stop)
-            except (OSError, AdloomError) as error:
-                metrics.ARCHIVE_FAILURES.inc()
-                log.warning("The archive could not be compacted, and will be later: %s", error)
 
     def tidy(self, now: int, stop: threading.Event, grace_s: float = _GRACE_S) -> None:
         owned: dict[str, set[int]] = defaultdict(set)
         for dataset, partition in self._owned():
             owned[dataset].add(partition)
-        try:
-            for dataset, partitions in owned.items():
-                for files in self._listed(dataset, partitions):
+        for dataset, partitions in owned.items():
+            for files in self._listed(dataset, partitions):
+                with _tried_again_later():  # a full disk or a damaged file must not stop the deleting
                     cover = self._expire(dataset, files, now)
                     if not stop.is_set():
                         compact(self._archive, dataset, cover, now)
-        finally:  # also when the disk is too full for a merge
-            spare = [
-                file
-                for dataset, partitions in owned.items()
-                for files in self._listed(dataset, partitions)
-                for file in superseded(files)
-            ]
-            stop.wait(grace_s)
-            for file in spare:
-                self._archive.storage.delete(file.path)
+        spare = [
+            file
+            for dataset, partitions in owned.items()
+            for files in self._listed(dataset, partitions)
+            for file in superseded(files)
+        ]
+        stop.wait(grace_s)
+        for file in spare:
+            self._archive.storage.delete(file.path)
 
     def _listed(self, dataset: str, partitions: set[int]) -> list[list[ArchiveFile]]:
         files = self._archive.all_files(dataset)

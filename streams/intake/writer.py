@@ -20,6 +20,8 @@ class Writer:
     def __init__(self, kafka: KafkaSettings, name: str) -> None:
         own = {"transactional.id": kafka.prefix + name, "delivery.report.only.error": False}
         self._producer = Producer(producer_config(kafka, own))
+        # With no connection yet, the search for the coordinator would first sleep for half a second.
+        self._producer.list_topics(kafka.topic_name("log.identity"), _TIMEOUT_S)
         self._producer.init_transactions(_TIMEOUT_S)
 
     @contextmanager

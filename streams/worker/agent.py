@@ -41,6 +41,7 @@ class Answerer:
         self._deadline_ms = parse_duration(self._deadline)
         self._scorer = ThreadPoolExecutor(1, "scorer")
         self._tasks: set[asyncio.Task[None]] = set()
+        self._failing: set[str] = set()
         self._channel = app.channel(maxsize=4 * settings.worker.max_pending)
         app.agent(self._channel, name="answer")(self._answer_requests)
         metrics.pending.set_function(lambda: self.pending)
@@ -126,9 +127,12 @@ class Answerer:
             try:
                 await self._app.producer.send_and_wait(topic, key, value, None, None, None)
             except Exception as error:
-                log.warning("Delivery to %s failed and is tried again: %r", topic, error)
+                if topic not in self._failing:
+                    log.warning("Delivery to %s fails and is tried until it works: %r", topic, error)
+                self._failing.add(topic)
                 await asyncio.sleep(1)
             else:
+                self._failing.discard(topic)
                 return
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

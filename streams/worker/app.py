@@ -30,9 +30,8 @@ from adloom.streams.worker.published import Published
 from adloom.streams.worker.restore import restore
 from adloom.streams.worker.routes import worker_routes
 from adloom.streams.worker.state import ServingState
-from adloom.streams.worker.updates import Updater
+from adloom.streams.worker.updates import POLL_S, Updater
 
-_RELEASE_POLL_S = 0.25
 _TIDY_S = 10
 _DRAIN_S = 10
 
@@ -89,6 +88,8 @@ class Worker:
             web_bind=settings.http.host,
             web_port=settings.http.port,
             web_in_thread=False,
+            web_router_enabled=False,
+            web_tables_enabled=False,
             producer_linger=0,
             loop=asyncio.get_running_loop(),
             **faust_options(settings.kafka),
@@ -159,7 +160,7 @@ class Worker:
 
     def _follow_releases(self, updater: Updater) -> None:
         try:
-            while not self._stop.wait(_RELEASE_POLL_S):
+            while not self._stop.wait(POLL_S):
                 updater.step()
         finally:
             updater.close()

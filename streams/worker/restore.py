@@ -56,5 +56,6 @@ def _backfill_new_features(history: History, engine: Engine, positions: Position
     log.info("Backfilling the features that the snapshot lacks.")
     new.evict(now_ms() - CLOCK_SKEW_MS)
     history.fold_imports(positions.imports, into_features(new))
-    history.fold_log(history.start_for_features(positions), positions, into_features(new))
+    start = history.start_for_features(positions, new.oldest_wanted())
+    history.fold_log(start, positions, into_features(new))
     engine.features.switch(graphs, new)

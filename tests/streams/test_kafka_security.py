@@ -1,9 +1,14 @@
-"""SASL/SCRAM over TLS, client certificates and ACLs, on a broker of this module's own."""
+"""SASL over TLS, client certificates and ACLs, on a broker of this module's own."""
 
 import asyncio
+import base64
+import json
 import logging
 import subprocess
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs
 
 import faust
 import pytest
@@ -82,7 +87,15 @@ def secured(kafka_jars, tmp_path_factory):
     (folder / "password").write_text(PASSWORD + "\n")
     ports = {"SASL_SSL": free_port(), "SSL": free_port()}
     properties = {
-        "sasl.enabled.mechanisms": "SCRAM-SHA-512",
+        "sasl.enabled.mechanisms": "SCRAM-SHA-512,PLAIN,OAUTHBEARER",
+        "listener.name.sasl_ssl.plain.sasl.jaas.config": (
+            f'org.apache.kafka.common.security.plain.PlainLoginModule required user_adloom="{PASSWORD}";'
+        ),
+        # With no validator set, Kafka takes unsigned tokens.
+        "listener.name.sasl_ssl.oauthbearer.sasl.jaas.config": (
+            "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required "
+            'unsecuredLoginStringClaim_sub="broker";'
+        ),
         "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": (
             "org.apache.kafka.common.security.scram.ScramLoginModule required;"
         ),
@@ -139,6 +152,59 @@ def test_both_libraries_pass_scram_over_tls_and_log_no_secret(secured, tmp_path,
     assert next(consume(settings.kafka, "retrievals", True, 30)) == b'{"from":"faust"}'
     assert "SASL" in caplog.text
     assert PASSWORD not in caplog.text + repr(settings) + settings.model_dump_json()
+
+
+class TokenServer(BaseHTTPRequestHandler):
+    def do_POST(self):
+        form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        login = base64.b64decode(self.headers["Authorization"].removeprefix("Basic ")).decode()
+        self.server.asked.add((login, *form["grant_type"], *form["scope"]))
+        now = int(time.time())
+        parts = [{"alg": "none"}, {"sub": "adloom", "iat": now - 60, "exp": now + 3600}]
+        token = "".join(
+            base64.urlsafe_b64encode(json.dumps(p).encode()).decode().rstrip("=") + "." for p in parts
+        )
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps({"access_token": token}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def assert_both_libraries_pass(kafka, folder):
+    value = json.dumps(kafka.client["sasl.mechanism"]).encode()
+    asyncio.run(send_with_faust(kafka, "dead-letters", value, folder))
+    assert value in consume(kafka, "dead-letters", True, 30)
+
+
+def test_both_libraries_pass_plain_over_tls(secured, tmp_path):
+    assert_both_libraries_pass(
+        changed(load_settings(secured[0]), {"sasl.mechanism": "PLAIN"}).kafka, tmp_path
+    )
+
+
+def test_both_libraries_ask_for_an_oauth_token_alike(secured, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), TokenServer) as server:
+        server.asked = set()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        oauth = {
+            "method": "oidc",
+            "token.endpoint.url": f"http://127.0.0.1:{server.server_port}/token",
+            "client.id": "me",
+            "client.secret": PASSWORD,
+            "scope": "kafka",
+            "extensions": "cluster=one,pool=two",
+        }
+        client = {"sasl.mechanism": "OAUTHBEARER"} | {f"sasl.oauthbearer.{k}": v for k, v in oauth.items()}
+        try:
+            assert_both_libraries_pass(changed(load_settings(secured[0]), client).kafka, tmp_path)
+        finally:
+            server.shutdown()
+    assert server.asked == {(f"me:{PASSWORD}", "client_credentials", "kafka")}
+    with pytest.raises(AdloomError, match="only with a client's secret"):
+        faust_options(changed(load_settings(secured[0]), {"sasl.mechanism": "OAUTHBEARER"}).kafka)
 
 
 def test_both_libraries_present_a_client_certificate(secured, tmp_path):

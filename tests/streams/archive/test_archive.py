@@ -191,3 +191,24 @@ def test_a_newer_or_damaged_archive_is_refused(archive):
     archive.storage.write("archive/log.json", b'{"format": 2}')
     with pytest.raises(AdloomError, match="upgrade adloom"):
         archive.files("events")
+
+
+def test_one_changed_byte_is_noticed(archive):
+    values = np.random.default_rng(0).random(2_000)
+    archive.write("events", 0, 0, 1, with_place(pa.table({"value": values}), 0, 0), T)
+    (file,) = archive.files("events")
+    data = bytearray(archive.storage.read(file.path))
+    data[file.size // 2] ^= 1
+    archive.storage.write(file.path, data)
+    with pytest.raises(AdloomError, match="is damaged"):
+        list(archive.read("events", 0))
+
+
+def test_a_damaged_file_stops_only_its_own_compaction(archive, caplog):
+    for dataset in ("events", "results"):
+        for offset in range(2):
+            write(archive, offset, offset + 1, dataset=dataset)
+    archive.storage.write(archive.files("events")[0].path, b"torn")
+    tidy(archive, T + DAY, ("events", "results"))
+    assert (ranges(archive), ranges(archive, "results")) == ([(0, 1), (1, 2)], [(0, 2)])
+    assert "is damaged" in caplog.text

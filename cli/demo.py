@@ -10,7 +10,7 @@ from functools import partial
 import typer
 
 from adloom.cli import common
-from adloom.cli.common import Json, emit, print_table, project
+from adloom.cli.common import Json, emit, print_table, progress, project
 
 app = typer.Typer()
 
@@ -27,7 +27,7 @@ def demo(as_json: Json = False) -> None:
     if logger.level == logging.INFO:
         logger.setLevel(logging.WARNING)
     story = sys.stderr if as_json else sys.stdout
-    narrator = Narrator(partial(print, file=story, flush=True), partial(print_table, file=story))
+    narrator = Narrator(partial(print, file=story, flush=True), partial(print_table, file=story), progress)
     external = common.options.overrides["kafka.brokers"] or os.environ.get("ADLOOM_KAFKA_BROKERS")
     figures = run_demo(narrator, project().kafka if external else None)
     figures["seconds"] = round(time.monotonic() - started, 1)

@@ -1,18 +1,22 @@
 """The whole product on simulated traffic, in a temporary folder and under a fresh topic prefix."""
 
+import os
 import statistics
 import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from adloom.offline.lifecycle import release_features
 from adloom.offline.simulator import Simulator, make_project, messages
 from adloom.offline.sql import connect
 from adloom.offline.training import release_model, train
+from adloom.offline.training.rows import Progress
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.kafka import KafkaSettings
@@ -32,6 +36,7 @@ _SETTINGS = {
     "rank_on": ["click"],
     "training.retriever.epochs": 10,
     "training.ranker.epochs": 2,
+    "training.ranker.hidden": 64,
 }
 _QUERY = """\
 SELECT position, count(*) AS impressions,
@@ -45,6 +50,7 @@ Result = dict[str, Any]
 class Narrator:
     say: Callable[[str], None]
     table: Callable[[Sequence[str], Sequence[Sequence[Any]]], None]
+    progress: Callable[[str], AbstractContextManager[Progress]]
 
 
 def run_demo(narrator: Narrator, kafka: KafkaSettings | None = None) -> dict[str, Any]:
@@ -65,22 +71,26 @@ def run_demo(narrator: Narrator, kafka: KafkaSettings | None = None) -> dict[str
         settings = make_project(folder, simulator, _IMPRESSIONS, _SETTINGS).model_copy(
             update={"kafka": kafka}
         )
+        release_features(settings)
+        # The pipeline compiles its kernels on one core while the models train on another.
+        pipeline = stack.push(Pipeline(settings, env=os.environ | {"TMPDIR": folder}).start(wait=False))
         quality = _train(settings, narrator)
 
         narrator.say("Going live.")
-        with Pipeline(settings) as pipeline, Client(settings) as client:
-            tour = _Tour(simulator, client, narrator)
-            tour.load_catalogue(pipeline)
-            figures = {"broker": kind, "kernel": pipeline.state()["kernel"], **quality}
-            figures |= tour.show_a_click() | tour.show_a_new_ad() | tour.send_traffic()
-            _query(settings, narrator, tour.impressions)
+        pipeline.wait_until_ready()
+        tour = _Tour(simulator, stack.enter_context(Client(settings)), narrator)
+        tour.load_catalogue(pipeline, quality["model_version"])
+        figures = {"broker": kind, "kernel": pipeline.state()["kernel"], **quality}
+        figures |= tour.show_a_click() | tour.show_a_new_ad() | tour.send_traffic()
+        _query(settings, narrator, tour.impressions)
         return figures
 
 
 def _train(settings: Settings, narrator: Narrator) -> dict[str, Any]:
     narrator.say("Training the retrieval experts and the Wukong ranker.")
-    report = train(settings)
-    release_features(settings)
+    torch.set_num_threads(1)
+    with narrator.progress("Training") as progress:
+        report = train(settings, progress=progress)
     # Forced only to save scoring the test rows twice: the report has the comparison.
     release_model(settings, report.version, force=True)
     ranking, baseline = report.ranking, report.baseline.ranking
@@ -102,11 +112,12 @@ class _Tour:
         self._requests = 0
         self._answered: set[str] = set()
 
-    def load_catalogue(self, pipeline: Pipeline) -> None:
+    def load_catalogue(self, pipeline: Pipeline, model_version: str) -> None:
         self._client.send_campaigns(messages(self._simulator.campaigns()))
         self._client.send_ads(self._ads.values())
-        for _ in _patiently("the ads to be indexed"):
-            if pipeline.state()["ads"] == len(self._ads):
+        for _ in _patiently("the model and the ads to be served"):
+            state = pipeline.state()
+            if (state["model_version"], state["ads"]) == (model_version, len(self._ads)):
                 return
             time.sleep(0.05)
 

@@ -52,6 +52,7 @@ def write_snapshot(storage: Storage, header: Header, arrays: Mapping[str, NDArra
     encoded = np.frombuffer(msgspec.json.encode(header), np.uint8)
     np.savez(buffer, allow_pickle=False, **{_HEADER: encoded, **arrays})
     path = f"{_RECENT}/{header.timestamp:015d}-{uuid.uuid4().hex[:8]}.npz"
+    storage.delete_abandoned()
     storage.write(path, buffer.getbuffer())
     for old in storage.list(_RECENT)[:-_KEEP]:
         storage.delete(old)

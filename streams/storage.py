@@ -1,6 +1,7 @@
 """`data_dir`: a local folder or any pyarrow.fs address, where a file appears whole or not at all."""
 
 import os
+import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,8 @@ from pyarrow import fs
 
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
+
+_ABANDONED_S = 3600
 
 
 class Storage:
@@ -74,6 +77,14 @@ class Storage:
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self.fs.delete_file(self.locate(path))
+
+    def delete_abandoned(self) -> None:
+        """Delete the drafts of writers that were killed. An object store holds none."""
+        if self.is_local:
+            for draft in Path(self.root).rglob(f".{'?' * 32}.tmp"):
+                with suppress(FileNotFoundError):
+                    if time.time() - draft.stat().st_mtime > _ABANDONED_S:
+                        draft.unlink()
 
     def _publish(self, path: str, parts: tuple[bytes | memoryview | pa.Buffer, ...], replace: bool) -> bool:
         target = Path(self.locate(path))

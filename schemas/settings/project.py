@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.settings.auction import AuctionSettings
 from adloom.schemas.settings.features import FeatureSettings
@@ -18,8 +20,8 @@ class Settings(Section):
     """adloom.toml. Relative paths start at `root`, the project's folder."""
 
     root: Path = Path()
-    data_dir: str = "data"
-    features: str = "features.py"
+    data_dir: str = Field(default="data", min_length=1)
+    features: str = Field(default="features.py", min_length=1)
     rank_on: tuple[str, ...] = ()
     device: Literal["auto", "cpu", "cuda"] = "auto"
 

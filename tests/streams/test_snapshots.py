@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -42,3 +44,13 @@ def test_pruning_spares_the_base(tmp_path):
     for time in range(2, 8):
         write(storage, time)
     assert times(storage) == [7, 6, 5, 1]
+
+
+def test_a_killed_writers_draft_is_deleted_once_it_is_old(tmp_path):
+    old, recent = (tmp_path / "archive" / f".{digit * 32}.tmp" for digit in "01")
+    old.parent.mkdir()
+    for draft in (old, recent):
+        draft.touch()
+    os.utime(old, (0, 0))
+    write_snapshot(Storage(tmp_path), Header(log_uuid="u", positions=Positions(), timestamp=1), {})
+    assert (old.exists(), recent.exists()) == (False, True)

@@ -27,6 +27,8 @@ from benchmarks import harness
 from benchmarks.decisions_delivery import measure_over_delivery
 
 USERS = 20_000
+# The ranker's cost does not depend on how well it is fitted.
+OVERRIDES = {"auction.slots_per_advertiser": 2, "retrieval.threads": 1, "training.ranker": {"epochs": 1}}
 TURN = 20  # requests; a campaign stops before each turn, so the cost of that change is counted
 
 
@@ -74,12 +76,13 @@ def _wear_out(engine: Engine, requests: list[CheckedRequest], now: int) -> None:
 
 
 def _answer_each(engine: Engine, requests: list[CheckedRequest], now: int) -> float:
-    start = time.perf_counter()
+    """CPU seconds. All the work is on this thread, so the figure holds on a machine that is not idle."""
+    start = time.thread_time()
     for request in requests:
         answer = engine.answer([request], now)[0]
         msgspec.json.encode(answer.result)
         msgspec.json.encode(answer.retrieval)
-    return time.perf_counter() - start
+    return time.thread_time() - start
 
 
 def _paused(campaigns: pa.Table) -> pa.Table:
@@ -118,7 +121,7 @@ def main() -> None:
     if options.only != "delivery":
         with tempfile.TemporaryDirectory(prefix="adloom-decisions-") as folder:
             harness.note("training the default models")
-            settings = make_project(folder, impressions=30_000, overrides={"auction.slots_per_advertiser": 2})
+            settings = make_project(folder, impressions=10_000, overrides=OVERRIDES)
             model = load_model(
                 Storage(settings), release_model(settings, train(settings).version, force=True), "cpu"
             )
@@ -127,9 +130,9 @@ def main() -> None:
                 ("overhead_small_catalogue", model, 2_000),
                 ("overhead_baseline_model", None, options.ads),
             ):
-                harness.note(f"timing {name}")
                 figures[name] = timed = overhead(settings, served, ads, options.impressions, options.turns)
                 ratios[name] = timed["with_ms"] / timed["without_ms"]
+                harness.note(f"{name}: {timed}")
     if options.only != "overhead":
         for name, measured in measure_over_delivery(options.brokers, options.seconds).items():
             figures[name] = measured

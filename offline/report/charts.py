@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from html import escape
 from itertools import groupby
 
-from adloom.schemas.times import DAY_MS, format_time, parse_duration
+from adloom.schemas.times import DAY_MS, UNIT_MS, format_time
 
 Point = tuple[float, float | None]
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 28, 12, 24
 _TIME_STEPS = [
-    parse_duration(step) for step in ("1s", "5s", "15s", "1m", "5m", "15m", "1h", "3h", "6h", "12h")
+    count * UNIT_MS[unit]
+    for unit, counts in {"s": (1, 2, 5, 10, 30), "m": (1, 2, 5, 10, 30), "h": (1, 2, 3, 6, 12)}.items()
+    for count in counts
 ]
 
 
@@ -61,9 +63,16 @@ class Plot:
         for tick, label in x.ticks.items():
             self._parts.append(f'<text x="{self._x(tick)}" y="{height - 6}">{escape(label)}</text>')
 
-    def line(self, name: str, points: Sequence[Point]) -> None:
-        """A series, broken where a value is None."""
+    def line(self, name: str, points: Sequence[Point], partial_ends: bool = False) -> None:
+        """A series, broken where a value is None. Partial ends are dotted, lest they be read as a fall."""
         series = self._series(name)
+        if partial_ends and len(points) > 3:
+            self._path(points[:2], f"{series} partial")
+            self._path(points[-2:], f"{series} partial")
+            points = points[1:-1]
+        self._path(points, series)
+
+    def _path(self, points: Sequence[Point], series: str) -> None:
         for _, run in groupby(points, lambda point: point[1] is None):
             corners = [f"{self._x(x)},{self._y(y)}" for x, y in run if y is not None]
             if corners:
@@ -121,6 +130,7 @@ class Bar:
     """A table cell that shows a share from 0 to 1."""
 
     share: float
+    alarming: bool = False
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str | Bar]]) -> str:
@@ -131,5 +141,6 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str | Bar]]) -> str:
 
 def _cell(value: str | Bar) -> str:
     if isinstance(value, Bar):
-        return f'<td class="bar"><div style="width:{min(value.share, 1):.1%}"></div></td>'
+        style = "bar alarming" if value.alarming else "bar"
+        return f'<td class="{style}"><div style="width:{min(value.share, 1):.1%}"></div></td>'
     return f"<td>{escape(value)}</td>"

@@ -13,7 +13,8 @@ from msgspec import Struct
 _SAMPLE_VALUES = 1_000_000
 _SAMPLE_ROWS = 50_000
 _BINS = 10
-_LEAST_VALUES = 100
+# In each half. Chance alone gives an index of about 18 over this.
+_LEAST_VALUES = 250
 
 
 class FeatureHealth(Struct):
@@ -30,8 +31,10 @@ def feature_health(connection: duckdb.DuckDBPyConnection, start: int, end: int) 
     served = f"FROM served_features WHERE features IS NOT NULL AND timestamp >= {start} AND timestamp < {end}"
     (width,) = connection.sql(f"SELECT max(len(json_keys(features))) {served}").fetchall()[0]
     rows = min(_SAMPLE_ROWS, _SAMPLE_VALUES // (width or 1) + 1)
+    # One ad of each request: its ads share the user's features, and would pass chance off as drift.
     sample = connection.sql(
         f"SELECT features FROM (SELECT features, timestamp, decision_id {served} "
+        "QUALIFY row_number() OVER (PARTITION BY request_id, timestamp ORDER BY hash(decision_id, 1)) = 1 "
         f"ORDER BY hash(decision_id) LIMIT {rows}) ORDER BY timestamp, decision_id"
     )
     values: dict[str, list[Any]] = {}

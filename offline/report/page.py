@@ -60,7 +60,7 @@ def _section(title: str, note: str, body: str = "", style: str = "") -> str:
 def _tiles(totals: Row) -> str:
     tiles = {
         "Requests": f"{totals['requests']:,}",
-        "Not ok": f"{totals['failed']:,}",
+        "Failed": f"{totals['failed']:,}",
         "Fill rate": _percent(totals["fill_rate"]),
         "Latency p99": "-" if totals["p99_ms"] is None else f"{totals['p99_ms']:,.1f} ms",
         "Impressions": f"{totals['impressions']:,}",
@@ -71,13 +71,13 @@ def _tiles(totals: Row) -> str:
     return "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in tiles.items())
 
 
-def _timeline(title: str, figures: Figures, series: dict[str, str], width: int, height: int) -> str:
+def _timeline(title: str, figures: Figures, series: dict[str, str], width: int, counts: bool) -> str:
     rows, step = figures.traffic, figures.step
-    x = time_axis(rows[0]["bucket"], rows[-1]["bucket"] + step, width // 110)
+    x = time_axis(rows[0]["bucket"], rows[-1]["bucket"] + step, width // 85)
     y = value_axis(max(row[key] or 0 for row in rows for key in series.values()), _short)
-    plot = Plot(title, width, height, x, y)
+    plot = Plot(title, width, 190, x, y)
     for name, key in series.items():
-        plot.line(name, [(row["bucket"] + step / 2, row[key]) for row in rows])
+        plot.line(name, [(row["bucket"] + step / 2, row[key]) for row in rows], partial_ends=counts)
     released = groupby(figures.releases, lambda release: release["timestamp"])
     plot.marks("release", {at: "; ".join(map(_release_text, releases)) for at, releases in released})
     return plot.html()
@@ -85,15 +85,15 @@ def _timeline(title: str, figures: Figures, series: dict[str, str], width: int, 
 
 def _traffic(figures: Figures) -> str:
     chart = _timeline(
-        "Traffic", figures, {key: key for key in ("impressions", "clicks", "requests")}, 1080, 190
+        "Traffic", figures, {key: key for key in ("impressions", "clicks", "requests")}, 1080, counts=True
     )
-    return _section("Traffic", f"Counts in each {format_duration(figures.step)}.", chart, "wide")
+    return _section("Traffic", f"Counts per {format_duration(figures.step)}.", chart, "wide")
 
 
 def _latency(figures: Figures) -> str:
     if figures.totals["p99_ms"] is None:
         return _section("Latency", _NO_RESULTS)
-    chart = _timeline("Latency", figures, {"median": "p50_ms", "p99": "p99_ms"}, 520, 190)
+    chart = _timeline("Latency", figures, {"median": "p50_ms", "p99": "p99_ms"}, 520, counts=False)
     return _section("Latency", "Milliseconds from a request's arrival to its result.", chart)
 
 
@@ -145,7 +145,7 @@ def _calibration(figures: Figures) -> str:
         plot.intervals(f"{version}: {ratio}", [(r["predicted"], r["observed"], *_interval(r)) for r in rows])
     note = "Observed click rate (up) against predicted (across), with 95% intervals."
     if (share := figures.totals["open_share"]) >= 0.05:
-        note += f" {share:.0%} of these impressions are recent enough to be clicked yet."
+        note += f" {share:.0%} of these impressions may still be clicked."
     return _section("Calibration", note, plot.html())
 
 
@@ -162,11 +162,11 @@ def _features(figures: Figures) -> str:
     rows: list[Sequence[str | Bar]] = [
         (
             feature.name,
-            Bar(feature.null_rate),
-            _percent(feature.null_rate),
-            Bar((feature.drift or 0) / _LARGE_DRIFT),
-            "too few values" if feature.drift is None else f"{feature.drift:.3f}",
             f"{feature.values:,}",
+            _percent(feature.null_rate),
+            Bar(feature.null_rate),
+            "too few values" if feature.drift is None else f"{feature.drift:.3f}",
+            Bar((feature.drift or 0) / _LARGE_DRIFT, alarming=(feature.drift or 0) >= _LARGE_DRIFT),
         )
         for feature in figures.features[:_SHOWN_FEATURES]
     ]
@@ -175,7 +175,7 @@ def _features(figures: Figures) -> str:
         "population stability index between their earlier and later half; "
         f"its bar is full at {_LARGE_DRIFT}."
     )
-    return _section("Features", note, table(["Feature", "", "Null", "", "Drift", "Values"], rows), "wide")
+    return _section("Features", note, table(["Feature", "Values", "Null", "", "Drift", ""], rows), "wide")
 
 
 def _releases(releases: list[Row]) -> str:

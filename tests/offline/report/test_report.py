@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import pyarrow as pa
 import pytest
 
-from adloom.offline.report import write_report
+from adloom.offline.report import drift, write_report
 from adloom.offline.report.drift import stability_index
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
@@ -56,7 +56,8 @@ def served(tmp_path):
     return settings
 
 
-def test_the_figures_are_those_of_the_traffic_and_users_text_stays_text(served, tmp_path):
+def test_the_figures_are_those_of_the_traffic_and_users_text_stays_text(served, tmp_path, monkeypatch):
+    monkeypatch.setattr(drift, "_LEAST_VALUES", 100)
     figures = write_report(served, tmp_path / "report.html")
     assert list(figures.funnel.values()) == [10_000, 4000, 400, 400, 100, 0]
     assert [(row["key"], row["click_rate"]) for row in figures.by_position] == [(1, 0.5), (2, 0)]
@@ -66,6 +67,7 @@ def test_the_figures_are_those_of_the_traffic_and_users_text_stays_text(served, 
     ]
     assert [sum(row[key] for row in figures.traffic) for key in ("requests", "clicks")] == [200, 100]
     drifted, steady = figures.features
+    assert steady.values == 200
     assert (drifted.name, drifted.drift > 1, steady.drift, steady.null_rate) == (HOSTILE, True, 0, 0.25)
 
     page = Page(tmp_path / "report.html")

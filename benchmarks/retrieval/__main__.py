@@ -44,12 +44,12 @@ class Run:
         self._fill(self.small)
         self.scaling("small", one=self.open, filtered=self.targeted)
         self.against_hnsw()
+        self.with_many_rules()
         self._fill(self.main)
         self.against_memory()
         self.against_exhaustive_peers()
         self.other_kernels()
         self.updates()
-        self.with_many_rules()
         del self.targeted_catalog, self.targeted
         self.work.fill(self.open_catalog, self.open, 0, self.large)
         self.scaling("large", one=self.open)
@@ -89,24 +89,22 @@ class Run:
         vectors, exact = self.work.vectors, self._exact(self.main)
         flat, sq8 = Faiss(vectors, int8=False), Faiss(vectors, int8=True)
         plain, masked = self._peer_arguments()
-        seconds = time_in_turns(
-            {
-                "flat": _cycling(flat.search, plain),
-                "blas": _cycling(partial(flat.search, blas=True), plain),
-                "faiss_sq8": _cycling(sq8.search, plain),
-                "faiss_flat_filtered": _cycling(flat.search, masked),
-                "faiss_sq8_filtered": _cycling(sq8.search, masked),
-                "torch": _cycling(exact.search, plain),
-            },
-            PEER_ROUNDS,
-        )
+        peers = {
+            "flat": _cycling(flat.search, plain),
+            "blas": _cycling(partial(flat.search, blas=True), plain),
+            "faiss_sq8": _cycling(sq8.search, plain),
+            "faiss_flat_filtered": _cycling(flat.search, masked),
+            "faiss_sq8_filtered": _cycling(sq8.search, masked),
+            "torch": _cycling(exact.search, plain),
+        }
+        # Not in turns: FAISS and torch each have threads that spin for a while, and would slow the other.
+        seconds = {name: time_in_turns({name: peer}, PEER_ROUNDS)[name] for name, peer in peers.items()}
         seconds["faiss_flat"] = min(seconds.pop("flat"), seconds.pop("blas"))
         self.figures |= _ms(seconds)
         for peer in ("faiss_flat", "faiss_sq8", "torch"):
             self.ratios[f"vs_{peer}"] = self.figures[f"{peer}_ms"] / self.figures["one_ms"]
         best = min(self.figures["faiss_flat_filtered_ms"], self.figures["faiss_sq8_filtered_ms"])
         self.ratios["filtered_vs_faiss_bitmap"] = best / self.figures["filtered_ms"]
-        del flat, sq8
         truths = zip(*(exact.truths(*each) for each in masked), strict=True)
         for name, index, true in zip(
             ("recall", "recall_filtered"), (self.open, self.targeted), truths, strict=True
@@ -171,19 +169,13 @@ class Run:
         self.figures["requests_per_s_beside_updates"] = len(edits) / EDITS_AT_ONCE / elapsed
 
     def with_many_rules(self) -> None:
-        self.targeted_catalog, self.targeted = self.work.index()
-        self.work.fill(self.targeted_catalog, self.targeted, 1, self.main, with_a_rule_per_campaign)
-        contenders = {
-            "one": _asking(self.open, self.searches),
-            "rules": _asking(self.targeted, self.searches),
+        catalog, index = self.work.index()
+        self.work.fill(catalog, index, 1, self.small, with_a_rule_per_campaign)
+        seconds = time_in_turns({"small_many_rules": _asking(index, self.searches)}, REQUESTS)
+        self.figures |= _ms(seconds) | {
+            "small_many_rules": _distinct_rules(catalog),
+            "small_many_rules_index_bytes_per_ad": index.nbytes / self.small,
         }
-        seconds = time_in_turns(contenders, REQUESTS)
-        self.figures |= {
-            "many_rules": _distinct_rules(self.targeted_catalog),
-            "many_rules_ms": 1000 * seconds["rules"],
-            "many_rules_index_bytes_per_ad": self.targeted.nbytes / self.main,
-        }
-        self.ratios["many_rules_vs_unfiltered"] = seconds["one"] / seconds["rules"]
 
     def _fill(self, count: int) -> None:
         self.work.fill(self.open_catalog, self.open, 0, count)

@@ -125,7 +125,7 @@ class Hnsw:
             Path(f"{file}.part").rename(file)
         self._index = faiss.read_index(str(file))
 
-    def search(self, query: ExpertQuery, eligible: np.ndarray | None, breadth: int) -> np.ndarray:
+    def search(self, query: ExpertQuery, eligible: np.ndarray | None = None, *, breadth: int) -> np.ndarray:
         """Every expert's finds. A true top-k ad among them counts as recalled; rescoring is not timed."""
         selector = _selector(eligible)
         rows = np.column_stack([query.weights[:EXPERTS], np.full(EXPERTS, self._scale)])

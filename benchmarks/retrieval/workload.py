@@ -40,7 +40,13 @@ def simulator(targeted: float) -> Simulator:
 
 def cache_folder() -> Path:
     """Where slow builds are kept. Editing the models or the simulator starts a new one."""
-    files = sorted([*_SOURCES.glob("models/*.py"), *_SOURCES.glob("offline/simulator/*.py")])
+    patterns = (
+        "models/*.py",
+        "offline/simulator/*.py",
+        "offline/training/*.py",
+        "schemas/settings/training.py",
+    )
+    files = sorted(file for pattern in patterns for file in _SOURCES.glob(pattern))
     key = zlib.crc32(b"".join(file.read_bytes() for file in files))
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "adloom")
     return Path(os.environ.get("ADLOOM_CACHE_DIR") or default, f"retrieval-{key:08x}")
@@ -105,11 +111,10 @@ class Workload:
 
 
 def with_a_rule_per_campaign(ads: pa.Table) -> pa.Table:
-    """Each campaign also leaves out its own customers, so that no two share a targeting tree."""
+    """A campaign's ads share a tree that also leaves out its own customers, so no two campaigns do."""
+    shared = ads["targeting"].take(pc.index_in(ads["campaign_id"], ads["campaign_id"].combine_chunks()))
     exclusion = ',{"not":{"attribute":"segments","in":["customer-of-'
-    targeting = pc.binary_join_element_wise(
-        '{"all":[', ads["targeting"], exclusion, ads["campaign_id"], '"]}}]}', ""
-    )
+    targeting = pc.binary_join_element_wise('{"all":[', shared, exclusion, ads["campaign_id"], '"]}}]}', "")
     return ads.set_column(ads.schema.get_field_index("targeting"), "targeting", targeting)
 
 

@@ -12,7 +12,6 @@ import numpy as np
 from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from adloom.operators.index.lanes import (
     I8,
@@ -24,6 +23,7 @@ from adloom.operators.index.lanes import (
     advance,
     call,
     fetch,
+    intrinsic,
     read,
     repeat,
     shuffle,

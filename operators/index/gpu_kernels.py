@@ -1,7 +1,7 @@
 """The Triton kernels: rule verdicts, eligibility bitmaps, and the fused scan."""
 
 # Triton reads annotations as part of a kernel's signature, so only compile-time constants have them.
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
 import triton
 import triton.language as tl

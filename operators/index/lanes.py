@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 from adloom.operators.index.layout import WORD
 
@@ -21,6 +21,8 @@ FLOATS = ir.VectorType(ir.FloatType(), WORD)
 Typed = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: a signature and a code generator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+intrinsic: Callable[[Callable[..., Typed]], Any] = extending.intrinsic
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 

@@ -147,7 +147,7 @@ def _refresh(
     for word in range(len(running)):
         since, until = fresh[word, 0], fresh[word, 1]
         if not since <= now < until:
-            on, off, since, until = 0, 0, EARLIEST, LATEST
+            on, off, since, until = np.int64(0), np.int64(0), EARLIEST, LATEST
             for lane in range(WORD):
                 slot = np.uint64(word * WORD + lane)
                 start, end = terms.starts[slot], terms.ends[slot]

@@ -28,23 +28,26 @@ Figures = dict[str, float]
 def kuairand(root: Path, seed: int) -> Figures:
     from benchmarks.quality_peers import boosted_trees, dcn_v2, matrices
 
-    if not root.exists():
-        quality_data.kuairand(root, quality_data.data_folder())
-    # Only the ranker is measured here, so the retriever's training is cut short.
-    recipe = quality_data.KUAIRAND_TRAINING | {"training.retriever.epochs": 1}
-    default = _train(root, seed, recipe)
+    recipe = _kuairand_recipe(root)
+    # Pruning comes last in a run, so what that run reports as unpruned is the default model.
+    pruned = _train(root, seed, recipe | {"training.ranker.prune": PRUNED_SHARE})
     settings = load_settings(root, recipe)
-    parts = matrices(settings, ModelStore(Storage(settings)).load(default.version))
+    parts = matrices(settings, ModelStore(Storage(settings)).load(pruned.version))
     return {
-        **_ranking("adloom", default.ranking),
-        **_ranking("pruned", _train(root, seed, recipe | {"training.ranker.prune": PRUNED_SHARE}).ranking),
-        **_ranking("with_bias", _train(root, seed, recipe | {"training.ranker.bias": True}).ranking),
+        **_ranking("adloom", pruned.unpruned),
+        **_ranking("pruned", pruned.ranking),
         **_ranking("gbdt", boosted_trees(parts, seed)),
         **_ranking("dcn_v2", dcn_v2(parts, seed)),
-        **_ranking("baseline", default.baseline.ranking),
-        "conversion_auc": default.conversion.auc,
-        "test_rows": default.rows["test"],
+        **_ranking("baseline", pruned.baseline.ranking),
+        "pruned_conversion_auc": pruned.conversion.auc,
+        "test_rows": pruned.rows["test"],
     }
+
+
+def kuairand_with_bias(root: Path, seed: int) -> Figures:
+    return _ranking(
+        "adloom", _train(root, seed, _kuairand_recipe(root) | {"training.ranker.bias": True}).ranking
+    )
 
 
 def beauty(root: Path, seed: int) -> Figures:
@@ -64,7 +67,7 @@ def simulator(root: Path, seed: int) -> Figures:
     """Clicks on ads that no training row has, against placing those ads at random."""
     if not root.exists():
         make_project(root, impressions=100_000)
-    trained = _train(root, seed, {})
+    trained = _train(root, seed, {"training.ranker.epochs": 1})  # only the retriever is measured
     new = trained.new_ads.retrieval
     return {
         "new_ad_clicks": new.clicks,
@@ -78,9 +81,17 @@ def simulator(root: Path, seed: int) -> Figures:
 
 SETS: dict[str, Callable[[Path, int], Figures]] = {
     "kuairand": kuairand,
+    "kuairand_with_bias": kuairand_with_bias,
     "beauty": beauty,
     "simulator": simulator,
 }
+
+
+def _kuairand_recipe(root: Path) -> dict[str, Any]:
+    if not root.exists():
+        quality_data.kuairand(root, quality_data.data_folder())
+    # Only the ranker is measured on this set, so the retriever's training is cut short.
+    return quality_data.KUAIRAND_TRAINING | {"training.retriever.epochs": 1}
 
 
 def _train(root: Path, seed: int, overrides: dict[str, Any]) -> Report:
@@ -116,13 +127,13 @@ def _ratios(figures: Figures) -> Figures:
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--seeds", type=int, default=3)
+    arguments.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], metavar="SEED")
     arguments.add_argument("--only", choices=SETS, action="append", help="run this set; may be repeated")
     options = arguments.parse_args()
     samples = defaultdict(list)
     with TemporaryDirectory(prefix="adloom-quality-") as folder:
         for name in options.only or SETS:
-            for seed in range(options.seeds):
+            for seed in options.seeds:
                 found = SETS[name](Path(folder) / name, seed)
                 note(
                     f"{name}, seed {seed}: " + ", ".join(f"{key} {value:.5g}" for key, value in found.items())

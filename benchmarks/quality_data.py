@@ -27,6 +27,9 @@ tags = "string[]"
 [training]
 split = "user"
 repeat_clicks = false
+
+[training.retriever]
+epochs = 3
 """
 
 BEAUTY_FEATURES = """
@@ -49,8 +52,8 @@ def data_folder() -> Path:
 
 def kuairand(root: Path, data: Path) -> Settings:
     root.mkdir(exist_ok=True)
-    shutil.copy(KUAIRAND_EXAMPLE / "adloom.toml", root)
-    shutil.copy(Path(__file__).with_name("quality_features.py"), root / "features.py")
+    for name in ("adloom.toml", "features.py"):
+        shutil.copy(KUAIRAND_EXAMPLE / name, root)
     settings, mappings = load_settings(root, KUAIRAND_TRAINING), KUAIRAND_EXAMPLE / "mappings"
     import_files(settings, "ads", [data / "kuairand" / "videos.parquet"], mappings / "ads.toml")
     import_files(settings, "events", [data / "kuairand" / "events.parquet"], mappings / "events.toml")

@@ -1,7 +1,7 @@
 """Gradient-boosted trees and DCN-V2 on the rows, features and split that adloom's ranker had.
 
 Neither takes a list of variable length, so they get the first values of an ad's lists and no histories.
-Each is tuned on the validation rows and scored once on the test rows.
+The validation rows stop each one early and pick the trees' shape; the test rows are scored once.
 """
 
 import copy

@@ -76,6 +76,8 @@ def _print(report: "Report") -> None:
         ["model", "AUC", "normalized entropy", "calibration", *(f"recall@{k}" for k in cutoffs)],
         [[name, *_figures(scores, cutoffs)] for name, scores in slices],
     )
+    if before := report.unpruned:
+        print(f"Before pruning: AUC {before.auc:.4f}, normalized entropy {before.normalized_entropy:.4f}")
     if report.conversion and report.conversion.auc is not None:
         print(f"Conversions among {report.conversion.rows:,} clicks: AUC {report.conversion.auc:.4f}")
     if report.gate_shares:

@@ -83,9 +83,8 @@ def read_floats(table: pa.Table, fields: Sequence[Field]) -> npt.NDArray[np.floa
         for field in fields:
             column = _column(table, field)
             values = _items(column)
-            if not pa.types.is_floating(values.type):
-                values = values.cast(pa.float64(), safe=False)
-            _place(floats[:, start : start + field.width], column, values.to_numpy(zero_copy_only=False))
+            if not pa.types.is_string(values.type):  # an attribute that is text now counts as missing
+                _place(floats[:, start : start + field.width], column, values.to_numpy(zero_copy_only=False))
             start += field.width
     return floats
 

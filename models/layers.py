@@ -75,8 +75,3 @@ class History(nn.Module):
         recent = places[:, self.recent_columns + 1]
         newest = items.index_select(0, recent.flatten()).view(*recent.shape, table.shape[1])
         return newest, recent > 0, self.pool_lists(items, places[:, 1:])
-
-
-def hide_ids(ids: Tensor, share: float) -> Tensor:
-    """Make a random share of the ids unknown."""
-    return ids * (torch.rand(ids.shape, device=ids.device) >= share) if share else ids

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from adloom.models.encoder import Encoder, Inputs
 from adloom.models.fields import Side, select
-from adloom.models.layers import FieldPool, History, Mlp, hide_ids
+from adloom.models.layers import FieldPool, History, Mlp
 from adloom.models.wukong import CrossLayerAttention, Layer
 from adloom.schemas.settings.training import RankerSettings
 
@@ -24,8 +24,8 @@ class Tokens(nn.Module):
         self.dense = nn.Linear(self.scaler.width, DENSE_TOKENS * dim) if self.scaler.width else None
         self.count = self.pool.fields + (DENSE_TOKENS if self.dense else 0)
 
-    def forward(self, table: Tensor, inputs: Inputs, id_dropout: float) -> Tensor:
-        tokens: Tensor = self.pool(table, hide_ids(inputs.ids, id_dropout))
+    def forward(self, table: Tensor, inputs: Inputs) -> Tensor:
+        tokens: Tensor = self.pool(table, inputs.ids)
         if self.dense is None:
             return tokens
         return torch.cat([tokens, self.dense(self.scaler.dense(inputs)).unflatten(1, (DENSE_TOKENS, -1))], 1)
@@ -90,10 +90,9 @@ class Ranker(nn.Module):
 
     def _tokens(self, request: Inputs, ads: Inputs, pairs: Inputs) -> tuple[Tensor, Tensor]:
         batch = len(request.ids)
-        dropout = self.settings.id_dropout if self.training else 0
-        ad_tokens = self.ad(self.table, ads, dropout).unflatten(0, (batch, -1))
-        candidate_tokens = [ad_tokens, self.pair(self.table, pairs, dropout).unflatten(0, (batch, -1))]
-        request_tokens = [self.anchor.expand(batch, -1, -1), self.request(self.table, request, dropout)]
+        ad_tokens = self.ad(self.table, ads).unflatten(0, (batch, -1))
+        candidate_tokens = [ad_tokens, self.pair(self.table, pairs).unflatten(0, (batch, -1))]
+        request_tokens = [self.anchor.expand(batch, -1, -1), self.request(self.table, request)]
         if self.attention is not None:
             identity = ad_tokens[:, :, : self.ad.pool.fields].sum(2)
             lists, attended = self.attention(self.table, request.history, identity)

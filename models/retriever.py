@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from adloom.models.encoder import Encoder, Inputs
 from adloom.models.fields import select
-from adloom.models.layers import FieldPool, History, Mlp, hide_ids
+from adloom.models.layers import FieldPool, History, Mlp
 from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.settings.training import RetrieverSettings
 
@@ -60,7 +60,7 @@ class RecentTower(nn.Module):
     def forward(self, items_bld: Tensor, present_bl: Tensor) -> Tensor:
         newest = items_bld[:, 0]
         scores = (items_bld * self.query(newest).unsqueeze(1)).sum(-1) + self.recency
-        weights = scores.masked_fill(~present_bl, -1e4).softmax(-1)
+        weights: Tensor = scores.masked_fill(~present_bl, -1e4).softmax(-1)
         return (weights.unsqueeze(-1) * items_bld).sum(1)
 
 
@@ -143,7 +143,8 @@ class Retriever(nn.Module):
     def embed_ads(self, ads: Inputs) -> AdVectors:
         ids = ads.ids
         if self.training:  # Hide the ad's own id, so that the attributes alone can place an unseen ad.
-            ids = torch.cat([hide_ids(ids[:, :1], self.settings.id_dropout), ids[:, 1:]], 1)
+            ids = ids.clone()
+            ids[:, 0] *= torch.rand(len(ids), device=ids.device) >= self.settings.id_dropout
         hidden = self.pool_ad(self.table, ids).sum(1)
         if self.ad_dense is not None:
             hidden = hidden + self.ad_dense(self.ad_scaler.dense(ads))

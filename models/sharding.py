@@ -5,11 +5,11 @@ ones together cost one all-reduce.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from adloom.models.retriever import Expert
 from adloom.models.wukong import Block
+from adloom.schemas.errors import AdloomError
 
 T = TypeVar("T")
 
@@ -43,6 +44,19 @@ class Team:
         if self.size > 1:
             dist.broadcast_object_list(box)
         return box[0]
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Only the first process does the work. All get its result, or raise its error."""
+        outcome: T | AdloomError | None = None
+        if self.leads:
+            try:
+                outcome = work()
+            except AdloomError as error:
+                outcome = error
+        outcome = self.share(outcome)
+        if isinstance(outcome, AdloomError):
+            raise outcome
+        return cast(T, outcome)
 
     def shard(self, network: nn.Module) -> None:
         """Shard, block by block, the parameters with more than `shard_above` elements."""
@@ -85,6 +99,8 @@ def join_team(device: str, shard_above: int) -> Iterator[Team]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Team(device)
         return
+    if os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]) != os.environ["WORLD_SIZE"]:
+        raise AdloomError("the processes share their rows through local files; run torchrun on one machine.")
     if device == "cuda":
         device = f"cuda:{os.environ['LOCAL_RANK']}"
         torch.cuda.set_device(device)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from adloom.models.encoder import Encoder, Inputs
 from adloom.models.fields import Field
+from adloom.models.fitting import Network
 from adloom.models.interface import ExpertQuery, Floats
 from adloom.models.metrics import Calibration
 from adloom.models.pruning import resize_to
@@ -64,7 +65,6 @@ class TrainedModel:
         _filled(retriever, tensors, "retriever.").to(device)
         if ranker is not None:
             _filled(ranker, tensors, "ranker.").to(device)
-        assert isinstance(encoder, Encoder)
         return cls(version, blueprint, encoder.to(device), retriever, ranker)
 
     def to_bytes(self) -> bytes:
@@ -103,7 +103,7 @@ class TrainedModel:
         )
 
 
-def _filled(module: nn.Module, tensors: dict[str, Tensor], prefix: str) -> nn.Module:
+def _filled(module: Network, tensors: dict[str, Tensor], prefix: str) -> Network:
     own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
     resize_to(module, own)
     module.load_state_dict(own)

@@ -115,11 +115,15 @@ class ModelStore:
 
 
 def load_model(storage: Storage, release: Release | None, device: str = "cpu") -> Model:
-    """The model that a release names, checked against its checksum. With no release, the baseline."""
+    """The model that a release names, checked and ready to serve. With no release, the baseline."""
     if release is None or release.body["version"] == BASELINE:
         from adloom.operators.baseline import Baseline
 
         return Baseline()
+    import torch
+
+    # A request's products are too small to share out, and each would wait for a core that may be busy.
+    torch.set_num_threads(1)
     return ModelStore(storage).load(release.body["version"], device, release.body["checksum"])
 
 

@@ -28,17 +28,6 @@ for name, (keys, window) in COUNTERS.items():
     feature(clicked, name=f"{name}_clicked")
     feature((clicked + MEAN_RATE * PRIOR_IMPRESSIONS) / (shown + PRIOR_IMPRESSIONS), name=f"{name}_rate")
 
-
-@feature
-def hour_of_day():
-    return hour()
-
-
-@feature
-def recent_clicks():
-    return clicks.by(user.id).last(ad.id, n=16)
-
-
-@feature
-def recent_tags():
-    return clicks.by(user.id).last(ad.first_tag, n=16)
+feature(hour(), name="hour")
+feature(clicks.by(user.id).last(ad.id, n=20), name="recent_clicks")
+feature(impressions.by(user.id).last(ad.id, n=20), name="recent_impressions")

@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from adloom.models.interface import Model
+from adloom.models.metrics import RankingMetrics
 from adloom.offline.training.labels import Labels, Part
 from adloom.offline.training.rows import Progress, Rows, no_progress
 from adloom.offline.training.scoring import Judge, Scores
@@ -21,12 +22,16 @@ from adloom.streams.storage import Storage
 
 
 class Report(Scores, frozen=True):
-    """A model's scores on the test rows, with those of its two rivals. `rows` counts each part."""
+    """A model's scores on the test rows, with those of its two rivals. `rows` counts each part.
+
+    A run that prunes the ranker gives its scores before that in `unpruned`.
+    """
 
     version: str
     rows: dict[str, int]
     baseline: Scores
     popularity: Scores
+    unpruned: RankingMetrics | None = None
 
 
 class HeldOut:
@@ -70,7 +75,11 @@ def held_out(
     if origins:  # Only the first model's own way of splitting is sure to hold rows out from it.
         training = settings.training.model_copy(update={"split": origins[0].settings["split"]})
         settings = settings.model_copy(update={"training": training})
-    with workspace() as folder, closing(Labels(settings, folder, test_from=test_from)) as labels:
+    with (
+        torch_threads(settings.training.threads),
+        workspace() as folder,
+        closing(Labels(settings, folder, test_from=test_from)) as labels,
+    ):
         if not labels.count("clicked", Part.TEST):
             raise AdloomError(
                 "the held-out rows have no clicks to evaluate on; collect or import more events."
@@ -83,6 +92,17 @@ def held_out(
 def workspace() -> Iterator[Path]:
     with TemporaryDirectory(prefix="adloom-training-") as folder:
         yield Path(folder)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Torch would take every core, and its threads spin while they wait for one that is busy."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def graphs_of(models: Sequence[Model]) -> list[Graph]:

@@ -81,7 +81,7 @@ def _require_no_worse(settings: Settings, version: str, live: str, progress: Pro
 
 def regression(new: Scores, old: Scores) -> str | None:
     """The figure in which `new` is worse by more than chance, if any."""
-    ours, theirs = (scores.ranking and scores.ranking.normalized_entropy for scores in (new, old))
+    ours, theirs = (scores.ranking.normalized_entropy if scores.ranking else None for scores in (new, old))
     if theirs is not None and ours is None:
         return "it has no ranker"
     if ours is not None and theirs is not None and not ours <= theirs + ENTROPY_TOLERANCE:

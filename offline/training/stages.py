@@ -1,9 +1,10 @@
 """From examples to a model: fit the retriever, fit the ranker, prune and fine-tune it, calibrate."""
 
+import copy
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,6 +31,11 @@ PRUNING_ROWS = 8192
 FINE_TUNING_RATE = 0.2  # of the learning rate
 
 
+class Outcome(NamedTuple):
+    model: TrainedModel
+    unpruned: TrainedModel | None = None  # the same before pruning, to tell what that cost
+
+
 @dataclass
 class Stages:
     """Every process of a team runs these alike. `base` is the model to start from, if any."""
@@ -41,26 +47,36 @@ class Stages:
     checkpoints: Checkpoints
     progress: Progress
 
-    def run(self, features: list[dict[str, Any]], click_rate: float, has_conversions: bool) -> TrainedModel:
+    def run(self, features: list[dict[str, Any]], click_rate: float, has_conversions: bool) -> Outcome:
         encoder = self.examples.encoder
         retriever, clicked_score = self._retriever()
-        ranker, conversion = None, None
-        # With no impressions nothing says how likely a click is; a typical clicked ad gets `click_rate`.
-        click = Calibration(shift=math.log(click_rate / (1 - click_rate)) - clicked_score)
-        if self.examples.impressions[Part.TRAIN].rows:
-            ranker, click, conversion = self._ranker()
-        blueprint = Blueprint(
-            fields=list(encoder.fields),
-            features=features,
-            ids=encoder.ids,
-            ads=encoder.ads,
-            retriever=retriever.settings.model_dump(),
-            ranker=ranker.settings.model_dump() if ranker else None,
-            mean_click_rate=click_rate,
-            click=click,
-            conversion=conversion if has_conversions else None,
-        )
-        return TrainedModel("unsaved", blueprint, encoder.to(self.team.device), retriever, ranker)
+
+        def model(ranker: Ranker | None, click: Calibration, conversion: Calibration | None) -> TrainedModel:
+            blueprint = Blueprint(
+                fields=list(encoder.fields),
+                features=features,
+                ids=encoder.ids,
+                ads=encoder.ads,
+                retriever=retriever.settings.model_dump(),
+                ranker=ranker.settings.model_dump() if ranker else None,
+                mean_click_rate=click_rate,
+                click=click,
+                conversion=conversion if has_conversions else None,
+            )
+            return TrainedModel("unsaved", blueprint, encoder.to(self.team.device), retriever, ranker)
+
+        if not self.examples.impressions[Part.TRAIN].rows:
+            # Nothing says how likely a click is, so a typical clicked ad gets `click_rate`.
+            shift = math.log(click_rate / (1 - click_rate)) - clicked_score
+            return Outcome(model(None, Calibration(shift=shift), None))
+        validation = self.examples.impressions[Part.VALIDATION].sample(VALIDATION_IMPRESSIONS)
+        objective = RankingObjective(validation, self.settings.keep_negatives)
+        ranker = self._ranker(objective)
+        dense = model(ranker, *objective.calibrations(ranker))
+        if not self.settings.ranker.prune:
+            return Outcome(dense)
+        pruned = self._pruned(copy.deepcopy(ranker), objective)
+        return Outcome(model(pruned, *objective.calibrations(pruned)), unpruned=dense)
 
     def _retriever(self) -> tuple[Retriever, float]:
         examples, settings = self.examples, self.settings
@@ -73,22 +89,22 @@ class Stages:
         self._fit("retriever", retriever, objective, examples.clicks[Part.TRAIN], settings.retriever)
         return retriever, objective.mean_clicked_score(retriever)
 
-    def _ranker(self) -> tuple[Ranker, Calibration, Calibration]:
+    def _ranker(self, objective: RankingObjective) -> Ranker:
         examples, settings = self.examples, self.settings.ranker
         torch.manual_seed(self.settings.seed)
         ranker = Ranker(examples.encoder, settings)
         if self.base and self.base.ranker:
             inherit(ranker, examples.encoder, self.base.ranker, self.base.encoder)
-        shards = examples.impressions[Part.TRAIN]
-        validation = examples.impressions[Part.VALIDATION].sample(VALIDATION_IMPRESSIONS)
-        objective = RankingObjective(validation, self.settings.keep_negatives)
-        self._fit("ranker", ranker, objective, shards, settings)
-        if settings.prune:
-            prune(ranker, settings.prune, settings.hidden, lambda: objective.logits(ranker, PRUNING_ROWS))
-            ranker = self.team.share(ranker.cpu())
-            gentle = {"epochs": 1, "learning_rate": settings.learning_rate * FINE_TUNING_RATE}
-            self._fit("pruned ranker", ranker, objective, shards, settings.model_copy(update=gentle))
-        return ranker, *objective.calibrations(ranker)
+        self._fit("ranker", ranker, objective, examples.impressions[Part.TRAIN], settings)
+        return ranker
+
+    def _pruned(self, ranker: Ranker, objective: RankingObjective) -> Ranker:
+        settings, shards = self.settings.ranker, self.examples.impressions[Part.TRAIN]
+        prune(ranker, settings.prune, settings.hidden, lambda: objective.logits(ranker, PRUNING_ROWS))
+        ranker = self.team.share(ranker.cpu())
+        gentle = {"epochs": 1, "learning_rate": settings.learning_rate * FINE_TUNING_RATE}
+        self._fit("pruned ranker", ranker, objective, shards, settings.model_copy(update=gentle))
+        return ranker
 
     def _fit(
         self,

@@ -9,11 +9,11 @@ from adloom.models.sharding import Team, join_team
 from adloom.models.trained import TrainedModel
 from adloom.models.warm_start import misfit
 from adloom.offline.training.checkpoints import Checkpoints, Run
-from adloom.offline.training.evaluation import HeldOut, Report, device_of, graphs_of, workspace
+from adloom.offline.training.evaluation import HeldOut, Report, device_of, graphs_of, torch_threads, workspace
 from adloom.offline.training.examples import Examples, encode, survey
 from adloom.offline.training.labels import Labels, Part
 from adloom.offline.training.rows import Progress, Rows, no_progress
-from adloom.offline.training.stages import Stages
+from adloom.offline.training.stages import Outcome, Stages
 from adloom.offline.training.wiring import wire
 from adloom.operators.baseline import Baseline
 from adloom.operators.features.graph import Graph
@@ -47,20 +47,19 @@ def train(
     graphs = sorted(written_features(settings), key=lambda graph: graph.name)
     features = [graph.to_json() for graph in graphs]
     recipe = [
-        settings.training.model_dump(exclude={"checkpoint_every"}),
+        settings.training.model_dump(exclude={"checkpoint_every", "threads"}),
         settings.attributes.model_dump(),
         features,
     ]
     checkpoints = Checkpoints(Storage(settings), recipe)
     with ExitStack() as stack:
+        stack.enter_context(torch_threads(settings.training.threads))
         team: Team = stack.enter_context(join_team(device_of(settings), settings.training.shard_above))
-        leader = _Leader(settings, graphs, stack, progress) if team.leads else None
-        job = team.share(leader.prepare(checkpoints, resume, warm_start) if leader else None)
-        assert job is not None
+        leader = _Leader(settings, graphs, stack, progress)
+        job = team.lead(lambda: leader.prepare(checkpoints, resume, warm_start))
         stages = Stages(settings.training, job.examples, job.base, team, checkpoints, progress)
-        model = stages.run(features, job.click_rate, job.has_conversions)
-        report = team.share(leader.finish(model, job.base) if leader else None)
-        assert report is not None
+        outcome = stages.run(features, job.click_rate, job.has_conversions)
+        report = team.lead(lambda: leader.finish(outcome, job.base))
         if team.leads:
             checkpoints.clear()
         return report
@@ -101,9 +100,12 @@ class _Leader:
         click_rate = clicked / shown if shown else ASSUMED_CLICK_RATE
         return _Job(examples, base, click_rate, labels.count("converted", Part.TRAIN) > 0)
 
-    def finish(self, model: TrainedModel, base: TrainedModel | None) -> Report:
+    def finish(self, outcome: Outcome, base: TrainedModel | None) -> Report:
         self._progress(0, 1, "Evaluating")
+        model, unpruned = outcome
         report = self._held_out.report(model)
+        if unpruned:
+            report = msgspec.structs.replace(report, unpruned=self._held_out.scores(unpruned).ranking)
         training, labels = self._settings.training.model_dump(), self._labels
         origin = Origin(training, labels.validation_from, labels.test_from, base.version if base else None)
         stored = {name: value for name, value in msgspec.to_builtins(report).items() if name != "version"}

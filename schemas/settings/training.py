@@ -8,17 +8,17 @@ from adloom.schemas.settings.section import Duration, Section
 
 
 class FitSettings(Section):
-    epochs: int = Field(default=6, ge=1)  # at most: fitting stops when validation no longer improves
+    epochs: int = Field(default=8, ge=1)  # at most: fitting stops when validation no longer improves
     batch_size: int = Field(default=512, ge=16)
     learning_rate: float = Field(default=0.003, gt=0)
     weight_decay: float = Field(default=0.1, ge=0)
-    id_prior: float = Field(default=0, ge=0)
+    id_prior: float = Field(default=100, ge=0)
 
 
 class RetrieverSettings(FitSettings):
     """`[training.retriever]`"""
 
-    epochs: int = Field(default=20, ge=1)
+    epochs: int = Field(default=10, ge=1)
     learning_rate: float = Field(default=0.005, gt=0)
     dim: int = Field(default=64, ge=8, le=256, multiple_of=8)
     experts: int = Field(default=4, ge=1, le=8)
@@ -34,13 +34,13 @@ class RetrieverSettings(FitSettings):
 class RankerSettings(FitSettings):
     """`[training.ranker]`"""
 
+    weight_decay: float = Field(default=0.03, ge=0)
     dim: int = Field(default=16, ge=4, le=256)
     layers: int = Field(default=2, ge=1, le=16)
     tokens: int = Field(default=12, ge=2, le=256)
     rank: int = Field(default=8, ge=1, le=256)
     hidden: int = Field(default=256, ge=8, le=16384)
     history: int = Field(default=16, ge=1, le=64)
-    id_dropout: float = Field(default=0.2, ge=0, lt=1)
     bias: bool = False
     prune: float = Field(default=0, ge=0, le=0.95)
 
@@ -58,6 +58,7 @@ class TrainingSettings(Section):
     repeat_clicks: bool = True
     max_ids: int = Field(default=200_000, ge=100, le=100_000_000)
     shard_above: int = Field(default=1_000_000, ge=0)
+    threads: int = Field(default=1, ge=1, le=1024)
     checkpoint_every: Duration = "1m"
     retriever: RetrieverSettings = RetrieverSettings()
     ranker: RankerSettings = RankerSettings()

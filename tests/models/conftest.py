@@ -5,6 +5,7 @@ import torch
 
 from adloom.models.fields import SIDES, field_of
 from adloom.models.survey import Survey
+from adloom.offline.training.evaluation import torch_threads
 
 FIELDS = [
     field_of("ad_id", "ad", "string"),
@@ -18,6 +19,12 @@ FIELDS = [
     field_of("feature__tags", "request", "string[]", holds="ad__tags"),
     field_of("feature__rate", "pair", "float"),
 ]
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    with torch_threads(1):
+        yield
 
 
 @pytest.fixture(scope="session")

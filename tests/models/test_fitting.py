@@ -8,7 +8,7 @@ import torch
 from adloom.models.fitting import Fitter
 from adloom.models.objectives import RankingObjective
 from adloom.models.ranker import Ranker
-from adloom.models.sharding import Team
+from adloom.models.sharding import Team, join_team
 from adloom.offline.training import shards
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.training import RankerSettings
@@ -67,6 +67,13 @@ def test_divergence_is_an_error_that_names_the_setting(encoder, batch, tmp_path)
         fitting.run(nothing, nothing)
 
 
+def test_torchrun_on_several_machines_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(AdloomError, match="one machine"), join_team("cpu", 0):
+        pass
+
+
 def test_shards_give_every_row_once_through_a_small_buffer(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_ROWS", 50)
     monkeypatch.setattr(shards, "BUFFER_BYTES", 1000)
@@ -78,7 +85,7 @@ def test_shards_give_every_row_once_through_a_small_buffer(tmp_path, monkeypatch
 
 
 def test_two_processes_reach_the_weights_of_one(encoder, batch, tmp_path):
-    settings = SMALL.model_copy(update={"id_dropout": 0, "layers": 2})
+    settings = SMALL.model_copy(update={"layers": 2})
     # Uneven halves, and a last batch that leaves one process with no row.
     steps = [
         {name: values[rows] for name, values in batch.items()} for rows in (slice(64), slice(33), slice(1))

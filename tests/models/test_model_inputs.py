@@ -32,6 +32,14 @@ def test_extreme_and_missing_numbers_stay_bounded(encoder):
     assert not torch.equal(dense[0], dense[3])
 
 
+def test_numbers_of_any_type_are_read_and_one_that_became_text_is_missing(encoder):
+    def read(values):
+        return encoder.encode(pa.table({"ad__price": values}), "ad").numbers[:, 0].nan_to_num(-1).tolist()
+
+    assert read([True, None, False]) == read([1, None, 0]) == [1, -1, 0]
+    assert read(["cheap", None]) == [-1, -1]
+
+
 def test_a_mostly_zero_count_keeps_its_other_values_apart(survey):
     table = pa.table({"ad_id": ["a"] * 1000, "count": [0] * 960 + [1, 2, 3, 4] * 10})
     encoder = survey(table, [field_of("ad_id", "ad", "string"), field_of("count", "pair", "int")])

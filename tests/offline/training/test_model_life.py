@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import groupby
 
 import msgspec
 import numpy as np
@@ -20,9 +21,12 @@ from adloom.offline.training import evaluate, release_model, rollback_model, tra
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import load_settings
 from adloom.streams.model_store import ModelStore, load_model
+from adloom.streams.pipeline import Pipeline
 from adloom.streams.processes import free_port
 from adloom.streams.releases import Releases
 from adloom.streams.storage import Storage
+from adloom.streams.testing_kafka import SettlingClient
+from tests.streams.worker.project import eventually, metric, rank
 
 SIM = Simulator(users=150, ads=400)
 IMPRESSIONS = 16_000
@@ -151,6 +155,43 @@ def test_a_damaged_file_is_found_by_its_checksum(root, name):
             attempt()
 
 
+def test_a_worker_switches_models_under_load_and_outlives_a_damaged_one(root, real_kafka, kafka_settings):
+    settings = load_settings(root, {"worker.deadline": "5m"}).model_copy(
+        update={"kafka": kafka_settings.kafka}
+    )
+    release_features(settings)
+    results = []
+
+    def ask_until(condition):
+        def asked():
+            results.append(rank(pipeline, **SIM.request(len(results) % 100)))
+            return condition()
+
+        eventually(asked, timeout_s=180)
+
+    with Pipeline(settings) as pipeline, SettlingClient(settings, pipeline) as client:
+        client.send_ads(messages(SIM.ads()))
+        client.settle(120)
+        ask_until(lambda: True)
+        release_model(settings, force=True)
+        ask_until(lambda: results[-1]["model_version"] == "v1")
+        shutil.copytree(root / "data/models/v1", root / "data/models/v2")
+        body = ModelStore(Storage(settings)).release_body("v2")
+        (root / "data/models/v2/weights.safetensors").write_bytes(b"cut short")
+        Releases(Storage(settings)).publish("model", body)
+        ask_until(lambda: metric(pipeline, "adloom_release_failures_total", kind="model") > 0)
+        ask_until(lambda: True)
+        assert results[-1]["model_version"] == "v1"
+        assert [rollback_model(settings).body["version"] for _ in range(2)] == ["v1", "baseline"]
+        ask_until(lambda: results[-1]["model_version"] == "baseline")
+    assert all(result["status"] == "ok" and result["ads"] for result in results)
+    assert [version for version, _ in groupby(r["model_version"] for r in results)] == [
+        "baseline",
+        "v1",
+        "baseline",
+    ]
+
+
 def test_a_newer_format_and_an_unknown_version_are_refused(root):
     card = root / "data" / "models" / "v1" / "model.json"
     card.write_text(json.dumps(json.loads(card.read_text()) | {"format": 2}))
@@ -179,14 +220,21 @@ def test_an_interrupted_run_resumes_to_the_same_model(root, report):
     assert not Storage(settings).list("checkpoints")
 
 
-def test_a_warm_start_learns_only_newer_rows_and_can_be_pruned(root, report):
+def test_a_warm_start_learns_only_newer_rows(root, report):
     with pytest.raises(AdloomError, match=r"training\.ranker\.hidden = 32"):
         train(load_settings(root, {"training.ranker.hidden": 64}), warm_start=True)
     with pytest.raises(AdloomError, match="new to the warm start"):
         train(load_settings(root), warm_start=True)
-    more = BRIEF | {"training.validation_share": 0.05, "training.ranker.prune": 0.5}
+    more = BRIEF | {"training.validation_share": 0.05}
     warm = train(load_settings(root, more), warm_start=True)
     assert warm.ranking.auc > report.ranking.auc - 0.02
+
+
+def test_a_run_that_prunes_reports_the_dense_model_too(root, report, monkeypatch):
+    monkeypatch.setattr(fitting, "MIN_STEPS", 100)
+    pruned = train(load_settings(root, {"training.ranker.prune": 0.5, "training.retriever.epochs": 1}))
+    assert pruned.unpruned == report.ranking != pruned.ranking
+    assert pruned.ranking.auc > report.ranking.auc - 0.01
     assert ModelStore(Storage(load_settings(root))).load("v2").ranker.heads.linears[0].out_features == 16
 
 

@@ -32,6 +32,7 @@ from adloom.schemas.settings import Settings
 
 Arrays = Mapping[str, NDArray[Any]]
 
+_BIDDING = ("ad_id", "campaign_id", "advertiser_id", "bid_micros", "bid_type")
 _MAX_STALE_RATES = 100_000
 _NOWHERE, _NO_RELEASES = Positions(), ReleaseNumbers()
 
@@ -61,6 +62,7 @@ class Engine:
         self.stopwatch = Stopwatch()
 
         self.catalog = Catalog(settings.attributes)
+        self._candidate_columns = [*_BIDDING, *(field.name for field in settings.attributes.ad_fields())]
         self.features = FeatureEngine(self.with_those_in_use(warm), settings.feature_store)
         self.ledger = Ledger(settings.auction)
         if snapshot is not None:
@@ -194,7 +196,7 @@ class Engine:
     def _rank(
         self, request: CheckedRequest, row: pa.Table, query: ExpertQuery, blocked: Blocked, found: Found
     ) -> Trace:
-        candidates = self.catalog.take(found.slots)
+        candidates = self.catalog.take(found.slots, self._candidate_columns)
         p_click = p_conversion = np.zeros(0, np.float32)
         if len(candidates):
             wanted = self._pinned_columns(per_candidate=True)

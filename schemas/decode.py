@@ -4,7 +4,7 @@ Each message is parsed by itself, so a bad one is refused alone and every row ke
 are plain enough for `PlainEvents`, and only the others are parsed here.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -97,8 +97,8 @@ class Decoder:
         received_at: ArrayLike,
         *,
         keys: Sequence[bytes | None] | None = None,
-        partitions: ArrayLike = 0,
-        offsets: ArrayLike | None = None,
+        partitions: int | Iterable[Any] = 0,
+        offsets: Iterable[Any] | None = None,
     ) -> Decoded:
         """Rows in the messages' order. Tombstones need `keys`, and events with no id their places."""
         plain = self._read_plain(kind, values)
@@ -114,7 +114,10 @@ class Decoder:
         built = columns.interleave(built, plain.columns, plain.taken[sources])
         built |= self._times(columns, built["timestamp"], by_row(received_at))
         if kind == "events" and built["event_id"].null_count:
-            places = by_row(partitions), sources if offsets is None else by_row(offsets)
+            places = (
+                by_row(partitions if isinstance(partitions, int) else list(partitions)),
+                sources if offsets is None else by_row(list(offsets)),
+            )
             built["event_id"] = pc.coalesce(built["event_id"], _generated_ids(*places, sources))
         nulls = {
             type_: pa.nulls(len(sources), type_) for type_ in {f.type for f in schema if f.name not in built}

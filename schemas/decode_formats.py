@@ -36,7 +36,7 @@ class Refused(AdloomError):
 class Formats:
     def __init__(self, settings: IntakeSettings) -> None:
         self.mappings = settings.mapping
-        self._registry = settings.schema_registry and Registry(settings.schema_registry)
+        self._registry = Registry(settings.schema_registry) if settings.schema_registry else None
 
     def unpack(self, value: bytes | dict[str, Any]) -> list[Any]:
         """The rows that one message holds, each as JSON bytes or Python values."""

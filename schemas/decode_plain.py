@@ -21,7 +21,9 @@ from adloom.schemas.json_scan import (
     OBJECT,
     TEXT,
     TOP,
+    WORD,
     gather,
+    measure,
     scan,
 )
 from adloom.schemas.messages import MAX_ID_LENGTH
@@ -83,9 +85,8 @@ class PlainEvents:
     def read(self, values: Sequence[Value]) -> Plain:
         data, sizes = _joined(values)
         starts = np.cumsum(np.concatenate([[0], sizes]) + 1)
-        place = np.int32 if len(data) < 2**31 else np.int64
-        spans = np.zeros((len(self._fields), len(values), 2), place)
-        items = np.empty((len(data) // _LEAST_ITEM_BYTES + 2, 2), place)
+        spans = np.zeros((len(self._fields), len(values), 2), np.int32)
+        items = np.empty((len(data) // _LEAST_ITEM_BYTES + 2, 2), np.int32)
         taken = np.zeros(len(values), np.bool_)
         scan(data, starts, self._fields, self._names, spans, items, taken)
 
@@ -104,9 +105,11 @@ class PlainEvents:
 def _joined(values: Sequence[Any]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """The messages between zero bytes, and their sizes. What is not UTF-8 text counts as empty."""
     try:
-        data = b"\0".join([b"", *values, b""])
+        data = b"\0".join([b"", *values, bytes(WORD)])
     except TypeError:
         return _joined([value if isinstance(value, bytes) else b"" for value in values])
+    if len(data) >= 2**31:  # past 32-bit places
+        return _joined([b""] * len(values))
     if not _is_text(data):
         return _joined([value if _is_text(value) else b"" for value in values])
     return np.frombuffer(data, np.uint8), np.fromiter(map(len, values), np.int64, len(values))
@@ -125,10 +128,14 @@ def _column(data: Any, spans: Any, held: Any, items: Any, type_: pa.DataType) ->
     counts = np.where(held, spans[:, 1] - spans[:, 0], 0)
     offsets = np.concatenate([[0], np.cumsum(counts)])
     rows = np.repeat(spans[:, 0] - offsets[:-1], counts) + np.arange(offsets[-1])
-    texts = _texts(data, items.take(rows, 0), np.ones(len(rows), np.bool_)).cast(type_.value_type)
+    texts = _texts(data, items.take(rows, 0), np.ones(len(rows), np.bool_))
     return pa.ListArray.from_arrays(offsets.astype(np.int32), texts, type_, mask=pa.array(~held))
 
 
 def _texts(data: Any, spans: Any, held: Any) -> pa.Array:
-    buffers = np.packbits(held, bitorder="little"), *gather(data, spans)
-    return pa.Array.from_buffers(pa.large_string(), len(spans), list(map(pa.py_buffer, buffers)))
+    offsets = np.zeros(len(spans) + 1, np.int32)
+    measure(spans, offsets)
+    packed = np.empty(offsets[-1] + WORD, np.uint8)
+    gather(data, spans, offsets, packed)
+    buffers = np.packbits(held, bitorder="little"), offsets, packed
+    return pa.Array.from_buffers(pa.string(), len(spans), list(map(pa.py_buffer, buffers)))

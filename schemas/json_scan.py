@@ -7,13 +7,17 @@ name. It converts nothing, and any other message is left to a full parser.
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from adloom.schemas.compiling import compiled, inlined, load_word, store_word
 
 # The forms of a value, as bits. A list holds only texts.
 TEXT, NATURAL, NEGATIVE, DECIMAL, BOOLEAN, NULL, LIST, OBJECT = (1 << bit for bit in range(8))
 # A field is a row of these. Its parent is TOP or an object's row, and the sizes count bytes or items.
 PARENT, NAME_START, NAME_END, FORMS, LEAST, MOST = range(6)
 TOP = -1
+# Bytes are read and written eight at a time, so a buffer needs this many to spare at its end.
+WORD = 8
 
 # Each message lies between two zero bytes. No JSON token holds one, so no loop can run past a message,
 # and once a step has returned _FAILED, the place of the first zero, every later step fails too.
@@ -21,10 +25,11 @@ _FAILED = 0
 _LONGEST_NUMBER = 40
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST = b'"\\,:{}[]'
 _PLUS, _MINUS, _POINT, _ZERO, _NINE, _E, _CAPITAL_E = b"+-.09eE"
+_ONES, _HIGH_BITS = np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)
 _TRUE, _FALSE, _NULL = (np.frombuffer(word, np.uint8) for word in (b"true", b"false", b"null"))
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def scan(data: Any, starts: Any, fields: Any, names: Any, spans: Any, items: Any, taken: Any) -> None:
     """Marks each message that it takes. `spans[field, message]`, zero before, gets the value's bounds.
 
@@ -71,47 +76,49 @@ def scan(data: Any, starts: Any, fields: Any, names: Any, spans: Any, items: Any
                 break
 
 
-@njit(cache=True, nogil=True)
-def gather(data: Any, spans: Any) -> tuple[Any, Any]:
-    """The values in these spans, as Arrow's offsets and bytes."""
-    offsets = np.zeros(len(spans) + 1, np.int64)
+@compiled
+def measure(spans: Any, offsets: Any) -> None:
+    """Fills in the offsets, after the first, that these values have in an Arrow array."""
     for row in range(len(spans)):
         offsets[row + 1] = offsets[row] + (spans[row, 1] - spans[row, 0] if spans[row, 0] > 0 else 0)
-    packed = np.empty(offsets[-1], np.uint8)
+
+
+@compiled
+def gather(data: Any, spans: Any, offsets: Any, packed: Any) -> None:
     for row in range(len(spans)):
-        source, target = np.uint64(spans[row, 0]), np.uint64(offsets[row])
-        for step in range(np.uint64(offsets[row + 1]) - target):
-            packed[target + step] = data[source + step]
-    return offsets, packed
+        source, target = np.int64(spans[row, 0]), np.int64(offsets[row])
+        while target < offsets[row + 1]:
+            store_word(packed, target, load_word(data, source))
+            source, target = source + WORD, target + WORD
 
 
-@njit(forceinline=True)
-def _byte(data: Any, at: int) -> Any:
-    return data[np.uint64(at)]  # unsigned, which spares the test for a negative index
+@inlined
+def _byte(data: Any, at: int) -> int:
+    return int(data[np.uint64(at)])  # unsigned, which spares the test for a negative index
 
 
-@njit(forceinline=True)
+@inlined
 def _skip_space(data: Any, at: int) -> int:
     while _byte(data, at) <= 32 and _byte(data, at) in (32, 10, 9, 13):
         at += 1
     return at
 
 
-@njit(forceinline=True)
+@inlined
 def _after(data: Any, at: int, mark: int) -> int:
     """The next token after the mark."""
     at = _skip_space(data, at)
     return _skip_space(data, at + 1) if _byte(data, at) == mark else _FAILED
 
 
-@njit(forceinline=True)
+@inlined
 def _holds(data: Any, at: int, word: Any, start: int, end: int) -> bool:
     while start < end and _byte(data, at) == _byte(word, start):
         at, start = at + 1, start + 1
     return start == end
 
 
-@njit(forceinline=True)
+@inlined
 def _find_field(data: Any, start: int, end: int, parent: int, fields: Any, names: Any) -> int:
     for field in range(len(fields)):
         first, last = fields[field, NAME_START], fields[field, NAME_END]
@@ -121,17 +128,27 @@ def _find_field(data: Any, start: int, end: int, parent: int, fields: Any, names
     return -1
 
 
-@njit(forceinline=True)
+@inlined
+def _stops(word: Any) -> Any:
+    """Its lowest set bit is in the word's first quote, backslash or control character."""
+    quotes, backslashes = word ^ _ONES * np.uint64(_QUOTE), word ^ _ONES * np.uint64(_BACKSLASH)
+    # Subtracting n sets the high bit of a byte under n. Bytes past ASCII had it before, and do not count.
+    under = (quotes - _ONES) | (backslashes - _ONES) | (word - _ONES * np.uint64(32))
+    return under & ~word & _HIGH_BITS
+
+
+@inlined
 def _text_end(data: Any, at: int) -> int:
     if _byte(data, at) != _QUOTE:
         return _FAILED
     at += 1
-    while _byte(data, at) != _QUOTE and _byte(data, at) != _BACKSLASH and _byte(data, at) >= 32:
-        at += 1
+    while not _stops(load_word(data, at)):
+        at += WORD
+    at += np.int64(trailing_zeros(_stops(load_word(data, at)))) >> 3
     return at + 1 if _byte(data, at) == _QUOTE else _FAILED
 
 
-@njit(forceinline=True)
+@inlined
 def _digits_end(data: Any, start: int) -> int:
     at = start
     while _ZERO <= _byte(data, at) <= _NINE:
@@ -139,7 +156,7 @@ def _digits_end(data: Any, start: int) -> int:
     return at if at > start else _FAILED
 
 
-@njit(forceinline=True)
+@inlined
 def _number_end(data: Any, start: int) -> tuple[int, int]:
     """Its length and a two-digit exponent keep it finite. -0 is left alone, since parsers differ on it."""
     negative = data[start] == _MINUS
@@ -156,7 +173,7 @@ def _number_end(data: Any, start: int) -> tuple[int, int]:
     return form, at if plain else _FAILED
 
 
-@njit(forceinline=True)
+@inlined
 def _scalar_end(data: Any, at: int) -> tuple[int, int]:
     if _byte(data, at) == _QUOTE:
         return TEXT, _text_end(data, at)
@@ -169,7 +186,7 @@ def _scalar_end(data: Any, at: int) -> tuple[int, int]:
     return _number_end(data, at)
 
 
-@njit(forceinline=True)
+@inlined
 def _list_end(data: Any, at: int, items: Any, first: int) -> tuple[int, int]:
     """Notes the items from row `first` on. Returns the list's end, and the next free row."""
     at, item = _skip_space(data, at + 1), first

@@ -1,5 +1,6 @@
 """The log's record format: one Arrow IPC stream per Kafka record, with its kind and version as metadata."""
 
+import math
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -12,27 +13,27 @@ MAX_RECORD_BYTES = 900_000  # under Kafka's default limit of 1 MB
 
 _VERSION_KEY = b"adloom.format"
 _KIND_KEY = b"adloom.kind"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def encode_batch(kind: str, table: pa.Table) -> bytes:
     """The bytes of one log record."""
-    table = table.replace_schema_metadata({_VERSION_KEY: str(FORMAT_VERSION), _KIND_KEY: kind})
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table.combine_chunks())
-    return bytes(sink.getvalue().to_pybytes())
+    schema = table.schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION), _KIND_KEY: kind})
+    # Each part is written once, at its exact size. A stream writer would copy them as its buffer grew.
+    batches = [batch.serialize() for batch in table.combine_chunks().to_batches()]
+    return b"".join([schema.serialize(), *batches, _END_OF_STREAM])
 
 
 def encode_records(kind: str, table: pa.Table) -> Iterator[tuple[pa.Table, bytes]]:
     """Cut a table, in order, into pieces that each fit a Kafka record. Yields each piece and its bytes."""
-    size = table.nbytes
+    size = sum(map(pa.ipc.get_record_batch_size, table.to_batches()))
     if size <= MAX_RECORD_BYTES or len(table) <= 1:
         record = encode_batch(kind, table)
         size = len(record)
         if size <= MAX_RECORD_BYTES or len(table) <= 1:
             yield table, record
             return
-    rows = max(1, int(0.9 * len(table) * MAX_RECORD_BYTES / size))
+    rows = math.ceil(len(table) / math.ceil(size / (0.9 * MAX_RECORD_BYTES)))
     for start in range(0, len(table), rows):
         yield from encode_records(kind, table.slice(start, rows))
 

@@ -29,8 +29,8 @@ def decode_messages(decoder: Decoder, kind: InputKind, messages: Sequence[Messag
         list(map(Message.value, messages)),
         received_at,
         keys=None if kind == "events" else list(map(Message.key, messages)),
-        partitions=np.fromiter(map(Message.partition, messages), np.int64, count),
-        offsets=np.fromiter(map(Message.offset, messages), np.int64, count),
+        partitions=map(Message.partition, messages),
+        offsets=map(Message.offset, messages),
     )
 
 

@@ -95,7 +95,8 @@ class Share:
             self._reader.incremental_unassign(as_list(stopped))
 
     def read(self, limit: int, timeout_s: float) -> Batch:
-        messages, offsets = read_batch(self._reader, limit, timeout_s)
+        one_topic = len({topic for topic, _ in self.positions}) == 1
+        messages, offsets = read_batch(self._reader, limit, timeout_s, one_topic)
         moved = {key: offset for key, offset in offsets.items() if offset > self.positions.get(key, offset)}
         self.positions |= moved
         return Batch(messages, moved)
@@ -154,7 +155,7 @@ def open_reader(kafka: KafkaSettings, own: Mapping[str, Any] | None = None) -> C
     return Consumer(consumer_config(kafka, own={"enable.partition.eof": True, **(own or {})}))
 
 
-def read_batch(reader: Consumer, limit: int, timeout_s: float) -> Batch:
+def read_batch(reader: Consumer, limit: int, timeout_s: float, one_topic: bool = False) -> Batch:
     """Up to `limit` messages. Offsets come from the messages, since `position` can outlive an assignment."""
     messages = reader.consume(limit, timeout_s)
     errors = list(map(Message.error, messages))
@@ -165,14 +166,15 @@ def read_batch(reader: Consumer, limit: int, timeout_s: float) -> Batch:
             ends[place(event)] = event.offset() or 0
     if any(errors):
         messages = list(compress(messages, map(not_, errors)))
-    for key, offset in _next_offsets(messages).items():
+    for key, offset in _next_offsets(messages, one_topic).items():
         ends[key] = max(ends.get(key, 0), offset)
     return Batch(messages, ends)
 
 
-def _next_offsets(messages: list[Message]) -> Offsets:
-    keys: Iterable[Any] = zip(map(Message.topic, messages), map(Message.partition, messages), strict=True)
-    return {key: (last.offset() or 0) + 1 for key, last in dict(zip(keys, messages, strict=True)).items()}
+def _next_offsets(messages: list[Message], one_topic: bool = False) -> Offsets:
+    keys = map(Message.partition, messages) if one_topic else map(place, messages)
+    lasts = dict(zip(keys, messages, strict=True)).values()
+    return {place(last): (last.offset() or 0) + 1 for last in lasts}
 
 
 def place(message: Message) -> Partition:

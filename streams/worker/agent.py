@@ -42,7 +42,7 @@ class Answerer:
         self._scorer = ThreadPoolExecutor(1, "scorer")
         self._tasks: set[asyncio.Task[None]] = set()
         self._failing: set[str] = set()
-        self._channel = app.channel(maxsize=4 * settings.worker.max_pending)
+        self._channel: Any = app.channel(maxsize=4 * settings.worker.max_pending)
         app.agent(self._channel, name="answer")(self._answer_requests)
         metrics.pending.set_function(lambda: self.pending)
 

@@ -1,6 +1,7 @@
 """A worker's life: restore, catch up, serve, then drain and write a snapshot."""
 
 import asyncio
+import gc
 import logging
 import tempfile
 import threading
@@ -183,6 +184,9 @@ class Worker:
             engine.index.warm()
             engine.answer([request], now_ms())
         state.tidy()
+        # A full collection over the libraries' objects would stall requests for a quarter of a second.
+        gc.collect()
+        gc.freeze()
         log.info(
             "Worker caught up: %d ads, %d features, model %s, kernel %s, on %s.",
             len(engine.catalog),

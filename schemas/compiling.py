@@ -1,0 +1,44 @@
+"""What compiled loops over bytes need from Numba."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from numba import njit, types
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled(function: Function) -> Function:
+    """Compile a function that Python calls. It cannot allocate, and so counts no references."""
+    return cast(Function, njit(cache=True, nogil=True, _nrt=False, no_cfunc_wrapper=True)(function))
+
+
+def inlined(function: Function) -> Function:
+    """Compile a function into its compiled callers."""
+    options = {"_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+    return cast(Function, njit(forceinline=True, **options)(function))
+
+
+def _word_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    pointer = context.get_value_type(types.uint64).as_pointer()
+    return builder.bitcast(builder.gep(start, [arguments[1]]), pointer)
+
+
+def _load(_: Any, data: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_word_at(context, builder, signature, arguments), align=1)
+
+    return types.uint64(data, types.int64), generate
+
+
+def _store(_: Any, data: Any, at: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _word_at(context, builder, signature, arguments), align=1)
+
+    return types.void(data, types.int64, types.uint64), generate
+
+
+# Eight bytes of an array from any place in it, with no check of its bounds.
+load_word, store_word = intrinsic(_load), intrinsic(_store)

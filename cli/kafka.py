@@ -54,11 +54,11 @@ def produce(
     from adloom.streams import client_files
 
     settings = project()
-    topic = client_files.find_topic(settings.kafka, topic, client_files.INPUT_TOPICS)
-    batches = read_encoded(files, topic, settings.attributes, mapping)
-    with progress(f"Sending {topic}") as update:
-        sent = client_files.produce(settings.kafka, topic, batches, update)
-    name = settings.kafka.topic_name(topic)
+    kind = client_files.find_topic(settings.kafka, topic, client_files.INPUT_TOPICS)
+    batches = read_encoded(files, kind, settings.attributes, mapping)
+    with progress(f"Sending {kind}") as update:
+        sent = client_files.produce(settings.kafka, kind, batches, update)
+    name = settings.kafka.topic_name(kind)
     emit({"topic": name, "sent": sent}) if as_json else print(f"Sent {sent:,} to {name}.")
 
 

@@ -1,6 +1,7 @@
 """Files to topics, and topics to JSON Lines."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
@@ -11,11 +12,14 @@ from adloom.streams.kafka import Sender
 from adloom.streams.kafka_reader import TopicReader
 from adloom.streams.topics import TopicAdmin
 
-INPUT_TOPICS = tuple(KEY_FIELDS)
+Name = TypeVar("Name", bound=str)
+InputTopic = Literal["ads", "campaigns", "events", "requests"]
+
+INPUT_TOPICS: tuple[InputTopic, ...] = get_args(InputTopic)
 PUBLIC_TOPICS = tuple(topic for topic in TOPICS if not topic.startswith("log."))
 
 
-def find_topic(kafka: KafkaSettings, name: str, among: tuple[str, ...]) -> str:
+def find_topic(kafka: KafkaSettings, name: str, among: tuple[Name, ...]) -> Name:
     """The topic that a user means by its short name or by its name on the cluster."""
     for topic in among:
         if name in (topic, kafka.topic_name(topic)):
@@ -30,7 +34,7 @@ def produce(
     """Sends encoded messages as they are, and returns their number once Kafka has them all."""
     name = kafka.topic_name(topic)
     TopicAdmin(kafka).ensure([name])
-    key_of = msgspec.json.Decoder(
+    key_of: msgspec.json.Decoder[Any] = msgspec.json.Decoder(
         msgspec.defstruct("Keyed", [("key", str | int)], rename={"key": KEY_FIELDS[topic]})
     )
     sender, count = Sender(kafka), 0

@@ -113,7 +113,7 @@ def check_connection(kafka: KafkaSettings) -> str:
         unconnected = {"bootstrap.servers": "", "log_level": 0}
         Producer(producer_config(kafka, unconnected))
         Consumer(consumer_config(kafka, own=unconnected)).close()
-        quiet = {"error_cb": errors.append, "log_level": 0, "allow.auto.create.topics": False}
+        quiet: dict[str, Any] = {"error_cb": errors.append, "log_level": 0, "allow.auto.create.topics": False}
         admin = AdminClient(client_config(kafka) | quiet)
     started, patience_s = time.monotonic(), parse_duration(kafka.connect_timeout) / 1000
     while (waited_s := time.monotonic() - started) < patience_s:

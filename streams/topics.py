@@ -8,6 +8,7 @@ from typing import Self
 from confluent_kafka import (
     KafkaError,
     KafkaException,
+    Node,
     TopicCollection,
     TopicPartition,
     TopicPartitionInfo,
@@ -160,7 +161,8 @@ class TopicAdmin:
     def _describe_in_memory(self, name: str) -> TopicDescription:
         # The in-memory cluster takes no admin requests, but makes any topic that it is asked about.
         topic = self.admin.list_topics(name, timeout=REQUEST_TIMEOUT_S).topics[name]
-        partitions = [TopicPartitionInfo(partition, None, [], []) for partition in topic.partitions]
+        leader = Node(0, "", 0)
+        partitions = [TopicPartitionInfo(partition, leader, [], []) for partition in topic.partitions]
         return TopicDescription(name, Uuid(0, 0), False, partitions)
 
     def _config_problems(self, name: str, config: dict[str, str]) -> Iterator[str]:

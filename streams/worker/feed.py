@@ -35,7 +35,7 @@ class Job:
 
 
 class RequestFeed:
-    def __init__(self, settings: Settings, submit: Callable[[Job], None]) -> None:
+    def __init__(self, settings: Settings, submit: Callable[[Job], object]) -> None:
         self._settings = settings
         self._submit = submit
         self._topic = Topics.of(settings.kafka).requests

@@ -74,7 +74,7 @@ def _global_flags_first(arguments: list[str]) -> list[str]:
             rest += [argument, *remaining]
         elif argument in _GLOBAL_FLAGS and (value := next(remaining, None)) is not None:
             first += [argument, value]
-        elif argument.startswith(("--brokers=", "--data-dir=")):
+        elif argument in ("-v", "--verbose") or argument.startswith(("--brokers=", "--data-dir=")):
             first.append(argument)
         else:
             rest.append(argument)

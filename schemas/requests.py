@@ -1,5 +1,6 @@
 """Checking a request. A bad one is a value too, because it must still be answered."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,7 +50,7 @@ def parse_request(
     try:
         if len(data) > MAX_REQUEST_BYTES:
             raise AdloomError(f"the request has {len(data)} bytes; the limit is {MAX_REQUEST_BYTES}.")
-        value = msgspec.json.decode(data)
+        value = _decode(data)
         if data.count(b"{") + data.count(b"[") > _MAX_DEPTH and _nests_deeper(value, _MAX_DEPTH):
             raise AdloomError(f"the request nests more than {_MAX_DEPTH} deep.")
     except (AdloomError, ValueError, msgspec.DecodeError, RecursionError) as error:
@@ -83,6 +84,14 @@ def check_request(value: Any, default_id: str, attributes: Attributes, max_slots
         debug=bool(request.debug),
         after=request.after,
     )
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        # Python's own encoder writes NaN, which the round trip turns into null; others add a byte order mark.
+        return msgspec.json.decode(msgspec.json.encode(json.loads(data.decode("utf-8-sig"))))
 
 
 class _Named(msgspec.Struct):

@@ -5,6 +5,7 @@ import logging
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from aiohttp import web
@@ -12,6 +13,7 @@ from aiohttp import web
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.streams.archive import Archive
+from adloom.streams.cautions import cautions
 from adloom.streams.http import Probes, add_common_routes, choose_address, url
 from adloom.streams.pipeline import Pipeline, Role
 from adloom.streams.storage import Storage
@@ -20,7 +22,7 @@ from adloom.streams.topics import ensure_topics
 log = logging.getLogger("adloom.streams.service")
 
 
-def serve(settings: Settings, role: Role) -> None:
+def serve(settings: Settings, role: Role, announce: bool = True) -> None:
     """Run until SIGTERM or SIGINT, then drain. A second signal ends the process at once."""
     settings = settings.model_copy(update={"http": choose_address(settings.http)})
     _timestamp_logs(role)
@@ -33,12 +35,12 @@ def serve(settings: Settings, role: Role) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, request_stop)
     if role == "intake":
-        asyncio.run(_run_intake(settings, stop))
+        asyncio.run(_run_intake(settings, stop, announce))
     else:
-        _run_worker(settings, stop, with_intake=role == "all")
+        _run_worker(settings, stop, announce, with_intake=role == "all")
 
 
-async def _run_intake(settings: Settings, stop: threading.Event) -> None:
+async def _run_intake(settings: Settings, stop: threading.Event, announce: bool) -> None:
     from adloom.streams.intake import run_intake
 
     ready = threading.Event()
@@ -48,15 +50,18 @@ async def _run_intake(settings: Settings, stop: threading.Event) -> None:
     await runner.setup()
     try:
         await web.TCPSite(runner, settings.http.host, settings.http.port).start()
-        log.info("Intake starting, on %s.", url(settings.http))
+        if announce:
+            _announce(ready.is_set, settings, stop)
         await asyncio.to_thread(run_intake, settings, stop, ready)
     finally:
         await runner.cleanup()
 
 
-def _run_worker(settings: Settings, stop: threading.Event, with_intake: bool) -> None:
+def _run_worker(settings: Settings, stop: threading.Event, announce: bool, with_intake: bool) -> None:
     identity = ensure_topics(settings)
     Archive(Storage(settings)).adopt(identity)
+    for caution in cautions(settings):
+        log.warning("%s", caution)
     with ExitStack() as stack:
         intake = None
         if with_intake:
@@ -69,9 +74,25 @@ def _run_worker(settings: Settings, stop: threading.Event, with_intake: bool) ->
         from adloom.streams.worker.app import Worker
 
         worker = Worker(settings, identity, stop)
+
+        def is_ready() -> bool:
+            return worker.is_ready() and (intake is None or intake.is_ready())
+
+        if announce:
+            _announce(is_ready, settings, stop)
         asyncio.run(worker.run(Probes(worker.is_ready, intake.url if intake else None)))
         if intake and intake.process.poll() not in (None, 0):
             raise AdloomError("Intake stopped, so the worker did too; its own message is above.")
+
+
+def _announce(is_ready: Callable[[], bool], settings: Settings, stop: threading.Event) -> None:
+    def watch() -> None:
+        while not stop.wait(0.1):
+            if is_ready():
+                log.info("Ready on %s", url(settings.http))
+                return
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _stop_with(child: Pipeline, stop: threading.Event) -> None:
@@ -90,7 +111,9 @@ def _timestamp_logs(role: Role) -> None:
 def _main(role: Role, level: int) -> None:
     logging.getLogger("adloom").setLevel(level)
     try:
-        serve(Settings.model_validate_json(sys.stdin.buffer.read()), role)
+        serve(
+            Settings.model_validate_json(sys.stdin.buffer.read()), role, announce=False
+        )  # the port is private
     except (AdloomError, OSError) as error:
         sys.exit(f"error: {error}")
 

@@ -36,7 +36,14 @@ def test_a_bad_request_keeps_its_id_and_says_why(attributes, fields, named):
     assert named in request.error
 
 
-@pytest.mark.parametrize("data", [None, b"", b"\xff\xfe", b"[]", b"{} {}", b'"text"', b"[" * 100_000])
+def test_nan_is_null_and_a_byte_order_mark_is_skipped(attributes):
+    request = parse(b'\xef\xbb\xbf{"request_id": "r", "attributes": {"age": NaN}}', attributes)
+    assert (request.request_id, request.error, request.attributes) == ("r", None, {})
+
+
+@pytest.mark.parametrize(
+    "data", [None, b'{"user_id": "\\ud800"}', b"", b"\xff\xfe", b"[]", b"{} {}", b'"text"', b"[" * 100_000]
+)
 def test_what_is_not_an_object_is_invalid(attributes, data):
     request = parse(data, attributes)
     assert request.request_id == "generated"

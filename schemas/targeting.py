@@ -57,7 +57,7 @@ def _leaf_holds(leaf: Clause, value: Any) -> bool:
 
 class _Checker:
     def __init__(self, attributes: Attributes) -> None:
-        self._declared = attributes.context
+        self._declared, self._of_ads = attributes.context, attributes.ad
         self._clauses = 0
         self._values = 0
 
@@ -86,6 +86,8 @@ class _Checker:
         name = leaf["attribute"]
         if not isinstance(name, str) or name not in self._declared:
             cure = suggestion(str(name)[:80], self._declared) or "; declare it there."
+            if isinstance(name, str) and name in self._of_ads:
+                cure = ": it describes ads, and targeting tests the attributes of the request."
             raise AdloomError(f"{place} uses {quoted(name)}, which is not in [attributes.context]{cure}")
         return parse_type(self._declared[name])
 

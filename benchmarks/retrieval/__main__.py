@@ -21,12 +21,21 @@ from adloom.operators.index.layout import WORD, quantize_queries, round_up
 from adloom.operators.index.threads import Threads
 from benchmarks.harness import note, parser, report, time_in_turns
 from benchmarks.retrieval.peers import EagerTorch, Faiss, Hnsw, plain_reads
-from benchmarks.retrieval.workload import DIM, K, Workload, cache_folder, simulator, with_a_rule_per_campaign
+from benchmarks.retrieval.workload import (
+    DIM,
+    K,
+    Workload,
+    cache_folder,
+    simulator,
+    with_a_rule_per_campaign,
+    with_long_lists,
+)
 
 BATCH = 16
 REQUESTS = 48
 PEER_ROUNDS = 7
 EDITS_AT_ONCE = 1000
+LIST_LENGTH = 1000
 
 
 class Run:
@@ -48,6 +57,7 @@ class Run:
         self._fill(self.main)
         self.against_memory()
         self.against_exhaustive_peers()
+        self.recall()
         self.other_kernels()
         self.updates()
         del self.targeted_catalog, self.targeted
@@ -97,19 +107,38 @@ class Run:
             "faiss_sq8_filtered": _cycling(sq8.search, masked),
             "torch": _cycling(exact.search, plain),
         }
-        # Not in turns: FAISS and torch each have threads that spin for a while, and would slow the other.
-        seconds = {name: time_in_turns({name: peer}, PEER_ROUNDS)[name] for name, peer in peers.items()}
-        seconds["faiss_flat"] = min(seconds.pop("flat"), seconds.pop("blas"))
-        self.figures |= _ms(seconds)
-        for peer in ("faiss_flat", "faiss_sq8", "torch"):
-            self.ratios[f"vs_{peer}"] = self.figures[f"{peer}_ms"] / self.figures["one_ms"]
-        best = min(self.figures["faiss_flat_filtered_ms"], self.figures["faiss_sq8_filtered_ms"])
-        self.ratios["filtered_vs_faiss_bitmap"] = best / self.figures["filtered_ms"]
+        seconds, leads = {}, {}
+        for name, peer in peers.items():
+            # One straight after the other, not in turns: OpenMP threads spin for a while when they are done.
+            index = self.targeted if name.endswith("filtered") else self.open
+            ours = time_in_turns({name: _asking(index, self.searches)}, REQUESTS)[name]
+            seconds[name] = time_in_turns({name: peer}, PEER_ROUNDS)[name]
+            leads[name] = seconds[name] / ours
+        quicker = min(("flat", "blas"), key=seconds.__getitem__)
+        seconds["faiss_flat"] = seconds[quicker]
+        self.figures |= _ms({name: value for name, value in seconds.items() if name not in ("flat", "blas")})
+        self.ratios |= {
+            "vs_faiss_flat": leads[quicker],
+            "vs_faiss_sq8": leads["faiss_sq8"],
+            "vs_torch": leads["torch"],
+            "filtered_vs_faiss_bitmap": min(leads["faiss_flat_filtered"], leads["faiss_sq8_filtered"]),
+        }
+
+    def recall(self) -> None:
+        note("scoring in float32")
+        exact, (_, masked) = self._exact(self.main), self._peer_arguments()
         truths = zip(*(exact.truths(*each) for each in masked), strict=True)
         for name, index, true in zip(
             ("recall", "recall_filtered"), (self.open, self.targeted), truths, strict=True
         ):
             self.ratios[name] = _recall((found.slots for found in index.search(self.searches)), true)
+        # The bid's term is not rounded, so recall is lower without it, as with `bid_weight = 0`.
+        exact = EagerTorch(self.work.vectors, self.work.biases, self.device)
+        bids = self.open.ads.biases[: self.main] - self.work.biases
+        self.open.set_bias(np.arange(self.main), self.work.biases - bids)
+        found = [each.slots for each in self.open.search(self.searches)]
+        self.open.set_bias(np.arange(self.main), self.work.biases)
+        self.ratios["recall_without_bids"] = _recall(found, [exact.search(query) for query, _ in masked])
 
     def against_hnsw(self) -> None:
         """On the small catalogue: the graph takes minutes to build even there."""
@@ -152,21 +181,25 @@ class Run:
         self.figures |= _ms(time_in_turns(scans, REQUESTS))
 
     def updates(self) -> None:
-        """Scattered ads get other attributes and targeting, and a request is answered after each batch."""
+        """Batches of changes, with a request answered after each. A request waits for a whole batch."""
         random, catalog, index = np.random.default_rng(1), self.targeted_catalog, self.targeted
-        donors = simulator(1.0).ads(self.large, self.large + 50 * EDITS_AT_ONCE)
+        new = simulator(1.0).ads(self.large, self.large + 50 * EDITS_AT_ONCE)
+        scattered = catalog.take(random.choice(self.main, len(new), replace=False))["ad_id"]
+        edits = new.set_column(0, "ad_id", scattered)  # other attributes and targeting
+        lists = with_long_lists(edits[: 5 * EDITS_AT_ONCE], LIST_LENGTH)
         ask = _asking(index, self.searches)
-        edited = random.choice(self.main, len(donors), replace=False)
-        before = catalog.take(edited)
-        edits = donors.set_column(0, "ad_id", before["ad_id"])
-        with self.work.embedding_afresh():
-            start = time.perf_counter()
-            for first in range(0, len(edits), EDITS_AT_ONCE):
-                index.update(catalog.apply(edits.slice(first, EDITS_AT_ONCE)))
-                ask()
-            elapsed = time.perf_counter() - start
-        self.figures["updates_per_s"] = len(edits) / elapsed
-        self.figures["requests_per_s_beside_updates"] = len(edits) / EDITS_AT_ONCE / elapsed
+        for name, ads in {"updates": edits, "creations": new, "long_list_updates": lists}.items():
+            waits, start = [], time.perf_counter()
+            with self.work.embedding_afresh():
+                for first in range(0, len(ads), EDITS_AT_ONCE):
+                    before = time.perf_counter()
+                    index.update(catalog.apply(ads.slice(first, EDITS_AT_ONCE)))
+                    waits.append(time.perf_counter() - before)
+                    ask()
+            self.figures[f"{name}_per_s"] = len(ads) / (time.perf_counter() - start)
+            self.figures |= _ms(
+                {f"{name}_wait": statistics.median(waits), f"{name}_longest_wait": max(waits)}
+            )
 
     def with_many_rules(self) -> None:
         catalog, index = self.work.index()

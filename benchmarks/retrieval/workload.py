@@ -1,5 +1,6 @@
 """A model trained on the simulator, real requests for it, and catalogues of millions of its ads."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -116,6 +117,14 @@ def with_a_rule_per_campaign(ads: pa.Table) -> pa.Table:
     exclusion = ',{"not":{"attribute":"segments","in":["customer-of-'
     targeting = pc.binary_join_element_wise('{"all":[', shared, exclusion, ads["campaign_id"], '"]}}]}', "")
     return ads.set_column(ads.schema.get_field_index("targeting"), "targeting", targeting)
+
+
+def with_long_lists(ads: pa.Table, length: int) -> pa.Table:
+    """Each ad targets its own list of postcodes."""
+    random = np.random.default_rng(0)
+    lists = (random.choice(100_000, length, replace=False).astype(str).tolist() for _ in range(len(ads)))
+    trees = [json.dumps({"attribute": "segments", "in": values}, separators=(",", ":")) for values in lists]
+    return ads.set_column(ads.schema.get_field_index("targeting"), "targeting", pa.array(trees))
 
 
 class _Remembered:

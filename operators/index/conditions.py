@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from adloom.operators.columns import Dictionary, grown
 from adloom.operators.sorted_runs import SortedRuns
-from adloom.schemas.attributes import Attributes
+from adloom.schemas.attributes import Attributes, parse_type
 from adloom.schemas.targeting import Clause, is_number
 
 _LEAST, _MOST = -(2**63), 2**63 - 1
@@ -24,6 +25,9 @@ class Conditions:
         self._leaves = Dictionary()
         self._terms = Dictionary()  # an attribute with one value
         self._postings = SortedRuns(2)  # term, condition
+        self._testable = {
+            name for name, kind in attributes.context.items() if parse_type(kind).kind != "vector"
+        }
         self._ranges = {
             name: _Ranges(kind) for name, kind in attributes.context.items() if kind in ("int", "float")
         }
@@ -42,19 +46,20 @@ class Conditions:
     def acquire(self, leaves: Sequence[Clause | None]) -> np.ndarray:
         texts = pa.array([leaf and msgspec.json.encode(leaf) for leaf in leaves], pa.binary())
         codes, new = self._leaves.acquire(texts.view(pa.string()))
-        terms: list[str] = []
+        lists: list[tuple[str, list[Any]]] = []
         owners: list[int] = []
         for row, code in zip(new.tolist(), codes[new].tolist(), strict=True):
             leaf = leaves[row]
             assert leaf is not None
             if "in" in leaf:
-                terms += [_term(leaf["attribute"], value) for value in leaf["in"]]
-                owners += [code] * len(leaf["in"])
+                lists.append((leaf["attribute"], leaf["in"]))
+                owners.append(code)
             elif leaf["attribute"] in self._ranges:
                 self._ranges[leaf["attribute"]].add(code, *leaf["range"])
                 self.entries += 1
-        if terms:
-            self._postings.add(np.stack([self._terms.acquire(pa.array(terms)).codes, np.array(owners)]))
+        if any(sizes := [len(values) for _, values in lists]):
+            terms = self._terms.acquire(_terms(lists)).codes
+            self._postings.add(np.stack([terms, np.repeat(owners, sizes)]))
             self.entries += len(terms)
         return codes
 
@@ -71,8 +76,9 @@ class Conditions:
     def met_by(self, attributes: Mapping[str, Any]) -> np.ndarray:
         """The codes of the conditions that hold for a request, perhaps with repeats."""
         terms = [
-            _term(name, item)
+            f"{name}:{_text(item)}"
             for name, value in attributes.items()
+            if name in self._testable
             for item in (value if isinstance(value, list) else [value])
             if item is not None
         ]
@@ -84,11 +90,20 @@ class Conditions:
         return np.concatenate([np.zeros(0, np.int64), *met])
 
 
-def _term(attribute: str, value: Any) -> str:
+def _terms(lists: Sequence[tuple[str, list[Any]]]) -> pa.Array:
+    """`attribute:value` for every listed value. The long lists are of text or integers: no loop for those."""
+    texts: list[str] = []
+    for _, values in lists:
+        texts += map(str if values and type(values[0]) in (str, int) else _text, values)
+    names = np.repeat(np.arange(len(lists)), [len(values) for _, values in lists])
+    return pc.binary_join_element_wise(
+        pa.array([name for name, _ in lists]).take(names), pa.array(texts), ":"
+    )
+
+
+def _text(value: Any) -> str:
     """Equal for values that Python finds equal, such as 3 and 3.0."""
-    if isinstance(value, str):
-        return f"{attribute}:{value}"
-    return f"{attribute}={int(value) if value % 1 == 0 else value!r}"
+    return value if isinstance(value, str) else str(int(value) if value % 1 == 0 else value)
 
 
 class _Ranges:

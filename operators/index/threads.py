@@ -41,7 +41,7 @@ class Threads:
             helper.result()
 
     def _keep_helpers_off_this_core(self) -> None:
-        """In a virtual machine, Linux wakes a thread on its waker's core and moves it milliseconds later."""
+        """In a virtual machine, Linux may wake a thread on its waker's core and leave it there."""
         if _this_core and (others := os.sched_getaffinity(0) - {_this_core()}):
             with suppress(OSError):  # a sandbox may forbid it
                 for helper in self._ids:

@@ -80,3 +80,8 @@ def test_checking_keeps_a_trees_meaning():
         tree, attributes = cases.random_tree(rng), cases.random_attributes(rng)
         passes = failing_clause(check_targeting(tree, ATTRIBUTES), attributes) is None
         assert passes == cases.matches(tree, attributes)
+
+
+def test_a_leaf_on_an_ad_attribute_is_told_what_targeting_tests():
+    with pytest.raises(AdloomError, match="describes ads, and targeting tests the attributes of the request"):
+        check_targeting({"attribute": "look", "in": [1]}, cases.ATTRIBUTES)

@@ -7,7 +7,9 @@ import pytest
 
 from adloom.operators.index import resolve_device
 
-pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
+pytestmark = pytest.mark.skipif(
+    not (find_spec("triton") or os.environ.get("CI")), reason="Triton is not installed"
+)
 
 RESULTS = ["top_k_equals_the_reference", "the_index_follows_edits_and_models"]
 

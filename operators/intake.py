@@ -41,7 +41,8 @@ def admit(
 def before_cutover(events: pa.Table, cutover: int | None) -> NDArray[np.bool_]:
     if cutover is None:
         return np.zeros(len(events), np.bool_)
-    return np.less(events["timestamp"].to_numpy(), cutover, dtype=np.bool_)
+    times: NDArray[np.int64] = events["timestamp"].to_numpy()
+    return times < cutover
 
 
 def refuse_imported(decoded: Decoded, cutover: int | None) -> Decoded:

@@ -143,7 +143,7 @@ def _arrow_batches(data: bytes) -> Iterator[pa.RecordBatch]:
     if data.startswith(_ARROW_FILE):
         file = pa.ipc.open_file(data)
         return map(file.get_batch, range(file.num_record_batches))
-    return iter(pa.ipc.open_stream(data))
+    return (batch for batch in pa.ipc.open_stream(data))
 
 
 def _check_arrow_size(rows: int, size: int) -> None:

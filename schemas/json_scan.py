@@ -138,7 +138,7 @@ def _stops(word: Any) -> Any:
 
 
 @inlined
-def _text_end(data: Any, at: int) -> int:
+def _text_end(data: Any, at: Any) -> Any:
     if _byte(data, at) != _QUOTE:
         return _FAILED
     at += 1

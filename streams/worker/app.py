@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 class _App(faust.App):
     """Hosts the agent, the producer, HTTP and timers. Faust's consumer can skip messages, so it is off."""
 
-    class BootStrategy(faust.App.BootStrategy):
+    class BootStrategy(faust.app.base.BootStrategy):
         enable_kafka_consumer = False
 
     async def _wait_for_table_recovery_completed(self) -> bool:
@@ -97,14 +97,14 @@ class Worker:
         )
         app.flow_control.resume()  # otherwise left to the consumer's first assignment
 
-        @app.timer(_TIDY_S, name="tidy")
+        @app.timer(_TIDY_S, name="tidy")  # type: ignore[untyped-decorator]
         async def tidy() -> None:
             if self._state and self.is_ready():
                 await asyncio.to_thread(self._state.tidy)
 
-        @app.timer(
-            parse_duration(settings.worker.snapshot_every) / 1000, name="snapshot", max_drift_correction=0
-        )
+        every_s = parse_duration(settings.worker.snapshot_every) / 1000
+
+        @app.timer(every_s, name="snapshot", max_drift_correction=0)  # type: ignore[untyped-decorator]
         async def snapshot() -> None:
             if self._state and self.is_ready():
                 await asyncio.to_thread(self._snapshot, self._state)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -34,6 +34,7 @@ from benchmarks.harness import note, parser, report, time_in_turns
 
 BATCH = 16_384  # the most that a worker folds at once
 EVENTS_PER_USER = 10
+HOUR_MS = 3_600_000
 PYTHON_SHARE = 5  # Python's state for more than a fifth of the events would pass 8 GiB
 
 Figures = dict[str, Any]
@@ -62,18 +63,16 @@ def folding(users: int, ads: int, figures: Figures, ratios: Figures) -> None:
     batches = workload.traffic(EVENTS_PER_USER * users, users, ads, min(BATCH, users))
     events = EVENTS_PER_USER * users
     tenth, start = first_events(batches, users), first_events(batches, events // PYTHON_SHARE)
-    folded(graphs, batches[:1])[0].warm()
+    folded(graphs, batches[:1]).engine.warm()
 
     def seconds(tables: list[pa.Table]) -> float:
-        return sum(folded(graphs, tables)[1])
+        return sum(folded(graphs, tables).laps)
 
     small, large = [], []
     for _ in range(3):
         small.append(seconds(tenth))
-        engine, laps = folded(graphs, batches)
+        laps, state_bytes = folded(graphs, batches)[1:]
         large.append(sum(laps))
-        state_bytes = engine.nbytes
-        del engine
     figures |= {
         "events": events,
         "users": users,
@@ -86,14 +85,15 @@ def folding(users: int, ads: int, figures: Figures, ratios: Figures) -> None:
 
     note("Folding the first of them in Python")
     before = seconds(start)
-    peer, python_s = folded_in_python(start)
-    engine, laps = folded(graphs, start)
+    peer, python_s, reading_s = folded_in_python(start)
+    engine, laps, _ = folded(graphs, start)
     require_same_values(engine, graphs, peer, start[-1][:200])
     count, own_s = sum(map(len, start)), (before + sum(laps)) / 2
     figures |= {
         "compared_events": count,
         "compared_events_per_s": count / own_s,
         "python_events_per_s": count / python_s,
+        "python_from_arrow_events_per_s": count / (python_s + reading_s),
     }
     ratios["fold_vs_python"] = python_s / own_s
 
@@ -103,28 +103,38 @@ def first_events(batches: list[pa.Table], count: int) -> list[pa.Table]:
     return batches[:whole] + [batch[:rest] for batch in batches[whole : whole + 1] if rest]
 
 
-def folded(graphs: Iterable[Graph], batches: list[pa.Table]) -> tuple[FeatureEngine, list[float]]:
-    """A new engine that has folded the batches, and the CPU seconds that each took."""
-    engine, laps = FeatureEngine(graphs, FeatureSettings()), []
+class Folded(NamedTuple):
+    engine: FeatureEngine
+    laps: list[float]  # CPU seconds for each batch
+    peak_bytes: int
+
+
+def folded(graphs: Iterable[Graph], batches: list[pa.Table]) -> Folded:
+    """A new engine folds the batches, and evicts once in each hour of their time."""
+    engine, laps, peak_bytes, evicted = FeatureEngine(graphs, FeatureSettings()), [], 0, workload.START_MS
     for batch in batches:
-        began = time.process_time()
+        began, now = time.process_time(), batch["timestamp"][0].as_py()
+        if now >= evicted + HOUR_MS:
+            engine.evict(evicted := now)
         engine.fold(batch)
         laps.append(time.process_time() - began)
-    return engine, laps
+        peak_bytes = max(peak_bytes, engine.nbytes)
+    return Folded(engine, laps, peak_bytes)
 
 
-def folded_in_python(batches: list[pa.Table]) -> tuple[PythonFeatures, float]:
-    """The peer is spared the garbage collector, and the cost of turning Arrow into tuples."""
-    peer, seconds = PythonFeatures(), 0.0
+def folded_in_python(batches: list[pa.Table]) -> tuple[PythonFeatures, float, float]:
+    """The peer, its seconds with the garbage collector off, and the further seconds to read Arrow."""
+    peer, folding_s, reading_s = PythonFeatures(), 0.0, 0.0
     gc.disable()
     for batch in batches:
-        rows = tuples(batch)
         began = time.process_time()
+        rows = tuples(batch)
+        read = time.process_time()
         peer.fold(rows)
-        seconds += time.process_time() - began
+        folding_s, reading_s = folding_s + time.process_time() - read, reading_s + read - began
     gc.freeze()
     gc.enable()
-    return peer, seconds
+    return peer, folding_s, reading_s
 
 
 def tuples(batch: pa.Table) -> list[tuple[Any, ...]]:
@@ -158,7 +168,7 @@ def sharing(count: int, figures: Figures, ratios: Figures) -> None:
     figures["plan_s"] = time.perf_counter() - began
 
     note("Serving them: released apart, merged, and with sharing off")
-    batches = workload.traffic(50_000, 5_000, 500, BATCH)
+    batches = workload.traffic(20_000, 2_000, 200, 20_000)
     now = workload.START_MS + workload.SPAN_MS
     rows = batches[-1][:20].drop_columns("timestamp").append_column("timestamp", [[now] * 20])
     requests = [rows[row : row + 1] for row in range(len(rows))]
@@ -170,13 +180,13 @@ def sharing(count: int, figures: Figures, ratios: Figures) -> None:
     }.items():
         figures[f"nodes_{name}"] = len({node.id for graph in held for node in graph.nodes})
         named = {graph.name: graph.id for graph in held}
-        contenders[name] = partial(answer, folded(held, batches)[0], named, requests)
+        contenders[name] = partial(answer, folded(held, batches).engine, named, requests)
     expected = contenders["released"]()
     if any(contender() != expected for contender in contenders.values()):
         raise SystemExit("The three plans give different values.")
     del expected
     gc.collect()
-    seconds = time_in_turns(contenders, 15, time.process_time)
+    seconds = time_in_turns(contenders, 11, time.process_time)
     figures |= {f"request_{name}_ms": 1000 * each / len(requests) for name, each in seconds.items()}
     ratios["released_vs_merged"] = seconds["released"] / seconds["merged"]
     ratios["unshared_vs_shared"] = seconds["unshared"] / seconds["released"]

@@ -1,18 +1,18 @@
 """A table from strings to dense, reusable slots, worked a whole Arrow column at a time."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 from numpy.typing import NDArray
 
+from adloom.schemas.compiling import compiled
 from adloom.schemas.errors import check_format
 from adloom.schemas.hashing import as_strings, hash_strings, null_mask, string_buffers
 
 Slots = NDArray[np.int64]
-Strings = pa.Array | pa.ChunkedArray
+Strings: TypeAlias = pa.Array | pa.ChunkedArray
 
 _FORMAT = 1
 _HASH, _START, _LENGTH = range(3)  # the columns of an entry; a free slot has length -1
@@ -65,18 +65,15 @@ class KeyTable:
 
     def take(self, slots: Slots) -> pa.Array:
         """The key in each slot; null for -1 or a free slot."""
-        slots = np.asarray(slots, np.int64)
-        known = (slots >= 0) & (slots < self.capacity)
-        entries = np.full((len(slots), 3), -1, np.int64)
-        entries[known] = self._entries[slots[known]]
-        offsets, text = _gather(entries, self._text)
-        valid = np.packbits(entries[:, _LENGTH] >= 0, bitorder="little")
-        buffers = [pa.py_buffer(part) for part in (valid, offsets, text)]
-        return pa.Array.from_buffers(pa.large_string(), len(slots), buffers).cast(pa.string())
+        valid, offsets, text = self._gather(np.array(slots, np.int64))
+        if len(text) >= 2**31:
+            raise OverflowError("the keys are too long for one Arrow array")
+        buffers = [pa.py_buffer(part) for part in (valid, offsets.astype(np.int32), text)]
+        return pa.Array.from_buffers(pa.string(), len(slots), buffers)
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
         entries = self._entries[: self.capacity].copy()
-        offsets, text = _gather(entries, self._text)
+        _, offsets, text = self._gather(np.arange(self.capacity))
         entries[:, _START] = offsets[:-1]
         free = self._free[: self._used[_FREE]].copy()
         return {"format": np.array([_FORMAT]), "entries": entries, "text": text, "free": free}
@@ -104,15 +101,22 @@ class KeyTable:
         _probe(action, hashes, offsets, data, slots, *state)
         return slots
 
+    def _gather(self, slots: Slots) -> tuple[NDArray[np.uint8], Slots, NDArray[np.uint8]]:
+        """The slots' keys as Arrow lays strings out: validity bits, offsets and bytes."""
+        valid, offsets = np.zeros(len(slots) // 8 + 1, np.uint8), np.zeros(len(slots) + 1, np.int64)
+        _measure_keys(self._entries[: self.capacity], slots, valid, offsets)
+        packed = np.empty(offsets[-1], np.uint8)
+        _copy_keys(self._entries, self._text, slots, offsets, packed)
+        return valid, offsets, packed
+
     def _reserve(self, keys: int, size: int) -> None:
         if self.capacity + keys > len(self._entries):
             rows = max(self.capacity + keys, len(self._entries) * 3 // 2)
             self._entries, self._free = _grown(self._entries, rows), _grown(self._free, rows)
         if self._used[_BYTES] + size > len(self._text):
             # The bytes of removed keys are dropped here, so churn does not grow the table.
-            entries = self._entries[: self.capacity]
-            offsets, text = _gather(entries, self._text)
-            entries[:, _START] = offsets[:-1]
+            _, offsets, text = self._gather(np.arange(self.capacity))
+            self._entries[: self.capacity, _START] = offsets[:-1]
             self._text, self._used[_BYTES] = _grown(text, (len(text) + size) * 3 // 2), len(text)
         if 2 * (len(self) + keys) > len(self._index):
             self._reindex(len(self) + keys)
@@ -128,22 +132,25 @@ def _grown(array: NDArray[Any], rows: int) -> NDArray[Any]:
     return grown
 
 
-def _gather(entries: NDArray[np.int64], text: NDArray[np.uint8]) -> tuple[Slots, NDArray[np.uint8]]:
-    offsets = np.zeros(len(entries) + 1, np.int64)
-    np.cumsum(np.maximum(entries[:, _LENGTH], 0), out=offsets[1:])
-    packed = np.empty(offsets[-1], np.uint8)
-    _copy_keys(entries, text, offsets, packed)
-    return offsets, packed
+@compiled
+def _measure_keys(entries: Any, slots: Any, valid: Any, offsets: Any) -> None:
+    size = 0
+    for row, slot in enumerate(slots):
+        if 0 <= slot < len(entries) and entries[slot, _LENGTH] >= 0:
+            valid[row >> 3] |= 1 << (row & 7)
+            size += entries[slot, _LENGTH]
+        offsets[row + 1] = size
 
 
-@njit(cache=True, nogil=True)
-def _copy_keys(entries: Any, text: Any, offsets: Any, packed: Any) -> None:
-    for row in range(len(entries)):
-        for i in range(entries[row, _LENGTH]):
-            packed[offsets[row] + i] = text[entries[row, _START] + i]
+@compiled
+def _copy_keys(entries: Any, text: Any, slots: Any, offsets: Any, packed: Any) -> None:
+    for row, slot in enumerate(slots):
+        at = np.uint64(offsets[row])  # unsigned, so that no index is checked for being negative
+        for i in range(np.uint64(offsets[row + 1]) - at):
+            packed[at + i] = text[np.uint64(entries[slot, _START]) + i]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _fill_index(index: Any, entries: Any) -> None:
     mask = len(index) - 1
     for slot in range(len(entries)):
@@ -154,7 +161,7 @@ def _fill_index(index: Any, entries: Any) -> None:
             index[at] = slot
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _probe(
     action: int,
     hashes: Any,

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numba import njit, types
-from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from adloom.schemas.compiling import compiled, inlined, load_word
 
 _P1 = np.uint64(0x9E3779B185EBCA87)
 _P2 = np.uint64(0xC2B2AE3D27D4EB4F)
@@ -53,7 +53,7 @@ def hash_strings(strings: pa.Array | pa.ChunkedArray, seed: int = 0) -> NDArray[
     """XXH64 of each string's UTF-8 bytes, and 0 for a null."""
     strings = as_strings(strings)
     hashes = np.empty(len(strings), np.uint64)
-    _hash_all(*string_buffers(strings), np.uint64(seed), hashes)
+    _hash_all(*string_buffers(strings), np.uint64(seed), hashes, np.empty(256, np.uint64))
     if strings.null_count:
         hashes[null_mask(strings)] = 0
     return hashes
@@ -64,58 +64,54 @@ def hash_string(text: str, seed: int = 0) -> int:
     return int(hash_strings(pa.array([text], pa.string()), seed)[0])
 
 
-def _loader(word: Any) -> Any:
-    def load(_: Any, data: Any, position: Any) -> Any:
-        def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-            start = context.make_array(data)(context, builder, arguments[0]).data
-            at = builder.bitcast(
-                builder.gep(start, [arguments[1]]), context.get_value_type(word).as_pointer()
-            )
-            return context.cast(builder, builder.load(at, align=1), word, types.uint64)
-
-        return types.uint64(data, types.int64), generate
-
-    return intrinsic(load)
-
-
-_load32, _load64 = _loader(types.uint32), _loader(types.uint64)
-
-
-@njit(cache=True, nogil=True)
+@inlined
 def _rotate(word: Any, bits: Any) -> Any:
     return (word << bits) | (word >> (np.uint64(64) - bits))
 
 
-@njit(cache=True, nogil=True)
+@inlined
 def _round(state: Any, word: Any) -> Any:
     return _rotate(state + word * _P2, np.uint64(31)) * _P1
 
 
-@njit(cache=True, nogil=True)
-def _hash_all(offsets: Any, data: Any, seed: Any, hashes: Any) -> None:
+@compiled
+def _hash_all(offsets: Any, data: Any, seed: Any, hashes: Any, tails: Any) -> None:
+    """Whole words a string at a time, then the last few bytes of many in a loop that has no branch."""
     u = np.uint64
-    for row in range(len(hashes)):
-        at, end = offsets[row], offsets[row + 1]
-        h = seed + _P5
-        if end - at >= 32:
-            a, b, c, d = seed + _P1 + _P2, seed + _P2, seed, seed - _P1
-            while end - at >= 32:
-                a, b = _round(a, _load64(data, at)), _round(b, _load64(data, at + 8))
-                c, d = _round(c, _load64(data, at + 16)), _round(d, _load64(data, at + 24))
-                at += 32
-            h = _rotate(a, u(1)) + _rotate(b, u(7)) + _rotate(c, u(12)) + _rotate(d, u(18))
-            for lane in (a, b, c, d):
-                h = (h ^ _round(u(0), lane)) * _P1 + _P4
-        h += u(end - offsets[row])
-        while end - at >= 8:
-            h = _rotate(h ^ _round(u(0), _load64(data, at)), u(27)) * _P1 + _P4
-            at += 8
-        if end - at >= 4:
-            h = _rotate(h ^ _load32(data, at) * _P1, u(23)) * _P2 + _P3
-            at += 4
-        while at < end:
-            h = _rotate(h ^ u(data[at]) * _P5, u(11)) * _P1
-            at += 1
-        h = (h ^ h >> u(33)) * _P2
-        h = (h ^ h >> u(29)) * _P3
-        hashes[row] = h ^ h >> u(32)
+    for first in range(0, len(hashes), len(tails)):
+        states, bounds = hashes[first : first + len(tails)], offsets[first:]
+        for row in range(len(states)):
+            at, end = bounds[row], bounds[row + 1]
+            h = seed + _P5
+            if end - at >= 32:
+                a, b, c, d = seed + _P1 + _P2, seed + _P2, seed, seed - _P1
+                while end - at >= 32:
+                    a, b = _round(a, load_word(data, at)), _round(b, load_word(data, at + 8))
+                    c, d = _round(c, load_word(data, at + 16)), _round(d, load_word(data, at + 24))
+                    at += 32
+                h = _rotate(a, u(1)) + _rotate(b, u(7)) + _rotate(c, u(12)) + _rotate(d, u(18))
+                for lane in (a, b, c, d):
+                    h = (h ^ _round(u(0), lane)) * _P1 + _P4
+            h += u(end - bounds[row])
+            while end - at >= 8:
+                h = _rotate(h ^ _round(u(0), load_word(data, at)), u(27)) * _P1 + _P4
+                at += 8
+            if at + 8 <= len(data):
+                tail = load_word(data, at)
+            else:
+                tail = u(0)
+                for i in range(end - at):
+                    tail |= u(data[at + i]) << u(8 * i)
+            states[row], tails[row] = h, tail << u(8) | u(end - at)  # up to 7 bytes, and their number
+
+        for row in range(len(states)):
+            h, tail, left = states[row], tails[row] >> u(8), tails[row] & u(7)
+            longer = _rotate(h ^ (tail & u(0xFFFFFFFF)) * _P1, u(23)) * _P2 + _P3
+            h = longer if left >= u(4) else h
+            tail >>= (left & u(4)) * u(8)
+            for i in range(3):
+                longer = _rotate(h ^ (tail >> u(8 * i) & u(0xFF)) * _P5, u(11)) * _P1
+                h = longer if left & u(3) > u(i) else h
+            h = (h ^ h >> u(33)) * _P2
+            h = (h ^ h >> u(29)) * _P3
+            states[row] = h ^ h >> u(32)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from adloom.operators.features.columns import Arena
 from adloom.operators.features.graph import Graph
-from adloom.operators.features.kernels.advance import JOB, advance, scratch_words
+from adloom.operators.features.kernels.advance import CURSOR_WORDS, JOB, advance, scratch_words
 from adloom.operators.features.kernels.words import LOWEST, NULL, Words, address
 from adloom.operators.features.plan import Plan, Query
 from adloom.operators.features.program import TIME, Frame, dependants
@@ -95,7 +95,7 @@ class FeatureEngine:
     def missing(self, graphs: Iterable[Graph] | Plan) -> "FeatureEngine | None":
         """An engine of just the state that these graphs need and this one lacks. Fold history into it."""
         plan, held = _planned(graphs), self._state.stores
-        cold = [id_ for id_, span in plan.spans.items() if id_ not in held or held[id_].asked < span]
+        cold = {id_ for id_, span in plan.spans.items() if id_ not in held or held[id_].asked < span}
         if not cold:
             return None
         engine = FeatureEngine((), self._settings)
@@ -165,7 +165,7 @@ class FeatureEngine:
         scratch = np.empty(scratch_words(folded.rows, folded.arena.top), np.int64)
         jobs = query.folding_jobs if folded.rows else query.reading_jobs
         tables = state.addresses, jobs, query.reads, folded.header, id_addresses, asked.header, seen
-        cursor = np.zeros(3, np.int64)
+        cursor = np.zeros(CURSOR_WORDS, np.int64)
         while not advance(*tables, address(scratch), cursor):
             state.make_room(state.plan.states[cursor[JOB]])
         if len(seen):

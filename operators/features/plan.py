@@ -1,7 +1,7 @@
 """The shared plan: live graphs merged by node id, and the tables that drive the kernels."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
 
 import numpy as np
@@ -32,7 +32,7 @@ class Plan:
                 self.reads[node.inputs[0]].append(node)
         # How far back each stateful node must remember.
         self.spans = {id_: max(map(window_of, reads)) for id_, reads in self.reads.items()}
-        self.states = list(self.spans)
+        self.states = sorted(self.spans, key=lambda id_: self.nodes[id_].inputs)
         self._queries: dict[tuple[str, ...], Query] = {}
         self._failures: tuple[Mapping[str, str], dict[str, str]] = {}, {}
 
@@ -53,11 +53,15 @@ class Plan:
             self._failures = causes, {id_: why for id_, why in failed.items() if id_ in self.graphs}
         return self._failures[1]
 
-    def only(self, states: Sequence[str]) -> "Plan":
+    def only(self, states: Set[str]) -> "Plan":
         """A plan that keeps these stateful nodes and serves nothing."""
         part = Plan(())
-        part.nodes, part.reads, part.states = self.nodes, self.reads, list(states)
-        part.spans = {id_: self.spans[id_] for id_ in states}
+        part.nodes, part.reads, part.states = (
+            self.nodes,
+            self.reads,
+            [id_ for id_ in self.states if id_ in states],
+        )
+        part.spans = {id_: self.spans[id_] for id_ in part.states}
         return part
 
     @cached_property

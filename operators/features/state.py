@@ -28,12 +28,12 @@ class State:
         self.stores: dict[str, Store] = {}
         self.stopped: dict[str, str] = {}  # the reads that cannot be answered, each with the reason
         self.unreadable: dict[str, str] = {}  # the sources that failed when a query last read them
-        self._texts_kept = len(texts)
+        self._limit_bytes, self._texts_kept = int(limit_mb * 2**20), len(texts)
         for id_, span in plan.spans.items():
             store = self.stores[id_] = stores.get(id_) or Store(plan.nodes[id_], span)
             store.span, store.asked = min(store.span, span), min(store.asked, span)
             self._note_stopped(id_)
-        self.addresses = np.array([store.address for store in self.stores.values()], np.int64)
+        self.addresses = np.array([self.stores[id_].address for id_ in plan.states], np.int64)
         self._expire()
 
     @property
@@ -44,10 +44,10 @@ class State:
         """Grow a store. Past its limit it gives up its longest window, and then the next, until it fits."""
         store = self.stores[id_]
         try:
-            store.make_room()
+            store.make_room(self._limit_bytes)
             while store.span and not self._fits(store):
                 store.compact()
-                store.make_room()
+                store.make_room(self._limit_bytes)
                 if not self._fits(store):
                     shorter = [
                         window for window in map(window_of, self.plan.reads[id_]) if window < store.span
@@ -98,7 +98,7 @@ class State:
         return State(self.plan, self.limit_mb, stores, texts, horizon)
 
     def _fits(self, store: Store) -> bool:
-        return store.nbytes <= self.limit_mb * 2**20 and store.addressable
+        return store.nbytes <= self._limit_bytes and store.addressable
 
     def _note_stopped(self, id_: str) -> None:
         store = self.stores[id_]

@@ -31,10 +31,16 @@ FOREVER = 2**50
 _LIFETIME_HOP = 2**48
 
 _MIN_ENTRIES, _MIN_HEAP = 8, 16
+_SPARE_ENTRIES = 1 << 17
 
 
 def window_of(read: Node) -> int:
     return int(read.params[1] or FOREVER)
+
+
+def _entries_for(keys: int) -> int:
+    """A small table grows in long steps, which saves time, and a large one in short, which saves memory."""
+    return 2 * keys + min(2 * keys, _SPARE_ENTRIES)
 
 
 class Store:
@@ -62,7 +68,7 @@ class Store:
     def warm() -> None:
         """Compile or load the kernel that growth needs."""
         empty = np.zeros(layout.HEADER_WORDS, np.int64)
-        layout.copy_store(address(empty), address(empty), False)
+        layout.copy_store(address(empty), address(empty), False, 0)
 
     @property
     def hop(self) -> int:
@@ -74,7 +80,8 @@ class Store:
 
     @property
     def nbytes(self) -> int:
-        return self._table.nbytes + self._heap.nbytes
+        """Without the heap's unused end, to which the system gives no memory until it is written."""
+        return self._table.nbytes + 8 * int(self._header[TOP] + self._header[WANTED])
 
     @property
     def bytes_in_use(self) -> int:
@@ -87,13 +94,14 @@ class Store:
         longest = self._header[WANTED] // self._header[WIDTH]
         return len(self._heap) <= layout.MAX_HEAP_WORDS and bool(longest <= layout.MAX_CELLS)
 
-    def make_room(self) -> None:
-        """Grow whichever part the last fold stopped for."""
-        if 4 * self.keys >= 3 * len(self._table):
-            self._rebuild(2 * self.keys, compact=False)
+    def make_room(self, limit_bytes: int) -> None:
+        """Grow whichever part the last fold stopped for. The heap is full again soon after the limit."""
+        if self.keys >= 3 * len(self._table) // 4:
+            self._rebuild(_entries_for(self.keys), compact=False)
         needed = int(self._header[TOP] + self._header[WANTED])
         if needed > len(self._heap):
-            self._resize_heap(needed * 3 // 2)
+            allowed = min((limit_bytes - self._table.nbytes) // 8, layout.MAX_HEAP_WORDS)
+            self._resize_heap(min(4 * needed, max(allowed, needed * 9 // 8)))
 
     def expire(self, now: int) -> None:
         """Ignore what no window from `now` on can hold, and free it once some is a quarter span too old."""
@@ -106,10 +114,10 @@ class Store:
         if self.keys == 0:
             return
         self._rebuild(len(self._table), compact=True)
-        if 3 * self.keys < len(self._table):
-            self._rebuild(2 * self.keys, compact=False)
-        if 3 * self._header[TOP] < 2 * len(self._heap):
-            self._resize_heap(int(self._header[TOP]) * 5 // 4)
+        if 2 * _entries_for(self.keys) < len(self._table):
+            self._rebuild(_entries_for(self.keys), compact=False)
+        if 8 * self._header[TOP] < len(self._heap):
+            self._resize_heap(2 * int(self._header[TOP]))
 
     def give_up(self, span: int, problem: str) -> None:
         """Answer only windows up to `span` from now on; with 0, none."""
@@ -178,5 +186,6 @@ class Store:
         self._header[KEYS] = 0
         if compact:
             self._header[TOP], self._header[OLDEST], self._header[FREE:] = 1, HIGHEST, 0
-        layout.copy_store(address(old_header), self.address, compact)
+        scratch = np.empty(layout.COPY_RUN, np.int64)
+        layout.copy_store(address(old_header), self.address, compact, address(scratch))
         del old_arrays  # held until here, since the kernel has only their addresses

@@ -6,29 +6,40 @@ Taking one store at a time keeps its hot keys in cache, and lets the misses of t
 from typing import Any
 
 from adloom.operators.features.kernels.evaluate import ARENA, ROWS, column
+from adloom.operators.features.kernels.fold import (
+    AHEAD,
+    ITEM_KEY,
+    ITEM_WORDS,
+    ROW,
+    RUN,
+    STEP_WORDS,
+    apply_common,
+    apply_rest,
+    locate,
+)
 from adloom.operators.features.kernels.layout import (
-    LENGTH,
+    CAPACITY,
+    KEYS,
     SKETCH,
-    WIDTH,
-    block_at,
     cells_of,
     entry_at,
     find,
+    free_entries,
     home,
     threshold,
 )
 from adloom.operators.features.kernels.read import read, read_newest
-from adloom.operators.features.kernels.update import update
 from adloom.operators.features.kernels.words import (
     LIST_BITS,
     LIST_LENGTH,
     NULL,
     Pointer,
     Words,
-    as_bytes,
+    count_below,
     helper,
     kernel,
     offset,
+    outlined,
     pointer,
     prefetch,
 )
@@ -40,18 +51,15 @@ STORE, KEY_IS_LIST, CONDITION, KEY, VALUE, TIME, QUERY_KEY, QUERY_TIME, FIRST_RE
 TARGET, WINDOW, MODE = range(3)
 PLAIN, MEAN, NEWEST = range(3)
 
-# Where to carry on after a store has grown.
-JOB, ITEM, QUERY = range(3)
+# Where to carry on after a store has grown, and how many steps were left in the scratch.
+JOB, ITEM, QUERY, LEFT, CURSOR_WORDS = range(5)
 
-# An item is an event under one key. PLACE is how far the search for that key has come.
-_ROW, _ITEM_KEY, _PLACE, _ITEM_WORDS = range(4)
-
-_AHEAD = 12  # items between asking for memory and using it
+_QUERIES_AHEAD = 12  # between asking for an entry and reading it
 _SALT = 0x2545F4914F6CDD1D  # keeps the key of `by()`, which is 0, from looking like an empty entry
 
 
 def scratch_words(rows: int, list_items: int) -> int:
-    return SKETCH + rows + _ITEM_WORDS * max(rows, list_items)
+    return SKETCH + RUN * STEP_WORDS + rows + ITEM_WORDS * (max(rows, list_items) + AHEAD)
 
 
 @kernel
@@ -70,60 +78,81 @@ def advance(
 
     `stores` has the addresses of the headers, and `ids` those of the event ids' offsets and bytes.
     """
-    rows = offset(pointer(scratch), SKETCH)
+    steps = offset(pointer(scratch), SKETCH)
+    rows = offset(steps, RUN * STEP_WORDS)
     items = offset(rows, events[ROWS])
-    id_offsets, id_bytes = pointer(ids[0]), as_bytes(pointer(ids[1]))
+    condition = key = passed = count = -1
+    at, query, left = cursor[ITEM], cursor[QUERY], cursor[LEFT]
     for index in range(cursor[JOB], len(jobs)):
         job = offset(pointer(jobs.ctypes.data), index * jobs.shape[1])
-        store, at, query = pointer(stores[job[STORE]]), cursor[ITEM], cursor[QUERY]
-        values, value_step = column(events, job[VALUE])
-        times = column(events, job[TIME])[0]
-        count = _select(store, job, events, rows, items)
+        store = pointer(stores[job[STORE]])
+        # Jobs are sorted by condition and key, so that neighbours share their list of items.
+        if job[CONDITION] != condition:
+            condition, key, passed = job[CONDITION], -1, _filter(job, events, rows)
+        if job[KEY] != key:
+            key, count = job[KEY], _list_items(job, events, rows, passed, items)
         asked = 0
         if job[FIRST_READ] < job[END_READ]:
             asked = queries[ROWS] if column(queries, reads[job[FIRST_READ], TARGET])[1] else 1
 
-        while at < count or query < asked:
-            item = offset(items, at * _ITEM_WORDS)
-            if query < asked and (at == count or seen[query] <= item[_ROW]):
+        values, stride = column(events, job[VALUE])
+        times = column(events, job[TIME])[0]
+
+        while left or at < count or query < asked:
+            before = seen[query] if query < asked else events[ROWS]
+            run = offset(items, at * ITEM_WORDS)
+            if left or (at < count and run[ROW] < before):
+                must_grow = free_entries(store) < 1
+                if not left and not must_grow:
+                    # Each item may take an entry, and a search needs an empty one to end at.
+                    length = min(count - at, RUN, store[CAPACITY] - store[KEYS] - 1)
+                    length = count_below(offset(run, ROW), ITEM_WORDS, length, before)
+                    found, at = locate(store, run, length, times, values, stride, steps), at + length
+                    left = apply_common(store, steps, found, values, stride)
+                left = apply_rest(store, steps, left, times, values, stride, ids, pointer(scratch))
+                if left or must_grow:
+                    cursor[JOB], cursor[ITEM], cursor[QUERY], cursor[LEFT] = index, at, query, left
+                    return False
+            else:
                 _answer(store, job, reads, queries, query, asked)
                 query += 1
-                continue
-            _fetch_ahead(store, item, count - at)
-            row, key = item[_ROW], item[_ITEM_KEY]
-            id_ = id_bytes, id_offsets[row], id_offsets[row + 1] - id_offsets[row]
-            entry = entry_at(store, find(store, key, item[_PLACE]))
-            if not update(store, entry, key, times[row], values[row * value_step], id_, pointer(scratch)):
-                cursor[JOB], cursor[ITEM], cursor[QUERY] = index, at, query
-                return False
-            at += 1
-        cursor[ITEM] = cursor[QUERY] = 0
+        at = query = 0
     return True
 
 
 @helper
-def _select(store: Pointer, job: Pointer, events: Words, rows: Pointer, items: Pointer) -> int:
-    """List the events that the store counts, once under each of their keys."""
-    conditions, condition_step = column(events, job[CONDITION])
-    keys, key_step = column(events, job[KEY])
-    values, value_step = column(events, job[VALUE])
+def _filter(job: Pointer, events: Words, rows: Pointer) -> int:
+    """List the events that meet the condition."""
+    conditions, step = column(events, job[CONDITION])
     times = column(events, job[TIME])[0]
-    passed = count = 0
+    passed = 0
     for row in range(events[ROWS]):  # no branch, since which events pass is not predictable
         rows[passed] = row
-        passed += conditions[row * condition_step] == 1
+        passed += (conditions[row * step] == 1) & (times[row] != NULL)
+    return passed
+
+
+@helper
+def _list_items(job: Pointer, events: Words, rows: Pointer, passed: int, items: Pointer) -> int:
+    """List those events once under each of their keys."""
+    keys, step = column(events, job[KEY])
+    count = 0
+    if not job[KEY_IS_LIST]:
+        for i in range(passed):
+            item, key = offset(items, count * ITEM_WORDS), keys[rows[i] * step]
+            item[ROW], item[ITEM_KEY] = rows[i], key ^ _SALT
+            count += key != NULL
+        return count
     for i in range(passed):
         row = rows[i]
-        own, length = _keys(job, events, offset(keys, row * key_step))
-        if values[row * value_step] == NULL or times[row] == NULL:
-            continue
+        own, length = _keys(job, events, offset(keys, row * step))
         for j in range(length):
             first = 0
             while own[first] != own[j]:
                 first += 1
             if first == j and own[j] != NULL:
-                item, key = offset(items, count * _ITEM_WORDS), own[j] ^ _SALT
-                item[_ROW], item[_ITEM_KEY], item[_PLACE] = row, key, home(store, key)
+                item = offset(items, count * ITEM_WORDS)
+                item[ROW], item[ITEM_KEY] = row, own[j] ^ _SALT
                 count += 1
     return count
 
@@ -136,31 +165,14 @@ def _keys(job: Pointer, frame: Words, key: Pointer) -> tuple[Pointer, int]:
     return offset(pointer(frame[ARENA]), key[0] >> LIST_BITS), 0 if key[0] == NULL else key[0] & LIST_LENGTH
 
 
-@helper
-def _fetch_ahead(store: Pointer, item: Pointer, remaining: int) -> None:
-    """Ask for a later item's entry, and for the newest cell of one whose entry has arrived."""
-    if remaining > 2 * _AHEAD:
-        entry = entry_at(store, item[2 * _AHEAD * _ITEM_WORDS + _PLACE])
-        prefetch(entry)
-        prefetch(offset(entry, 7))
-    if remaining > _AHEAD:
-        later = offset(item, _AHEAD * _ITEM_WORDS)
-        later[_PLACE] = find(store, later[_ITEM_KEY], later[_PLACE])
-        entry = entry_at(store, later[_PLACE])
-        in_heap = (entry[0] != 0) & (entry[0] & 1 == 0)
-        end = offset(block_at(store, entry[1]), (entry[1] & LENGTH) * store[WIDTH]) if in_heap else entry
-        prefetch(offset(end, -store[WIDTH]))
-        prefetch(end)
-
-
-@helper
+@outlined
 def _answer(store: Pointer, job: Pointer, reads: Any, queries: Words, query: int, asked: int) -> None:
     """Find the query's key once, and read every window of it."""
     arena = pointer(queries[ARENA])
     keys, key_step = column(queries, job[QUERY_KEY])
     times, time_step = column(queries, job[QUERY_TIME])
-    if query + _AHEAD < asked:
-        prefetch(entry_at(store, home(store, keys[(query + _AHEAD) * key_step] ^ _SALT)))
+    if query + _QUERIES_AHEAD < asked:
+        prefetch(entry_at(store, home(store, keys[(query + _QUERIES_AHEAD) * key_step] ^ _SALT)))
     time = times[query * time_step]
     own, count = _keys(job, queries, offset(keys, query * key_step))
     for i in range(count):

@@ -16,6 +16,7 @@ from adloom.operators.features.kernels.words import (
     Pointer,
     Words,
     as_float,
+    choose,
     count_below,
     helper,
     kernel,
@@ -96,8 +97,18 @@ def evaluate(instructions: Words, start: int, frame: Words) -> int:
                 a = offset(arena, a[0] >> LIST_BITS) if steps[0] else a
                 b = offset(arena, b[0] >> LIST_BITS) if steps[1] else b
                 c = offset(arena, c[0] >> LIST_BITS) if steps[2] else c
-            for i in range(length):
-                out[i] = _apply(operation, a[i * steps[0]], b[i * steps[1]], c[i * steps[2]], arena)
+            # Filters and keys are most of a fold's instructions, so they have loops of their own.
+            if operation == _KEY:
+                for i in range(length):
+                    x, y = a[i * steps[0]], b[i * steps[1]]
+                    out[i] = choose((x == NULL) | (y == NULL), NULL, mix(x ^ y))
+            elif operation == _EQUAL:
+                for i in range(length):
+                    x, y = a[i * steps[0]], b[i * steps[1]]
+                    out[i] = choose((x == NULL) | (y == NULL), NULL, np.int64(x == y))
+            else:
+                for i in range(length):
+                    out[i] = _apply(operation, a[i * steps[0]], b[i * steps[1]], c[i * steps[2]], arena)
     return len(instructions)
 
 
@@ -130,14 +141,10 @@ def _common_length(lists: int, a: int, b: int, c: int) -> int:
 def _apply(operation: int, a: int, b: int, c: int, arena: Pointer) -> Any:
     """One operation on words. Operands that it does not have repeat the first."""
     null = (a == NULL) | (b == NULL)
-    if operation == _EQUAL:
-        return NULL if null else np.int64(a == b)
     if operation == _AND:
         return 0 if (a == 0) | (b == 0) else NULL if null else 1
     if operation == _OR:
         return 1 if (a == 1) | (b == 1) else NULL if null else 0
-    if operation == _KEY:
-        return NULL if null else mix(a ^ b)
     if operation == _WHEN:
         return b if a == 1 else c
     if operation == _FILL_NULL:

@@ -21,6 +21,7 @@ from typing import Any
 
 from adloom.operators.features.kernels.words import (
     Pointer,
+    choose_pointer,
     helper,
     kernel,
     move,
@@ -56,6 +57,8 @@ LENGTH = 2**27 - 1
 # `distinct` keeps the values with the smallest hashes. While a window has fewer than this, it has them all.
 SKETCH = 1025
 
+COPY_RUN = 128  # entries that `copy_store` sifts at a time, and so the words of its scratch
+
 
 @helper
 def threshold(store: Pointer, time: int) -> Any:
@@ -64,9 +67,14 @@ def threshold(store: Pointer, time: int) -> Any:
 
 
 @helper
+def scale(key: int, capacity: int) -> Any:
+    return shift_right(shift_right(key, 32) * capacity, 32)
+
+
+@helper
 def home(store: Pointer, key: int) -> Any:
     """Where the search for a key starts. It grows with the key, so copying a table writes in order."""
-    return shift_right(shift_right(key, 32) * store[CAPACITY], 32)
+    return scale(key, store[CAPACITY])
 
 
 @helper
@@ -103,6 +111,17 @@ def cells_of(store: Pointer, entry: Pointer) -> tuple[Pointer, int, int]:
 
 
 @helper
+def in_heap(entry: Pointer) -> Any:
+    return (entry[0] != 0) & (entry[0] & 1 == 0)
+
+
+@helper
+def free_entries(store: Pointer) -> Any:
+    """How many more keys the table takes before it is three quarters full, and must grow."""
+    return (3 * store[CAPACITY] >> 2) - store[KEYS]
+
+
+@helper
 def allocate(store: Pointer, cells: int) -> Any:
     """A reference, of length 0, to a block for at least that many cells. The caller has checked for room."""
     order = 0
@@ -111,6 +130,7 @@ def allocate(store: Pointer, cells: int) -> Any:
     start = store[FREE + order]
     if start:
         store[FREE + order] = pointer(store[HEAP])[start]
+        prefetch(offset(pointer(store[HEAP]), store[FREE + order]))
     else:
         start = store[TOP]
         store[TOP] += store[WIDTH] << order
@@ -124,24 +144,31 @@ def release(store: Pointer, reference: int) -> None:
 
 
 @kernel
-def copy_store(source_address: int, target_address: int, compact: bool) -> None:
+def copy_store(source_address: int, target_address: int, compact: bool, scratch: int) -> None:
     """Move every key to the target's empty table; with `compact`, also its live cells to the empty heap."""
     source, target = pointer(source_address), pointer(target_address)
     width = source[WIDTH]
-    for place in range(source[CAPACITY]):
-        old = entry_at(source, place)
-        if compact and place + 32 < source[CAPACITY]:
-            later = entry_at(source, place + 32)
-            prefetch(later if later[0] & 1 else block_at(source, later[1]))
-        if old[0] == 0:
-            continue
-        new = entry_at(target, find(target, old[0], home(target, old[0])))
-        if compact:
-            _copy_live_cells(source, old, target, new)
-        else:
-            for i in range(1 + width):
-                new[i] = old[i]
-        target[KEYS] += new[0] != 0
+    places = pointer(scratch)
+    for start in range(0, source[CAPACITY], COPY_RUN):
+        count = 0
+        for place in range(start, min(start + COPY_RUN, source[CAPACITY])):  # no branch on what it holds
+            old = entry_at(source, place)
+            wanted = old[0] != 0
+            if compact:
+                prefetch(choose_pointer(in_heap(old), block_at(source, old[1]), old))
+                wanted &= in_heap(old) | (old[1] >= source[FLOOR])
+            places[count] = place
+            count += wanted
+        for i in range(count):
+            old = entry_at(source, places[i])
+            new = entry_at(target, find(target, old[0], home(target, old[0])))
+            if compact and in_heap(old):
+                _copy_live_cells(source, old, target, new)
+            else:
+                new[0], new[1], new[width - 1], new[width] = old[0], old[1], old[width - 1], old[width]
+                if compact:
+                    _settle(source, target, offset(new, 1))
+            target[KEYS] += new[0] != 0
 
 
 @helper
@@ -159,11 +186,17 @@ def _copy_live_cells(source: Pointer, old: Pointer, target: Pointer, new: Pointe
     copy = cells_of(target, new)[0]
     for i in range(length):
         if cells[i * width] >= source[FLOOR]:
-            target[OLDEST] = min(target[OLDEST], cells[i * width])
-            for j in range(width):
-                copy[j] = cells[i * width + j]
-            if source[KIND] == LAST:
-                held, size = copy[2], 1 << order_of(copy[2])
-                copy[2] = allocate(target, size) | held & LENGTH
-                move(block_at(target, copy[2]), block_at(source, held), size * width)
+            cell = offset(cells, i * width)
+            copy[0], copy[width >> 1], copy[width - 1] = cell[0], cell[width >> 1], cell[width - 1]
+            _settle(source, target, copy)
             copy = offset(copy, width)
+
+
+@helper
+def _settle(source: Pointer, target: Pointer, cell: Pointer) -> None:
+    """Note a copied cell's age, and bring along the event id that it refers to."""
+    target[OLDEST] = min(target[OLDEST], cell[0])
+    if source[KIND] == LAST:
+        held, size = cell[2], 1 << order_of(cell[2])
+        cell[2] = allocate(target, size) | held & LENGTH
+        move(block_at(target, cell[2]), block_at(source, held), size * source[WIDTH])

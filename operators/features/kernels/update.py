@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 
 from adloom.operators.features.kernels.layout import (
-    CAPACITY,
     COUNT,
     DECAYED,
     DISTINCT,
-    FLOOR,
     KEYS,
     KIND,
     LAST,
@@ -30,8 +28,8 @@ from adloom.operators.features.kernels.layout import (
     allocate,
     block_at,
     cells_of,
+    free_entries,
     release,
-    threshold,
 )
 from adloom.operators.features.kernels.words import (
     LOWEST,
@@ -52,13 +50,10 @@ _CELL_BYTES = 24  # of `last`, whose event ids are kept in blocks of cells too
 
 @helper
 def update(
-    store: Pointer, entry: Pointer, key: int, time: int, value: int, id_: Any, scratch: Pointer
+    store: Pointer, entry: Pointer, key: int, stamp: int, time: int, value: int, id_: Any, scratch: Pointer
 ) -> bool:
     """Returns False, with nothing changed, if the store must grow first. `id_` is (bytes, start, length)."""
     kind, width = store[KIND], store[WIDTH]
-    stamp = time if kind in (LATEST, LAST) else threshold(store, time)
-    if stamp < store[FLOOR]:
-        return True
     cells, length, fit = cells_of(store, entry)
 
     # Either the event joins a cell, or a new one goes in before cell `at`.
@@ -88,7 +83,7 @@ def update(
 
     id_cells = id_[2] // _CELL_BYTES + 1 if kind == LAST else 0
     wanted = 2 * width * (id_cells + (fit if length == fit else 0))
-    if store[TOP] + wanted > store[ROOM] or 4 * store[KEYS] >= 3 * store[CAPACITY]:
+    if store[TOP] + wanted > store[ROOM] or free_entries(store) < 1:
         store[WANTED] = wanted
         return False
 

@@ -6,7 +6,9 @@ stores. The Python object that owns an array keeps it alive while its address is
 """
 
 import math
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -30,16 +32,24 @@ LIST_LENGTH = (1 << LIST_BITS) - 1
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _WORDS = types.CPointer(types.int64)
+_SOURCES = zlib.crc32(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))))
 
 
 def kernel(function: _Function) -> _Function:
     """Compile a function that Python calls."""
+    # Numba's cache goes by this name and watches only the function's own file, not those of its helpers.
+    function.__qualname__ += f"_{_SOURCES:08x}"
     return cast(_Function, njit(cache=True, nogil=True, **_OPTIONS)(function))
 
 
 def helper(function: _Function) -> _Function:
     """Compile a function that only kernels call. It is cached as part of them."""
     return cast(_Function, njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
+def outlined(function: _Function) -> _Function:
+    """A helper that stays a call, so that a large and seldom used one does not crowd its caller's loop."""
+    return cast(_Function, njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 def address(array: NDArray[Any]) -> int:
@@ -66,6 +76,12 @@ def _prefetch(builder: Any, at: Any) -> None:
     builder.call(function, [builder.bitcast(at, cgutils.voidptr_t), for_writing, into_every_cache, data])
 
 
+def _choose(builder: Any, condition: Any, first: Any, second: Any) -> Any:
+    chosen = builder.select(condition, first, second)
+    chosen.set_metadata("unpredictable", builder.module.add_metadata([]))  # or LLVM may make it a branch
+    return chosen
+
+
 _I64 = ir.IntType(64)
 pointer = _instruction(_WORDS(types.int64), lambda builder, at: builder.inttoptr(at, _I64.as_pointer()))
 offset = _instruction(_WORDS(_WORDS, types.int64), lambda builder, at, words: builder.gep(at, [words]))
@@ -79,6 +95,8 @@ as_word = _instruction(types.int64(types.float64), lambda builder, number: build
 shift_right = _instruction(
     types.int64(types.int64, types.int64), lambda builder, word, bits: builder.lshr(word, bits)
 )
+choose = _instruction(types.int64(types.boolean, types.int64, types.int64), _choose)
+choose_pointer = _instruction(_WORDS(types.boolean, _WORDS, _WORDS), _choose)
 prefetch = _instruction(types.void(_WORDS), _prefetch)
 move = _instruction(
     types.void(_WORDS, _WORDS, types.int64),
@@ -89,7 +107,7 @@ move = _instruction(
 @helper
 def number(value: float) -> int:
     """A float as a word. What JSON cannot hold is null, and -0.0 is 0.0, so equal numbers are equal words."""
-    return as_word(value + 0.0) if math.isfinite(value) else NULL  # type: ignore[no-any-return]
+    return as_word(value + 0.0) if math.isfinite(value) else NULL
 
 
 @helper

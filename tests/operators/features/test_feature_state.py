@@ -310,3 +310,29 @@ def test_events_before_the_oldest_wanted_change_nothing():
     lifetime = engine_of(*graphs, compiled(by_user.count()))
     lifetime.evict(now)
     assert lifetime.oldest_wanted() is None
+
+
+def test_large_stores_equal_brute_force_and_sums_do_not_depend_on_the_batching():
+    rng, count = np.random.default_rng(0), 150_000
+    who, values = rng.integers(30_000, size=count) ** 2 // 30_000, rng.lognormal(size=count)
+    times = T + np.arange(count) * 100 - rng.integers(10 * MINUTE, size=count)
+    logged = many(count, user_id=pa.array(who).cast(pa.string()), timestamp=times, value=values)
+    window = {"window": "3h"}
+    expressions = by_user.count(**window), by_user.sum(event.value, **window), by_user.time_since_last()
+    ids, answers = {str(i): compiled(each).id for i, each in enumerate(expressions)}, []
+    now = T + 4 * HOUR
+    for batch in (997, count):
+        engine = engine_of(*map(compiled, expressions))
+        for start in range(0, count, batch):
+            engine.fold(logged[start : start + batch])
+        engine.evict(now)
+        asked = many(30_000, timestamp=np.full(30_000, now))
+        answers.append(engine.values(asked, list(ids.values())).table(ids))
+    assert answers[0] == answers[1]
+
+    recent, newest = times >= now - 3 * HOUR, np.zeros(30_000, np.int64)
+    np.maximum.at(newest, who, times)
+    counts, sums, ages = answers[0].columns
+    assert counts.to_pylist() == np.bincount(who[recent], minlength=30_000).tolist()
+    np.testing.assert_allclose(sums, np.bincount(who[recent], values[recent], 30_000), rtol=1e-12)
+    assert ages.to_pylist() == [now - time if time else None for time in newest.tolist()]

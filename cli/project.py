@@ -13,11 +13,20 @@ from adloom.schemas.errors import AdloomError
 
 app = typer.Typer()
 
-_TEMPLATES = ("adloom.toml", "features.py", "ads.jsonl", "events.jsonl", "requests.jsonl", "recording.jsonl")
+_TEMPLATES = (
+    "adloom.toml",
+    "features.py",
+    "ads.jsonl",
+    "campaigns.jsonl",
+    "events.jsonl",
+    "requests.jsonl",
+    "recording.jsonl",
+)
 _NEXT_STEPS = """\
 Made a project in {folder}. There, run:
   adloom broker                        # a local Kafka, in one terminal
   adloom run                           # the pipeline, in another
+  adloom produce campaigns campaigns.jsonl
   adloom produce ads ads.jsonl
   adloom produce events events.jsonl
   adloom produce requests requests.jsonl

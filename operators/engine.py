@@ -58,6 +58,7 @@ class Engine:
         self.baseline = Baseline()
         self.model: Model = model or self.baseline
         self.graphs = dict(features or {})
+        self.awaited: frozenset[str] = frozenset()  # released names whose backfill is not done
         self.pinned = pinned_graphs(self.model)
         self.stopwatch = Stopwatch()
 
@@ -155,7 +156,7 @@ class Engine:
         named = {name: graph.id for name, graph in self.graphs.items()}
         if self.model.version != BASELINE:
             for graph in self.pinned:
-                if named.setdefault(graph.name, graph.id) != graph.id:
+                if graph.name in self.awaited or named.setdefault(graph.name, graph.id) != graph.id:
                     named[f"{graph.name}@{graph.id[:8]}"] = graph.id
         return named
 

@@ -10,7 +10,12 @@ from benchmarks.pipeline import serving, throughput
 from benchmarks.pipeline.bench import Bench
 from benchmarks.pipeline.peers import PEERS
 
-STANDALONE = {"throughput": throughput.against_peers, "users": throughput.users, "scaling": serving.scaling}
+STANDALONE = {
+    "throughput": throughput.against_peers,
+    "forms": throughput.forms,
+    "users": throughput.users,
+    "scaling": serving.scaling,
+}
 # These share one deployment with the full catalogue, which takes a while to load.
 SERVING = {"latency": serving.latency, "capacity": serving.capacity, "soak": serving.soak}
 

@@ -30,8 +30,10 @@ class Trial:
         return sum(result["status"] != "ok" for result in self.results)
 
 
-def percentile(values: Any, rank: float) -> float:
-    return round(float(np.percentile(values, rank)), 1)
+def percentile(values: Any, rank: float) -> Any:
+    """None if it is infinite."""
+    found = float(np.percentile(values, rank, method="higher"))
+    return round(found, 1) if np.isfinite(found) else None
 
 
 class Load:

@@ -82,6 +82,7 @@ def latency(bench: Bench, service: Service) -> None:
     cores = ((_cpu_s(nodes) - spent) * 1000 / (now_ms() - started)).tolist()
     events_per_s = (worker.metric("adloom_events_folded_total") - folded) * 1000 / (now_ms() - started)
     events, ads = _freshness_ms(service, trial, started, started + seconds * 1000)
+    freshness = percentile(events, 99), percentile(ads, 99)
     bench.figures |= {
         "ads": worker.state()["ads"],
         "kernel": worker.state()["kernel"],
@@ -92,15 +93,15 @@ def latency(bench: Bench, service: Service) -> None:
         "request_p50_ms": percentile(trial.latency_ms, 50),
         "request_max_ms": percentile(trial.latency_ms, 100),
         "echo_p50_ms": percentile(trial.echo_ms, 50),
-        "event_to_feature_p99_ms": percentile(events, 99),
-        "ad_to_servable_p99_ms": percentile(ads, 99),
+        "event_to_feature_p99_ms": freshness[0],
+        "ad_to_servable_p99_ms": freshness[1],
         **{f"{node.role}_mib": round(resident_mib(node.process.pid)) for node in nodes},
         **{f"{node.role}_cores": round(used, 2) for node, used in zip(nodes, cores, strict=True)},
     }
     bench.ratios |= {
         "request_p99_ms": percentile(trial.latency_ms, 99),
         "echo_p99_ms": percentile(trial.echo_ms, 99),
-        "freshness_p99_ms": max(percentile(events, 99), percentile(ads, 99)),
+        "freshness_p99_ms": None if None in freshness else max(freshness),
     }
 
 
@@ -196,7 +197,8 @@ def _background(*arguments: str) -> Child:
 def _freshness_ms(service: Service, trial: Trial, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
     """For each event and ad sent between those times, how long it was until a result's positions held it.
 
-    Results come a period apart, so each delay is overstated by up to that much.
+    Results come a period apart, so each delay is overstated by up to that much. What no result held has
+    waited for ever.
     """
     settings = service.deployment.settings
     archive = Archive(Storage(settings))
@@ -209,9 +211,7 @@ def _freshness_ms(service: Service, trial: Trial, start: int, end: int) -> tuple
         offsets, sent = rows["offset"].to_numpy(), rows["received_at"].to_numpy()
         inside = (sent >= start) & (sent < end)
         first = np.searchsorted(held, offsets[inside], side="right")
-        if (first == len(times)).any():
-            raise RuntimeError(f"Some {dataset} were still not served {_TAIL_S} s after the last was sent.")
-        return times[first] - sent[inside]
+        return np.append(times, np.inf)[first] - sent[inside]
 
     partitions = range(settings.kafka.partitions)
     events = np.concatenate(

@@ -1,4 +1,4 @@
-"""JSON events to updated features: adloom's rate beside its peers', and its memory for each user."""
+"""JSON events to updated features: the rate beside peers and in other forms, and memory for each user."""
 
 import math
 import shutil
@@ -14,6 +14,8 @@ from confluent_kafka import Producer
 
 from adloom.offline.lifecycle import release_features
 from adloom.offline.simulator import Simulator, json_lines, make_project, messages
+from adloom.schemas.attributes import CONTEXT_PREFIX
+from adloom.schemas.decisions import Decision, Signer
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.client import Client
 from adloom.streams.clock import now_ms
@@ -23,15 +25,17 @@ from benchmarks.deployment import Deployment
 from benchmarks.pipeline.bench import Bench, cpu_s, resident_mib
 from benchmarks.pipeline.peers import PEERS, run_peer, tiles
 
+_WARM_UP = 10_000  # events that load the kernels; no contender's start is counted
 _STATE_REPORT_S = 11  # a worker measures its state every 10 s
 
 
 def against_peers(bench: Bench) -> None:
-    sim = Simulator(users=100_000, ads=10_000, end=now_ms(), days=1.5 / 24, targeted=0, capped=0)
-    events = sim.events(bench.sized(2_000_000))
+    sim = _marketplace()
+    events = sim.events(_WARM_UP + bench.sized(2_000_000))
     sample = events.slice(0, 20).select(["user_id", "ad_id"]).to_pylist()
     with _project(bench, "throughput", sim) as deployment:
-        figures = _pump(bench, deployment, events)
+        _pump(bench, deployment, events[:_WARM_UP])
+        figures = _pump(bench, deployment, events[_WARM_UP:])
         (worker,) = deployment.of("worker")
         for pair in sample:
             result = worker.rank({"user_id": pair["user_id"], "candidates": [pair["ad_id"]], "debug": True})
@@ -48,6 +52,27 @@ def against_peers(bench: Bench) -> None:
         rate = _peer_rate(bench, name, events.slice(0, bench.sized(PEERS[name].events)), keys)
         bench.figures[f"{name}_events_per_cpu_s"] = round(rate)
         bench.ratios[PEERS[name].ratio] = round(figures["events_per_cpu_s"] / rate, 1)
+
+
+def forms(bench: Bench) -> None:
+    """The same events in the forms that cost more: signed, with an undeclared attribute, and mapped."""
+    sim, count = _marketplace(), bench.sized(200_000)
+    events = sim.events(_WARM_UP + 2 * count)
+    warm_up, first, second = events[:_WARM_UP], events[_WARM_UP:][:count], events[-count:]
+    with _project(bench, "forms", sim) as deployment:
+        _pump(bench, deployment, warm_up)
+        undeclared = second.append_column(CONTEXT_PREFIX + "page", pa.repeat("basket", count))
+        rates = {
+            "signed": _pump(bench, deployment, _signed(first, Signer.from_settings(deployment.settings))),
+            "undeclared": _pump(bench, deployment, undeclared),
+        }
+    mapping = {"events": {"fields": {"attributes.placement": "attributes.device"}}}
+    with _project(bench, "mapped", sim, {"intake.mapping": mapping}) as deployment:
+        _pump(bench, deployment, warm_up)
+        rates["mapped"] = _pump(bench, deployment, first)
+    for form, figures in rates.items():
+        for rate in ("intake_events_per_cpu_s", "worker_events_per_cpu_s"):
+            bench.figures[f"{form}_{rate}"] = figures[rate]
 
 
 def users(bench: Bench) -> None:
@@ -71,10 +96,22 @@ def users(bench: Bench) -> None:
     }
 
 
+def _marketplace() -> Simulator:
+    return Simulator(users=100_000, ads=10_000, end=now_ms(), days=1.5 / 24, targeted=0, capped=0)
+
+
+def _signed(events: pa.Table, signer: Signer) -> pa.Table:
+    rows = events.select(["timestamp", "event_id", "user_id", "ad_id", "campaign_id", "position"])
+    ids = [signer.sign(Decision(*row.values(), "cpc", 100_000)) for row in rows.to_pylist()]
+    return events.set_column(events.schema.get_field_index("decision_id"), "decision_id", pa.array(ids))
+
+
 @contextmanager
-def _project(bench: Bench, name: str, sim: Simulator) -> Iterator[Deployment]:
+def _project(
+    bench: Bench, name: str, sim: Simulator, own: dict[str, Any] | None = None
+) -> Iterator[Deployment]:
     """One intake and one worker, ready, with the simulator's ads."""
-    settings = make_project(bench.folder / name, sim, 0, bench.overrides(name))
+    settings = make_project(bench.folder / name, sim, 0, bench.overrides(name) | (own or {}))
     shutil.copyfile(Path(__file__).with_name("features.py"), settings.features_path)
     release_features(settings)
     with Client(settings) as client:
@@ -92,14 +129,14 @@ def _pump(bench: Bench, deployment: Deployment, events: pa.Table) -> dict[str, i
     (intake,), (worker,) = deployment.of("intake"), deployment.of("worker")
     pids = {"intake": intake.process.pid, "worker": worker.process.pid, "broker": bench.broker.pid}
     kafka, count = deployment.settings.kafka, len(events)
-    producer = _stage(kafka, events)
+    producer, total = _stage(kafka, events), worker.metric("adloom_events_folded_total") + count
     before, started = {name: cpu_s(pid) for name, pid in pids.items()}, time.perf_counter()
     producer.commit_transaction()
-    deployment.wait("the fold", lambda: worker.metric("adloom_events_folded_total") >= count, 1_800, 0.5)
+    deployment.wait("the fold", lambda: worker.metric("adloom_events_folded_total") >= total, 1_800, 0.5)
     wall_s = time.perf_counter() - started
     deployment.wait(
         "the archive",
-        lambda: intake.metric("adloom_archive_rows_total", dataset="events") >= count,
+        lambda: intake.metric("adloom_archive_rows_total", dataset="events") >= total,
         600,
         0.25,
     )

@@ -17,7 +17,8 @@ from adloom.operators.catalog import Catalog
 from adloom.operators.index import AdIndex, Search, resolve_device
 from adloom.operators.index.cpu import top_k
 from adloom.operators.index.dots import supported_kernels
-from adloom.operators.index.layout import WORD, quantize_queries, round_up
+from adloom.operators.index.layout import WORD, round_up
+from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.threads import Threads
 from benchmarks.harness import note, parser, report, time_in_turns
 from benchmarks.retrieval.peers import EagerTorch, Faiss, Hnsw, plain_reads

@@ -16,7 +16,8 @@ from adloom.operators.columns import grown
 from adloom.operators.index.cpu import CpuScanner
 from adloom.operators.index.device import resolve_device
 from adloom.operators.index.embeddings import Embeddings
-from adloom.operators.index.layout import EARLIEST, LATEST, TILE, Ads, Found, quantize_queries
+from adloom.operators.index.layout import EARLIEST, LATEST, TILE, Ads, Found
+from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.rules import Rules
 from adloom.operators.index.search import Search, Terms
 from adloom.schemas.settings.retrieval import RetrievalSettings

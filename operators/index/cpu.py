@@ -1,22 +1,16 @@
 """Search on the CPU: lays a batch out for one kernel, scans in threads and merges what they kept."""
 
+import threading
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from adloom.operators.columns import Dictionary, aligned_zeros
 from adloom.operators.index.dots import KERNELS, supported_kernels
-from adloom.operators.index.layout import (
-    TILE,
-    WORD,
-    Ads,
-    Found,
-    Queries,
-    best_first,
-    quantize_queries,
-    scattered,
-)
+from adloom.operators.index.layout import TILE, WORD, Ads, Found, Queries, best_first, round_up, scattered
 from adloom.operators.index.masks import Masks
+from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.rules import Rules
 from adloom.operators.index.scan import LIST, Heaps, Requests, Scratch, scan
 from adloom.operators.index.search import Search, Terms
@@ -71,23 +65,25 @@ def top_k(
     spec = KERNELS[kernel]
     starts = queries.codes.sum(axis=-1, dtype=np.int32).ravel() * np.int32(-spec.offset)
     weights, scales, offsets = spec.arrange(queries.codes), queries.scales.ravel(), queries.offsets.ravel()
-    sizes = np.maximum(np.array(k, np.int64), 1)
+    sizes = np.array([max(each, 1) for each in k], np.int64)
     requests = Requests(weights, starts, scales, offsets, queries.experts, masks, sizes)
     order = scattered(masks.shape[1] * WORD // TILE)
     kept: list[Heaps] = []
 
     def work(taken: np.ndarray) -> None:
-        heaps = _heaps(len(k), int(sizes.max()))
+        heaps = _heaps(len(k), max(*k, 1))
         kept.append(heaps)
-        scan(ads, requests, order, taken, heaps, _scratch(queries, spec.block_dtype))
+        scratch = _scratch(threading.get_ident(), round_up(len(k), WORD), *weights.shape[2:], kernel)
+        scan(ads, requests, order, taken, heaps, scratch)
 
     threads.run(len(order), work)
     scores, ties, slots = (np.concatenate([heaps[i] for heaps in kept], axis=1) for i in range(3))
-    counts = np.sum([(heaps.eligible, heaps.gated) for heaps in kept], axis=0).T.tolist()
-    return [
-        Found(*best_first(slots[r], scores[r], ties[r], min(k[r], eligible)), eligible, gated)
-        for r, (eligible, gated) in enumerate(counts)
-    ]
+    found = []
+    for r, wanted in enumerate(k):
+        eligible = sum(heaps.eligible.item(r) for heaps in kept)
+        gated = sum(heaps.gated.item(r) for heaps in kept)
+        found.append(Found(*best_first(slots[r], scores[r], ties[r], min(wanted, eligible)), eligible, gated))
+    return found
 
 
 def _heaps(requests: int, k: int) -> Heaps:
@@ -100,10 +96,11 @@ def _heaps(requests: int, k: int) -> Heaps:
     )
 
 
-def _scratch(queries: Queries, block_dtype: type) -> Scratch:
-    requests, _, padded, dim = queries.codes.shape
+@lru_cache(maxsize=256)
+def _scratch(thread: int, requests: int, padded: int, dim: int, kernel: str) -> Scratch:
+    """Kept for each thread, since making it takes as long as scanning 50,000 ads."""
     return Scratch(
-        block=aligned_zeros((WORD * dim,), block_dtype),
+        block=aligned_zeros((WORD * dim,), KERNELS[kernel].block_dtype),
         scales=aligned_zeros((WORD,), np.float32),
         biases=aligned_zeros((WORD,), np.float32),
         values=aligned_zeros((2 * padded * WORD,), np.float32),

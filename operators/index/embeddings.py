@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 from adloom.models.interface import Model
 from adloom.operators.columns import grown
-from adloom.operators.index.layout import TILE, Ads, finite, quantize
+from adloom.operators.index.layout import TILE, Ads
+from adloom.operators.index.quantize import finite, quantize
 from adloom.schemas.hashing import hash_strings
 
 

@@ -1,13 +1,10 @@
 """What every kernel reads and returns: quantized ads, quantized queries, bitmaps and the top k."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-
-from adloom.models.interface import ExpertQuery
 
 LINE = 64  # vectors are padded with zeros to whole cache lines
 ROWS = 4  # experts are padded to a multiple of this
@@ -21,9 +18,6 @@ LOG2_E = math.log2(math.e)
 LEAST_EXPONENT = -60.0
 ROUNDER = 1.5 * 2**23  # adding and then subtracting this rounds a float32 to a whole number
 EXP2_TERMS = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
-
-# Inputs are clipped to this, so that no score overflows.
-_LARGEST = 1e9
 
 
 class Ads(NamedTuple):
@@ -66,32 +60,6 @@ def round_up(count: int, unit: int) -> int:
 def scattered(parts: int) -> np.ndarray:
     """An order whose every start is a fair sample, so the cut-off settles early even if ads came sorted."""
     return np.argsort(np.arange(parts) * (math.sqrt(5) - 1) / 2 % 1)
-
-
-def finite(values: np.ndarray) -> np.ndarray:
-    """Float32, with NaN as 0 and huge values clipped."""
-    return np.where(np.isnan(values), 0, np.clip(values, -_LARGEST, _LARGEST)).astype(np.float32, copy=False)
-
-
-def quantize(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Codes from -127 to 127, and a scale, for each vector along the last axis."""
-    vectors = finite(vectors)
-    dim = vectors.shape[-1]
-    scales = np.abs(vectors).max(axis=-1, initial=0) / np.float32(127)
-    scales[scales < 1e-15] = 0  # products of smaller ones are denormal, and slow
-    codes = np.zeros((*scales.shape, round_up(dim, LINE)), np.int8)
-    exact = vectors / np.where(scales > 0, scales, np.float32(1))[..., None]
-    codes[..., :dim] = rounded = np.rint(exact)
-    # An ad ranks high for queries that point its way, so the scale leaves no error in that direction.
-    return codes, scales * ((exact * exact).sum(-1) / np.maximum((exact * rounded).sum(-1), np.float32(1)))
-
-
-def quantize_queries(queries: Sequence[ExpertQuery]) -> Queries:
-    experts = len(queries[0].offsets) // 2
-    padded = np.minimum(np.arange(round_up(experts, ROWS)), experts - 1)
-    rows = np.stack([padded, padded + experts])
-    codes, scales = quantize(np.stack([query.weights[rows] for query in queries]))
-    return Queries(codes, scales, finite(np.stack([query.offsets[rows] for query in queries])), experts)
 
 
 def best_first(

@@ -34,10 +34,37 @@ groups:
         annotations: { summary: "Events take over 5 s to reach features. See which side lags." }
 
       - alert: IntakeBehind
-        expr: sum by (step) (adloom_intake_lag_messages) > 100000
+        # One message of the log step is a whole batch.
+        expr: sum by (step) (adloom_intake_lag_messages) > 100000 or sum(adloom_intake_lag_messages{step="log"}) > 1000
         for: 10m
         labels: { severity: ticket }
         annotations: { summary: "Intake is far behind. Add intakes, up to one for each partition." }
+
+      - alert: IntakeStalled
+        expr: time() - min by (step) (adloom_intake_turn_timestamp_seconds) > 120
+        for: 3m
+        labels: { severity: page }
+        annotations: { summary: "A step of intake stands still. Read its log and run adloom status." }
+
+      - alert: WorkerBehind
+        expr: max(adloom_log_lag_records) > 1000 or max(adloom_request_lag_messages) > 1000
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: "A worker lags behind the log or its requests. Give it more cores, or add workers." }
+
+      - alert: ResultsUndelivered
+        expr: sum(increase(adloom_delivery_failures_total[2m])) > 0
+        for: 5m
+        labels: { severity: page }
+        annotations: { summary: "Workers cannot publish results. Run adloom status." }
+
+      - alert: DecisionsUnverified
+        expr: |
+          sum(rate(adloom_intake_decisions_total{status=~"forged|unsigned"}[10m]))
+            > 0.05 * sum(rate(adloom_intake_decisions_total[10m]))
+        for: 10m
+        labels: { severity: page }
+        annotations: { summary: "Over 5% of decisions cannot be charged. Give every process the same key." }
 
       - alert: IntakeFailing
         expr: sum by (step) (increase(adloom_intake_retries_total[2m])) > 0

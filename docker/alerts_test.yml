@@ -7,6 +7,7 @@ tests:
     input_series:
       - { series: 'up{job="intake"}', values: 1x120 }
       - { series: adloom_worker_ready, values: 1x120 }
+      - { series: 'adloom_intake_turn_timestamp_seconds{step="log"}', values: 0+60x120 }
       - { series: 'adloom_results_total{status="ok"}', values: 0+1000x120 }
       - { series: 'adloom_results_total{status="expired"}', values: 0+1x120 }
       - { series: adloom_predicted_clicks_total, values: 0+10x120 }
@@ -26,6 +27,10 @@ tests:
       - { series: 'adloom_event_to_feature_seconds_bucket{le="+Inf"}', values: 0+100x120 }
       - { series: 'adloom_intake_lag_messages{step="stage"}', values: 500000x120 }
       - { series: 'adloom_intake_retries_total{step="log"}', values: 0+10x120 }
+      - { series: 'adloom_intake_turn_timestamp_seconds{step="log"}', values: 0x120 }
+      - { series: adloom_log_lag_records, values: 5000x120 }
+      - { series: adloom_delivery_failures_total, values: 0+10x120 }
+      - { series: 'adloom_intake_decisions_total{status="forged"}', values: 0+10x120 }
       - { series: adloom_intake_messages_total, values: 0+100x120 }
       - { series: adloom_dead_letters_total, values: 0+5x120 }
       - { series: adloom_archive_failures_total, values: 0+1x120 }
@@ -40,4 +45,4 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 2h
-        exp_samples: [{ labels: "{}", value: 14 }]
+        exp_samples: [{ labels: "{}", value: 18 }]

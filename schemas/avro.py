@@ -30,7 +30,7 @@ class Registry:
             import fastavro  # isort: skip
         except ImportError as error:
             raise AdloomError(
-                f"intake.schema_registry needs {error.name}; run: pip install 'adloom[avro]'."
+                f"intake.schema_registry needs {error.name}; install adloom with its `avro` extra."
             ) from None
         config: dict[str, Any] = {"url": settings.url, "timeout": _TIMEOUT_S, "max.retries": 0}
         if settings.username is not None:

@@ -20,6 +20,7 @@ MAX_ARROW_BYTES = 64 << 20
 _ARROW_STREAM, _ARROW_FILE = b"\xff\xff\xff\xff", b"ARROW1"
 _ARROW_STEP = 256
 _TOMBSTONE_IDS = {"ads": "ad_id", "campaigns": "campaign_id"}
+_COUNTS = ("position", "bid_micros", "daily_budget_micros", "lifetime_budget_micros")
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 Value = bytes | dict[str, Any] | None
@@ -54,7 +55,7 @@ class Formats:
             raise Refused("format", "the message is not an object; send one JSON object a message.")
         if kind in self.mappings:
             fields = apply_mapping(self.mappings[kind], fields)
-        return _check_size(encode_row(fields))
+        return _check_size(encode_row(fields | _whole_numbers(fields)))
 
     def deletion(self, kind: InputKind, key: bytes | None) -> bytes:
         """The message that a tombstone stands for."""
@@ -92,6 +93,12 @@ def encode_row(fields: Any) -> bytes:
         return _ENCODER.encode(fields)
     except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
         raise Refused("format", f"the message holds what JSON cannot ({error}); send plain values.") from None
+
+
+def _whole_numbers(fields: dict[str, Any]) -> dict[str, int]:
+    """A data frame turns an integer column that has a gap into floats."""
+    floats = ((name, fields[name]) for name in _COUNTS if type(fields.get(name)) is float)
+    return {name: int(value) for name, value in floats if value.is_integer()}
 
 
 def _is_framed(data: bytes) -> bool:

@@ -45,6 +45,7 @@ _ONE_NODE = {
     "auto.create.topics.enable": "false",
     "offsets.topic.num.partitions": "1",
     "offsets.topic.replication.factor": "1",
+    "offsets.retention.minutes": str(10 * 365 * 24 * 60),  # a project may lie idle for months
     "transaction.state.log.num.partitions": "1",
     "transaction.state.log.replication.factor": "1",
     "transaction.state.log.min.isr": "1",

@@ -28,9 +28,8 @@ _NO_LEADER = (
 
 T = TypeVar("T")
 
+_SESSION_DEFAULTS = {"session.timeout.ms": 10_000, "heartbeat.interval.ms": 1_000}
 _CONSUMER_DEFAULTS = {
-    "session.timeout.ms": 10_000,
-    "heartbeat.interval.ms": 1_000,
     "fetch.wait.max.ms": 100,
     "fetch.queue.backoff.ms": 10,
     "fetch.error.backoff.ms": 100,
@@ -64,7 +63,10 @@ def consumer_config(
 
     `own` holds what the caller relies on, and beats the user's settings.
     """
+    own = own or {}
     config = client_config(kafka, {**_CONSUMER_DEFAULTS, "auto.offset.reset": "earliest"})
+    if own.get("group.protocol", config.get("group.protocol")) != "consumer":  # there the broker sets them
+        config = _SESSION_DEFAULTS | config
     if group is None:
         config["auto.offset.reset"] = "error"
         config.pop("group.instance.id", None)
@@ -75,7 +77,7 @@ def consumer_config(
         "isolation.level": "read_committed",
         "enable.auto.commit": False,
         "enable.auto.offset.store": False,
-        **(own or {}),
+        **own,
     }
 
 
@@ -86,6 +88,10 @@ def producer_config(kafka: KafkaSettings, own: Mapping[str, Any] | None = None) 
     if "transactional.id" in own:
         # A dead writer's open transaction hides later records from readers until it times out.
         config.setdefault("transaction.timeout.ms", 15_000)
+        # Its messages live as long as their transaction, and a record that is refused would stop intake.
+        config.pop("message.timeout.ms", None)
+        config.pop("delivery.timeout.ms", None)
+        config["message.max.bytes"] = MAX_RECORD_BYTES
     return {**config, "enable.idempotence": True, **own}
 
 
@@ -98,7 +104,7 @@ def faust_options(kafka: KafkaSettings) -> dict[str, Any]:
         "broker": [f"kafka://{node.strip().rpartition('://')[2]}" for node in kafka.brokers.split(",")],
         "broker_client_id": client.get("client.id", "adloom"),
         "broker_credentials": faust_credentials(client),
-        "producer_max_request_size": int(client.get("message.max.bytes", MAX_RECORD_BYTES)),
+        "producer_max_request_size": MAX_RECORD_BYTES,
         "producer_request_timeout": REQUEST_TIMEOUT_S,  # faust would wait 20 minutes on a silent broker
         "topic_allow_declare": False,
         "topic_disable_leader": True,
@@ -112,6 +118,7 @@ def check_connection(kafka: KafkaSettings) -> str:
         # Clients with no address connect to nothing, but check their settings.
         unconnected = {"bootstrap.servers": "", "log_level": 0}
         Producer(producer_config(kafka, unconnected))
+        Producer(producer_config(kafka, unconnected | {"transactional.id": "unused"}))
         Consumer(consumer_config(kafka, own=unconnected)).close()
         quiet: dict[str, Any] = {"error_cb": errors.append, "log_level": 0, "allow.auto.create.topics": False}
         admin = AdminClient(client_config(kafka) | quiet)

@@ -4,13 +4,15 @@ import uuid
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException, Producer
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, Producer
 from confluent_kafka.admin import AclOperation, OffsetSpec, TopicDescription
 from msgspec import Struct
 
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.streams.archive import Archive
+from adloom.streams.cautions import cautions
+from adloom.streams.joining import STRANGER, is_stranger
 from adloom.streams.kafka import REQUEST_TIMEOUT_S, kafka_errors, producer_config
 from adloom.streams.storage import Storage
 from adloom.streams.topics import TopicAdmin
@@ -66,6 +68,10 @@ def check_status(settings: Settings) -> Status:
     else:
         checks, lag = list(inspection.run()), inspection.lag
     checks.append(_check_storage(settings))
+    try:
+        checks += [Check("project", "warning", caution) for caution in cautions(settings)]
+    except (AdloomError, OSError) as error:
+        checks.append(Check("project", "failed", str(error)))
     return Status(all(check.state != "failed" for check in checks), checks, lag)
 
 
@@ -169,7 +175,8 @@ class _Inspection:
             return
         identity = read_identity(self.settings.kafka, self.found)
         try:
-            archived = Archive(Storage(self.settings)).identity()
+            archive = Archive(Storage(self.settings))
+            archived = archive.identity()
         except OSError as error:
             raise AdloomError(f"Cannot read the archive ({error}): check data_dir.") from error
         if archived is not None and archived != identity:
@@ -177,7 +184,9 @@ class _Inspection:
                 f"data_dir holds the archive of another log ({archived.uuid}): "
                 "set kafka.brokers and kafka.prefix back, or choose a new data_dir."
             )
-        if identity is not None:
+        if archived is None and is_stranger(self.cluster, archive):
+            yield Check("log", "warning", STRANGER)
+        elif identity is not None:
             yield Check("log", "ok", f"Log {identity.uuid} has {identity.partitions} partitions.")
 
     def _lag(self) -> Iterator[Check]:
@@ -186,7 +195,7 @@ class _Inspection:
         for name, group in _GROUPS.items():
             group_id = self.settings.kafka.prefix + name
             with kafka_errors(f"read the consumer group {group_id}"):
-                members[name], committed = self._members(group_id), self._committed(group_id)
+                members[name], committed = self.cluster.members(name), self._committed(group_id)
             for topic in filter(self.found.__contains__, map(self.topics.named, group.topics)):
                 places = [place for place in ends if place[0] == topic]
                 if name == "catalog" and members[name]:  # Kafka expires its offsets while no ad changes
@@ -200,15 +209,6 @@ class _Inspection:
                 yield Check(role, "ok", f"{members[name]} running.")
             else:
                 yield Check(role, "warning", f"None is running: start `adloom run --role {role}`.")
-
-    def _members(self, group_id: str) -> int:
-        asked = self.cluster.admin.describe_consumer_groups([group_id], request_timeout=REQUEST_TIMEOUT_S)
-        try:
-            return len(asked[group_id].result().members)
-        except KafkaException as exception:
-            if exception.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
-                return 0
-            raise
 
     def _committed(self, group_id: str) -> dict[tuple[str, int], int]:
         asked = self.cluster.admin.list_consumer_group_offsets(

@@ -137,6 +137,19 @@ class TopicAdmin:
 
         return await_leaders("read the topics' offsets", ask) if wanted else {}
 
+    def members(self, group: str) -> int:
+        """How many processes are in one of adloom's consumer groups."""
+        if self.in_memory:
+            return 0
+        group_id = self.kafka.prefix + group
+        asked = self.admin.describe_consumer_groups([group_id], request_timeout=REQUEST_TIMEOUT_S)
+        try:
+            return len(asked[group_id].result().members)
+        except KafkaException as exception:
+            if exception.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
+                return 0
+            raise explain(f"describe the group {group_id}", exception.args[0]) from exception
+
     def problems(self, found: dict[str, TopicDescription]) -> list[str]:
         """A sentence for each way in which the log's topics could lose or misplace records."""
         if self.in_memory:
@@ -154,7 +167,7 @@ class TopicAdmin:
                 f"The topic {topics.log_staged} has {staged} partitions, {topics.log_events} {logged}: "
                 "create them again with the same number, or choose a new kafka.prefix."
             )
-        for name, config in self._configs(counts).items():
+        for name, config in self._configs([name for name in found if self._required_config(name)]).items():
             problems += self._config_problems(name, config)
         return problems
 

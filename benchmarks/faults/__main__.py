@@ -1,5 +1,6 @@
 """Kills, freezes and starves a running pipeline, and checks that nothing is lost, doubled or unanswered."""
 
+import math
 import statistics
 import sys
 import tempfile
@@ -11,16 +12,21 @@ from benchmarks.harness import parser, report
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--faults", type=int, default=54)
+    arguments.add_argument("--faults", type=int, default=50)
     arguments.add_argument("--seed", type=int, default=0)
     arguments.add_argument(
         "--session-timeout", type=float, default=10, help="seconds; adloom's default is 10"
     )
+    arguments.add_argument("--seconds", type=float, default=math.inf, help="start no fault after this long")
     arguments.add_argument("--keep", type=Path, help="an empty folder in which to leave the data and logs")
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory(prefix="adloom-faults-") as scratch:
         outcome = run_scenario(
-            options.keep or Path(scratch), options.faults, options.seed, options.session_timeout
+            options.keep or Path(scratch),
+            options.faults,
+            options.seed,
+            options.session_timeout,
+            options.seconds,
         )
 
     recovery = {
@@ -28,7 +34,8 @@ def main() -> None:
         for kind, waits in sorted(outcome.recovery_s.items())
     }
     figures = {"seed": options.seed, "session_timeout_s": options.session_timeout, **outcome.checked}
-    report(figures | {"recovery_s": recovery}, {"faults": options.faults, **outcome.wrong}, options.json)
+    faults = sum(map(len, outcome.recovery_s.values()))
+    report(figures | {"recovery_s": recovery}, {"faults": faults, **outcome.wrong}, options.json)
     sys.exit(any(outcome.wrong.values()))
 
 

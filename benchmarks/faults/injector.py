@@ -8,7 +8,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from confluent_kafka import OFFSET_END, Consumer, TopicPartition
+
 from adloom.streams.broker import LocalBroker
+from adloom.streams.kafka import consumer_config
 from adloom.streams.pipeline import Role
 from adloom.streams.storage import Storage
 from benchmarks.deployment import Deployment, Node
@@ -18,6 +21,8 @@ class Injector:
     def __init__(self, deployment: Deployment, broker: LocalBroker, session_s: float, seed: int) -> None:
         self._deployment, self._broker, self._session_s = deployment, broker, session_s
         self._random = random.Random(seed)
+        uncommitted = {"isolation.level": "read_uncommitted", "log_level": 0}
+        self._spy = Consumer(consumer_config(deployment.settings.kafka, own=uncommitted))
         self.faults: dict[str, Callable[[], None]] = {
             "kill_intake": partial(self._kill, "intake"),
             "kill_worker": partial(self._kill, "worker"),
@@ -40,8 +45,19 @@ class Injector:
         self._random.shuffle(nodes)
         self._deployment.wait(f"a ready {role}", lambda: any(node.is_ready() for node in nodes))
         victim = max(nodes, key=Node.is_ready)
-        time.sleep(self._random.random() / 4)
+        self._await_write() if role == "intake" else time.sleep(self._random.random() / 4)
         return victim
+
+    def _await_write(self) -> None:
+        """Returns as an intake writes a record, so that its transaction is likely still open."""
+        kafka = self._deployment.settings.kafka
+        topic = kafka.topic_name(self._random.choice(["log.staged", "log.events"]))
+        self._spy.assign([TopicPartition(topic, p, OFFSET_END) for p in range(kafka.partitions)])
+        self._spy.poll(5)
+        self._spy.unassign()
+
+    def close(self) -> None:
+        self._spy.close()
 
     def _kill(self, role: Role) -> None:
         self._deployment.kill(self._victim(role))
@@ -69,6 +85,7 @@ class Injector:
 
     def _restart_broker(self) -> None:
         self._deployment.wait_until_ready()  # a process that starts with no broker ends, as it should
+        self._await_write()
         self._broker.kill() if self._random.random() < 0.5 else self._broker.stop()
         self._broker.start()
 

@@ -1,10 +1,11 @@
 """One run: a project, a broker, two intakes, two workers, faults one after another, and the audit."""
 
+import math
 import shutil
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,16 +36,18 @@ class Outcome:
     recovery_s: dict[str, list[float]]
 
 
-def run_scenario(folder: Path, faults: int, seed: int, session_s: float) -> Outcome:
+def run_scenario(
+    folder: Path, faults: int, seed: int, session_s: float, limit_s: float = math.inf
+) -> Outcome:
+    deadline = time.monotonic() + limit_s
     sim = Simulator(seed, users=40, ads=30, end=now_ms(), days=2, targeted=0, capped=0)
     with LocalBroker(folder / "kafka", properties=_QUICK_RESTART) as broker:
         settings = _make_project(folder / "project", sim, broker.address, session_s)
         traffic = Traffic(settings, sim, seed)
         with Deployment(settings) as deployment:
             _start(deployment, traffic)
-            with traffic:
-                injector = Injector(deployment, broker, session_s, seed)
-                recovery_s = _inject(deployment, traffic, injector, faults)
+            with traffic, closing(Injector(deployment, broker, session_s, seed)) as injector:
+                recovery_s = _inject(deployment, traffic, injector, faults, deadline)
                 _drain(deployment, traffic)
             audit = Audit(settings, traffic)
             audit.run(deployment)
@@ -58,8 +61,8 @@ def _make_project(folder: Path, sim: Simulator, brokers: str, session_s: float) 
     overrides = {
         "kafka.brokers": brokers,
         # Five processes and a broker share the machine, so they ask Kafka less often than by default.
-        "kafka.client": client | {"heartbeat.interval.ms": 500, "fetch.wait.max.ms": 250},
-        "intake.linger_ms": 250,
+        "kafka.client": client | {"heartbeat.interval.ms": 600, "fetch.wait.max.ms": 500},
+        "intake.linger_ms": 400,
         "worker.snapshot_every": "3s",
         "training.retriever": {"epochs": 1, "dim": 8, "negatives": 8, "batch_size": 32},
         "training.ranker": {"epochs": 1, "hidden": 8, "layers": 1, "batch_size": 32},
@@ -82,7 +85,7 @@ def _start(deployment: Deployment, traffic: Traffic) -> None:
 
 
 def _inject(
-    deployment: Deployment, traffic: Traffic, injector: Injector, faults: int
+    deployment: Deployment, traffic: Traffic, injector: Injector, faults: int, deadline: float
 ) -> dict[str, list[float]]:
     settings, recovery_s = deployment.settings, defaultdict(list)
     releases = [
@@ -92,6 +95,8 @@ def _inject(
     _settle(deployment, traffic)
     with ThreadPoolExecutor(1) as background:
         for number, kind in enumerate(injector.schedule(faults)):
+            if number > releases[-1][0] and time.monotonic() > deadline:
+                break
             releasing = [background.submit(release) for due, release in releases if due == number]
             injector.faults[kind]()
             recovery_s[kind].append(_settle(deployment, traffic))

@@ -44,6 +44,7 @@ class LogStep(Step[_Owner]):
         super().__init__(settings, stop, [Topics.of(settings.kafka).log_staged])
         self.read_limit = _READ_LIMIT
         self._horizon_ms = parse_duration(settings.intake.dedupe_horizon)
+        self._deadline_ms = parse_duration(settings.worker.deadline)
         self._commits = ThreadPoolExecutor(_COMMIT_THREADS, "adloom-commit")
 
     def take_over(self, partition: Partition) -> _Owner:
@@ -52,6 +53,9 @@ class LogStep(Step[_Owner]):
         owner = _Owner(writer, Deduplicator(self._horizon_ms))
         self._read_tail((self.topics.log_events, partition[1]), owner)
         return owner
+
+    def start_reading(self, partition: Partition, state: _Owner) -> None:
+        self.resume(partition, self.topics.log_events)
 
     def process(self, batch: Batch) -> None:
         if not batch.offsets:
@@ -90,9 +94,17 @@ class LogStep(Step[_Owner]):
         if not (requests := rank_requests(events, self.settings.rank_on)):
             return owner.writer.send(self.topics.log_events, record, **options)
         place = LogPlace(partition, owner.writer.send_and_wait(self.topics.log_events, record, **options))
+        # The requests of a backlog are sent as overdue, so that workers do not score them ahead of live ones.
+        overdue_at = owner.logged_at - self._deadline_ms - 1
+        is_backlog = pc.max(events["received_at"]).as_py() <= overdue_at
         for request in requests:
             request.after = place
-            owner.writer.send(self.topics.requests, msgspec.json.encode(request), key=str(request.user_id))
+            owner.writer.send(
+                self.topics.requests,
+                msgspec.json.encode(request),
+                key=str(request.user_id),
+                timestamp=overdue_at if is_backlog else owner.logged_at,
+            )
 
     def _read_tail(self, logged: Partition, owner: _Owner) -> None:
         """Remember the ids within the horizon. A record's Kafka timestamp is its `logged_at`."""

@@ -20,6 +20,9 @@ DELAY_SECONDS = Histogram(
 )
 LAG = Gauge("adloom_intake_lag_messages", "Offsets not yet read in the partitions owned.", ["step"])
 PARTITIONS = Gauge("adloom_intake_partitions", "Partitions that this process owns.", ["step"])
+TURN_TIME = Gauge(
+    "adloom_intake_turn_timestamp_seconds", "When a step last got through a batch, or found none.", ["step"]
+)
 RETRIES = Counter("adloom_intake_retries", "Times that a step went back to its last commit.", ["step"])
 DEDUPE_BYTES = Gauge("adloom_intake_dedupe_bytes", "Memory of the sets of event ids.")
 ARCHIVED = Counter("adloom_archive_rows", "Rows written to the archive.", ["dataset"])

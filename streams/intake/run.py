@@ -7,8 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from typing import Any
 
+from adloom.operators.catalog import Catalog
+from adloom.operators.intake import Deduplicator, by_partition, join_ads
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.decode import Decoder
 from adloom.schemas.settings import Settings
 from adloom.streams.archive import Archive
+from adloom.streams.clock import now_ms
 from adloom.streams.intake.archive_step import ArchiveStep
 from adloom.streams.intake.catalog_copy import CatalogCopy
 from adloom.streams.intake.catalog_step import CatalogStep
@@ -16,8 +21,8 @@ from adloom.streams.intake.keeper import Keeper
 from adloom.streams.intake.log_step import LogStep
 from adloom.streams.intake.stage_step import StageStep
 from adloom.streams.intake.step import Step
+from adloom.streams.joining import join_log
 from adloom.streams.storage import Storage
-from adloom.streams.topics import ensure_topics
 
 _WATCH_S = 0.1
 _OBJECTS_PER_MESSAGE = 10
@@ -34,14 +39,23 @@ def rare_collections(batch_size: int) -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+def _load_kernels(attributes: Attributes) -> None:
+    """Take one made-up event through the steps, so that no partition is held while Numba compiles."""
+    decoder, catalog = Decoder(attributes), Catalog(attributes)
+    catalog.apply(decoder.decode("ads", [b'{"ad_id":"a"}'], now_ms()).table)
+    events = decoder.decode("events", [b'{"type":"click","user_id":"u","ad_id":"a"}'], now_ms()).table
+    for _, table in by_partition(join_ads(events, catalog, 0), 1):
+        Deduplicator(1).fresh(table)
+
+
 def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event | None = None) -> None:
     """Block until `stop` is set, or raise when a step cannot go on.
 
     `ready` is set once every step has joined its group and taken over its partitions.
     """
-    identity = ensure_topics(settings)
+    identity = join_log(settings)
+    _load_kernels(settings.attributes)
     archive = Archive(Storage(settings))
-    archive.adopt(identity)
     # The archive stops last, so that it holds all that the other steps logged.
     stop_log, stop_archive = threading.Event(), threading.Event()
     with (

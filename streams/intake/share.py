@@ -54,8 +54,9 @@ class Share:
         self.owned: set[Partition] = set()
         self.joined = False
         self.positions: Offsets = {}
+        self.group_id = kafka.prefix + group
         self._revoked: set[Partition] = set()
-        self._reader = open_reader(kafka, {"group.id": kafka.prefix + group})  # which it never joins
+        self._reader = open_reader(kafka, {"group.id": self.group_id})  # which it never joins
         # A cooperative rebalance leaves alone the partitions that stay, and so their state.
         own = {"partition.assignment.strategy": "cooperative-sticky", "group.protocol": "classic"}
         self._member = Consumer(consumer_config(kafka, group, own))
@@ -108,6 +109,10 @@ class Share:
     def ends(self, partitions: Iterable[Partition]) -> Offsets:
         return self._limits(partitions, OFFSET_END)
 
+    def holds_any(self, topic: str) -> bool:
+        partitions = self.partitions(topic)
+        return self._limits(partitions, OFFSET_BEGINNING) != self.ends(partitions)
+
     def partitions(self, topic: str) -> list[Partition]:
         found = self._member.list_topics(topic, timeout=TIMEOUT_S).topics[topic]
         if found.error:
@@ -122,6 +127,10 @@ class Share:
     def commit(self, offsets: Offsets) -> None:
         """Publish progress outside any transaction, without waiting."""
         self._member.commit(offsets=as_list(offsets), asynchronous=True)
+
+    def commit_and_wait(self, offsets: Offsets) -> None:
+        """Raises unless this member still belongs to the group."""
+        _as_offsets(self._member.commit(offsets=as_list(offsets), asynchronous=False))
 
     def as_member(self) -> Any:
         """Group metadata under which a commit fails once the group has rebalanced."""
@@ -152,7 +161,8 @@ class Share:
 
 
 def open_reader(kafka: KafkaSettings, own: Mapping[str, Any] | None = None) -> Consumer:
-    return Consumer(consumer_config(kafka, own={"enable.partition.eof": True, **(own or {})}))
+    own = {"enable.partition.eof": True, "group.protocol": "classic", **(own or {})}
+    return Consumer(consumer_config(kafka, own=own))
 
 
 def read_batch(reader: Consumer, limit: int, timeout_s: float, one_topic: bool = False) -> Batch:

@@ -47,6 +47,10 @@ class StageStep(Step[Writer]):
         self._copy.catch_up()
         return writer
 
+    def start_reading(self, partition: Partition, state: Writer) -> None:
+        reset = self.settings.kafka.resolved_client().get("auto.offset.reset")
+        self.resume(partition, self.topics.log_staged, at_end=reset in ("latest", "largest", "end"))
+
     def process(self, batch: Batch) -> None:
         self._copy.advance()
         for part in batch.split(BATCH_BYTES) if batch.offsets else ():

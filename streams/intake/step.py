@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException
 
 from adloom.schemas.avro import RegistryUnavailable
+from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.streams.intake import metrics
 from adloom.streams.intake.share import Batch, Partition, Share
@@ -48,6 +49,7 @@ class Step(ABC, Generic[State]):
         self._taking: dict[Partition, Future[State]] = {}
         self._pool = ThreadPoolExecutor(_THREADS, f"adloom-{self.name}")
         self._reported_at = 0.0
+        metrics.TURN_TIME.labels(self.name).set_to_current_time()
 
     @abstractmethod
     def take_over(self, partition: Partition) -> State:
@@ -57,8 +59,32 @@ class Step(ABC, Generic[State]):
     def process(self, batch: Batch) -> None:
         """Called on every turn, with no messages too."""
 
+    @abstractmethod
     def start_reading(self, partition: Partition, state: State) -> None:
-        self.share.read_from({partition: OFFSET_BEGINNING} | self.share.committed([partition]))
+        """Tell `share` where to go on from."""
+
+    def resume(self, partition: Partition, output: str, at_end: bool = False) -> None:
+        """Read on from the group's offset. A new partition gets one before anything is written to `output`.
+
+        So output with no offsets at all means that Kafka lost them, and reading again would count twice.
+        """
+        share, topic = self.share, partition[0]
+        if committed := share.committed([partition]):
+            share.read_from(committed)
+            return
+        if (
+            not at_end
+            and any(share.ends(share.partitions(output)).values())
+            and share.holds_any(topic)
+            and not any(share.committed([each]) for each in share.partitions(topic))
+        ):
+            raise AdloomError(
+                f"Kafka has expired or deleted the offsets of the group {share.group_id}, so {topic} would "
+                "be counted again: set them to when intake last ran, with kafka-consumer-groups.sh "
+                "--reset-offsets --to-datetime."
+            )
+        start = share.ends([partition]) if at_end else {partition: OFFSET_BEGINNING}
+        share.commit_and_wait(share.read_from(start))
 
     def release(self, partitions: Iterable[Partition]) -> None:
         for partition in list(partitions):
@@ -108,6 +134,8 @@ class Step(ABC, Generic[State]):
             self._reported_at = started
             metrics.LAG.labels(self.name).set(self.share.lag())
             metrics.PARTITIONS.labels(self.name).set(len(self.states))
+            if self.ready:
+                metrics.TURN_TIME.labels(self.name).set_to_current_time()
         return bool(batch.offsets)
 
     def follow_group(self) -> None:

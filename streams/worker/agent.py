@@ -8,8 +8,10 @@ from typing import Any
 
 import faust
 import msgspec
+from aiokafka.errors import MessageSizeTooLargeError, TopicAuthorizationFailedError
 
 from adloom.operators.answers import Answer
+from adloom.schemas.errors import AdloomError
 from adloom.schemas.requests import CheckedRequest
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
@@ -22,6 +24,7 @@ from adloom.streams.worker.state import ServingState
 
 # Requests that are already waiting share one pass over the index, up to this many.
 _MAX_SHARED = 16
+_HOPELESS = (MessageSizeTooLargeError, TopicAuthorizationFailedError)
 # Only `debug` over very many features comes near it.
 _MAX_RESULT_BYTES = MAX_RECORD_BYTES - (1 << 20)
 
@@ -35,6 +38,7 @@ class Answerer:
 
     def __init__(self, app: faust.App, settings: Settings) -> None:
         self.pending = 0
+        self.failure: BaseException | None = None  # why some request can never be answered
         self._app = app
         self._topics = Topics.of(settings.kafka)
         self._deadline = settings.worker.deadline
@@ -52,7 +56,7 @@ class Answerer:
 
     async def drain(self, timeout_s: float) -> None:
         until = self._app.loop.time() + timeout_s
-        while self.pending and self._app.loop.time() < until:
+        while self.pending and not self.failure and self._app.loop.time() < until:
             await asyncio.sleep(0.01)
         for task in self._tasks:
             task.cancel()
@@ -69,12 +73,17 @@ class Answerer:
         await self._channel.put(job)
 
     async def _answer_requests(self, stream: Any) -> None:
+        try:
+            await self._answer_in_groups(stream)
+        except Exception as error:  # faust would start the agent again, without the jobs that it held
+            self.failure = error
+
+    async def _answer_in_groups(self, stream: Any) -> None:
         jobs: list[Job] = []
         async for job in stream:
             jobs.append(job)
             if len(jobs) < _MAX_SHARED and not stream.channel.empty():
                 continue
-            # Faust acknowledges a message when its agent raises, so `_score` never does.
             answers = await self._app.loop.run_in_executor(self._scorer, self._score, jobs)
             for done, answer in zip(jobs, answers, strict=True):
                 self._finish(done, answer)
@@ -127,7 +136,13 @@ class Answerer:
             try:
                 await self._app.producer.send_and_wait(topic, key, value, None, None, None)
             except Exception as error:
-                if topic not in self._failing:
+                metrics.delivery_failures.inc()
+                if isinstance(cause := error.__cause__ or error, _HOPELESS):
+                    self.failure = AdloomError(
+                        f"Kafka refuses messages for {topic} ({type(cause).__name__}): "
+                        "run `adloom status` to see what to mend."
+                    )
+                elif topic not in self._failing:
                     log.warning("Delivery to %s fails and is tried until it works: %r", topic, error)
                 self._failing.add(topic)
                 await asyncio.sleep(1)

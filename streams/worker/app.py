@@ -42,6 +42,8 @@ log = logging.getLogger(__name__)
 class _App(faust.App):
     """Hosts the agent, the producer, HTTP and timers. Faust's consumer can skip messages, so it is off."""
 
+    logger = logging.getLogger("faust")  # and not adloom's, which is where a subclass would log
+
     class BootStrategy(faust.app.base.BootStrategy):
         enable_kafka_consumer = False
 
@@ -73,13 +75,23 @@ class Worker:
             app.web.web_app.add_routes(worker_routes(self._settings, answerer, self.is_ready))  # type: ignore[attr-defined]
             metrics.ready.set_function(self.is_ready)
             await app.start()
+            watching = asyncio.create_task(self._stop_on_failure(app, answerer))
             try:
                 with suppress(Stopped):
                     await self._serve(answerer)
+                if watching.done():
+                    raise watching.result()
             finally:
+                watching.cancel()
                 self._stop.set()
                 with suppress(TimeoutError):  # with no broker, the producer's last flush never ends
                     await asyncio.wait_for(app.stop(), _DRAIN_S)
+
+    async def _stop_on_failure(self, app: faust.App, answerer: Answerer) -> BaseException:
+        while not (failure := answerer.failure or app.crash_reason):
+            await asyncio.sleep(0.1)
+        self._stop.set()
+        return failure
 
     def _build_app(self, scratch: str) -> faust.App:
         settings = self._settings
@@ -128,6 +140,7 @@ class Worker:
             self._drained.set()
             await asyncio.gather(following, updating)
         await asyncio.to_thread(self._snapshot, state)
+        log.info("Worker stopped.")
 
     def _in_thread(self, work: Callable[[], None]) -> asyncio.Future[None]:
         """Run a part of the worker. When one ends, for whatever reason, the others end too."""
@@ -204,9 +217,9 @@ class Worker:
             positions, arrays = state.snapshot()
             header = Header(log_uuid=self._identity.uuid, positions=positions, timestamp=now_ms())
             write_snapshot(self._storage, header, arrays)
-        except (AdloomError, OSError) as error:
+        except (AdloomError, OSError, MemoryError) as error:
             metrics.snapshot_failures.inc()
-            log.error("No snapshot was written, so the next start takes longer: %s", error)
+            log.error("No snapshot was written, so the next start takes longer: %r", error)
             return
         self._saved = positions, releases
         metrics.snapshot_time.set_to_current_time()

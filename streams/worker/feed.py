@@ -39,7 +39,9 @@ class RequestFeed:
         self._settings = settings
         self._submit = submit
         self._topic = Topics.of(settings.kafka).requests
-        self._pending: defaultdict[int, deque[tuple[int, Job]]] = defaultdict(deque)
+        # Each partition's offsets from its first undelivered one on, with their jobs' `delivered`.
+        self._pending: defaultdict[int, deque[tuple[int, threading.Event]]] = defaultdict(deque)
+        self._undelivered: list[threading.Event] = []
         self._reported_at = 0.0
 
     def run(self, stop: threading.Event, joined: threading.Event) -> None:
@@ -60,13 +62,20 @@ class RequestFeed:
             while not stop.is_set():
                 self._store_delivered(consumer)
                 self._report_lag(consumer)
-                if sum(map(len, self._pending.values())) >= self._settings.worker.max_pending:
-                    time.sleep(0.002)  # the backlog waits in Kafka, not in memory
+                if self._is_full():
+                    time.sleep(0.02)  # the backlog waits in Kafka, not in memory
                 elif (message := consumer.poll(0.1)) is not None:
                     self._take(message)
             self._let_go(consumer, list(self._pending), _DRAIN_S)
         finally:
             consumer.close()
+
+    def _is_full(self) -> bool:
+        """One slow request holds back its partition's offset, but not the requests after it."""
+        limit = self._settings.worker.max_pending
+        if len(self._undelivered) >= limit:
+            self._undelivered = [delivered for delivered in self._undelivered if not delivered.is_set()]
+        return len(self._undelivered) >= limit
 
     def _take(self, message: Message) -> None:
         if error := message.error():
@@ -79,13 +88,14 @@ class RequestFeed:
         request = parse_request(message.value(), default_id, settings.attributes, settings.retrieval.k)
         _, stamped = message.timestamp()
         job = Job(request, min(stamped, now_ms()) if stamped > 0 else now_ms())
-        self._pending[partition].append((offset, job))
+        self._pending[partition].append((offset, job.delivered))
+        self._undelivered.append(job.delivered)
         self._submit(job)
 
     def _store_delivered(self, consumer: Consumer) -> None:
         offsets = {}
         for partition, queue in self._pending.items():
-            while queue and queue[0][1].delivered.is_set():
+            while queue and queue[0][1].is_set():
                 offsets[partition] = queue.popleft()[0] + 1
         if offsets:
             # A partition that was just lost refuses; its next owner answers those requests again.
@@ -98,8 +108,8 @@ class RequestFeed:
         """Give these partitions' requests a moment to finish. Their next owner answers the rest again."""
         deadline = time.monotonic() + timeout_s
         for partition in partitions:
-            for _, job in self._pending[partition]:
-                job.delivered.wait(max(0, deadline - time.monotonic()))
+            for _, delivered in self._pending[partition]:
+                delivered.wait(max(0, deadline - time.monotonic()))
         self._store_delivered(consumer)
         for partition in partitions:
             del self._pending[partition]

@@ -15,6 +15,7 @@ request_seconds = Histogram(
 )
 stage_seconds = Histogram("adloom_stage_seconds", "Time in a stage, per request", ["stage"], buckets=_SECONDS)
 pending = Gauge("adloom_pending_requests", "Requests taken in whose results are not yet delivered")
+delivery_failures = Counter("adloom_delivery_failures", "Attempts to publish a result that failed")
 request_lag = Gauge("adloom_request_lag_messages", "Requests that wait in this worker's partitions")
 log_lag = Gauge("adloom_log_lag_records", "Records of the log not yet folded")
 events_folded = Counter("adloom_events_folded", "Events folded from the log")

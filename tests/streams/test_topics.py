@@ -72,3 +72,10 @@ def test_a_log_with_added_partitions_is_refused(kafka_settings, cluster):
         pass
     with pytest.raises(AdloomError, match="began with 2 partitions and now has 3"):
         ensure_topics(kafka_settings)
+
+
+def test_an_output_topic_too_small_for_its_messages_is_refused(kafka_settings, cluster):
+    name = kafka_settings.kafka.topic_name("dead-letters")
+    cluster.admin.create_topics([NewTopic(name, 1)])[name].result()
+    with pytest.raises(AdloomError, match=r"dead-letters has max\.message\.bytes"):
+        ensure_topics(kafka_settings)

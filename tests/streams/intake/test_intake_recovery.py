@@ -18,6 +18,7 @@ from adloom.schemas.log import encode_batch
 from adloom.schemas.tables import event_schema
 from adloom.streams.intake import log_step, run_intake
 from adloom.streams.intake.writer import Writer
+from adloom.streams.joining import join_log
 from adloom.streams.kafka import client_config, producer_config
 from adloom.streams.segments import Segments
 from adloom.streams.storage import Storage
@@ -221,3 +222,62 @@ def test_the_archive_of_another_log_is_refused(kafka_settings):
     rig.archive.adopt(LogIdentity("another", 2))
     with pytest.raises(AdloomError, match="belongs to the log another"):
         run_intake(rig.settings, threading.Event())
+
+
+def with_client(settings, client, **changes):
+    return Rig(settings, kafka=settings.kafka.model_dump() | {"client": client}, **changes)
+
+
+def test_lost_offsets_are_refused_and_not_counted_again(kafka_settings):
+    rig = Rig(kafka_settings)
+    with rig.intake():
+        rig.send("events", click("e1"))
+        rig.wait_for(1)
+    admin = AdminClient(client_config(rig.settings.kafka))
+    for step in ("log", "intake"):
+        group = rig.settings.kafka.prefix + step
+        admin.delete_consumer_groups([group])[group].result()
+        with pytest.raises(AdloomError, match="would be counted again"):
+            run_intake(rig.settings, threading.Event())
+    assert len(rig.logged("log.staged")) == len(rig.logged()) == 1
+
+
+def test_a_teams_usual_settings_work_and_latest_skips_the_backlog(kafka_settings):
+    client = {
+        "auto.offset.reset": "latest",
+        "delivery.timeout.ms": 120_000,
+        "group.protocol": "consumer",
+        "message.max.bytes": 10_000,
+    }
+    rig = with_client(kafka_settings, client)
+    rig.send("ads", {"ad_id": "a"})
+    rig.send("events", click("old"))
+    with rig.intake():
+        pass
+    rig.send("events", click("new", ad_id="a"), b"x" * 9_000)
+    with rig.intake():
+        rig.wait_for(1, "dead_letters")
+        rig.wait_for(1)
+    assert [(row["event_id"], row["known_ad"]) for row in rig.logged()] == [("new", True)]
+
+
+def test_the_requests_of_a_backlog_are_already_overdue(kafka_settings):
+    rig = Rig(kafka_settings, rank_on=["click"], worker={"deadline": "10m"})
+    with rig.intake():
+        rig.send("events", click("old"), timestamp=int(time.time() * 1000) - 3_600_000)
+        rig.wait_for(1)
+        rig.send("events", click("new"))
+        rig.wait_for(2)
+    ages_s = [time.time() - request.timestamp()[1] / 1000 for request in rig.messages("requests")]
+    assert [age_s > 600 for age_s in ages_s] == [True, False]
+
+
+def test_another_data_dir_cannot_join_a_running_deployment(kafka_settings, tmp_path):
+    rig = with_client(kafka_settings, {"session.timeout.ms": 6000})
+    stranger = kafka_settings.model_copy(update={"data_dir": str(tmp_path / "another")})
+    stranger = with_client(stranger, {"session.timeout.ms": 100, "heartbeat.interval.ms": 10}).settings
+    with rig.intake():
+        assert join_log(rig.settings) == rig.identity
+        with pytest.raises(AdloomError, match="another data_dir"):
+            join_log(stranger)
+    assert join_log(stranger) == rig.identity  # a data_dir that was lost can be made again

@@ -62,10 +62,10 @@ def test_a_backlog_waits_in_kafka_and_only_what_was_delivered_in_order_is_passed
         assert len(jobs) == 5
         for at in (0, 1, 3):
             jobs[at].delivered.set()
-        eventually(lambda: REGISTRY.get_sample_value("adloom_request_lag_messages"), 93)
-        assert len(jobs) == 7
+        eventually(lambda: REGISTRY.get_sample_value("adloom_request_lag_messages"), 92)
+        assert len(jobs) == 8
     with feeding(settings) as again:
-        eventually(lambda: ids(again), ids(jobs[2:]))
+        eventually(lambda: ids(again), ids(jobs[2:7]))
 
 
 def test_a_partition_that_stays_through_a_rebalance_keeps_its_unanswered_requests(kafka_settings):
@@ -84,3 +84,10 @@ def test_a_partition_that_stays_through_a_rebalance_keeps_its_unanswered_request
                 job.delivered.set()
     with feeding(settings) as third:
         eventually(lambda: len(third), 2 * len(keys))
+
+
+def test_a_feed_runs_under_the_newer_group_protocol(kafka_settings):
+    settings = changed(kafka_settings, client={"group.protocol": "consumer"})
+    send(settings, ["k"])
+    with feeding(settings) as jobs:
+        eventually(lambda: len(jobs), 1)

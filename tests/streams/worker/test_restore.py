@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 from confluent_kafka import OFFSET_END, TopicPartition
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
 from adloom.streams.archive import Archive
 from adloom.streams.client import Client
@@ -80,3 +80,15 @@ def test_a_gap_that_the_archive_lacks_too_stops_the_worker(settings):
         worker.process.stderr.close()
     assert "offset" in said.splitlines()[-1]
     assert "Traceback" not in said
+
+
+def test_a_result_that_kafka_will_never_take_stops_the_worker(tmp_path, real_kafka):
+    with small_project(tmp_path, real_kafka) as settings, Client(settings) as client:
+        with Pipeline(settings, "worker", stderr=subprocess.PIPE) as worker:
+            small = ConfigEntry("max.message.bytes", "10", incremental_operation=AlterConfigOpType.SET)
+            topic = ConfigResource("topic", Topics.of(settings.kafka).results, incremental_configs=[small])
+            admin = AdminClient(client_config(settings.kafka))
+            admin.incremental_alter_configs([topic])[topic].result()
+            eventually(lambda: client.send_requests({}) and worker.process.poll(), 1)
+        with worker.process.stderr as said:
+            assert b"Kafka refuses messages" in said.read().splitlines()[-1]

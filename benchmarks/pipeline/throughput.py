@@ -44,7 +44,12 @@ def against_peers(bench: Bench) -> None:
                     name.removeprefix(f"{owner}_"): v for name, v in result["ads"][0]["features"].items()
                 }
                 _check("adloom", served, events, pair[f"{owner}_id"], result["timestamp"])
-    bench.figures |= figures
+    records = (bench.broker.directory / "data").glob(
+        f"{deployment.settings.kafka.topic_name('log.events')}-*/*.log"
+    )
+    bench.figures |= figures | {
+        "log_bytes_per_event": sum(file.stat().st_size for file in records) // len(events)
+    }
 
     keys = [key for pair in sample for key in pair.values()]
     for name in bench.peers:

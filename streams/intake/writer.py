@@ -19,6 +19,9 @@ class Writer:
 
     def __init__(self, kafka: KafkaSettings, name: str) -> None:
         own = {"transactional.id": kafka.prefix + name, "delivery.report.only.error": False}
+        # Compressing would take a fifth of intake's CPU, so it is done only where the user asks for it.
+        if not kafka.client.keys() & {"compression.type", "compression.codec"}:
+            own["compression.type"] = "none"
         self._producer = Producer(producer_config(kafka, own))
         # With no connection yet, the search for the coordinator would first sleep for half a second.
         self._producer.list_topics(kafka.topic_name("log.identity"), _TIMEOUT_S)

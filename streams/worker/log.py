@@ -5,6 +5,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 import pyarrow as pa
@@ -24,7 +26,7 @@ from adloom.streams.topics import Topics
 # Stands for the catalogue's one partition among the partitions of events.
 CATALOG = -1
 # A fold holds the lock that requests wait for, so small batches are merged only up to this.
-_MAX_MERGED_ROWS = 16_384
+_MAX_MERGED_EVENTS, _MAX_MERGED_ADS = 16_384, 256
 _MAX_RECORDS = 64
 
 log = logging.getLogger(__name__)
@@ -89,9 +91,10 @@ class LogReader:
         for message in [first, *self._consumer.consume(_MAX_RECORDS, 0)]:
             if batch := self._read(message):
                 waiting[batch.partition].append(batch)
-        yield from waiting.pop(CATALOG, ())
+        for _, batches_of_kind in groupby(waiting.pop(CATALOG, ()), attrgetter("kind")):
+            yield from _merged(list(batches_of_kind), _MAX_MERGED_ADS)
         for batches in waiting.values():
-            yield from _merged(batches)
+            yield from _merged(batches, _MAX_MERGED_EVENTS)
 
     def read_all(self, stop: threading.Event) -> Iterator[Batch]:
         """Everything until the reader has caught up."""
@@ -194,11 +197,11 @@ def _by_partition(positions: Positions) -> dict[int, int]:
     return {CATALOG: positions.catalog, **dict(enumerate(positions.events))}
 
 
-def _merged(batches: list[Batch]) -> Iterator[Batch]:
+def _merged(batches: list[Batch], rows: int) -> Iterator[Batch]:
     tables: list[pa.Table] = []
     for batch in batches:
         tables.append(batch.table)
-        if batch is batches[-1] or sum(map(len, tables)) >= _MAX_MERGED_ROWS:
+        if batch is batches[-1] or sum(map(len, tables)) >= rows:
             yield batch._replace(table=pa.concat_tables(tables).combine_chunks())
             tables = []
 

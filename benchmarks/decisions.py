@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--ads", type=int, default=1_000_000)
     parser.add_argument("--impressions", type=int, default=1_000_000, help="held for frequency caps")
     parser.add_argument("--turns", type=int, default=40)
-    parser.add_argument("--seconds", type=int, default=60, help="of traffic in each over-delivery run")
+    parser.add_argument("--seconds", type=int, default=30, help="of traffic in the over-delivery run")
     parser.add_argument("--brokers", help="a Kafka to use instead of starting one")
     options = parser.parse_args()
 

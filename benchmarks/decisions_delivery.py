@@ -7,8 +7,9 @@ import tempfile
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from adloom.offline.simulator import Simulator, make_project, messages
 from adloom.offline.sql import connect
@@ -27,27 +28,44 @@ _PATIENCE_S = 120
 _SERVED_AFTER = f"""
 WITH charges AS (
     SELECT decision_campaign_id AS campaign_id, received_at,
-        sum(price_micros * if(bid_type = 'cpc', 1, 0.001)) OVER (PARTITION BY campaign_id ORDER BY received_at) AS total
+        sum(price_micros * if(bid_type = 'cpc', 1, 0.001))
+            OVER (PARTITION BY decision_campaign_id ORDER BY received_at) AS total
     FROM events WHERE decision_status = 'valid' AND type = if(bid_type = 'cpc', 'click', 'impression')
 ),
-spent AS (SELECT campaign_id, min(received_at) AS spent_at FROM charges WHERE total >= {BUDGET_MICROS} GROUP BY 1)
-SELECT greatest(max(decision_time) - spent_at, 0) FROM events
+spent AS (
+    SELECT campaign_id, min(received_at) AS spent_at FROM charges WHERE total >= {BUDGET_MICROS} GROUP BY 1
+)
+SELECT spent.campaign_id, greatest(max(decision_time) - spent_at, 0) FROM events
 JOIN spent ON decision_campaign_id = spent.campaign_id GROUP BY spent.campaign_id, spent_at
 """
 
 
+class _Campaign(NamedTuple):
+    id: str
+    charged: int
+    billed: int
+    served_after_spent_ms: int
+
+
 def measure_over_delivery(brokers: str | None, seconds: int) -> dict[str, dict[str, Any]]:
-    """Instant clicks show the pipeline's own lag. Delayed ones add the users', which no system can see."""
+    """Half of the campaigns are clicked at once, which shows the pipeline's own lag. The others' clicks come
+    after the users' delay, which no system can see.
+    """
     with ExitStack() as stack:
         brokers = brokers or stack.enter_context(temporary_broker(fallback=False)).address
-        return {
-            "instant_clicks": _run(brokers, seconds, False),
-            "delayed_clicks": _run(brokers, seconds, True),
-        }
+        spend = _run(brokers, seconds)
+    return {
+        name: _summary([campaign for campaign in spend if _is_delayed(campaign.id) == delayed])
+        for name, delayed in (("instant_clicks", False), ("delayed_clicks", True))
+    }
 
 
-def _run(brokers: str, seconds: int, delayed: bool) -> dict[str, Any]:
-    harness.note(f"{seconds} s of traffic with {'delayed' if delayed else 'instant'} clicks")
+def _is_delayed(campaign_id: str) -> bool:
+    return int(campaign_id[-1]) % 2 == 1
+
+
+def _run(brokers: str, seconds: int) -> list[_Campaign]:
+    harness.note(f"{seconds} s of traffic, then the clicks that are still to come")
     sim = Simulator(users=20_000, end=now_ms() - 1000)
     kafka = {"kafka.brokers": brokers, "kafka.prefix": f"adloom-bench-{uuid.uuid4().hex[:8]}."}
     with tempfile.TemporaryDirectory(prefix="adloom-decisions-") as folder:
@@ -62,29 +80,31 @@ def _run(brokers: str, seconds: int, delayed: bool) -> dict[str, Any]:
             client.send_campaigns(campaign | budget for campaign in messages(sim.campaigns()))
             client.send_ads(messages(sim.ads()))
             _wait(lambda: all(worker.state()["ads"] == sim.ad_count for worker in (first, second)))
-            sent = _drive(settings, client, sim, seconds, delayed)
+            sent = _drive(settings, client, sim, seconds)
             _wait(lambda: _query(settings, "SELECT count(*) FROM events") == [(sent,)])
             spend = _query(
                 settings, "SELECT campaign_id, sum(charged_micros), sum(billed_micros) FROM spend GROUP BY 1"
             )
             charged = {campaign: micros for campaign, micros, _ in spend}
             _wait(lambda: first.state()["spend"] == second.state()["spend"] == charged)
-        served_after = [ms for (ms,) in _query(settings, _SERVED_AFTER)]
+        served_after = dict(_query(settings, _SERVED_AFTER))
+    return [_Campaign(name, micros, billed, served_after.get(name, 0)) for name, micros, billed in spend]
 
-    over = [micros - billed for _, micros, billed in spend if billed == BUDGET_MICROS]
+
+def _summary(campaigns: list[_Campaign]) -> dict[str, Any]:
+    over = [each.charged - each.billed for each in campaigns if each.billed == BUDGET_MICROS]
     return {
-        "events": sent,
         "campaigns_spent": len(over),
-        "campaigns_billed_over_budget": sum(billed > BUDGET_MICROS for *_, billed in spend),
-        "billed_micros": sum(billed for *_, billed in spend),
+        "campaigns_billed_over_budget": sum(each.billed > BUDGET_MICROS for each in campaigns),
+        "billed_micros": sum(each.billed for each in campaigns),
         "unbilled_micros": sum(over),
         "median_over_budget": statistics.median(over or [0]) / BUDGET_MICROS,
         "worst_over_budget": max(over, default=0) / BUDGET_MICROS,
-        "worst_served_after_spent_ms": max(served_after, default=0),
+        "worst_served_after_spent_ms": max(each.served_after_spent_ms for each in campaigns),
     }
 
 
-def _drive(settings: Settings, client: Client, sim: Simulator, seconds: int, delayed: bool) -> int:
+def _drive(settings: Settings, client: Client, sim: Simulator, seconds: int) -> int:
     """Open-loop requests. Each reaction is sent when it is due. Returns the number of events sent."""
     requests = sim.requests(seconds * REQUESTS_PER_SECOND, SLOTS)
     due: list[tuple[int, int, dict[str, Any]]] = []
@@ -92,7 +112,10 @@ def _drive(settings: Settings, client: Client, sim: Simulator, seconds: int, del
 
     def react(listener: Client) -> None:
         for result in itertools.islice(listener.results(timeout=_PATIENCE_S), len(requests)):
-            for event in sim.react(result, delayed):
+            instant = {ad["ad_id"] for ad in result["ads"] if not _is_delayed(ad["campaign_id"])}
+            for event in sim.react(result, delayed=True):
+                if event["ad_id"] in instant:
+                    event["timestamp"] = result["timestamp"]
                 if event["type"] != "conversion":
                     with lock:
                         heapq.heappush(due, (event["timestamp"], next(order), event))
@@ -118,7 +141,7 @@ def _query(settings: Settings, sql: str) -> list[tuple[Any, ...]]:
         return connection.sql(sql).fetchall()
 
 
-def _wait(condition: Any) -> None:
+def _wait(condition: Callable[[], bool]) -> None:
     deadline = time.monotonic() + _PATIENCE_S
     while not condition():
         if time.monotonic() > deadline:

@@ -31,6 +31,8 @@ def sql(
     from adloom.offline.sql import connect
     from adloom.offline.sql.output import format_of, prompt, run_query
 
+    if json and (format_ not in (None, "json") or (output and not format_ and format_of(output) != "json")):
+        raise UsageError("--json disagrees with the format or the output file's name; give only one.")
     chosen = "json" if json else format_ or (format_of(output) if output else "table")
     is_prompt = query is None and sys.stdin.isatty()
     if output and (is_prompt or chosen == "table" or not output.parent.is_dir()):

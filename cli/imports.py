@@ -24,6 +24,9 @@ def import_(
         bool, typer.Option("--suggest", help="Print a mapping to edit; import nothing.")
     ] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Import nothing if any row is refused.")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Drop all earlier imports of this kind, to correct one.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Add past ads or events to the archive. Needs no broker."""
@@ -36,5 +39,5 @@ def import_(
         emit({"mapping": text}) if json else print(text, end="")
         return
     with progress(f"Importing {kind}") as update:
-        report = import_files(settings, kind, files, mapping, strict=strict, progress=update)
+        report = import_files(settings, kind, files, mapping, strict=strict, replace=replace, progress=update)
     emit(report) if json else print(*report.lines(), sep="\n")

@@ -76,9 +76,13 @@ def compare(
     """Before is what is released, or as written if nothing ever was. After is what `replay` would run."""
     releases = Releases(Storage(settings))
     live = {name: Graph.from_json(graph) for name, graph in releases.features().items()}
-    version = partial(Replay, settings, from_history=from_history, debug=True)
-    before = version(features=live if releases.latest("features") else None)
-    after = version(features=features, model=model)
+    latest = releases.latest("settings")
+    served = releases.settings_at(latest.number if latest else 0, settings)
+    # Features may have been released on attributes that were declared since a worker last started.
+    served = served.model_copy(update={"attributes": settings.attributes})
+    version = partial(Replay, from_history=from_history, debug=True)
+    before = version(served, features=live if releases.latest("features") else None)
+    after = version(settings, features=features, model=model)
     first, second = tee(read_recording(recording))
     tally = _Tally()
     for pair in zip(before.play(first, lambda _: None), after.play(second, on_dead_letter), strict=True):

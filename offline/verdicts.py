@@ -135,7 +135,9 @@ def _in_auction(engine: Engine, trace: Trace, ad: dict[str, Any], row: int) -> V
         )
     limit = engine.settings.auction.slots_per_advertiser
     by_own = len(outcome.rows) < trace.request.slots or ecpm > outcome.ecpm_micros[-1]
-    by_whom = f" by its advertiser's own ads, which may take {limit} of the slots" if by_own else ""
+    details["last_ecpm_micros"] = last = outcome.ecpm_micros[-1]
+    by_whom = f" by its advertiser's own ads, which may take {limit} of the slots"
+    by_whom = by_whom if by_own else f" for the last slot by an eCPM of {last:,}"
     return Verdict("outbid", f"outbid{by_whom}: {bidding}. {cure}", details)
 
 

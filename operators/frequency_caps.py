@@ -41,9 +41,9 @@ class FrequencyCaps:
         if len(events):
             times = events["timestamp"].to_numpy()
             logged = np.maximum(times, events["logged_at"].fill_null(0).to_numpy())
-            self._impressions.add(
-                np.stack([keys_of(events["user_id"]), keys_of(events["ad_id"]), times, logged])
-            )
+            rows = np.stack([keys_of(events["user_id"]), keys_of(events["ad_id"]), times, logged])
+            # Sorted first, since the stable sort that merges runs is slow on rows in no order.
+            self._impressions.add(rows.take(np.argsort(rows[0]), axis=1))
 
     def fold_ads(self, ads: pa.Table, accepted: pa.Table) -> None:
         self._extend_memory(ads)

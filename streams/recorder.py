@@ -66,15 +66,14 @@ def record(
     with ExitStack() as stack:
         stack.callback(draft.unlink, missing_ok=True)
         # Partitions are fetched in any order, so each is spooled and the spools are merged by time.
-        spools: dict[tuple[int, int], IO[bytes]] = {}
+        spools: dict[tuple[int, str, int], IO[bytes]] = {}
         for rank, topic in enumerate(counts):
-            for message in _messages(settings, topic, span or Span()):
-                if topic == "requests" and settings.rank_on and _waits_for_log(message.value()):
-                    continue  # intake made it from an event, and will again
-                place, arrived_at = (rank, message.partition() or 0), max(message.timestamp()[1], 0)
+            for message, key, value in _inputs(settings, topic, span or Span()):
+                place = rank, message.topic() or "", message.partition() or 0
                 if place not in spools:
                     spools[place] = stack.enter_context(TemporaryFile(dir=file.parent))
-                line = encode_line(topic, message.value(), message.key(), arrived_at)
+                arrived_at = max(message.timestamp()[1], 0)
+                line = encode_line(topic, value, key, arrived_at)
                 spools[place].write(b"%0*d%s" % (_TIME_WIDTH, arrived_at, line))
                 counts[topic] += 1
                 if progress and counts[topic] % 10_000 == 0:
@@ -90,6 +89,28 @@ def _merge(spools: list[IO[bytes]], file: Path, packed: bool) -> None:
     with gzip.open(file, "wb", compresslevel=3) if packed else file.open("wb") as output:
         for line in heapq.merge(*spools, key=lambda line: line[:_TIME_WIDTH]):
             output.write(line[_TIME_WIDTH:])
+
+
+def _inputs(
+    settings: Settings, topic: str, span: Span
+) -> Iterator[tuple[Message, bytes | None, bytes | None]]:
+    """Each input's key and value, after the message that gives its place and time."""
+    asked = set()
+    for message in _messages(settings, topic, span):
+        if topic == "requests":
+            fields = _fields(message.value())
+            asked.add(_request_id(fields) or f"request-{message.partition()}-{message.offset()}")
+            if settings.rank_on and "after" in fields:
+                continue  # intake made it from an event, and will again
+        yield message, message.key(), message.value()
+    if topic == "requests" and not span.from_offset and span.to_offset is None:
+        # One that came by HTTP is in no input topic, but its result has it.
+        for message in _messages(settings, "results", span):
+            result = _fields(message.value())
+            request = _fields(bytes(result.get("request", b"")))
+            is_sound = bytes(result.get("status", b"")) not in (b"", b'"invalid"')
+            if is_sound and "after" not in request and _request_id(result) not in asked:
+                yield message, None, msgspec.json.encode(request | {"request_id": _request_id(result)})
 
 
 def _messages(settings: Settings, topic: str, span: Span) -> Iterator[Message]:
@@ -196,8 +217,10 @@ def _shifted(message: Recorded, shift: int) -> bytes | None:
     return msgspec.json.encode(fields) if changed else message.value
 
 
-def _waits_for_log(request: bytes | None) -> bool:
-    return "after" in _fields(request)
+def _request_id(fields: dict[str, msgspec.Raw]) -> str | None:
+    with suppress(KeyError, ValueError, msgspec.DecodeError):
+        return str(msgspec.json.decode(fields["request_id"], type=str | int))
+    return None
 
 
 def _fields(value: bytes | None) -> dict[str, msgspec.Raw]:

@@ -43,7 +43,9 @@ class DelimitedRows:
         layouts = [_layout(sample, each, expected, searched) for each in options.separator or _SEPARATORS]
         _, separator, index, self._header = max(layouts, key=lambda layout: layout[0])
         self.separator: str | None = separator
-        self._skipped += index
+        self._skipped += 0 if options.names else index
+        self._header = list(options.names or self._header)
+        self._header_line = None if options.names else self._skipped + 1
         self._names = [name.strip().encode(errors="replace").decode() for name in self._header]
         self.columns = [name for name in self._names if name]
         self._batch_rows = max(1, min(BATCH_ROWS, BATCH_BYTES * len(sample) // sum(map(len, sample), 1)))
@@ -106,7 +108,7 @@ class DelimitedRows:
                 if reader.line_num > done + 1:
                     _check_quotes(chunk[done : reader.line_num], self.separator or ",")
                 # Files that were concatenated repeat their header.
-                is_header = line + done == self._skipped + 1 or row == self._header
+                is_header = line + done == self._header_line or row == self._header
                 if row and (row[0].strip() or "".join(row).strip()) and not is_header:
                     yield (line + done, *row)
                 done = reader.line_num

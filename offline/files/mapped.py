@@ -14,7 +14,15 @@ from adloom.offline.files.cells import Cells
 from adloom.offline.files.joined import JoinedRows
 from adloom.offline.files.json_rows import JsonRows
 from adloom.offline.files.mapping import Column, Label, Mapping
-from adloom.offline.files.names import FIELDS, Kind, declared_types, expected_names, missing_field, recognise
+from adloom.offline.files.names import (
+    FIELDS,
+    Kind,
+    declared_types,
+    expected_names,
+    find_column,
+    missing_field,
+    recognise,
+)
 from adloom.offline.files.numbers import Ambiguous
 from adloom.offline.files.rows import Batch
 from adloom.offline.files.sources import SourceFile
@@ -46,6 +54,7 @@ class MappedBatch:
     fields: dict[str, pa.Array]
     attributes: dict[str, pa.Array]
     labels: dict[str, pa.Array]
+    others: dict[str, pa.Array]  # for queries, the text of the columns that no field takes
 
 
 class _Target(NamedTuple):
@@ -97,11 +106,20 @@ class MappedFile:
             self.require(missing_field(self._kind, self.mapping))
         targets = self._targets()
         names = list(dict.fromkeys(name for target in targets for name in target.source.column or ()))
+        others = self.unused_columns() if self._kind == "queries" else []
+        names = list(dict.fromkeys(names + others))
         if not self.table.columns and not isinstance(self.table.own, JsonRows):
             return
         for batch in self.table.batches(names):
             cells = dict(zip(names, batch.cells, strict=True))
-            yield self._mapped(batch, targets, [_text(target, cells, len(batch.lines)) for target in targets])
+            texts = [_text(target, cells, len(batch.lines)) for target in targets]
+            yield replace(self._mapped(batch, targets, texts), others={name: cells[name] for name in others})
+
+    def unused_columns(self) -> list[str]:
+        columns = self.table.own.columns
+        names = [*self.mapping.named_columns(), *(join.on for join in self.mapping.join)]
+        used = {find_column(name, columns) or find_column(name.split(".")[0], columns) for name in names}
+        return [column for column in columns if column not in used and columns.count(column) == 1]
 
     def refused(self, batch: Batch, index: int, reason: str) -> Refused:
         text = batch.text(index).encode(errors="surrogateescape").decode(errors="backslashreplace")
@@ -137,7 +155,7 @@ class MappedFile:
         labels = {name: _label(name, label, values) for name, label in self.mapping.labels.items()}
         fields, attributes = values["columns"], values["attributes"]
         messages = self._encode(batch, fields, attributes)
-        return MappedBatch(replace(batch, problems=problems), messages, fields, attributes, labels)
+        return MappedBatch(replace(batch, problems=problems), messages, fields, attributes, labels, {})
 
     def _convert(self, batch: Batch, target: _Target, text: pa.Array) -> tuple[pa.Array, pa.Array]:
         # A constant is written in TOML, whatever the file's conventions are.

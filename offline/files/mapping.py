@@ -31,6 +31,7 @@ class FileOptions(Section):
     encoding: Encoding | None = None
     decimal: Literal[".", ","] | None = None
     header_line: Annotated[int, Field(ge=1)] | None = None
+    names: Names | None = None  # of the columns, where the file has no header
     null: tuple[str, ...] = ("NULL", "\\N")
 
 

@@ -1,6 +1,8 @@
 """Files as messages, in the order of their rows."""
 
+import json
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -73,11 +75,20 @@ def _messages(file: MappedFile, batch: MappedBatch, on_refusal: OnRefusal) -> li
             on_refusal(refused)
             continue
         message = _without_nulls(msgspec.json.decode(encoded))
-        messages.append(message)
+        messages.append(_others(file, batch, index) | message if batch.others else message)
         messages += [
             _labelled(message, t, each[index]) for t, each in labels.items() if each[index]["happened"]
         ]
     return messages
+
+
+def _others(file: MappedFile, batch: MappedBatch, index: int) -> Message:
+    """A query's other columns, such as its label. Only CSV has no types to keep."""
+    if not file.table.own.separator:
+        with suppress(ValueError):  # DuckDB reads a little more than strict JSON
+            row = json.loads(batch.rows.text(index))
+            return {name: row[name] for name in batch.others if name in row}
+    return {name: cells[index].as_py() for name, cells in batch.others.items()}
 
 
 def _labelled(row: Message, type_: str, label: Message) -> Message:

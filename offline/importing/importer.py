@@ -24,7 +24,7 @@ from adloom.offline.importing.merging import (
     sorted_rows,
 )
 from adloom.offline.importing.report import ImportReport
-from adloom.offline.importing.staging import Stager, source_of
+from adloom.offline.importing.staging import Stager, read_ahead, source_of
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
@@ -45,11 +45,13 @@ def import_files(
     mapping: MappingLike = None,
     *,
     strict: bool = False,
+    replace: bool = False,
     progress: Callable[[int], None] = lambda rows_read: None,
 ) -> ImportReport:
     """Add the files' rows to the archive, all at once or not at all.
 
     Refused rows are saved with their reasons. They fail the import if no row is good, or if it is `strict`.
+    With `replace`, the files take the place of all earlier imports of their kind.
     """
     with tempfile.TemporaryDirectory(prefix="adloom-import-") as scratch:
         database = open_duckdb(memory_limit=SORT_MEMORY, threads=SORT_THREADS, temp_directory=scratch)
@@ -58,7 +60,7 @@ def import_files(
             job.stage(files, progress)
             job.check_refusals(strict)
             try:
-                job.publish()
+                job.publish(replace)
             except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
                 reason = str(error).splitlines()[0]
                 raise AdloomError(
@@ -103,27 +105,30 @@ class _Import:
                 f"{report.rows_read:,} rows were refused, and are listed in {report.refused_file}."
             )
 
-    def publish(self) -> None:
+    def publish(self, replace: bool) -> None:
         report = self.report
+        if replace and not report.rows_read:
+            raise AdloomError("the files have no rows, so nothing was replaced; check the export.")
         # Taken before anything is read, so that an import that finishes meanwhile makes this one fail.
         number = len(self._segments.history()) + 1
         live = self._segments.select(self._kind)
-        replaced = {s.digest for segment in live for s in segment.sources if self._is_remapped(s)}
+        replaced = {s.digest for segment in live for s in segment.sources if replace or self._is_remapped(s)}
         stale = [segment for segment in live if replaced & {source.digest for source in segment.sources}]
         self._spool_held(live, stale, replaced)
 
         report.rows_imported = drop_repeats(self._database, self._kind, self._schema)
         report.rows_repeated = report.rows_read - report.rows_refused - report.rows_imported
-        if not report.rows_imported and not stale:
-            return
         if self._kind == "events":
             count_events(
                 self._database, self._segments.ads(Attributes()).select(["ad_id", "timestamp"]), report
             )
-        sources = {source.digest: source for segment in stale for source in segment.sources} | self._sources
+        if not (report.rows_imported or report.types or stale):
+            return
+        kept = (source for segment in stale for source in segment.sources if source.digest not in replaced)
+        sources = {source.digest: source for source in kept} | self._sources
         report.segment, report.superseded = number, [segment.number for segment in stale]
-        rows = sorted_rows(self._database, self._kind, self._schema)
-        self._segments.add(number, self._kind, rows, list(sources.values()), report.superseded)
+        with closing(read_ahead(sorted_rows(self._database, self._kind, self._schema))) as rows:
+            self._segments.add(number, self._kind, rows, list(sources.values()), report.superseded)
 
     def _is_remapped(self, source: Source) -> bool:
         return self._sources.get(source.digest, source).mapping != source.mapping

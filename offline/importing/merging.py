@@ -9,41 +9,54 @@ from collections.abc import Iterator
 import duckdb
 import pyarrow as pa
 
-from adloom.offline.duck import sql_name
+from adloom.offline.duck import sql_name, sql_text
 from adloom.offline.importing.report import ImportReport
 from adloom.streams.segments import BATCH_ROWS, Kind
 
 HELD_EVENT_COLUMNS = ["event_id", "type", "user_id", "ad_id", "timestamp", "source"]
 
 # A row with no id is named by what it says and by its number among the rows of its file that say the same.
-# So twins in one file both count, while files that overlap do not. Stored ids depend on this text.
+# So twins in one file both count, while files that overlap do not. Labels are left out, as a later export
+# may have more of them. Stored ids depend on this text.
 _NAMED = """
-SELECT sequence, event_id FROM staged WHERE event_id IS NOT NULL
+CREATE VIEW named AS
+SELECT sequence, source, event_id FROM staged WHERE event_id IS NOT NULL
 UNION ALL
-SELECT sequence, content || '-' || row_number() OVER (PARTITION BY source, content ORDER BY sequence)
+SELECT sequence, source,
+    content || '-' || row_number() OVER (PARTITION BY source, content ORDER BY labelled DESC, sequence)
 FROM (
-    SELECT sequence, source,
-        md5(json_array(type, user_id, ad_id, timestamp, position, value, decision_id)::VARCHAR)[:24] content
+    SELECT sequence, source, len(labels) AS labelled, md5(concat_ws(chr(31), {said}))[:24] AS content
     FROM staged WHERE event_id IS NULL
 )
 """
-_FRESH_EVENTS = f"""
-SELECT min(sequence) AS sequence, event_id FROM ({_NAMED}) ANTI JOIN held USING (event_id) GROUP BY event_id
+_FRESH_EVENTS = """
+SELECT min(sequence) AS sequence, event_id FROM named ANTI JOIN held USING (event_id) GROUP BY event_id
+"""
+# Within a file, the first of repeated rows gives the labels. Another file may add to them.
+_REPEATED_EVENTS = """
+FROM (SELECT min(sequence) AS sequence, event_id FROM named GROUP BY source, event_id)
+ANTI JOIN fresh USING (sequence)
+"""
+_LABELLED = """
+CREATE TABLE labelled AS
+SELECT * EXCLUDE (sequence) FROM (
+    SELECT * EXCLUDE (label, moment) REPLACE (
+        event_id || ':' || label.type AS event_id, label.type AS type, label.value AS value,
+        moment AS timestamp, moment AS received_at, moment AS logged_at
+    )
+    FROM (
+        SELECT *, coalesce(label.timestamp, timestamp) AS moment FROM (
+            SELECT staged.* EXCLUDE (labels) REPLACE (firsts.event_id AS event_id), unnest(labels) AS label
+            FROM staged JOIN ({firsts}) AS firsts USING (sequence) WHERE len(labels) > 0
+        )
+    )
+) ANTI JOIN held USING (event_id)
+QUALIFY row_number() OVER (PARTITION BY event_id ORDER BY sequence) = 1
 """
 _EVENTS = """
-WITH kept AS NOT MATERIALIZED (
-    SELECT staged.* REPLACE (fresh.event_id AS event_id) FROM staged JOIN fresh USING (sequence)
-)
-SELECT * EXCLUDE (labels, sequence) FROM kept
-UNION ALL BY NAME
-SELECT * EXCLUDE (label, sequence, moment) REPLACE (
-    event_id || ':' || label.type AS event_id, label.type AS type, label.value AS value,
-    moment AS timestamp, moment AS received_at, moment AS logged_at
-)
-FROM (
-    SELECT *, coalesce(label.timestamp, timestamp) AS moment
-    FROM (SELECT * EXCLUDE (labels), unnest(labels) AS label FROM kept WHERE len(labels) > 0)
-)
+SELECT staged.* EXCLUDE (labels, sequence) REPLACE (fresh.event_id AS event_id)
+FROM staged JOIN fresh USING (sequence)
+UNION ALL BY NAME FROM labelled
 """
 _ADS = "SELECT * EXCLUDE (labels, sequence) FROM staged SEMI JOIN fresh USING (sequence)"
 _LONE_CLICKS = """
@@ -73,9 +86,22 @@ def hold_latest_ads(connection: duckdb.DuckDBPyConnection, superseded: list[int]
 
 def drop_repeats(connection: duckdb.DuckDBPyConnection, kind: Kind, schema: pa.Schema) -> int:
     """Make the view `added`, of what the staged rows add. Returns how many of those rows are new."""
-    connection.execute(f"CREATE TABLE fresh AS {_FRESH_EVENTS if kind == 'events' else _fresh_ads(schema)}")
-    connection.execute(f"CREATE VIEW added AS {_EVENTS if kind == 'events' else _ADS}")
-    return int(connection.sql("SELECT count(*) FROM fresh").fetchall()[0][0])
+    if kind == "ads":
+        connection.execute(f"CREATE TABLE fresh AS {_fresh_ads(schema)}; CREATE VIEW added AS {_ADS}")
+        return _count(connection, "fresh")
+    # Each value has its name, so that a column with no values changes no id.
+    names = sorted(set(schema.names) - {"event_id", "received_at", "logged_at", "source"})
+    said = ", ".join(f"{sql_text(name + '=')} || {sql_name(name)}::VARCHAR" for name in names)
+    connection.execute(f"{_NAMED.format(said=said)}; CREATE TABLE fresh AS {_FRESH_EVENTS}")
+    fresh, firsts = _count(connection, "fresh"), "FROM fresh"
+    if fresh < _count(connection, "staged"):
+        firsts += f" UNION ALL {_REPEATED_EVENTS}"
+    connection.execute(f"{_LABELLED.format(firsts=firsts)}; CREATE VIEW added AS {_EVENTS}")
+    return fresh
+
+
+def _count(connection: duckdb.DuckDBPyConnection, table: str) -> int:
+    return int(connection.sql(f"SELECT count(*) FROM {table}").fetchall()[0][0])
 
 
 def sorted_rows(connection: duckdb.DuckDBPyConnection, kind: Kind, schema: pa.Schema) -> Iterator[pa.Table]:

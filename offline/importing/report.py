@@ -40,7 +40,7 @@ class ImportReport(Struct):
         if self.refused_file:
             yield f"Every refused row is in {self.refused_file}, with its reason."
         if self.superseded:
-            yield "These rows replace what the same files gave under another mapping."
+            yield "These rows replace those of an earlier import."
         if self.ignored_columns:
             yield f"Columns not used: {', '.join(self.ignored_columns)}."
         if self.empty_attributes:
@@ -56,6 +56,8 @@ class ImportReport(Struct):
         yield "Events: " + ", ".join(f"{count:,} {type_}" for type_, count in self.types.items()) + "."
         if self.click_rate is not None:
             yield f"Click rate: {self.click_rate:.2%}."
+        elif self.rows_imported:
+            yield "None is an impression, which training needs; a mapping's `values` can rename types."
         yield f"Clicks with no impression: {self.clicks_without_impression:,}."
         cure = "; import the ads to give them attributes" if self.unknown_ads else ""
         yield f"Unknown ads: {self.unknown_ads:,}, in {self.events_with_unknown_ad:,} events{cure}."

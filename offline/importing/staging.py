@@ -1,10 +1,10 @@
 """The first pass of an import: check each row as intake would, and spool it to a scratch file."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import msgspec
 import numpy as np
@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.offline.files.mapped import LABEL_TYPE, MappedBatch, MappedFile
-from adloom.offline.files.names import find_column
 from adloom.offline.files.sources import SourceFile
 from adloom.offline.importing.report import ImportReport
 from adloom.schemas.decode import Decoder
@@ -22,6 +21,8 @@ from adloom.streams.archive import Archive
 from adloom.streams.clock import now_ms
 from adloom.streams.segments import Kind, Source, stored_schema
 from adloom.streams.storage import Storage
+
+_Item = TypeVar("_Item")
 
 _SHOWN_REFUSALS = 5
 _LABELS = pa.list_(pa.struct([("type", pa.string()), *list(LABEL_TYPE)[1:]]))
@@ -54,8 +55,9 @@ class Stager:
     def stage(self, file: MappedFile, source: Source) -> Iterator[pa.Table]:
         if self._kind == "events" and not file.is_native:
             file.require("timestamp")
-        self._note_ignored(file)
-        for batch in _read_ahead(file.batches()):
+        ignored = self._report.ignored_columns
+        ignored += [column for column in file.unused_columns() if column not in ignored]
+        for batch in read_ahead(file.batches()):
             yield self._checked(file, batch, source)
             self._report.rows_read += len(batch.messages)
             self._note_empty(batch)
@@ -115,20 +117,17 @@ class Stager:
             self._filled[name] = self._filled.get(name, False) or values.null_count < len(values)
         self._report.empty_attributes = [name for name, filled in self._filled.items() if not filled]
 
-    def _note_ignored(self, file: MappedFile) -> None:
-        columns, ignored = file.table.own.columns, self._report.ignored_columns
-        names = [*file.mapping.named_columns(), *(join.on for join in file.mapping.join)]
-        used = {find_column(name, columns) or find_column(name.split(".")[0], columns) for name in names}
-        ignored += [column for column in columns if column not in used and column not in ignored]
 
-
-def _read_ahead(batches: Iterator[MappedBatch]) -> Iterator[MappedBatch]:
-    """Reading is mostly Arrow and DuckDB, and checking mostly Python, so the two share the time well."""
+def read_ahead(items: Iterator[_Item]) -> Generator[_Item, None, None]:
+    """Make each item in a thread while the one before is used. The first may take long, so it is made here,
+    where Ctrl-C reaches it.
+    """
+    item = next(items, None)
     with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, batches, None)
-        while (batch := coming.result()) is not None:
-            coming = reader.submit(next, batches, None)
-            yield batch
+        while item is not None:
+            coming = reader.submit(next, items, None)
+            yield item
+            item = coming.result()
 
 
 def _digest(file: SourceFile) -> str:

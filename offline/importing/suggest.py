@@ -7,7 +7,7 @@ from contextlib import closing
 from adloom.offline.files.mapped import MappedFile
 from adloom.offline.files.mapping import Column, Label, MappingLike
 from adloom.offline.files.messages import mapped_files
-from adloom.offline.files.names import FIELDS, Kind, find_column
+from adloom.offline.files.names import FIELDS, Kind
 from adloom.offline.files.sources import Paths
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import quoted
@@ -62,9 +62,7 @@ def _suggestion(file: MappedFile, kind: Kind) -> str:
 
 def _unused(file: MappedFile) -> dict[str, str | None]:
     """Each column that the mapping leaves out, with one of its values."""
-    columns = file.table.own.columns
-    used = {find_column(name, columns) for name in file.mapping.named_columns()}
-    unused = [column for column in columns if column not in used and columns.count(column) == 1]
+    unused = file.unused_columns()
     if not unused or (batch := next(file.table.own.batches(unused), None)) is None:
         return dict.fromkeys(unused)
     examples = (next(iter(cells.drop_null()[:1].to_pylist()), None) for cells in batch.cells)

@@ -22,7 +22,7 @@ SELECT timestamp, position, campaign_id, advertiser_id, model_version, p_click, 
 FROM impressions WHERE timestamp >= {start} AND timestamp < {end};
 
 CREATE TEMP TABLE answered AS
-SELECT timestamp, status, counts, len(ads) AS ranked, latency_ms
+SELECT timestamp, status, counts, len(ads) AS returned, latency_ms
 FROM results WHERE timestamp >= {start} AND timestamp < {end};
 
 CREATE TEMP TABLE counted AS
@@ -32,7 +32,8 @@ FROM events WHERE timestamp >= {start} AND timestamp < {end} GROUP BY ALL;
 _TOTALS = """
 FROM (
     SELECT count(*) AS requests, count(*) FILTER (status <> 'ok') AS failed,
-        avg((ranked > 0)::INT) FILTER (status = 'ok') AS fill_rate, quantile_cont(latency_ms, 0.99) AS p99_ms
+        avg((returned > 0)::INT) FILTER (status = 'ok') AS fill_rate,
+        quantile_cont(latency_ms, 0.99) AS p99_ms
     FROM answered
 ), (
     SELECT count(*) AS impressions, avg(clicked::INT) AS click_rate, count(*) FILTER (converted) AS converted,
@@ -59,7 +60,8 @@ ORDER BY bucket
 _FUNNEL = """
 FROM (
     SELECT coalesce(sum(counts.eligible), 0)::BIGINT AS eligible,
-        coalesce(sum(counts.retrieved), 0)::BIGINT AS retrieved, coalesce(sum(ranked), 0)::BIGINT AS ranked
+        coalesce(sum(counts.retrieved), 0)::BIGINT AS retrieved,
+        coalesce(sum(returned), 0)::BIGINT AS returned
     FROM answered
 ), (
     SELECT count(*) AS shown, count(*) FILTER (clicked) AS clicked, count(*) FILTER (converted) AS converted

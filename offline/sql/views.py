@@ -80,22 +80,36 @@ FROM stored.releases
 # `n` orders events as they arrived: imported ones first and by id, then live ones by place in the log.
 _IMPRESSIONS = """
 WITH numbered AS NOT MATERIALIZED (
-    SELECT *, (coalesce("partition", -1), coalesce("offset", 0), coalesce("row", 0), event_id) AS n
+    SELECT * REPLACE (adloom_decision(decision_id, decision_status) AS decision_id),
+        (coalesce("partition", -1), coalesce("offset", 0), coalesce("row", 0), event_id) AS n
     FROM stored.all_events
 ),
+-- An event made from a file's label column belongs to its own row, which may have no user or a coarse time.
+own AS (
+    SELECT label.n, label.type, labelled.n AS impression
+    FROM (FROM numbered WHERE imported AND ends_with(event_id, ':' || type)) AS label
+    JOIN (FROM numbered WHERE imported AND type = 'impression') AS labelled
+        ON left(label.event_id, -length(label.type) - 1) = labelled.event_id
+),
+others AS NOT MATERIALIZED (FROM numbered ANTI JOIN own USING (n)),
 shown AS (FROM adloom_shown('numbered')),
 clicks AS (
-    SELECT impression AS n, min(timestamp) AS clicked_at
-    FROM adloom_attributed('numbered', 'click', 'shown', {click_window}) JOIN numbered USING (n) GROUP BY 1
+    SELECT impression AS n, min(timestamp) AS clicked_at FROM (
+        SELECT n, impression FROM own WHERE type = 'click'
+        UNION ALL SELECT n, impression FROM adloom_attributed('others', 'click', 'shown', {click_window})
+    ) JOIN numbered USING (n) GROUP BY 1
 ),
 clicked AS (FROM shown SEMI JOIN clicks USING (n)),
 conversions AS (
-    SELECT impression AS n, min(timestamp) AS converted_at, sum(value) AS conversion_value
-    FROM adloom_attributed('numbered', 'conversion', 'clicked', {conversion_window}) JOIN numbered USING (n)
-    GROUP BY 1
+    SELECT impression AS n, min(timestamp) AS converted_at, sum(value) AS conversion_value FROM (
+        SELECT n, impression FROM own WHERE type = 'conversion'
+        UNION ALL
+        SELECT n, impression FROM adloom_attributed('others', 'conversion', 'clicked', {conversion_window})
+    ) JOIN numbered USING (n) GROUP BY 1
 )
-SELECT event_id, numbered.user_id, ad_id, campaign_id, advertiser_id, timestamp,
+SELECT event_id, numbered.user_id, numbered.ad_id, campaign_id, advertiser_id, timestamp,
     coalesce(position, rank) AS position, numbered.decision_id, decided.* EXCLUDE (decision_id),
+    bid_type,
     clicked_at IS NOT NULL AS clicked, clicked_at,
     converted_at IS NOT NULL AS converted, converted_at, conversion_value, {attributes} imported
 FROM numbered
@@ -103,8 +117,8 @@ LEFT JOIN (SELECT n FROM shown) AS shown USING (n)
 LEFT JOIN clicks USING (n)
 LEFT JOIN conversions USING (n)
 LEFT JOIN (
-    SELECT DISTINCT ON (decision_id) decision_id, request_id, timestamp AS decided_at, model_version, rank,
-        retrieval_score, p_click, p_conversion, ecpm_micros, price_micros
+    SELECT DISTINCT ON (decision_id) decision_id, request_id, timestamp AS decided_at, model_version,
+        rank, retrieval_score, p_click, p_conversion, ecpm_micros, price_micros
     FROM decisions ORDER BY timestamp
 ) AS decided ON decided.decision_id = numbered.decision_id
 WHERE type = 'impression' AND (numbered.decision_id IS NULL OR shown.n IS NOT NULL)

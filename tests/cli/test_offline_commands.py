@@ -67,7 +67,7 @@ def test_the_analysis_page_runs(run):
     names = {}
     exec(*examples("analysis.md", "python"), names)
     assert names["rates"].to_pylist() == [{"country": None, "rate": 0.5}]
-    for query in examples("analysis.md", "sql"):
+    for query in examples("analysis.md", "sql") + examples("marketplace.md", "sql"):
         assert run("adloom sql --json", stdin=query) == []
     listed = set(
         re.findall(r"`(\w+)`", "".join(re.findall(r"^\| `[^|]*", (DOCS / "analysis.md").read_text(), re.M)))
@@ -128,6 +128,7 @@ def test_compare_shows_the_feature_that_moved(run):
         ("sql 'FROM event'", 2, 'Did you mean "events"'),
         ("sql 'SELECT 1' -o rows.xlsx", 2, "give --format"),
         ("sql \"SELECT 'a'::INT\" --json", 1, "Could not convert"),
+        ("sql 'SELECT 1' --json -o rows.csv", 2, "--json disagrees"),
         ("report", 1, "no events or results"),
         ("report --since yesterday", 2, "--since 'yesterday'"),
         ("report --since 7dd", 2, "--since '7dd'"),

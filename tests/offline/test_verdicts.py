@@ -93,7 +93,9 @@ def test_an_ad_that_was_not_retrieved_has_its_score_and_the_cut_off():
     assert verdict.details["cutoff"] - verdict.details["score"] == pytest.approx(np.log(2), abs=0.01)
 
 
-@pytest.mark.parametrize(("limit", "slots", "words"), [(None, 1, "outbid:"), (1, 3, "advertiser's own ads")])
+@pytest.mark.parametrize(
+    ("limit", "slots", "words"), [(None, 1, "an eCPM of 7,777,777"), (1, 3, "advertiser's own ads")]
+)
 def test_the_bid_that_would_have_won_does_win_and_one_less_does_not(limit, slots, words):
     market = Market(slots_per_advertiser=limit)
     loser = {"ad_id": "loser", "advertiser_id": "x", "bid_micros": 100}

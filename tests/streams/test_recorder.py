@@ -56,6 +56,23 @@ def test_topics_are_merged_by_arrival_and_cut_by_time_or_offset(settings, tmp_pa
     assert sorted(path.name for path in tmp_path.iterdir()) == ["all.jsonl.gz", "taken.jsonl"]
 
 
+def test_requests_that_came_by_http_are_taken_from_their_results(settings, tmp_path):
+    producer = Producer(producer_config(settings.kafka))
+    for value in (b'{"request_id": 7}', b"{}"):
+        producer.produce(settings.kafka.topic_name("requests"), value, partition=0)
+    for request_id, request in {
+        "7": {},
+        "request-0-1": {},
+        "event:e": {"after": {}},
+        "web": {"slots": 3},
+    }.items():
+        result = {"request_id": request_id, "status": "ok", "request": request}
+        producer.produce(settings.kafka.topic_name("results"), json.dumps(result).encode())
+    producer.flush()
+    requests = [json.loads(message.value) for message in recorded(settings, tmp_path)]
+    assert requests == [{"request_id": 7}, {}, {"slots": 3, "request_id": "web"}]
+
+
 def write(file, *lines):
     file.write_text("".join(json.dumps(line) + "\n" for line in lines))
     return file

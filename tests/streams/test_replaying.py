@@ -8,6 +8,8 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import load_settings
 from adloom.streams import Replay, replay, replaying
 from adloom.streams.recording import read_recording
+from adloom.streams.releases import Releases
+from adloom.streams.storage import Storage
 from tests.archives import (
     MINUTE,
     T,
@@ -152,3 +154,9 @@ def test_compare_names_the_features_that_moved_since_the_release(settings):
     (moved,) = found.features_moved
     assert (moved.name, moved.compared, moved.moved, moved.mean_absolute_shift) == ("recent", 2, 1, 2)
     assert (found.features_added, found.features_removed) == (["new"], ["in_category"])
+
+
+def test_compare_sees_a_change_of_settings(settings):
+    Releases(Storage(settings)).record_settings(settings)
+    found = compare([AD, request(T)], load_settings(settings.root, {"auction.pricing": "first"}))
+    assert found.score_shifts["price_micros"].mean == 1_000_000

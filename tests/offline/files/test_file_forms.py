@@ -364,3 +364,20 @@ def test_arrow_splits_lines_as_the_csv_module_does_wherever_batches_end(read, ro
         expected = outcome()
     with patch.object(delimited, "BATCH_ROWS", batch_rows):
         assert outcome() == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "label"),
+    [
+        (f"timestamp,user,label\n{T},u,01\n", "01"),
+        (json.dumps({"timestamp": T, "user": "u", "label": 1}), 1),
+        (parquet(timestamp=[T], user=["u"], label=[0.5]), 0.5),
+    ],
+)
+def test_a_query_keeps_its_other_columns(read, content, label):
+    assert read(content, "queries") == [{"timestamp": T, "user_id": "u", "label": label}]
+
+
+@pytest.mark.parametrize("separator", ",\t")
+def test_a_file_with_no_header_takes_its_names_from_the_mapping(read, separator):
+    assert read(f"{FIRST}\n{SECOND}\n".replace(",", separator), file={"names": HEADER.split(",")}) == MESSAGES

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
+from adloom.offline import connect
 from adloom.offline.files import Mapping, load_mapping
 from adloom.offline.importing import import_files
 from adloom.offline.importing.suggest import suggest_mapping
@@ -266,3 +267,36 @@ def test_files_that_end_before_a_time_are_not_read(project):
     project.add("events", project.file("log.csv", HEADER, f"u,a,{T},0", f"u,a,{T + DAY_MS},0"))
     (table,) = project.segments.events(project.settings.attributes, since=T + DAY_MS)
     assert table["timestamp"].to_pylist() == [T + DAY_MS]
+
+
+def test_rows_of_two_files_that_differ_only_in_an_attribute_both_count(project):
+    header = "timestamp,ad_id,country,is_click"
+    first = project.file("part-0.csv", header, *["2026-01-05,a,DE,0"] * 2)
+    second = project.file("part-1.csv", header, "2026-01-05,a,FR,1", "2026-01-05,a,US,1")
+    assert project.add("events", first, second).types == {"impression": 4, "click": 2}
+    # With no user and one time, only its own row can say which impression a click belongs to.
+    with connect(project.settings) as connection:
+        rates = connection.sql("SELECT country, avg(clicked::INT) FROM impressions GROUP BY 1 ORDER BY 1")
+        assert rates.fetchall() == [("DE", 0), ("FR", 1), ("US", 1)]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("first_column", ["event_id", "user_id"])
+def test_a_later_export_adds_the_labels_that_came_since(project, first_column, together):
+    header = f"{first_column},ad_id,timestamp,is_click,converted"
+    monday = project.file("mon.csv", header, f"1,a,{T},0,0", f"2,a,{T},1,0")
+    tuesday = project.file("tue.csv", header, f"2,a,{T},1,1", f"1,a,{T},1,0")
+    for files in [[monday, tuesday]] if together else [[monday], [tuesday]]:
+        project.add("events", *files)
+    assert project.add("events", tuesday, monday).segment is None
+    assert sorted(project.events("type")) == [("click",)] * 2 + [("conversion",)] + [("impression",)] * 2
+
+
+def test_replace_drops_all_earlier_imports_of_its_kind(project):
+    project.add("ads", project.file("ads.csv", "id,category", "a,shoes"))
+    for hour in (13, 14):
+        project.add("events", project.file("log.csv", HEADER, f"u,a,2026-01-01 {hour}:00,1"))
+    with pytest.raises(AdloomError, match="nothing was replaced"):
+        import_files(project.settings, "events", project.file("log.csv", HEADER), replace=True)
+    import_files(project.settings, "events", project.file("log.csv", HEADER, f"u,a,{T},0"), replace=True)
+    assert project.events("timestamp", "ad__category") == [(T, "shoes")]

@@ -135,6 +135,7 @@ def test_impressions_have_their_decision_and_outcome(settings):
         click(T + 9, user_id="w", type="impression"),
         click(T + 60 * MINUTE, user_id="w"),
         click(T + 10, user_id=None, type="impression"),
+        *(click(T + i, type="impression", decision_id="d2", decision_status="mismatched") for i in (11, 12)),
     ]
     archive_events(settings, 0, events)
     query = (
@@ -146,7 +147,7 @@ def test_impressions_have_their_decision_and_outcome(settings):
         (6, None, None, False, None),
         (7, None, None, True, None),
         (9, None, None, False, None),
-        (10, None, None, False, None),
+        *((time, None, None, False, None) for time in (10, 11, 12)),
     ]
 
 

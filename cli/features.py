@@ -44,6 +44,8 @@ def check(as_json: Json = False) -> None:
             f"\n{len(graphs):,} of {len(definitions):,} compile, to {nodes['nodes']:,} nodes "
             f"({nodes['nodes_unshared']:,} without sharing)."
         )
+    if not definitions:
+        print(f"{settings.features} defines no feature; put @feature above each function.", file=sys.stderr)
     _exit_on(each.error for each in definitions)
 
 
@@ -132,6 +134,7 @@ def rollback(names: Names, as_json: Json = False) -> None:
     from adloom.offline.lifecycle import roll_back_features
 
     _show(roll_back_features(project(), names), as_json)
+    print("Undo the change in your files too, or the next release brings it back.", file=sys.stderr)
 
 
 @app.command()
@@ -140,6 +143,7 @@ def retire(names: Names, as_json: Json = False) -> None:
     from adloom.offline.lifecycle import retire_features
 
     _show(retire_features(project(), names), as_json)
+    print("A feature that is still written in your files returns with the next release.", file=sys.stderr)
 
 
 @app.command()
@@ -188,7 +192,7 @@ def _show_plan(planned: dict[str, Any], limit_mb: float) -> None:
             **planned
         )
     )
-    backfill = "{backfill_nodes:,} stateful nodes, over {backfill}" if planned["backfill"] else "none"
+    backfill = "{backfill_nodes:,} of the stateful nodes, over {backfill}" if planned["backfill"] else "none"
     print(f"Backfill: {backfill.format(**planned)}.")
     if planned["bytes_expected"] is None:
         print("Memory: unknown, since the archive has no events to measure it on.")

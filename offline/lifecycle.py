@@ -75,6 +75,7 @@ def release_first_features(settings: Settings) -> None:
         is_first()
         report = _release(settings, releases, None, is_first)
     except _Overtaken:
+        _warn_of_unreleased(settings, releases)
         return
     for change in report.features:
         if change.error:
@@ -167,6 +168,7 @@ def _release(
     definitions, live = chosen_definitions(settings, names), releases.features()
     changes = {definition.name: change_of(definition, live) for definition in definitions}
     graphs = [each.graph for each in definitions if each.graph and changes[each.name].action != "unchanged"]
+    retired = releases.feature_versions().keys() - live.keys()
     verdicts = try_features(settings, graphs, sample_history(settings)) if graphs else {}
     body = {}
     for graph in graphs:
@@ -176,6 +178,8 @@ def _release(
             change.action = "failed"
         else:
             body[graph.name] = graph.to_json()
+            if graph.name in retired:
+                change.note = "was retired, and is back because it is still written"
     number = releases.publish("features", body, check=check).number if body else None
     return ReleaseReport(number, list(changes.values()))
 
@@ -187,6 +191,15 @@ def change_of(definition: Definition, live: dict[str, GraphJson]) -> Change:
     if name not in live:
         return Change(name, "new", graph.id)
     return Change(name, "unchanged" if live[name]["id"] == graph.id else "changed", graph.id)
+
+
+def _warn_of_unreleased(settings: Settings, releases: Releases) -> None:
+    if not settings.features_path.exists():  # a worker needs only the releases
+        return
+    live = releases.features()
+    if any(change_of(each, live).action != "unchanged" for each in project_definitions(settings)):
+        number = len(releases.history("features"))
+        log.warning("%s differs from release %d; run `adloom features release`.", settings.features, number)
 
 
 def _earlier_version(releases: Releases, name: str) -> GraphJson:

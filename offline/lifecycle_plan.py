@@ -34,5 +34,7 @@ def plan_features(settings: Settings, names: Sequence[str] | None = None) -> dic
             row |= costs[graph.id] | {"name": graph.name}
             row["mermaid"] = mermaid(graph, shared) if names or change.action != "unchanged" else None
         rows.append(row)
-    unwritten = [] if names else sorted(live.keys() - {each.name for each in definitions})
+    # A file that fails to load may hold any name.
+    all_known = not names and all(each.name.isidentifier() for each in definitions)
+    unwritten = sorted(live.keys() - {each.name for each in definitions}) if all_known else []
     return {"features": rows, **totals, "live_but_not_written": unwritten}

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from adloom.operators.features.engine import FeatureEngine
 from adloom.operators.features.graph import Graph
+from adloom.schemas.errors import quoted
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import conform, event_schema
 from adloom.streams.archive import Archive
@@ -62,8 +63,10 @@ def _try_together(settings: Settings, graphs: Sequence[Graph], events: pa.Table)
     for graph in graphs:
         if graph.id in reasons:
             verdicts[graph.name] = Verdict(error=_failure(graph, reasons[graph.id]))
-        elif values.column(graph.id).null_count == len(rows):
+        elif (column := values.column(graph.id)).null_count == len(rows):
             verdicts[graph.name] = Verdict(note=f"always null on {len(events):,} recent events")
+        elif len(rows) == _QUERIES and column[1:].equals(column[:-1]):
+            verdicts[graph.name] = Verdict(note=f"always {quoted(column[0].as_py())} on recent events")
         else:
             verdicts[graph.name] = Verdict()
     return verdicts

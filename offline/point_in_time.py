@@ -5,6 +5,7 @@ History and queries are both read once, forwards, so neither has to fit in memor
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from adloom.operators.catalog import Catalog
 from adloom.operators.features.engine import FeatureEngine
 from adloom.operators.features.graph import Graph
+from adloom.operators.features.store import window_of
 from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
@@ -56,6 +58,8 @@ def features_at(
         times = table["timestamp"].to_numpy()
         if np.any(times[:1] < latest) or np.any(times[1:] < times[:-1]):
             raise AdloomError("the queries are not in time order; sort them by timestamp.")
+        if latest == -END and len(times):
+            history.warn_of_expired_events(int(times[0]))
         latest = int(times.max(initial=latest))
         found = history.answer(table)
         yield _beside(table.drop_columns([n for n in found.schema.names if n in table.schema.names]), found)
@@ -82,6 +86,22 @@ class _History:
     @cached_property
     def _by_time(self) -> "_Timeline":
         return _Timeline(self, self.segments.live(), "logged_at")
+
+    def warn_of_expired_events(self, first_query: int) -> None:
+        """Workers keep counting the events that retention has deleted. A fold of the archive cannot."""
+        oldest = {file.partition: file for file in reversed(self.archive.files("events"))}
+        date = max((file.date for file in oldest.values() if file.start), default=None)
+        if date is None:
+            return
+        kept_ms = first_query - int(datetime.fromisoformat(f"{date}T00:00Z").timestamp() * 1000)
+        reads = ((graph.name, node) for graph in self.graphs for node in graph.nodes if node.op == "read")
+        if short := sorted({name for name, read in reads if window_of(read) > kept_ms}):
+            log.warning(
+                "Events from before %s have expired from the archive, so these features may count less here "
+                "than they did when served: %s. Keep events longer, or shorten their windows.",
+                date,
+                ", ".join(short),
+            )
 
     def answer(self, table: pa.Table) -> pa.Table:
         queries = conform(table, query_schema(self.settings.attributes))

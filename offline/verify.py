@@ -1,6 +1,7 @@
 """Holding the feature values that workers served to the same features computed again from the archive."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -78,10 +79,12 @@ def verify_features(
             for table in archive.read("served_features", partition, end=end, columns=columns):
                 yield table.filter((pc.field("timestamp") >= since) & (pc.field("timestamp") < until))
 
-    in_force = {
-        _numbers(r) for table in served(["timestamp", "releases"]) for r in table["releases"].to_pylist()
-    }
-    named = {numbers: _named_graphs(releases, numbers) for numbers in in_force}
+    logged: dict[ReleaseNumbers, set[str]] = defaultdict(set)
+    for table in served(["timestamp", "releases", "ads"]):
+        first_ads = pc.list_slice(table["ads"], 0, 1).to_pylist()
+        for numbers, ads in zip(table["releases"].to_pylist(), first_ads, strict=True):
+            logged[_numbers(numbers)].update(*(msgspec.json.decode(ad["features"] or "{}") for ad in ads))
+    named = {numbers: _named_graphs(releases, numbers, names) for numbers, names in logged.items()}
     graphs = {g.id: replace(g, name=g.id) for graphs in named.values() for g in graphs.values()}
     queries = _queries(settings, sorted_tables(served(), "timestamp"), archive.positions(), report)
     checks: dict[str, Checked] = {}
@@ -118,15 +121,13 @@ def _numbers(releases: dict[str, int]) -> ReleaseNumbers:
     return ReleaseNumbers(releases["features"], releases["model"])
 
 
-def _named_graphs(releases: Releases, numbers: ReleaseNumbers) -> dict[str, Graph]:
-    """Every name that a worker with these releases may log a value under."""
+def _named_graphs(releases: Releases, numbers: ReleaseNumbers, names: set[str]) -> dict[str, Graph]:
+    """What each name meant to a worker with these releases. `NAME@ID` is any other version."""
     pinned = releases.get("model", numbers.model).body.get("features", []) if numbers.model else []
-    named = {
-        name: graph for graph in pinned for name in (graph["name"], f"{graph['name']}@{graph['id'][:8]}")
-    }
-    return {
-        name: Graph.from_json(graph) for name, graph in (named | releases.features(numbers.features)).items()
-    }
+    released = [each.graph for held in releases.feature_versions(numbers.features).values() for each in held]
+    known = {f"{graph['name']}@{graph['id'][:8]}": graph for graph in (*released, *pinned)}
+    known |= {graph["name"]: graph for graph in pinned} | releases.features(numbers.features)
+    return {name: Graph.from_json(known[name]) for name in names & known.keys()}
 
 
 def _queries(

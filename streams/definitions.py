@@ -163,6 +163,8 @@ def _only(namesakes: list[tuple[Feature, Definition]]) -> Definition:
         if _meaning(other) != _meaning(definition):
             here, there = ("{}:{}".format(*each.place) for each in (feature, first))
             problem = f"the name is also used at {there}; rename one of them."
+            if here == there:
+                problem = "each turn of the loop gives this name; pass a different name= in each."
             return Definition(first.name, error=f"Feature {first.name!r} ({here}): {problem}")
     return definition
 

@@ -19,26 +19,26 @@ class Grouped:
     def __repr__(self) -> str:
         return "events.by(...)"
 
-    def count(self, *, window: str | None = None, hop: str | None = None) -> Expr:
+    def count(self, window: str | None = None, *, hop: str | None = None) -> Expr:
         return self._aggregate("count", 1, window, hop)
 
-    def sum(self, value: Any, *, window: str | None = None, hop: str | None = None) -> Expr:
+    def sum(self, value: Any, window: str | None = None, *, hop: str | None = None) -> Expr:
         return self._aggregate("sum", value, window, hop)
 
-    def mean(self, value: Any, *, window: str | None = None, hop: str | None = None) -> Expr:
+    def mean(self, value: Any, window: str | None = None, *, hop: str | None = None) -> Expr:
         return self._aggregate("mean", value, window, hop)
 
-    def min(self, value: Any, *, window: str | None = None, hop: str | None = None) -> Expr:
+    def min(self, value: Any, window: str | None = None, *, hop: str | None = None) -> Expr:
         return self._aggregate("min", value, window, hop)
 
-    def max(self, value: Any, *, window: str | None = None, hop: str | None = None) -> Expr:
+    def max(self, value: Any, window: str | None = None, *, hop: str | None = None) -> Expr:
         return self._aggregate("max", value, window, hop)
 
-    def stddev(self, value: Any, *, window: str | None = None, hop: str | None = None) -> Expr:
+    def stddev(self, value: Any, window: str | None = None, *, hop: str | None = None) -> Expr:
         """The sample standard deviation, which is null for fewer than two values."""
         return self._aggregate("stddev", value, window, hop)
 
-    def distinct(self, value: Any, *, window: str | None = None, hop: str | None = None) -> Expr:
+    def distinct(self, value: Any, window: str | None = None, *, hop: str | None = None) -> Expr:
         """How many different values there are: exact up to 1,024, with a standard error of 3.1% beyond."""
         return self._aggregate("distinct", value, window, hop)
 
@@ -48,7 +48,7 @@ class Grouped:
         """The newest value, or with `n` a list of the newest n, newest first."""
         return self._aggregate("last", value, window, hop, n=n)
 
-    def time_since_last(self, *, window: str | None = None, hop: str | None = None) -> Expr:
+    def time_since_last(self, window: str | None = None, *, hop: str | None = None) -> Expr:
         """Milliseconds from the newest event to the query."""
         return self._aggregate("time_since_last", 1, window, hop)
 

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from adloom.operators.features.definition import DefinitionError
+from adloom.operators.features.expressions import Expr
 from adloom.operators.features.graph import Node, is_list, item_type, make_node
 from adloom.schemas.errors import quoted
 
@@ -42,6 +43,8 @@ class Builder:
             return self.constant(*_plain(value))
         if len(value) > MAX_CONSTANTS:
             raise DefinitionError(f"a list has {len(value):,} values; keep it to {MAX_CONSTANTS:,}.")
+        if any(isinstance(item, Expr) for item in value):
+            raise DefinitionError("a list holds fields; pass them one by one, as in by(user.id, ad.id).")
         items = [_plain(item) for item in value]
         dtypes = {dtype for _, dtype in items}
         dtype = "float" if dtypes == {"int", "float"} else dtypes.pop() if len(dtypes) == 1 else "null"

@@ -35,6 +35,8 @@ _FIELDS: dict[str, dict[str, tuple[str, ...]]] = {
     },
 }
 
+_NOT_IN_EVENTS = ("bid_micros", "bid_type", "status", "starts_at", "ends_at")
+
 # Operations on floats, and how an error names each.
 _ARITHMETIC = {
     "add": "+",
@@ -153,7 +155,11 @@ class Compiler(Builder):
         prefix, declared = self._declared.get(owner, ("", {}))
         known = {**{each: (dtype, prefix + each) for each, dtype in declared.items()}, **_FIELDS[owner]}
         if not isinstance(name, str) or name not in known:
-            if owner in self._declared:
+            if owner == "ad" and name in _NOT_IN_EVENTS:
+                cure = (
+                    ", since events do not keep it; send a copy among the ad's attributes, and declare that."
+                )
+            elif owner in self._declared:
                 cure = f"; declare it under [attributes.{owner}] in adloom.toml."
             else:
                 cure = f"; {owner} has {', '.join(known)}, and attributes are under ad and context."

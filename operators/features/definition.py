@@ -65,6 +65,10 @@ class Feature(Expr):
         if isinstance(error, AttributeError) and repr(error.obj) == "events":
             problem = f"events have no {error.name!r}; group them first, as in events.by(user.id).count()."
             return DefinitionError(problem, place)
+        if isinstance(error, AttributeError) and repr(error.obj) == "events.by(...)":
+            aggregates = ", ".join(name for name in vars(type(error.obj)) if not name.startswith("_"))
+            cure = "put where() before by()" if error.name == "where" else f"use one of {aggregates}"
+            return DefinitionError(f"{error.name!r} is not an aggregate; {cure}.", place)
         return DefinitionError(f"it raised {quoted(error, 300)}; mend that line.", place)
 
 
@@ -74,6 +78,8 @@ def feature(source: Callable[[], Any] | Expr, /, *, name: str | None = None) -> 
 def feature(*, name: str) -> Callable[[Callable[[], Any]], Feature]: ...
 def feature(source: Any = None, /, *, name: str | None = None) -> Any:
     """Define a feature: `@feature`, `@feature(name=...)` or `feature(expression, name=...)`."""
+    if isinstance(source, str) and name is None:
+        raise AdloomError(f"feature() got the text {source!r}; write feature(name={source!r}).")
     if source is None:
         return lambda function: feature(function, name=name)
     defined = Feature(source, name)

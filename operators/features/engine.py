@@ -83,7 +83,9 @@ class FeatureEngine:
     def is_warm(self, graph: Graph) -> bool:
         """Whether the state held is all that the graph needs, so that it can serve with no backfill."""
         held, reads = self._state.stores, (node for node in graph.nodes if node.op == "read")
-        return all(read.inputs[0] in held and held[read.inputs[0]].asked >= window_of(read) for read in reads)
+        return all(
+            read.inputs[0] in held and not held[read.inputs[0]].lacks(window_of(read)) for read in reads
+        )
 
     def oldest_wanted(self) -> int | None:
         """The time before which no event can change a value. None if any event can."""
@@ -95,7 +97,10 @@ class FeatureEngine:
     def missing(self, graphs: Iterable[Graph] | Plan) -> "FeatureEngine | None":
         """An engine of just the state that these graphs need and this one lacks. Fold history into it."""
         plan, held = _planned(graphs), self._state.stores
-        cold = {id_ for id_, span in plan.spans.items() if id_ not in held or held[id_].asked < span}
+        cold = {}
+        for id_, reads in plan.reads.items():
+            if windows := [w for w in map(window_of, reads) if id_ not in held or held[id_].lacks(w)]:
+                cold[id_] = max(windows)
         if not cold:
             return None
         engine = FeatureEngine((), self._settings)
@@ -114,10 +119,9 @@ class FeatureEngine:
         if backfilled is not None:
             new = backfilled._state
             for id_, store in new.stores.items():
-                if id_ in stores and stores[id_].span > store.span:  # the backfill failed; keep what works
-                    stores[id_].asked, stores[id_].problem = store.asked, store.problem
-                else:
-                    stores[id_] = store
+                old = stores.get(id_, store)
+                kept = stores[id_] = old if old.span > store.span else store  # the backfill may have failed
+                kept.too_long, kept.problem = min(old.too_long, store.too_long), store.problem or old.problem
             state.texts.insert(new.texts.take(new.texts.slots()))
             horizon = max(horizon, new.horizon)
         self._state = State(_planned(graphs), state.limit_mb, stores, state.texts, horizon)

@@ -79,7 +79,7 @@ class Expr:
     def __bool__(self) -> NoReturn:
         raise AdloomError(
             "Python's and, or, not, in and if cannot look into an expression; "
-            "write (a) & (b), (a) | (b), ~(a), is_in(...) or when(...)."
+            "write (a) & (b), (a) | (b), ~(a), is_in(...) or when(...), with each comparison in parentheses."
         )
 
     def __iter__(self) -> NoReturn:

@@ -1,7 +1,7 @@
 """The shared plan: live graphs merged by node id, and the tables that drive the kernels."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -33,18 +33,18 @@ class Plan:
         # How far back each stateful node must remember.
         self.spans = {id_: max(map(window_of, reads)) for id_, reads in self.reads.items()}
         self.states = sorted(self.spans, key=lambda id_: self.nodes[id_].inputs)
-        self._queries: dict[tuple[str, ...], Query] = {}
+        self._queries: deque[Query] = deque(maxlen=_MAX_QUERIES)
         self._failures: tuple[Mapping[str, str], dict[str, str]] = {}, {}
 
     def query(self, ids: Sequence[str]) -> "Query":
         """The tables for these features, made at the first call."""
-        key = tuple(ids)
-        query = self._queries.get(key)
-        if query is None:
-            if len(self._queries) == _MAX_QUERIES:
-                del self._queries[next(iter(self._queries))]
-            query = self._queries[key] = Query(key, self)
-        return query
+        # Lists of the same strings compare by address alone, where a hash would visit each of thousands.
+        asked = ids if isinstance(ids, list) else list(ids)
+        for query in self._queries:
+            if query.asked == asked:
+                return query
+        self._queries.append(Query(asked, self))
+        return self._queries[-1]
 
     def failed(self, causes: Mapping[str, str]) -> Mapping[str, str]:
         """The features that depend on these failed nodes. Those seldom change, so the answer is kept."""
@@ -53,15 +53,11 @@ class Plan:
             self._failures = causes, {id_: why for id_, why in failed.items() if id_ in self.graphs}
         return self._failures[1]
 
-    def only(self, states: Set[str]) -> "Plan":
-        """A plan that keeps these stateful nodes and serves nothing."""
+    def only(self, spans: Mapping[str, int]) -> "Plan":
+        """A plan that keeps these stateful nodes, each so far back, and serves nothing."""
         part = Plan(())
-        part.nodes, part.reads, part.states = (
-            self.nodes,
-            self.reads,
-            [id_ for id_ in self.states if id_ in states],
-        )
-        part.spans = {id_: self.spans[id_] for id_ in part.states}
+        part.nodes, part.reads, part.spans = self.nodes, self.reads, dict(spans)
+        part.states = [id_ for id_ in self.states if id_ in spans]
         return part
 
     @cached_property
@@ -136,7 +132,7 @@ class Query:
         dtypes = np.array(self.dtypes, str)
         self.int_lines, self.float_lines = np.flatnonzero(dtypes == "int"), np.flatnonzero(dtypes == "float")
         self.other_ids = [self.ids[line] for line in np.flatnonzero((dtypes != "int") & (dtypes != "float"))]
-        self._asked, self._asked_lines = list(ids), np.array([self.lines[id_] for id_ in ids], np.int64)
+        self.asked, self._asked_lines = list(ids), np.array([self.lines[id_] for id_ in ids], np.int64)
 
         by_state: dict[str, list[Node]] = defaultdict(list)
         for node in self.program.reads:
@@ -158,7 +154,7 @@ class Query:
 
     def lines_of(self, named: Mapping[str, str]) -> Words:
         ids = list(named.values())
-        return self._asked_lines if ids == self._asked else np.array([self.lines[i] for i in ids], np.int64)
+        return self._asked_lines if ids == self.asked else np.array([self.lines[i] for i in ids], np.int64)
 
 
 def _mode(read: Node, nodes: Mapping[str, Node]) -> int:

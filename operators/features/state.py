@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adloom.operators.features.kernels.words import LOWEST
+from adloom.operators.features.kernels.words import HIGHEST, LOWEST
 from adloom.operators.features.plan import Plan
 from adloom.operators.features.store import Store, window_of
 from adloom.operators.keys import KeyTable
@@ -31,7 +31,9 @@ class State:
         self._limit_bytes, self._texts_kept = int(limit_mb * 2**20), len(texts)
         for id_, span in plan.spans.items():
             store = self.stores[id_] = stores.get(id_) or Store(plan.nodes[id_], span)
-            store.span, store.asked = min(store.span, span), min(store.asked, span)
+            store.span = min(store.span, span)
+            if span < store.too_long:  # nothing asks for what it gave up, so a later release may try again
+                store.too_long = HIGHEST
             self._note_stopped(id_)
         self.addresses = np.array([self.stores[id_].address for id_ in plan.states], np.int64)
         self._expire()

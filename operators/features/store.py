@@ -50,8 +50,8 @@ class Store:
         # A longer hop leaves more of a cell's first word for its count.
         unit = {"latest": hop, "last": hop, "distinct": 1}.get(kind, 1 << min(13 + hop.bit_length(), 48))
         self.span = span  # the longest window that the state can answer; 0 once it is stopped
-        self.problem: str | None = None  # why that is less than was asked of it
-        self.asked = span
+        self.too_long = HIGHEST  # the shortest window that it has given up
+        self.problem: str | None = None  # and why
         self._header = np.zeros(layout.HEADER_WORDS, np.int64)
         self._header[: FLOOR + 1] = (
             list(layout.KINDS).index(kind),
@@ -94,6 +94,10 @@ class Store:
         longest = self._header[WANTED] // self._header[WIDTH]
         return len(self._heap) <= layout.MAX_HEAP_WORDS and bool(longest <= layout.MAX_CELLS)
 
+    def lacks(self, window: int) -> bool:
+        """Whether a backfill would help: the state does not reach so far, and never failed to."""
+        return self.span < window < self.too_long
+
     def make_room(self, limit_bytes: int) -> None:
         """Grow whichever part the last fold stopped for. The heap is full again soon after the limit."""
         if self.keys >= 3 * len(self._table) // 4:
@@ -121,7 +125,7 @@ class Store:
 
     def give_up(self, span: int, problem: str) -> None:
         """Answer only windows up to `span` from now on; with 0, none."""
-        self.span, self.problem = span, problem
+        self.span, self.too_long, self.problem = span, self.span or self.too_long, problem
         if span == 0:
             self._header[FLOOR] = HIGHEST
             self._clear()

@@ -59,6 +59,11 @@ def require_query_fields(builder: Builder, roots: Sequence[Node], problem: str, 
 
 def _filter(builder: Builder, conditions: Sequence[Node]) -> Node:
     for condition in conditions:
+        if condition.op == "constant" and condition.dtype == "bool":
+            raise DefinitionError(
+                f"where() got Python's {builder.describe(condition)}, not a condition on the event; "
+                'write one such as event.type == "click" or ~event.value.is_null().'
+            )
         if is_list(builder.condition(condition, "where()").dtype):
             raise DefinitionError("where() has a condition for each item of a list; use contains(...).")
     return builder.connect("and", conditions)
@@ -69,6 +74,10 @@ def _value(builder: Builder, name: str, value: Node) -> Node:
         raise DefinitionError(
             f"{name}() needs one value for each event, not {builder.describe(value)}; "
             "to count by the items of a list, make it a key."
+        )
+    if value.op == "constant" and name not in ("count", "time_since_last", "sum", "decayed_sum"):
+        raise DefinitionError(
+            f"{name}() got the constant {builder.describe(value)}; pass a field such as ad.id, unquoted."
         )
     return (
         value
@@ -84,7 +93,9 @@ def _window(options: Mapping[str, Any]) -> tuple[int | None, int | None]:
         return None, None
     window = _duration(options, "window")
     if options["hop"] is not None:
-        return window, _duration(options, "hop")
+        if (hop := _duration(options, "hop")) > window:
+            raise DefinitionError(f"hop={quoted(options['hop'])} is longer than the window; shorten it.")
+        return window, hop
     return window, max((hop for hop in _HOPS_MS if 12 * hop <= window), default=1)
 
 

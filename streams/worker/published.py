@@ -9,7 +9,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 from adloom.streams.clock import now_ms
-from adloom.streams.model_store import load_model
+from adloom.streams.model_store import ModelStore, load_model
 from adloom.streams.releases import Releases
 from adloom.streams.storage import Storage
 from adloom.streams.worker import metrics
@@ -34,6 +34,7 @@ class Published:
         self.keep_warm_ms = parse_duration(settings.feature_store.keep_warm)
         self._storage = storage
         self._device = device
+        self._attributes = settings.attributes
         self._features = FeatureSet(0, {}, [], [])
         self._graphs: dict[tuple[str, int], Graph] = {}
 
@@ -60,7 +61,10 @@ class Published:
         return features
 
     def model(self, number: int) -> Model:
-        return load_model(self._storage, self.releases.get("model", number) if number else None, self._device)
+        release = self.releases.get("model", number) if number else None
+        model = load_model(self._storage, release, self._device)
+        ModelStore(self._storage).warn_of_mismatch(model.version, self._attributes)
+        return model
 
     def newest_model_that_loads(self) -> tuple[int, Model]:
         for number in range(len(self.releases.history("model")), 0, -1):

@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -72,25 +72,27 @@ class Updater:
     def _switch_features(self) -> None:
         state, features = self._state, self._published.features()
         engine = state.engine
-        if features.number == state.releases.features and len(engine.graphs) == len(features.live):
+        if features.number == state.releases.features and not engine.awaited:
             return
         with state.lock:
             held = engine.features.graphs
             if not all(graph.id in held or engine.features.is_warm(graph) for graph in features.changed):
                 return
             new = [g for g in features.live.values() if g.id not in held and engine.features.is_warm(g)]
-        # A feature of an earlier release that still awaits its backfill is left out until then.
         ids = held.keys() | {graph.id for graph in new}
-        live = {name: graph for name, graph in features.live.items() if graph.id in ids}
-        if features.number == state.releases.features and len(engine.graphs) == len(live):
+        awaited = frozenset(name for name, graph in features.live.items() if graph.id not in ids)
+        if features.number == state.releases.features and awaited == engine.awaited:
             return
+        # Where an earlier release still awaits its backfill, the version before it goes on as `NAME@ID`.
+        live = {name: graph for name, graph in features.live.items() if name not in awaited}
+        live |= {f"{g.name}@{g.id[:8]}": g for g in engine.graphs.values() if g.name in awaited}
         plan = prepare([*held.values(), *new], [graph.id for graph in live.values()]) if new else None
         with state.lock:
             if state.engine is not engine or engine.features.graphs is not held:
                 return  # the background thread got in first, so the next step starts from what it left
             if plan:
                 engine.use_plan(plan)
-            engine.graphs = live
+            engine.graphs, engine.awaited = live, awaited
             state.releases = replace(state.releases, features=features.number)
         log.info("Feature release %d is live: %d features.", features.number, len(live))
 
@@ -175,15 +177,24 @@ class Updater:
         log.info("The imports have changed; rebuilding state in the background.")
         metrics.backfills.inc()
         with state.lock:
-            old, releases = state.engine, state.releases
+            old = state.engine
             graphs, model, held = old.graphs, old.model, list(old.features.graphs.values())
         engine = Engine(old.settings, graphs, model, old.signer, held)
         engine.features.evict(now_ms() - CLOCK_SKEW_MS)
         fold = partial(fold_into, engine)
         self._history.fold_imports(imports, fold)
-        with self._history.catch_up(state, Positions(0, (0,) * len(state.positions.events)), fold):
-            state.engine, state.releases = engine, releases
-            state.positions = replace(state.positions, imports=imports)
+        reached = Positions(0, (0,) * len(state.positions.events))
+        while True:
+            with self._history.catch_up(state, reached, fold):
+                # Warm releases and rollbacks went on meanwhile, and the new engine must not undo them.
+                engine.graphs, engine.awaited = old.graphs, old.awaited
+                if not engine.holds(old.features.graphs.values()):
+                    engine.use_plan(prepare(old.features.graphs.values()))
+                if old.model is model:
+                    state.engine, state.positions = engine, replace(state.positions, imports=imports)
+                    break
+                reached, model = state.positions, old.model
+            engine.use_model(model, engine.index.prepare(model, nullcontext()))
         log.info("The new imports are live.")
 
     def _failed_lately(self, kind: str, target: object) -> bool:

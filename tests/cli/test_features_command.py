@@ -83,10 +83,10 @@ def test_verify_does_not_pass_on_nothing(run):
 def test_at_prints_rows_in_the_files_order(run, settings):
     import_rows(settings, "ads", [logged_ad("7", 0, ad__category="shoes")])
     import_rows(settings, "events", [click(T), click(T + MINUTE)])
-    rows = [{"timestamp": T + minutes * MINUTE, "user_id": "u", "ad_id": 7} for minutes in (2, 0, 90, 1)]
+    rows = [{"timestamp": T + n * MINUTE, "user_id": "u", "ad_id": 7, "label": n} for n in (2, 0, 90, 1)]
     write_lines(settings.root / "rows.jsonl", *rows)
     printed = [json.loads(line) for line in run("features", "at", "rows.jsonl").out.splitlines()]
-    assert [row["timestamp"] for row in printed] == [row["timestamp"] for row in rows]
+    assert [row["label"] for row in printed] == [2, 0, 90, 1]
     assert [row["features"] for row in printed] == [{"recent": n, "category": "shoes"} for n in (2, 0, 0, 1)]
     delayed = run("features", "at", "rows.jsonl", "--delay", "1m", "--json")
     assert [row["features"]["recent"] for row in delayed] == [1, 0, 0, 0]

@@ -10,7 +10,9 @@ from adloom.offline.point_in_time_rows import lines_with_features
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.tables import POSITIONS_TYPE
 from adloom.streams import cursors
+from adloom.streams.archive import Archive
 from adloom.streams.definitions import written_features
+from adloom.streams.storage import Storage
 from tests.archives import MINUTE, T, archive_ads, archive_events, click, import_rows, logged_ad, new_project
 
 QUERIES = pa.schema(
@@ -149,6 +151,16 @@ def test_queries_out_of_order_or_past_the_archive_are_refused(settings):
             ask(settings, [query(T + 1), query(T)], batch)
     with pytest.raises(AdloomError, match="let intake run"):
         ask(settings, [query(T, positions={"catalog": 0, "events": [2], "imports": []})])
+
+
+def test_features_that_reach_back_to_expired_events_are_named_in_a_warning(settings, caplog):
+    archive_events(settings, 0, [click(T), click(T + 1)], per_file=1)
+    ask(settings, [query(T + MINUTE)])
+    assert not caplog.text
+    storage = Storage(settings)
+    storage.delete(Archive(storage).files("events")[0].path)
+    ask(settings, [query(T + MINUTE)])
+    assert "before 2026-01-01 have expired" in caplog.text and "served: by_ad." in caplog.text
 
 
 def test_an_empty_table_gets_its_columns(settings):

@@ -120,14 +120,15 @@ def apply_common(store: Pointer, steps: Pointer, count: int, values: Pointer, st
 
 
 @helper
-def _apply(store: Pointer, kind: int, steps: Pointer, count: int, values: Pointer, stride: int) -> int:
+def _apply(store: Pointer, kind: Any, steps: Pointer, count: int, values: Pointer, stride: int) -> int:
     """An event starts a key, or joins its newest tile, or follows that in a block that has room."""
     table, heap, width = pointer(store[TABLE]), pointer(store[HEAP]), 2 if kind == SUM else 1
     most, keys, oldest, left = np.uint64(store[UNIT] - 1), store[KEYS], HIGHEST, 0
     for i in range(count):
         step = offset(steps, i * STEP_WORDS)
         row, key, stamp, entry = step[_ROW], step[_KEY], step[_STAMP], offset(table, step[_ENTRY])
-        is_new, reference, done = entry[0] == 0, entry[1], False
+        is_new, reference = entry[0] == 0, entry[1]
+        done: Any = False
         held = choose(is_new, key | 1, entry[0])
         if held | 1 == key | 1:  # unless another new key has just taken the place
             entry[0], keys, oldest = held, keys + is_new, min(oldest, stamp)

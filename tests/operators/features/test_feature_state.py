@@ -275,6 +275,23 @@ def test_a_long_window_past_the_limit_does_not_stop_a_short_one_on_the_same_tile
     assert engine.missing([short, long]) is None
 
 
+def test_a_shorter_window_cures_a_stopped_feature_while_the_long_one_is_still_warm():
+    long, short = (compiled(by_user.count(window=window, hop="1h")) for window in ("30d", "1h"))
+    logged = many(20_000, timestamp=T - np.arange(20_000) * MINUTE)
+    engine = engine_of(long, memory_limit_mb=0.1)
+    engine.evict(T)
+    engine.fold(logged)
+    assert list(engine.stopped()) == [long.id]
+    assert not engine.is_warm(short)
+
+    backfill = engine.missing([long, short])
+    backfill.fold(logged)
+    engine.switch([long, short], backfill)
+    assert (ask(engine, short, user_id="0"), list(engine.stopped())) == (1, [long.id])
+    assert "memory_limit_mb" in engine.stopped()[long.id]
+    assert engine.missing([long, short]) is None
+
+
 def test_a_column_of_the_wrong_type_nulls_only_its_dependants():
     broken, fine = compiled(context.age.fill_null(0) + by_user.count()), compiled(by_user.count())
     engine = engine_of(broken, fine)

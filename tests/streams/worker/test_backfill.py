@@ -4,15 +4,17 @@ import threading
 
 import pytest
 
+from adloom.offline import verify
 from adloom.offline.lifecycle import release_features, retire_features, roll_back_features
 from adloom.operators.engine import Engine
 from adloom.schemas.messages import Positions, ReleaseNumbers
+from adloom.streams.releases import Releases
 from adloom.streams.storage import Storage
 from adloom.streams.worker.backfill import History
 from adloom.streams.worker.published import Published
 from adloom.streams.worker.state import ServingState
 from adloom.streams.worker.updates import Updater
-from tests.archives import MINUTE, T, archive_events, click, new_project, write_features
+from tests.archives import MINUTE, T, archive_events, click, import_rows, new_project, write_features
 from tests.streams.worker.project import eventually
 
 
@@ -47,8 +49,11 @@ class Worker:
         assert release_features(self.settings).ok
 
     def step(self):
-        """The release in force after one step, and the aggregate that each name then serves."""
         self.updater.step()
+        return self.served()
+
+    def served(self):
+        """The release in force, and the aggregate or column that each name serves."""
         graphs = self.state.engine.graphs
         return self.state.releases.features, {name: g.nodes[-1].params[0] for name, g in graphs.items()}
 
@@ -77,6 +82,33 @@ def test_a_rollback_and_a_warm_release_do_not_wait_for_another_features_backfill
     worker.history.let_go.set()
     eventually(worker.step, (5, {"extreme": "max", "country": "context__country", "slow": "sum"}))
     assert not worker.state.engine.features.stopped()
+
+
+def test_the_old_version_is_served_under_its_id_while_an_edit_is_backfilled(worker):
+    old = worker.state.engine.graphs["extreme"].id[:8]
+    worker.release(extreme="clicks.by(user.id).sum(event.value)")
+    worker.release(country="context.country")
+    assert worker.step() == (4, {f"extreme@{old}": "min", "country": "context__country"})
+    releases, names = Releases(Storage(worker.settings)), {f"extreme@{old}"}
+    assert [g.id[:8] for g in verify._named_graphs(releases, worker.state.releases, names).values()] == [old]
+
+    worker.history.let_go.set()
+    eventually(worker.step, (4, {"extreme": "sum", "country": "context__country"}))
+
+
+def test_a_rebuild_for_an_import_does_not_undo_the_releases_made_meanwhile(worker):
+    import_rows(worker.settings, "events", [click(T)])
+    worker.step()
+    assert worker.history.begun.wait(60)
+    roll_back_features(worker.settings, ["extreme"])
+    worker.release(country="context.country")
+    served = worker.step()
+    assert served == (4, {"extreme": "max", "country": "context__country"})
+
+    worker.history.let_go.set()
+    eventually(lambda: worker.state.positions.imports, (1,))
+    engine = worker.state.engine
+    assert worker.served() == served and engine.holds(engine.graphs.values())
 
 
 @pytest.mark.parametrize("worker", ['[feature_store]\nkeep_warm = "1ms"\n'], indirect=True)

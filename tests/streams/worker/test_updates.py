@@ -26,7 +26,8 @@ from tests.streams.worker.project import (
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory, real_kafka):
-    with small_project(tmp_path_factory.mktemp("updates"), real_kafka) as settings:
+    limit = {"feature_store.memory_limit_mb": 0.05}
+    with small_project(tmp_path_factory.mktemp("updates"), real_kafka, **limit) as settings:
         yield settings
 
 
@@ -92,6 +93,19 @@ def test_an_import_is_taken_in_while_serving(settings, pipeline):
         import_files(settings, "events", [file])
         eventually(lambda: rank(pipeline)["positions"]["imports"], [1])
     eventually(lambda: features_of(pipeline, "old")["user_clicks"], 4 + sum(sent))
+
+
+def test_a_feature_that_outgrows_its_memory_is_null_named_and_counted(settings, pipeline):
+    kept_ids = "clicks.where(user.id == 'big').by(user.id).last(event.id, n=1000)"
+    release(settings, events_seen=f"{kept_ids}.length()", small="clicks.by(ad.category).count()")
+    eventually(lambda: features_of(pipeline, "big").get("events_seen"), 0)
+    with Client(settings) as client:
+        client.send_events(clicks("big", 1000))
+    eventually(lambda: features_of(pipeline, "big")["user_clicks"], 1000)
+    result = rank(pipeline, user_id="big", debug=True)
+    assert (result["status"], result["failed_features"]) == ("ok", ["events_seen"])
+    assert [result["ads"][0]["features"][name] for name in ("events_seen", "small")] == [None, 0]
+    eventually(lambda: metric(pipeline, "adloom_feature_failures_total", feature="events_seen") > 0)
 
 
 def test_a_model_that_cannot_be_loaded_leaves_the_old_one_serving(settings, pipeline):

@@ -52,20 +52,25 @@ class BlockedCampaigns:
     def __init__(self, campaigns: Dictionary) -> None:
         self._campaigns = campaigns
         self._ids: frozenset[str] = frozenset()
-        self._texts = pa.array([], pa.string())
+        self._texts: pa.Array | None = None
         self.flags = np.zeros(1, np.bool_)
 
     def use(self, ids: frozenset[str]) -> bool:
         """Flag these campaigns, and say whether they differ from the last."""
-        changed = ids is not self._ids and ids != self._ids
+        changed = [] if ids is self._ids else list(ids ^ self._ids)
         self._ids = ids
         if changed:
-            self._texts = pa.array(list(ids), pa.string())
-            self.recode()
-        return changed
+            self._texts = None
+            self._flip(pa.array(changed, pa.string()))
+        return bool(changed)
 
     def recode(self) -> None:
         """Call when the catalogue's codes may have changed."""
+        if self._texts is None:
+            self._texts = pa.array(list(self._ids), pa.string())
         self.flags = np.zeros(self._campaigns.size, np.bool_)
-        self.flags[self._campaigns.lookup(self._texts)] = True
+        self._flip(self._texts)
+
+    def _flip(self, ids: pa.Array) -> None:
+        self.flags[self._campaigns.lookup(ids)] ^= True
         self.flags[0] = False  # the code of no campaign, and of an unknown one

@@ -12,12 +12,10 @@ from aiohttp import web
 
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
-from adloom.streams.archive import Archive
 from adloom.streams.cautions import cautions
 from adloom.streams.http import Probes, add_common_routes, choose_address, url
+from adloom.streams.joining import join_log
 from adloom.streams.pipeline import Pipeline, Role
-from adloom.streams.storage import Storage
-from adloom.streams.topics import ensure_topics
 
 log = logging.getLogger("adloom.streams.service")
 
@@ -58,8 +56,7 @@ async def _run_intake(settings: Settings, stop: threading.Event, announce: bool)
 
 
 def _run_worker(settings: Settings, stop: threading.Event, announce: bool, with_intake: bool) -> None:
-    identity = ensure_topics(settings)
-    Archive(Storage(settings)).adopt(identity)
+    identity = join_log(settings)
     for caution in cautions(settings):
         log.warning("%s", caution)
     with ExitStack() as stack:

@@ -9,8 +9,6 @@ from adloom.offline.sql import connect
 from adloom.schemas.errors import UsageError
 from adloom.schemas.settings import Settings
 
-__all__ = ["write_report"]
-
 
 def write_report(
     settings: Settings, file: Path, since: str | None = None, until: str | None = None, live: bool = False

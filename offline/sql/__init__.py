@@ -1,5 +1,3 @@
 """The archive as DuckDB views."""
 
-from adloom.offline.sql.connection import connect
-
-__all__ = ["connect"]
+from adloom.offline.sql.connection import connect as connect

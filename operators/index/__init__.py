@@ -1,9 +1,10 @@
 """Retrieval: targeting, int8 mixture-of-experts scoring and top k, in one pass over the ads."""
 
-from adloom.operators.index.ad_index import AdIndex, AdScore
-from adloom.operators.index.device import resolve_device
-from adloom.operators.index.embeddings import Embeddings as Prepared
-from adloom.operators.index.layout import Found
-from adloom.operators.index.search import Search
+from adloom.operators.index.ad_index import AdIndex as AdIndex
+from adloom.operators.index.ad_index import AdScore as AdScore
+from adloom.operators.index.device import resolve_device as resolve_device
+from adloom.operators.index.embeddings import Embeddings
+from adloom.operators.index.layout import Found as Found
+from adloom.operators.index.search import Search as Search
 
-__all__ = ["AdIndex", "AdScore", "Found", "Prepared", "Search", "resolve_device"]
+Prepared = Embeddings

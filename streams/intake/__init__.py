@@ -1,5 +1,3 @@
 """Intake: from a team's topics to the checked, deduplicated log, and from the log to the archive."""
 
-from adloom.streams.intake.run import run_intake
-
-__all__ = ["run_intake"]
+from adloom.streams.intake.run import run_intake as run_intake

@@ -1,0 +1,24 @@
+"""The public names. Programs rely on these, so one may be added but never removed."""
+
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PUBLIC = {
+    "schemas": "AdloomError load_settings",
+    "operators.features": "ad context cross event events feature hour log1p user weekday when",
+    "streams": "Client Replay replay",
+    "offline": "connect",
+    "offline.training": "evaluate release_model rollback_model train",
+    "offline.simulator": "Simulator json_lines make_project messages",
+}
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_a_package_exports_its_public_names_and_the_reference_lists_it(package):
+    module = import_module(f"adloom.{package}")
+    assert sorted(module.__all__) == PUBLIC[package].split()
+    assert all(hasattr(module, name) for name in module.__all__)
+    assert f"| `adloom.{package}` |" in (ROOT / "docs/reference.md").read_text()

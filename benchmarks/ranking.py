@@ -26,6 +26,7 @@ from benchmarks.ranking_collectives import collectives
 
 CANDIDATES = 200
 IMPRESSIONS = 20_000
+LONG_HISTORY = 50
 
 
 def trained(root: Path, **ranker: Any) -> TrainedModel:
@@ -64,7 +65,13 @@ def main() -> None:
         make_project(root, sim, IMPRESSIONS)
         dense, pruned, biased = trained(root), trained(root, prune=PRUNED_SHARE), trained(root, bias=True)
         candidates = candidates_of(root, sim, dense)
-    request = candidates.slice(0, 1)
+        features = root / "features.py"
+        features.write_text(
+            features.read_text().replace("last(ad.id, n=20)", f"last(ad.id, n={LONG_HISTORY})")
+        )
+        long = trained(root, history=LONG_HISTORY)
+        long_candidates = candidates_of(root, sim, long)
+    request, long_request = candidates.slice(0, 1), long_candidates.slice(0, 1)
     np.testing.assert_allclose(
         rank_unshared(dense, request, candidates), dense.rank(request, candidates)[0], 1e-4
     )
@@ -75,6 +82,9 @@ def main() -> None:
             "encode_request": lambda: dense.encode_request(request),
             "rank": lambda: dense.rank(request, candidates),
             "rank_unshared": lambda: rank_unshared(dense, request, candidates),
+            "rank_as_pairs": lambda: dense.rank(candidates, candidates),
+            "rank_long_history": lambda: long.rank(long_request, long_candidates),
+            "rank_long_history_unshared": lambda: rank_unshared(long, long_request, long_candidates),
             "rank_pruned": lambda: pruned.rank(request, candidates),
             "rank_with_bias": lambda: biased.rank(request, candidates),
         },
@@ -82,12 +92,16 @@ def main() -> None:
     )
     counted = collectives(dense.blueprint.fields, candidates)
     figures = {f"{name}_ms": 1000 * value for name, value in seconds.items()}
+    figures["long_history_ads"] = len(long_request["feature__recent_clicks"][0])
     for name, model in {"dense": dense, "pruned": pruned}.items():
         figures[f"{name}_weights"] = (
             sum(p.numel() for p in model.ranker.parameters()) - model.ranker.table.numel()
         )
     ratios = {
         "shared_vs_unshared": seconds["rank_unshared"] / seconds["rank"],
+        "shared_vs_pairs": seconds["rank_as_pairs"] / seconds["rank"],
+        "shared_vs_unshared_long_history": seconds["rank_long_history_unshared"]
+        / seconds["rank_long_history"],
         "pruned_vs_dense": seconds["rank"] / seconds["rank_pruned"],
         "no_bias_vs_bias": seconds["rank_with_bias"] / seconds["rank"],
         **{

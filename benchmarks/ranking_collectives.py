@@ -55,11 +55,11 @@ def _process(rank: int, port: int, fields: list[Field], rows: pa.Table, queue) -
     batch["position"] = torch.ones(len(rows), dtype=torch.int64)
     figures = {}
     with join_team("cpu", 0), workspace() as folder:
+        examples = Shards(folder / "rows")
+        examples.add(batch, torch.ones(len(rows), dtype=torch.bool))
         for name, above in {"delegated": settings.shard_above, "all_sharded": 0}.items():
             team, ranker = Team("cpu", rank, PROCESSES, above), Ranker(encoder, settings.ranker)
-            fitter = Fitter(
-                ranker, RankingObjective(batch, 1), Shards(folder / name), settings.ranker, 0, team
-            )
+            fitter = Fitter(ranker, RankingObjective(batch, 1), examples, settings.ranker, 0, team)
             fitter.learn(batch)
             with _Count() as count:
                 fitter.learn(batch)

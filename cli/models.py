@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from adloom.cli.common import Json, emit, print_table, progress, project
+from adloom.schemas.errors import AdloomError
 
 if TYPE_CHECKING:
     from adloom.streams.releases import Release
@@ -23,6 +24,12 @@ def list_models(as_json: Json = False) -> None:
     storage = Storage(project())
     store, latest = ModelStore(storage), Releases(storage).latest("model")
     live = latest.body["version"] if latest else BASELINE
+    cards, damaged = [], {}
+    for version in store.versions():
+        try:
+            cards.append(store.card(version))
+        except AdloomError as error:
+            damaged[version] = str(error)
     models: list[dict[str, Any]] = [
         {
             "version": card.version,
@@ -31,10 +38,10 @@ def list_models(as_json: Json = False) -> None:
             "features": {graph["name"]: graph["id"] for graph in card.blueprint["features"]},
             **{name: card.report[name] for name in ("rows", "ranking", "retrieval")},
         }
-        for card in map(store.card, store.versions())
+        for card in cards
     ]
     if as_json:
-        emit({"live": live, "models": models})
+        emit({"live": live, "models": models, "unreadable": damaged})
         return
     if models:
         columns = ["version", "trained", "rows", "AUC", "normalized entropy", "recall@200"]
@@ -45,6 +52,8 @@ def list_models(as_json: Json = False) -> None:
                 for m in models
             ],
         )
+    for version, reason in damaged.items():
+        print(f"Model {version} cannot be read: {reason}")
     print(f"Model {live} is live.")
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from adloom.cli.common import Json, emit, print_table, progress, project
+from adloom.schemas.errors import UsageError
 
 if TYPE_CHECKING:
     from adloom.offline.training.evaluation import Report
@@ -26,28 +27,34 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train the retrieval model and the ranker on the archive, with the features as written."""
+    if force and not release:
+        raise UsageError("--force applies to a release; add --release, or leave it out.")
     settings = project({"training.seed": seed})
     import msgspec
 
     from adloom.offline import training
-    from adloom.offline.lifecycle import release_features
+    from adloom.offline.training.release import release_with_features, whole_features
 
+    if release:
+        whole_features(settings)
     with progress("Training") as update:
         report = training.train(settings, resume, warm_start, update)
     if os.environ.get("RANK", "0") != "0":  # under torchrun, the first process speaks for all
         return
-    released = False
+    features = None
     try:
         if release:
-            release_features(settings)
             with progress("Comparing with the live model") as update:
-                training.release_model(settings, report.version, force, update)
-            released = True
+                features = release_with_features(settings, report.version, force, update)
     finally:  # a model that is refused was still trained, and its figures say why
+        released = features is not None
+        changes = [change for change in features.features if change.action != "unchanged"] if features else []
         if as_json:
-            emit(msgspec.to_builtins(report) | {"released": released})
+            emit(msgspec.to_builtins(report) | {"released": released, "feature_changes": changes})
         else:
             _print(report)
+            for action in dict.fromkeys(change.action for change in changes):
+                print(f"Features, {action}: " + ", ".join(c.name for c in changes if c.action == action))
             print(f"Model {report.version} is " + ("live." if released else "stored, and not live."))
 
 
@@ -67,7 +74,11 @@ def evaluate(
 
 def _print(report: "Report") -> None:
     print("Rows: " + ", ".join(f"{count:,} {part}" for part, count in report.rows.items()))
-    contenders = [(report.version, report), ("baseline", report.baseline), ("popularity", report.popularity)]
+    contenders = {
+        report.version: report,
+        "baseline": report.baseline,
+        "popularity": report.popularity,
+    }.items()
     slices: list[tuple[str, Slice]] = [*contenders]
     if report.new_ads.ranking or report.new_ads.retrieval.clicks:
         slices += [(f"{name}, new ads", scores.new_ads) for name, scores in contenders]

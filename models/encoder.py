@@ -1,13 +1,13 @@
 """Preprocessing: Arrow columns to embedding rows and dense inputs, as tensor work on the model's device."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from adloom.models.fields import SIDES, Field, Side, read_floats, read_keys, seed_of, select, width_of
+from adloom.models.fields import SIDES, Field, Kind, Side, read_floats, read_keys, seed_of, select, width_of
 
 BINS = 12
 
@@ -90,6 +90,7 @@ class Encoder(nn.Module):
         self.fields = tuple(fields)
         self.ids, self.ads = ids, ads
         self._seeds = {field.namespace: seed_of(field.namespace) for field in fields if field.has_ids}
+        self._by_kind = {side: [select(fields, side, kind) for kind in get_args(Kind)] for side in SIDES}
         self._scalers = nn.ModuleList(
             Scaler(width_of(select(fields, side, "number")), width_of(select(fields, side, "vector")))
             for side in SIDES
@@ -110,10 +111,10 @@ class Encoder(nn.Module):
         return self.rows[place] * (self.keys[place] == keys)
 
     def encode(self, table: pa.Table, side: Side) -> Inputs:
-        ids, history = select(self.fields, side, "id"), select(self.fields, side, "history")
-        numbers, vectors = select(self.fields, side, "number"), select(self.fields, side, "vector")
-        keys = torch.from_numpy(read_keys(table, ids + history, self._seeds)).to(self.keys.device)
-        floats = torch.from_numpy(read_floats(table, numbers + vectors)).to(self.keys.device)
+        ids, history, numbers, vectors = self._by_kind[side]
+        device = self.keys.device
+        keys = torch.as_tensor(read_keys(table, ids + history, self._seeds), device=device)
+        floats = torch.as_tensor(read_floats(table, numbers + vectors), device=device)
         return Inputs(
             *self.look_up(keys).tensor_split([width_of(ids)], 1),
             *floats.tensor_split([width_of(numbers)], 1),

@@ -1,7 +1,7 @@
 """A model's inputs, wired from the types of attributes and features, and read out of Arrow."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -28,6 +28,7 @@ class Field(msgspec.Struct, frozen=True):
     kind: Kind
     width: int = 1
     namespace: str = ""
+    dtype: str = ""  # as declared
 
     @property
     def has_ids(self) -> bool:
@@ -39,11 +40,11 @@ def field_of(
 ) -> Field:
     """Wire a column by its type. `holds` names the column whose values it repeats, such as "ad_id"."""
     if size := re.fullmatch(r"float\[(\d+)\]", dtype):
-        return Field(column, side, "vector", int(size[1]))
+        return Field(column, side, "vector", int(size[1]), dtype=dtype)
     if not categorical and not dtype.startswith("string"):
-        return Field(column, side, "number")
+        return Field(column, side, "number", dtype=dtype)
     kind: Kind = "history" if side == "request" and holds == AD_IDS else "id"
-    return Field(column, side, kind, namespace=holds or column)
+    return Field(column, side, kind, namespace=holds or column, dtype=dtype)
 
 
 def select(fields: Sequence[Field], side: Side, kind: Kind) -> list[Field]:
@@ -66,45 +67,44 @@ def seed_of(namespace: str) -> int:
 def read_keys(table: pa.Table, fields: Sequence[Field], seeds: dict[str, int]) -> npt.NDArray[np.int64]:
     """The hashes of the fields' values, side by side; 0 where there is none."""
     keys = np.zeros((table.num_rows, width_of(fields)), np.int64)
-    start = 0
-    for field in fields:
-        column = _column(table, field)
-        hashes = hash_strings(_items(column), seeds[field.namespace]).view(np.int64)
-        _place(keys[:, start : start + field.width], column, hashes)
-        start += field.width
+    for field, column, items, out in _columns(table, fields, keys):
+        _place(out, column, hash_strings(items, seeds[field.namespace]).view(np.int64))
     return keys
 
 
 def read_floats(table: pa.Table, fields: Sequence[Field]) -> npt.NDArray[np.float32]:
     """The fields' values, side by side; NaN where there is none."""
     floats = np.full((table.num_rows, width_of(fields)), np.nan, np.float32)
-    start = 0
     with np.errstate(over="ignore"):
-        for field in fields:
-            column = _column(table, field)
-            values = _items(column)
-            if not pa.types.is_string(values.type):  # an attribute that is text now counts as missing
-                _place(floats[:, start : start + field.width], column, values.to_numpy(zero_copy_only=False))
-            start += field.width
+        for _, column, items, out in _columns(table, fields, floats):
+            if not isinstance(items, pa.StringArray):  # an attribute that is text now counts as missing
+                _place(out, column, items.to_numpy(zero_copy_only=False))
     return floats
 
 
-def _column(table: pa.Table, field: Field) -> pa.Array:
-    index = table.schema.get_field_index(field.column)
-    if index < 0:  # an attribute that is no longer declared
-        return pa.nulls(table.num_rows, pa.string() if field.has_ids else pa.float64())
-    column = table.column(index)
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-
-
-def _items(column: pa.Array) -> pa.Array:
-    return column.flatten() if pa.types.is_list(column.type) else column
+def _columns(
+    table: pa.Table, fields: Sequence[Field], matrix: npt.NDArray[Any]
+) -> Iterator[tuple[Field, pa.Array, pa.Array, npt.NDArray[Any]]]:
+    """Each field that has values, with its column, those values flat, and its part of `matrix`."""
+    schema, stop = table.schema, 0
+    for field in fields:
+        stop += field.width
+        if (index := schema.get_field_index(field.column)) < 0:  # an attribute that is no longer declared
+            continue
+        chunks = table.column(index)
+        if chunks.null_count < len(matrix):
+            column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+            items = column.flatten() if isinstance(column, pa.ListArray) else column
+            yield field, column, items, matrix[:, stop - field.width : stop]
 
 
 def _place(out: npt.NDArray[Any], column: pa.Array, values: npt.NDArray[Any]) -> None:
-    if not pa.types.is_list(column.type):
+    if len(out) == 1:  # a request, for which Arrow's functions cost far more than the copy
+        out[0, : len(values)] = values[: out.shape[1]]
+    elif isinstance(column, pa.ListArray):
+        lengths = column.value_lengths()
+        lengths = (lengths.fill_null(0) if lengths.null_count else lengths).to_numpy()
+        rows, places = np.nonzero(np.arange(out.shape[1]) < lengths[:, None])
+        out[rows, places] = values[(lengths.cumsum() - lengths)[rows] + places]
+    else:
         out[:, 0] = values
-        return
-    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-    rows, places = np.nonzero(np.arange(out.shape[1]) < lengths[:, None])
-    out[rows, places] = values[(np.cumsum(lengths) - lengths)[rows] + places]

@@ -153,7 +153,8 @@ class Fitter(Generic[Network]):
         with torch.no_grad():
             score = self._team.share(self._objective.score(self._network))
         if not math.isfinite(score):
-            raise AdloomError("training diverged; lower learning_rate under [training].")
+            name = type(self._network).__name__.lower()
+            raise AdloomError(f"the {name}'s training diverged; lower training.{name}.learning_rate.")
         self._stale += 1
         if score > self._best_score:
             self._best = [weight.detach().clone() for weight in self._network.parameters()]

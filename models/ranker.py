@@ -73,7 +73,7 @@ class Ranker(nn.Module):
     def forward(self, request: Inputs, ads: Inputs, pairs: Inputs, position: Tensor | None = None) -> Tensor:
         """Click and conversion logits [b * n, 2] for b requests with n consecutive candidates each.
 
-        `position` (from 1; 0 where unknown) is given in training only, to take its effect out of the rest.
+        `position` (-1 where unknown) is given in training only, to take its effect out of the rest.
         """
         request_brd, candidates_bncd = self._tokens(request, ads, pairs)
         request_outputs, candidate_outputs = [], []
@@ -86,7 +86,7 @@ class Ranker(nn.Module):
         logits: Tensor = self.heads(summary).flatten(0, 1)
         if position is None:
             return logits
-        return logits + F.pad(self.position_effect[position.clamp(0, POSITIONS)].unsqueeze(1), (0, 1))
+        return logits + F.pad(self.position_effect[(position + 1).clamp(0, POSITIONS)].unsqueeze(1), (0, 1))
 
     def _tokens(self, request: Inputs, ads: Inputs, pairs: Inputs) -> tuple[Tensor, Tensor]:
         batch = len(request.ids)

@@ -1,6 +1,6 @@
 """Starting from an earlier model's weights, though the vocabulary has changed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import torch
@@ -18,10 +18,15 @@ _SHAPES = {
 }
 
 
-def misfit(base: TrainedModel, fields: Sequence[Field], settings: TrainingSettings) -> str | None:
+def misfit(
+    base: TrainedModel, fields: Sequence[Field], feature_ids: Mapping[str, str], settings: TrainingSettings
+) -> str | None:
     """What differs so that `base`'s weights do not fit, if anything does."""
     if list(map(_unsized, base.blueprint.fields)) != list(map(_unsized, fields)):
         return "its attributes or features differ"
+    for graph in base.features:
+        if feature_ids[graph["name"]] != graph["id"]:
+            return f"feature {graph['name']!r} has changed"
     for section, names in _SHAPES.items():
         then, now = getattr(base.blueprint, section), getattr(settings, section).model_dump()
         for name in names:

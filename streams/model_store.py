@@ -5,6 +5,7 @@ A release has the card's checksum, and the card has the weights'. Torch is impor
 
 import hashlib
 import itertools
+import logging
 import re
 import time
 from typing import TYPE_CHECKING, Any
@@ -12,12 +13,15 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from adloom.models.interface import Model
+from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
 from adloom.schemas.errors import AdloomError, check_format, quoted
 from adloom.streams.releases import Release
 from adloom.streams.storage import Storage
 
 if TYPE_CHECKING:
     from adloom.models.trained import TrainedModel
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 BASELINE = "baseline"
@@ -42,6 +46,21 @@ class Card(msgspec.Struct, frozen=True):
     origin: Origin
     report: dict[str, Any]
     blueprint: dict[str, Any]
+
+    def mismatch(self, attributes: Attributes) -> str | None:
+        """Says which attribute the model can no longer read as it did in training, if any."""
+        for section, prefix, declared in [
+            ("ad", AD_PREFIX, attributes.ad),
+            ("context", CONTEXT_PREFIX, attributes.context),
+        ]:
+            for field in self.blueprint["fields"]:
+                name = field["column"].removeprefix(prefix)
+                if field["column"].startswith(prefix) and declared.get(name) != field["dtype"]:
+                    return (
+                        f"model {self.version} was trained with attributes.{section}.{name} "
+                        f"as {field['dtype']}, and it is now {declared.get(name, 'not declared')}"
+                    )
+        return None
 
 
 class ModelStore:
@@ -93,6 +112,10 @@ class ModelStore:
             )
         except (ValueError, KeyError) as error:
             raise _damaged(_card(version), quoted(error)) from None
+
+    def warn_of_mismatch(self, version: str, attributes: Attributes) -> None:
+        if version != BASELINE and (mismatch := self.card(version).mismatch(attributes)):
+            log.warning("%s; its scores suffer until you train again.", mismatch)
 
     def release_body(self, version: str) -> dict[str, Any]:
         """What a release of this model records, once its files are known to be whole."""

@@ -69,10 +69,17 @@ def held_out(
     """The models, and the rows that none of them was fitted or tuned on."""
     store = ModelStore(Storage(settings))
     origins = [store.card(version).origin for version in versions if version != BASELINE]
+    if len({origin.settings["split"] for origin in origins}) > 1:
+        raise AdloomError(
+            f"models {' and '.join(versions)} have different training.split, so no rows are held out "
+            "from both; evaluate each, and release with --force."
+        )
+    for version in versions:
+        store.warn_of_mismatch(version, settings.attributes)
     device = device_of(settings)
     models: list[Model] = [Baseline() if v == BASELINE else store.load(v, device) for v in versions]
     test_from = max((origin.test_from or 0 for origin in origins), default=0) or None
-    if origins:  # Only the first model's own way of splitting is sure to hold rows out from it.
+    if origins:  # Only the models' own way of splitting is sure to hold rows out from them.
         training = settings.training.model_copy(update={"split": origins[0].settings["split"]})
         settings = settings.model_copy(update={"training": training})
     with (

@@ -100,7 +100,7 @@ class _AdPool:
 def _tensors(table: pa.Table, encoder: Encoder) -> Batch:
     batch = {name: part for side in SIDES for name, part in encoder.encode(table, side).named(side).items()}
     labels = {name: _floats(table[name]) for name in ("clicked", "converted")}
-    return batch | labels | {"position": torch.tensor(table["position"].fill_null(0).to_numpy()).long()}
+    return batch | labels | {"position": torch.tensor(table["position"].fill_null(-1).to_numpy()).long()}
 
 
 def _floats(column: pa.ChunkedArray) -> Tensor:

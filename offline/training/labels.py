@@ -17,7 +17,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import RESULT_SCHEMA, conform, event_schema, query_schema
-from adloom.schemas.times import parse_duration
+from adloom.schemas.times import DAY_MS, parse_duration
 from adloom.streams.archive import Archive
 from adloom.streams.segments import Segments
 from adloom.streams.storage import Storage
@@ -52,7 +52,13 @@ class Labels:
         )
         storage = Storage(settings)
         archive = Archive(storage)
-        self._view("events", folder, *self._events(archive, Segments(storage), until))
+        self._view("logged", folder, *self._events(archive, Segments(storage), until))
+        create_outcome_macros(self._db)
+        self._db.execute("""
+            CREATE VIEW events AS
+            SELECT * EXCLUDE (decision_status)
+                REPLACE (adloom_decision(decision_id, decision_status) AS decision_id)
+            FROM logged""")
         self._view("results", folder, *_results(archive))
         newest = self._one("SELECT max(logged_at) FROM events")
         if newest is None:
@@ -75,6 +81,11 @@ class Labels:
 
     def has_open_windows(self) -> bool:
         return (self._one("SELECT count(*) FROM shown ANTI JOIN labels USING (n)") or 0) > 0
+
+    def backdated_share(self) -> float:
+        """Of the events, those that were logged over a day after their own time."""
+        late = self._one(f"SELECT count(*) FROM events WHERE logged_at - timestamp > {DAY_MS}") or 0
+        return late / (self._one("SELECT count(*) FROM events") or 1)
 
     def tables(self, first: Part = Part.TRAIN) -> Iterator[pa.Table]:
         """The rows of part `first` and those after it, in time order.
@@ -115,7 +126,15 @@ class Labels:
     ) -> tuple[pa.Schema, Iterator[pa.Table]]:
         attributes = self._settings.attributes
         schema = event_schema(attributes)
-        columns = [*query_schema(attributes).names, "type", "logged_at", "position", "decision_id"]
+        columns = [
+            *query_schema(attributes).names,
+            "type",
+            "logged_at",
+            "position",
+            "decision_id",
+            "decision_status",
+            "event_id",
+        ]
         wanted = pc.field("type").isin(_TYPES) & pc.field("ad_id").is_valid()
         if until is not None:
             wanted &= pc.field("logged_at") <= until
@@ -154,7 +173,6 @@ class Labels:
             CREATE VIEW decisions AS
             SELECT * FROM (SELECT * EXCLUDE (ads), unnest(ads, recursive := true) FROM results)
             WHERE decision_id IN (SELECT decision_id FROM events)""")
-        create_outcome_macros(self._db)
         self._db.execute(files("adloom.offline.training").joinpath("labels.sql").read_text())
 
     def _split(self) -> None:

@@ -21,8 +21,9 @@ LEFT JOIN (SELECT DISTINCT impression AS n FROM conversions) AS converted ON con
 WHERE shown.timestamp + getvariable('click_window') <= getvariable('until')
 UNION ALL
 SELECT n, false, true, NULL
-FROM clicks
-QUALIFY impression IS NULL AND (decision_id IS NULL OR row_number() OVER (PARTITION BY decision_id ORDER BY n) = 1);
+FROM clicks JOIN (SELECT n, ad_id FROM events) USING (n)
+QUALIFY impression IS NULL
+    AND (decision_id IS NULL OR row_number() OVER (PARTITION BY decision_id, ad_id ORDER BY n) = 1);
 
 -- A row's own time is never after it was logged, so a producer's fast clock cannot show it its own label.
 CREATE TABLE labelled AS
@@ -31,7 +32,7 @@ SELECT * FROM (
         coalesce(decisions.timestamp, least(events.timestamp, events.logged_at)) AS timestamp,
         if(decisions.decision_id IS NULL, events.user_id, decisions.user_id) AS user_id,
         coalesce(events.position, decisions.rank) AS position,
-        events.* EXCLUDE (timestamp, user_id, position, type, logged_at, decision_id),
+        events.* EXCLUDE (timestamp, user_id, position, type, logged_at, decision_id, event_id),
         labels.* EXCLUDE (n),
         decisions.positions,
         if(decisions.decision_id IS NULL, NULL, coalesce(decisions.request ->> '$.attributes', '{}')) AS context_extra

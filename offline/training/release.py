@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
+from adloom.offline.lifecycle import ReleaseReport, release_features
 from adloom.offline.training.evaluation import held_out
 from adloom.offline.training.rows import Progress, no_progress
 from adloom.offline.training.scoring import CUTOFFS, Scores
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
+from adloom.streams.definitions import project_definitions
 from adloom.streams.model_store import BASELINE, ModelStore
 from adloom.streams.releases import Release, Releases
 from adloom.streams.storage import Storage
@@ -31,8 +33,34 @@ def release_model(
         return live
     if not force:
         _require_released(body, releases, live)
-        _require_no_worse(settings, version, live.body["version"] if live else BASELINE, progress)
+        _require_fit(settings, version, live, progress)
     return _publish(releases, body, "release", after=live)
+
+
+def release_with_features(
+    settings: Settings, version: str, force: bool = False, progress: Progress = no_progress
+) -> ReleaseReport:
+    """Release the written features and a model that was trained on them. A refused model releases neither."""
+    storage = Storage(settings)
+    releases = Releases(storage)
+    body, live = ModelStore(storage).release_body(version), releases.latest("model")
+    if not force:
+        _require_fit(settings, version, live, progress)
+    if whole_features(settings) != {graph["name"]: graph["id"] for graph in body["features"]}:
+        raise AdloomError(f"the features were edited after model {version} read them; train again.")
+    features = release_features(settings)
+    if not force and (errors := [change.error for change in features.features if change.error]):
+        raise AdloomError(f"model {version} is not live, as a feature's release failed: {errors[0]}")
+    _publish(releases, body, "release", after=live)
+    return features
+
+
+def whole_features(settings: Settings) -> dict[str, str]:
+    """The id of each written feature. Training goes on without a broken one, but a release must not."""
+    definitions = project_definitions(settings)
+    if errors := [each.error for each in definitions if each.error]:
+        raise AdloomError(f"--release needs every feature to compile: {errors[0]}")
+    return {each.name: each.graph.id for each in definitions if each.graph}
 
 
 def rollback_model(settings: Settings) -> Release:
@@ -47,7 +75,14 @@ def rollback_model(settings: Settings) -> Release:
         raise AdloomError(
             "the baseline is live and nothing came before it, so there is nothing to roll back."
         )
-    return _publish(releases, ModelStore(storage).release_body(stack[-2]), "rollback", after=history[-1])
+    try:
+        body = ModelStore(storage).release_body(stack[-2])
+    except AdloomError as error:
+        raise AdloomError(
+            f"{error} To go elsewhere now, run `adloom models release VERSION --force`; "
+            "`baseline` is a version too."
+        ) from None
+    return _publish(releases, body, "rollback", after=history[-1])
 
 
 def _publish(releases: Releases, body: dict[str, Any], action: str, after: Release | None) -> Release:
@@ -69,7 +104,11 @@ def _require_released(body: dict[str, Any], releases: Releases, live: Release | 
         )
 
 
-def _require_no_worse(settings: Settings, version: str, live: str, progress: Progress) -> None:
+def _require_fit(settings: Settings, version: str, release: Release | None, progress: Progress) -> None:
+    """It reads today's attributes, and is no worse than the model of `release`."""
+    store, live = ModelStore(Storage(settings)), release.body["version"] if release else BASELINE
+    if version != BASELINE and (mismatch := store.card(version).mismatch(settings.attributes)):
+        raise AdloomError(f"{mismatch}; train again, or pass --force.")
     with held_out(settings, [version, live], progress) as (rows, models):
         new, old = map(rows.scores, models)
     if fault := regression(new, old):

@@ -1,5 +1,6 @@
 """`adloom train`: from the archive to a stored model and its report."""
 
+import logging
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
@@ -23,7 +24,10 @@ from adloom.streams.definitions import written_features
 from adloom.streams.model_store import ModelStore, Origin
 from adloom.streams.storage import Storage
 
+log = logging.getLogger(__name__)
+
 MIN_CLICKS = {Part.TRAIN: 20, Part.VALIDATION: 3, Part.TEST: 3}
+BACKDATED_SHARE = 0.1
 ASSUMED_CLICK_RATE = 0.01  # where the log has no impressions
 
 
@@ -85,6 +89,12 @@ class _Leader:
             closing(Labels(settings, folder, earlier.until if earlier else None))
         )
         _require_enough(labels, settings, since)
+        if (late := labels.backdated_share()) > BACKDATED_SHARE:
+            log.warning(
+                "%.0f%% of the events were logged over a day after their timestamp, so their rows see few "
+                "features; history belongs in `adloom import events`.",
+                100 * late,
+            )
         run = Run(labels.until, labels.count(), base_version)
         if earlier is None:
             checkpoints.begin(run)
@@ -114,7 +124,8 @@ class _Leader:
     def _base(self, version: str) -> tuple[TrainedModel, int]:
         """A warm start's model, and the time from which rows are new to it."""
         base = self._store.load(version)
-        if reason := misfit(base, self._fields, self._settings.training):
+        ids = {graph.name: graph.id for graph in self._graphs}
+        if reason := misfit(base, self._fields, ids, self._settings.training):
             raise AdloomError(
                 f"model {version} cannot be the start, as {reason}; train without --warm-start."
             )
@@ -123,7 +134,9 @@ class _Leader:
 
 def _require_enough(labels: Labels, settings: Settings, since: int) -> None:
     cure = "collect or import more events"
-    if labels.has_open_windows():
+    if since:
+        cure += ", or train without --warm-start"
+    elif labels.has_open_windows():
         cure += (
             f", or shorten training.click_window ({settings.training.click_window}), within which rows wait"
         )

@@ -55,7 +55,7 @@ def test_down_sampling_is_corrected_before_any_calibration(encoder, batch, tmp_p
     validation = {name: values[:1000] for name, values in rows.items()}
     ranker, fitting = fitter(encoder, validation, stored(tmp_path, rows, kept), keep_negatives=0.1)
     fitting.run(nothing, nothing)
-    logit = RankingObjective(validation, 1).logits(ranker)[0, 0] + ranker.position_effect[0]
+    logit = RankingObjective(validation, 1).logits(ranker)[0, 0] + ranker.position_effect[1]
     assert logit.sigmoid().item() == pytest.approx(0.1, abs=0.03)
 
 
@@ -63,7 +63,7 @@ def test_divergence_is_an_error_that_names_the_setting(encoder, batch, tmp_path)
     _, fitting = fitter(
         encoder, batch, stored(tmp_path, batch), SMALL.model_copy(update={"learning_rate": 1e30})
     )
-    with pytest.raises(AdloomError, match="learning_rate"):
+    with pytest.raises(AdloomError, match=r"training\.ranker\.learning_rate"):
         fitting.run(nothing, nothing)
 
 

@@ -22,6 +22,9 @@ def test_slices_and_chunks_encode_like_the_whole(rows, encoder):
     for side in ("request", "ad", "pair"):
         whole = encoder.encode(rows, side).take(slice(7, 57))
         torch.testing.assert_close(encoder.encode(pieces, side), whole, equal_nan=True)
+        for row in range(50):
+            alone = encoder.encode(rows.slice(7 + row, 1), side)
+            torch.testing.assert_close(alone, whole.take(slice(row, row + 1)), equal_nan=True)
 
 
 def test_extreme_and_missing_numbers_stay_bounded(encoder):

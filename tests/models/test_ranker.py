@@ -69,7 +69,7 @@ def test_an_ad_id_alone_is_enough_to_build_a_ranker(rows, survey):
 def test_position_shifts_the_click_logit_alone(encoder, sides, batch, shaken):
     ranker = shaken(Ranker(encoder, RankerSettings(hidden=32)))
     clicks, conversions = (ranker(*sides, batch["position"]) - ranker(*sides)).unbind(1)
-    torch.testing.assert_close(clicks, ranker.position_effect[batch["position"]])
+    torch.testing.assert_close(clicks, ranker.position_effect[batch["position"] + 1])
     assert not conversions.any()
 
 

@@ -96,6 +96,27 @@ def test_a_decision_gives_its_time_positions_context_and_labels(label):
     assert (undecided["positions"], undecided["context__country"]) == (None, "US")
 
 
+def test_one_decision_id_for_a_whole_page_keeps_each_ads_row_and_label(label):
+    page = [shown(0, ad=ad, decision_id="page") for ad in "abc"]
+    rows = label([*page, *(click(1, ad=ad, decision_id="page") for ad in "cde"), LATER])
+    assert {row["ad_id"]: row["clicked"] for row in rows} == {ad: ad in "cde" for ad in "abcde"}
+
+
+@pytest.mark.parametrize("status", ["forged", "mismatched"])
+def test_a_decision_id_that_failed_its_check_ties_nothing_together(label, status):
+    bad = {"decision_id": "d", "decision_status": status}
+    events = [shown(2, **bad), shown(3, user="v", **bad), click(4, user="v", **bad), LATER]
+    assert outcomes(label(events, [result(1, "d")])) == [(2, True, False, None), (3, True, True, False)]
+
+
+@pytest.mark.parametrize("user", ["u", None])
+def test_a_rows_own_label_stays_with_it_when_times_are_coarse(label, user):
+    rows = [shown(0, user, event_id=f"row{i}", position=i) for i in range(4)]
+    clicks = [click(0, user, event_id=f"row{i}:click") for i in (0, 2)]
+    labelled = label([*rows, *clicks, LATER])
+    assert [(row["position"], row["clicked"]) for row in labelled] == [(i, i in (0, 2)) for i in range(4)]
+
+
 def test_a_result_that_saw_more_than_is_archived_is_not_used(label):
     (row,) = label([shown(5, decision_id="d"), LATER], [result(1, "d", seen=2)])
     assert (row["timestamp"], row["positions"]) == (T + 5 * MINUTE, None)

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from itertools import groupby
 
 import msgspec
 import numpy as np
@@ -18,15 +17,13 @@ from adloom.offline.importing import import_files
 from adloom.offline.lifecycle import release_features
 from adloom.offline.simulator import Simulator, make_project, messages
 from adloom.offline.training import evaluate, release_model, rollback_model, train
+from adloom.offline.training.release import release_with_features
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import load_settings
 from adloom.streams.model_store import ModelStore, load_model
-from adloom.streams.pipeline import Pipeline
 from adloom.streams.processes import free_port
 from adloom.streams.releases import Releases
 from adloom.streams.storage import Storage
-from adloom.streams.testing_kafka import SettlingClient
-from tests.streams.worker.project import eventually, metric, rank
 
 SIM = Simulator(users=150, ads=400)
 IMPRESSIONS = 16_000
@@ -74,6 +71,15 @@ def root(original, tmp_path, monkeypatch):
 def live(settings):
     storage = Storage(settings)
     return load_model(storage, Releases(storage).latest("model"))
+
+
+def invoke(root, *arguments):
+    return CliRunner().invoke(app, ["-C", str(root), *arguments], catch_exceptions=False)
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
 
 
 def project_of(events, root):
@@ -155,41 +161,45 @@ def test_a_damaged_file_is_found_by_its_checksum(root, name):
             attempt()
 
 
-def test_a_worker_switches_models_under_load_and_outlives_a_damaged_one(root, real_kafka, kafka_settings):
-    settings = load_settings(root, {"worker.deadline": "5m"}).model_copy(
-        update={"kafka": kafka_settings.kafka}
-    )
-    release_features(settings)
-    results = []
+def test_a_damaged_model_neither_hides_the_others_nor_traps_a_rollback(root):
+    settings = load_settings(root)
+    shutil.copytree(root / "data/models/v1", root / "data/models/v2")
+    for version in ("v2", "v1"):
+        release_model(settings, version, force=True)
+    (root / "data/models/v2/model.json").write_text("{")
+    listed = json.loads(invoke(root, "models", "list", "--json").stdout)
+    assert ([model["version"] for model in listed["models"]], [*listed["unreadable"]]) == (["v1"], ["v2"])
+    with pytest.raises(AdloomError, match="models release VERSION --force"):
+        rollback_model(settings)
+    assert release_model(settings, "baseline", force=True).body == {"version": "baseline"}
 
-    def ask_until(condition):
-        def asked():
-            results.append(rank(pipeline, **SIM.request(len(results) % 100)))
-            return condition()
 
-        eventually(asked, timeout_s=180)
+def test_a_model_whose_attribute_changed_type_is_warned_of_and_refused(root, caplog):
+    release_features(load_settings(root))
+    edit(root / "adloom.toml", 'device = "string"', 'device = "string[]"')
+    with pytest.raises(AdloomError, match=r"context\.device as string, and it is now string\[\]"):
+        release_model(load_settings(root))
+    evaluate(load_settings(root))
+    assert "context.device as string" in caplog.text
 
-    with Pipeline(settings) as pipeline, SettlingClient(settings, pipeline) as client:
-        client.send_ads(messages(SIM.ads()))
-        client.settle(120)
-        ask_until(lambda: True)
-        release_model(settings, force=True)
-        ask_until(lambda: results[-1]["model_version"] == "v1")
-        shutil.copytree(root / "data/models/v1", root / "data/models/v2")
-        body = ModelStore(Storage(settings)).release_body("v2")
-        (root / "data/models/v2/weights.safetensors").write_bytes(b"cut short")
-        Releases(Storage(settings)).publish("model", body)
-        ask_until(lambda: metric(pipeline, "adloom_release_failures_total", kind="model") > 0)
-        ask_until(lambda: True)
-        assert results[-1]["model_version"] == "v1"
-        assert [rollback_model(settings).body["version"] for _ in range(2)] == ["v1", "baseline"]
-        ask_until(lambda: results[-1]["model_version"] == "baseline")
-    assert all(result["status"] == "ok" and result["ads"] for result in results)
-    assert [version for version, _ in groupby(r["model_version"] for r in results)] == [
-        "baseline",
-        "v1",
-        "baseline",
-    ]
+
+def test_a_refused_model_releases_no_features(root):
+    settings = load_settings(root)
+    release_model(settings, force=True)
+    train(load_settings(root, BRIEF | {"training.ranker.learning_rate": 1e-9}))
+    with pytest.raises(AdloomError, match="v2 is worse"):
+        release_with_features(settings, "v2")
+    edit(root / "features.py", '"1h"', '"2h"')
+    with pytest.raises(AdloomError, match="edited after model v2"):
+        release_with_features(settings, "v2", force=True)
+    assert not Releases(Storage(settings)).features()
+
+
+def test_train_and_release_stops_at_a_broken_feature_before_it_trains(root):
+    edit(root / "features.py", "def last_category():", "def last_category(:")
+    with pytest.raises(AdloomError, match="every feature to compile"):
+        invoke(root, "train", "--release")
+    assert ModelStore(Storage(load_settings(root))).versions() == ["v1"]
 
 
 def test_a_newer_format_and_an_unknown_version_are_refused(root):
@@ -228,6 +238,9 @@ def test_a_warm_start_learns_only_newer_rows(root, report):
     more = BRIEF | {"training.validation_share": 0.05}
     warm = train(load_settings(root, more), warm_start=True)
     assert warm.ranking.auc > report.ranking.auc - 0.02
+    edit(root / "features.py", '"1h"', '"30d"')
+    with pytest.raises(AdloomError, match="'user_clicks_1h' has changed"):
+        train(load_settings(root, more), warm_start=True)
 
 
 def test_a_run_that_prunes_reports_the_dense_model_too(root, report, monkeypatch):
@@ -253,7 +266,7 @@ def test_too_little_data_and_no_clicks_get_clear_messages(root):
 
 def test_the_commands(root):
     def run(*arguments):
-        outcome = CliRunner().invoke(app, ["-C", str(root), *arguments], catch_exceptions=False)
+        outcome = invoke(root, *arguments)
         assert outcome.exit_code == 0
         return json.loads(outcome.stdout) if "--json" in arguments else outcome.stdout
 

@@ -1,6 +1,8 @@
 """Running intake's steps side by side until told to stop."""
 
+import ctypes
 import gc
+import platform
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -39,6 +41,14 @@ def rare_collections(batch_size: int) -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+def _keep_freed_memory() -> None:
+    """glibc would return each batch's buffers to the kernel, and then fault them in again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 def _load_kernels(attributes: Attributes) -> None:
     """Take one made-up event through the steps, so that no partition is held while Numba compiles."""
     decoder, catalog = Decoder(attributes), Catalog(attributes)
@@ -54,6 +64,7 @@ def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event
     `ready` is set once every step has joined its group and taken over its partitions.
     """
     identity = join_log(settings)
+    _keep_freed_memory()
     _load_kernels(settings.attributes)
     archive = Archive(Storage(settings))
     # The archive stops last, so that it holds all that the other steps logged.

@@ -28,7 +28,7 @@ class Bench:
         return max(least, round(full_size * self.scale))
 
     def overrides(self, name: str) -> dict[str, Any]:
-        """The only settings that differ from the defaults."""
+        """The settings that keep sections apart."""
         return {"kafka.brokers": self.broker.address, "kafka.prefix": f"{name}."}
 
 

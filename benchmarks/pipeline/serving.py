@@ -1,5 +1,6 @@
 """Requests beside a stream of events: latency, freshness, capacity, sharing of work and memory over time."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -28,6 +29,7 @@ from benchmarks.pipeline.load import ECHO_TOPICS, Load, Trial, percentile
 _USERS = 100_000
 _REQUESTS_A_SECOND = 50
 _HELD_P99_MS = 250
+_INTAKE_NICE = 10
 _TAIL_S = 3  # requests go on this long after the last event whose freshness is measured
 
 
@@ -47,7 +49,9 @@ def start_service(bench: Bench, name: str, ads: int, copies: int) -> Iterator[Se
     with ExitStack() as stack:
         deployment = stack.enter_context(Deployment(settings))
         for role in ("intake", "worker") * copies:
-            deployment.add(role)
+            pid = deployment.add(role).process.pid
+            if role == "intake":  # it shares the worker's cores, and has a second to spare
+                os.setpriority(os.PRIO_PROCESS, pid, _INTAKE_NICE)
         bench.begin(f"loading {ads:,} ads")
         _send_catalog(settings, sim)
         deployment.wait_until_ready()
@@ -170,7 +174,8 @@ def _trained_project(bench: Bench, name: str, end: int) -> Settings:
     bench.begin("training")
     torch.set_num_threads(1)
     short = {"training.retriever": {"epochs": 1}, "training.ranker": {"epochs": 1}}
-    settings = make_project(bench.folder / name, Simulator(end=end), 20_000, bench.overrides(name) | short)
+    own = bench.overrides(name) | short | {"intake.linger_ms": 150}
+    settings = make_project(bench.folder / name, Simulator(end=end), 20_000, own)
     ensure_topics(settings)
     release_features(settings)
     train(settings)

@@ -22,6 +22,17 @@ from adloom.streams.kafka import consumer_config, explain
 log = logging.getLogger(__name__)
 
 TIMEOUT_S = 5.0
+# How each group's reader fetches, unless the user says otherwise. Waiting for more bytes spares the broker
+# a fetch for every message. Events that are fetched far ahead have left the CPU's cache when they are read.
+_FETCHING = {
+    "intake": {
+        "fetch.min.bytes": 1 << 16,
+        "fetch.wait.max.ms": 30,
+        "max.partition.fetch.bytes": 1 << 17,
+        "queued.min.messages": 10_000,
+    },
+    "archive": {"fetch.min.bytes": 1 << 19},
+}
 
 Partition = tuple[str, int]
 Offsets = dict[Partition, int]
@@ -56,7 +67,10 @@ class Share:
         self.positions: Offsets = {}
         self.group_id = kafka.prefix + group
         self._revoked: set[Partition] = set()
-        self._reader = open_reader(kafka, {"group.id": self.group_id})  # which it never joins
+        fetching = {
+            name: value for name, value in _FETCHING.get(group, {}).items() if name not in kafka.client
+        }
+        self._reader = open_reader(kafka, {"group.id": self.group_id, **fetching})  # which it never joins
         # A cooperative rebalance leaves alone the partitions that stay, and so their state.
         own = {"partition.assignment.strategy": "cooperative-sticky", "group.protocol": "classic"}
         self._member = Consumer(consumer_config(kafka, group, own))

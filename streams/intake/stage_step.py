@@ -25,8 +25,6 @@ log = logging.getLogger(__name__)
 
 _JOIN_BYTES = 64 << 20
 _CUTOVER_AGE_S = 1.0
-# Events are small, and those fetched far ahead have left the CPU's cache by the time they are read.
-_SHORT_FETCHES = {"queued.min.messages": "10000", "max.partition.fetch.bytes": "131072"}
 
 
 class StageStep(Step[Writer]):
@@ -42,8 +40,7 @@ class StageStep(Step[Writer]):
         self._copy = copy
         self._partitions = partitions
         self._ad_partitions: set[Partition] = set()
-        kafka = settings.kafka.model_copy(update={"client": _SHORT_FETCHES | settings.kafka.client})
-        super().__init__(settings.model_copy(update={"kafka": kafka}), stop, [Topics.of(kafka).events])
+        super().__init__(settings, stop, [Topics.of(settings.kafka).events])
 
     def take_over(self, partition: Partition) -> Writer:
         writer = Writer(self.settings.kafka, f"{self.name}-{partition[1]}")

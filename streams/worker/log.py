@@ -27,7 +27,8 @@ from adloom.streams.topics import Topics
 CATALOG = -1
 # A fold holds the lock that requests wait for, so small batches are merged only up to this.
 _MAX_MERGED_EVENTS, _MAX_MERGED_ADS = 16_384, 256
-_MAX_RECORDS = 64
+# Each fold of a busy worker waits its turn for the lock, so one poll must take in all that came meanwhile.
+_MAX_RECORDS = 512
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,9 @@ from adloom.schemas.attributes import Attributes
 
 pytest_plugins = ["tests.kafka_fixtures"]
 
+# Tests run beside brokers and workers, where torch's threads would spin while they wait for a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile(
     "seeded",
     derandomize=True,

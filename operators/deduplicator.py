@@ -2,9 +2,9 @@
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 from numpy.typing import NDArray
 
+from adloom.schemas.compiling import compiled
 from adloom.schemas.hashing import hash_strings
 
 # A slot is two words: 63 bits of the id's hash, then 20 more bits above the time it was logged.
@@ -59,7 +59,7 @@ class Deduplicator:
         self._used = live
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _find(slots: Words, key: int, stamp: int) -> int:
     """The slot that holds this fingerprint, or the empty one where it belongs."""
     at = ((key >> 33) & 0x7FFFFFFF) * len(slots) >> 31
@@ -68,7 +68,7 @@ def _find(slots: Words, key: int, stamp: int) -> int:
     return at
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _insert(slots: Words, keys: Words, stamps: Words, horizon: int, keep: NDArray[np.bool_]) -> int:
     added = 0
     for row in range(len(keys)):
@@ -82,7 +82,7 @@ def _insert(slots: Words, keys: Words, stamps: Words, horizon: int, keep: NDArra
     return added
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _count_live(slots: Words, expired_at: int) -> int:
     live = 0
     for at in range(len(slots)):
@@ -90,7 +90,7 @@ def _count_live(slots: Words, expired_at: int) -> int:
     return live
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _move_live(old: Words, new: Words, expired_at: int) -> None:
     for at in range(len(old)):
         if old[at, 0] != 0 and old[at, 1] & _TIME_MASK > expired_at:

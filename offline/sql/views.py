@@ -84,28 +84,16 @@ WITH numbered AS NOT MATERIALIZED (
         (coalesce("partition", -1), coalesce("offset", 0), coalesce("row", 0), event_id) AS n
     FROM stored.all_events
 ),
--- An event made from a file's label column belongs to its own row, which may have no user or a coarse time.
-own AS (
-    SELECT label.n, label.type, labelled.n AS impression
-    FROM (FROM numbered WHERE imported AND ends_with(event_id, ':' || type)) AS label
-    JOIN (FROM numbered WHERE imported AND type = 'impression') AS labelled
-        ON left(label.event_id, -length(label.type) - 1) = labelled.event_id
-),
-others AS NOT MATERIALIZED (FROM numbered ANTI JOIN own USING (n)),
 shown AS (FROM adloom_shown('numbered')),
 clicks AS (
-    SELECT impression AS n, min(timestamp) AS clicked_at FROM (
-        SELECT n, impression FROM own WHERE type = 'click'
-        UNION ALL SELECT n, impression FROM adloom_attributed('others', 'click', 'shown', {click_window})
-    ) JOIN numbered USING (n) GROUP BY 1
+    SELECT impression AS n, min(timestamp) AS clicked_at
+    FROM adloom_attributed('numbered', 'click', 'shown', {click_window}) JOIN numbered USING (n) GROUP BY 1
 ),
 clicked AS (FROM shown SEMI JOIN clicks USING (n)),
 conversions AS (
-    SELECT impression AS n, min(timestamp) AS converted_at, sum(value) AS conversion_value FROM (
-        SELECT n, impression FROM own WHERE type = 'conversion'
-        UNION ALL
-        SELECT n, impression FROM adloom_attributed('others', 'conversion', 'clicked', {conversion_window})
-    ) JOIN numbered USING (n) GROUP BY 1
+    SELECT impression AS n, min(timestamp) AS converted_at, sum(value) AS conversion_value
+    FROM adloom_attributed('numbered', 'conversion', 'clicked', {conversion_window}) JOIN numbered USING (n)
+    GROUP BY 1
 )
 SELECT event_id, numbered.user_id, numbered.ad_id, campaign_id, advertiser_id, timestamp,
     coalesce(position, rank) AS position, numbered.decision_id, decided.* EXCLUDE (decision_id),

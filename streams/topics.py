@@ -29,9 +29,8 @@ from adloom.streams.kafka import (
     is_in_memory,
     kafka_errors,
 )
-from adloom.streams.topics_identity import LogIdentity, claim_identity
-
-__all__ = ["LogIdentity", "TopicAdmin", "Topics", "ensure_topics"]
+from adloom.streams.topics_identity import LogIdentity as LogIdentity
+from adloom.streams.topics_identity import claim_identity
 
 
 @dataclass(frozen=True)

@@ -8,25 +8,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from adloom.operators.catalog import Catalog
-from adloom.operators.deduplicator import Deduplicator
+from adloom.operators.deduplicator import Deduplicator as Deduplicator
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX
 from adloom.schemas.decisions import Signer
 from adloom.schemas.decode import Decoded
 from adloom.schemas.hashing import hash_strings
 from adloom.schemas.messages import MAX_ID_LENGTH, LogPlace, Request
 from adloom.schemas.times import format_time
-
-__all__ = [
-    "Deduplicator",
-    "admit",
-    "before_cutover",
-    "by_partition",
-    "join_ads",
-    "partition_of",
-    "rank_requests",
-    "refuse_imported",
-    "stamp",
-]
 
 
 def admit(

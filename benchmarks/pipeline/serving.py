@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -110,14 +111,14 @@ def latency(bench: Bench, service: Service) -> None:
 
 
 def capacity(bench: Bench, service: Service) -> None:
-    """Raises the rate by a third at a time, until a request fails or the p99 passes a quarter of a second."""
-    held, rate, steps = 0, service.rate, {}
+    """Raises the rate a fifth at a time, until a request fails or the p99 passes a quarter of a second."""
+    held, rate, steps = 0, service.rate * 3 // 5, {}
     while True:
         trial = service.load.run(rate, bench.sized(8, 2))
         steps[str(rate)] = percentile(trial.latency_ms, 99)
         if trial.not_ok or steps[str(rate)] > _HELD_P99_MS:
             break
-        held, rate = rate, rate * 4 // 3
+        held, rate = rate, rate * 6 // 5
     bench.figures |= {"most_requests_per_s": held, "p99_ms_by_rate": steps}
 
 
@@ -126,8 +127,11 @@ def soak(bench: Bench, service: Service) -> None:
     nodes = {node.role: node for node in service.deployment.nodes}
     memory: dict[str, list[int]] = {role: [] for role in nodes}
     waits, not_ok = [], 0
+    started, minute_s = time.monotonic(), bench.sized(60)
     for minute in range(20):
-        trial = service.load.run(service.rate, bench.sized(60))
+        # By the clock, since a worker that is behind answers for a while after the last request.
+        left_s = started + (minute + 1) * minute_s - time.monotonic()
+        trial = service.load.run(service.rate, max(left_s, 1))
         waits += trial.latency_ms
         not_ok += trial.not_ok
         for role, node in nodes.items():

@@ -38,13 +38,13 @@ def main() -> None:
         bench = Bench(folder, broker, options.scale, options.peers)
         for name, section in STANDALONE.items():
             if name in options.only:
-                bench.begin(name)
-                section(bench)
+                with bench.section(name):
+                    section(bench)
         if chosen := [name for name in SERVING if name in options.only]:
             service = stack.enter_context(serving.start_service(bench, "serving", bench.sized(1_000_000), 1))
             for name in chosen:
-                bench.begin(name)
-                SERVING[name](bench, service)
+                with bench.section(name):
+                    SERVING[name](bench, service)
     report({"scale": options.scale, **bench.figures}, bench.ratios, options.json)
 
 

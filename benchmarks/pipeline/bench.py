@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,14 @@ class Bench:
 
     def begin(self, what: str) -> None:
         note(f"{time.monotonic() - self.started:4.0f} s  {what}")
+
+    @contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        """Notes the section's figures as it ends, so that a run which is cut short leaves them."""
+        known = set(self.figures)
+        self.begin(name)
+        yield
+        note(str({key: value for key, value in self.figures.items() if key not in known}))
 
     def sized(self, full_size: int, least: int = 1) -> int:
         return max(least, round(full_size * self.scale))

@@ -82,7 +82,7 @@ def forms(bench: Bench) -> None:
 
 def users(bench: Bench) -> None:
     """A worker's memory for users with about five impressions each in a week."""
-    count = bench.sized(500_000)
+    count = bench.sized(200_000)
     sim = Simulator(users=count, ads=1_000, end=now_ms(), days=7)
     events = sim.events(5 * count)
     seen = pc.count_distinct(events["user_id"]).as_py()

@@ -24,13 +24,14 @@ from adloom.streams.storage import Storage
 from adloom.streams.topics import TopicAdmin, ensure_topics
 from benchmarks.deployment import Deployment, Node
 from benchmarks.harness import note
-from benchmarks.pipeline.bench import Bench, cpu_s, resident_mib
+from benchmarks.pipeline.bench import Bench, cpu_s, pin, resident_mib
 from benchmarks.pipeline.load import ECHO_TOPICS, Load, Trial, percentile
 
 _USERS = 100_000
 _REQUESTS_A_SECOND = 50
 _HELD_P99_MS = 250
 _INTAKE_NICE = 10
+_STAGES = ("features", "retrieval", "ranking", "auction")
 _TAIL_S = 3  # requests go on this long after the last event whose freshness is measured
 
 
@@ -60,6 +61,8 @@ def start_service(bench: Bench, name: str, ads: int, copies: int) -> Iterator[Se
         deployment.wait("the ads", lambda: all(worker.state()["ads"] == ads for worker in workers), 1_800, 1)
 
         bench.begin("warming up")
+        if copies == 1:
+            _give_worker_own_cores(bench, deployment)
         kafka, pool = settings.kafka, settings.path("pool.jsonl")
         events = sim.events(bench.sized(200_000))
         for column in ("event_id", "timestamp"):  # each gets a new id, and the time of its arrival
@@ -87,6 +90,8 @@ def latency(bench: Bench, service: Service) -> None:
     cores = ((_cpu_s(nodes) - spent) * 1000 / (now_ms() - started)).tolist()
     events_per_s = (worker.metric("adloom_events_folded_total") - folded) * 1000 / (now_ms() - started)
     events, ads = _freshness_ms(service, trial, started, started + seconds * 1000)
+    scored = worker.metric("adloom_stage_seconds_count", stage="ranking")
+    stages = {stage: worker.metric("adloom_stage_seconds_sum", stage=stage) / scored for stage in _STAGES}
     freshness = percentile(events, 99), percentile(ads, 99)
     bench.figures |= {
         "ads": worker.state()["ads"],
@@ -96,6 +101,8 @@ def latency(bench: Bench, service: Service) -> None:
         "candidates_ranked": percentile([result["counts"]["retrieved"] for result in trial.results], 50),
         "background_events_per_s": round(events_per_s),
         "request_p50_ms": percentile(trial.latency_ms, 50),
+        "request_p90_ms": percentile(trial.latency_ms, 90),
+        "stage_mean_ms": {stage: round(seconds * 1000, 1) for stage, seconds in stages.items()},
         "request_max_ms": percentile(trial.latency_ms, 100),
         "echo_p50_ms": percentile(trial.echo_ms, 50),
         "event_to_feature_p99_ms": freshness[0],
@@ -169,6 +176,19 @@ def _work_done(deployment: Deployment) -> dict[str, np.ndarray]:
     }
 
 
+def _give_worker_own_cores(bench: Bench, deployment: Deployment) -> None:
+    """Half of them. The broker, intake and the load share the rest."""
+    cores, (intake,), (worker,) = (
+        sorted(os.sched_getaffinity(0)),
+        deployment.of("intake"),
+        deployment.of("worker"),
+    )
+    if half := len(cores) // 2:
+        pin(worker.process.pid, cores[half:])
+        for pid in (os.getpid(), bench.broker.pid, intake.process.pid):
+            pin(pid, cores[:half])
+
+
 def _cpu_s(nodes: list[Node]) -> np.ndarray:
     return np.array([cpu_s(node.process.pid) for node in nodes])
 
@@ -178,7 +198,7 @@ def _trained_project(bench: Bench, name: str, end: int) -> Settings:
     bench.begin("training")
     torch.set_num_threads(1)
     short = {"training.retriever": {"epochs": 1}, "training.ranker": {"epochs": 1}}
-    own = bench.overrides(name) | short | {"intake.linger_ms": 150}
+    own = bench.overrides(name) | short | {"intake.linger_ms": 150, "retrieval.threads": 1}
     settings = make_project(bench.folder / name, Simulator(end=end), 20_000, own)
     ensure_topics(settings)
     release_features(settings)

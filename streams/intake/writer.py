@@ -1,10 +1,12 @@
 """A transactional producer: output and input offsets are committed together or not at all."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
-from confluent_kafka import KafkaException, Producer
+from confluent_kafka import KafkaError, KafkaException, Producer
 
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.intake.share import Offsets, as_list
@@ -33,13 +35,36 @@ class Writer:
         try:
             self._producer.begin_transaction()
             yield
-            self._producer.send_offsets_to_transaction(as_list(offsets), group_metadata, _TIMEOUT_S)
+            self._send_offsets(offsets, group_metadata)
             self._producer.commit_transaction(_TIMEOUT_S)
         except BaseException:
             # Only a courtesy to waiting readers: the next writer of this name settles it in any case.
             with suppress(KafkaException), unwrapped_errors():
                 self._producer.abort_transaction(_ABORT_TIMEOUT_S)
             raise
+
+    def _send_offsets(self, offsets: Offsets, group_metadata: Any) -> None:
+        """After its group's coordinator has left the cluster, librdkafka can outwait any timeout here.
+
+        So the call gets a thread that can be left behind (github.com/confluentinc/librdkafka/issues/5511).
+        """
+        outcome: SimpleQueue[Exception | None] = SimpleQueue()
+
+        def call() -> None:
+            try:
+                self._producer.send_offsets_to_transaction(as_list(offsets), group_metadata, _TIMEOUT_S)
+            except Exception as error:
+                outcome.put(error)
+            else:
+                outcome.put(None)
+
+        threading.Thread(target=call, daemon=True).start()
+        try:
+            error = outcome.get(timeout=_TIMEOUT_S)
+        except Empty:
+            error = KafkaException(KafkaError(KafkaError._TIMED_OUT, "The group's coordinator is silent"))
+        if error:
+            raise error
 
     def send(self, topic: str, value: bytes, **options: Any) -> None:
         while True:

@@ -16,7 +16,7 @@ from confluent_kafka.admin import AdminClient
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.log import encode_batch
 from adloom.schemas.tables import event_schema
-from adloom.streams.intake import log_step, run_intake
+from adloom.streams.intake import log_step, run_intake, writer
 from adloom.streams.intake.writer import Writer
 from adloom.streams.joining import join_log
 from adloom.streams.kafka import client_config, producer_config
@@ -281,3 +281,18 @@ def test_another_data_dir_cannot_join_a_running_deployment(kafka_settings, tmp_p
         with pytest.raises(AdloomError, match="another data_dir"):
             join_log(stranger)
     assert join_log(stranger) == rig.identity  # a data_dir that was lost can be made again
+
+
+def test_a_call_that_ignores_its_timeout_is_left_behind(kafka_settings, monkeypatch):
+    class Stuck(Producer):
+        def send_offsets_to_transaction(self, *_):
+            freed.wait()
+
+    rig, freed = Rig(kafka_settings), threading.Event()
+    monkeypatch.setattr(writer, "Producer", Stuck)
+    stuck = Writer(rig.settings.kafka, "stuck")
+    monkeypatch.setattr(writer, "_TIMEOUT_S", 0.1)
+    with pytest.raises(KafkaException, match="coordinator is silent"), stuck.transaction({}, None):
+        stuck.send(rig.topics.dead_letters, b"{}")
+    freed.set()
+    assert rig.messages("dead-letters") == []

@@ -1,6 +1,9 @@
 """What compiled loops over bytes need from Numba."""
 
+import inspect
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from numba import njit, types
@@ -18,6 +21,13 @@ def inlined(function: Function) -> Function:
     """Compile a function into its compiled callers."""
     options = {"_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
     return cast(Function, njit(forceinline=True, **options)(function))
+
+
+def watching_its_package(function: Function) -> Function:
+    """Name a kernel after its package's sources. Numba's cache goes by the name, and watches one file."""
+    files = sorted(Path(inspect.getfile(function)).parent.glob("*.py"))
+    function.__qualname__ += f"_{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
+    return function
 
 
 def _word_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 from adloom.operators.index.layout import WORD
+from adloom.schemas.compiling import watching_its_package
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS = ir.VectorType(ir.FloatType(), WORD)
@@ -29,7 +30,7 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 def compiled(function: Function) -> Function:
     """Compile a function that Python calls. It cannot allocate, and so counts no references."""
-    return cast(Function, njit(cache=True, nogil=True, **_OPTIONS)(function))
+    return cast(Function, njit(cache=True, nogil=True, **_OPTIONS)(watching_its_package(function)))
 
 
 def inlined(function: Function) -> Function:

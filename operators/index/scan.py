@@ -1,7 +1,4 @@
-"""The fused CPU scan: mask, int8 dot products, bound, gate and top k, with nothing written per ad.
-
-Numba's cache watches only this file, so touch it after editing `dots`, `lanes` or `layout`.
-"""
+"""The fused CPU scan: mask, int8 dot products, bound, gate and top k, with nothing written per ad."""
 
 from typing import Any, NamedTuple
 

@@ -6,9 +6,7 @@ stores. The Python object that owns an array keeps it alive while its address is
 """
 
 import math
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -17,6 +15,8 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from adloom.schemas.compiling import watching_its_package
 
 Words = NDArray[np.int64]
 Pointer = Any  # to words, inside compiled code
@@ -32,14 +32,11 @@ LIST_LENGTH = (1 << LIST_BITS) - 1
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _WORDS = types.CPointer(types.int64)
-_SOURCES = zlib.crc32(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))))
 
 
 def kernel(function: _Function) -> _Function:
     """Compile a function that Python calls."""
-    # Numba's cache goes by this name and watches only the function's own file, not those of its helpers.
-    function.__qualname__ += f"_{_SOURCES:08x}"
-    return cast(_Function, njit(cache=True, nogil=True, **_OPTIONS)(function))
+    return cast(_Function, njit(cache=True, nogil=True, **_OPTIONS)(watching_its_package(function)))
 
 
 def helper(function: _Function) -> _Function:

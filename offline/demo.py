@@ -145,21 +145,20 @@ class _Tour:
 
     def show_a_new_ad(self) -> dict[str, Any]:
         request = self._simulator.request(_USERS // 2, request_id=None)
-        winner = self._ads[self._rank(request)["ads"][0]["ad_id"]]
-        ad = {
-            "ad_id": "brand-new",
-            "advertiser_id": "newcomer",
-            "attributes": winner["attributes"],
-            "bid_micros": 2_000_000,
+        newcomer = {"advertiser_id": "newcomer", "bid_micros": 3_000_000}
+        # Several, because the retriever places an unseen ad by its attributes alone, and so only roughly.
+        new = {
+            f"brand-new-{ad['rank']}": newcomer | {"attributes": self._ads[ad["ad_id"]]["attributes"]}
+            for ad in self._rank(request)["ads"][:5]
         }
-        self._ads["brand-new"] = ad
+        self._ads |= new
         sent = time.monotonic()
-        self._client.send_ads(ad)
-        for _ in _patiently("the new ad to be served"):
-            if "brand-new" in _top(result := self._rank(request), 10):
+        self._client.send_ads({"ad_id": ad_id, **ad} for ad_id, ad in new.items())
+        for _ in _patiently("a new ad to be served"):
+            if new.keys() & _top(result := self._rank(request)):
                 break
         took_ms = (time.monotonic() - sent) * 1000
-        self._show(f"An ad that no model has seen is served {took_ms:.0f} ms after it was created:", result)
+        self._show(f"A newcomer creates ads that no model has seen. {took_ms:.0f} ms later:", result)
         return {"new_ad_served_ms": round(took_ms)}
 
     def send_traffic(self) -> dict[str, Any]:
@@ -243,8 +242,8 @@ def _query(settings: Settings, narrator: Narrator, impressions: int) -> None:
         narrator.table(answer.columns, rows)
 
 
-def _top(result: Result, count: int = 5) -> list[str]:
-    return [ad["ad_id"] for ad in result["ads"][:count]]
+def _top(result: Result) -> list[str]:
+    return [ad["ad_id"] for ad in result["ads"][:5]]
 
 
 def _patiently(what: str) -> Iterator[None]:

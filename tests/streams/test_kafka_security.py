@@ -145,6 +145,7 @@ async def send_with_faust(kafka, topic, value, folder):
 
 def test_both_libraries_pass_scram_over_tls_and_log_no_secret(secured, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.DEBUG, "adloom.librdkafka")  # a command run in this process sets its parent's
     settings = changed(load_settings(secured[0]), {"debug": "security,conf", "log_level": "7"})
     Client(settings).send_campaigns({"campaign_id": "c"})
     asyncio.run(send_with_faust(settings.kafka, "retrievals", b'{"from":"faust"}', tmp_path))

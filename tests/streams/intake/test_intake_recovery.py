@@ -102,6 +102,8 @@ def test_a_frozen_owner_is_fenced_and_its_open_transaction_never_shows(kafka_set
     ghost = encode_batch(
         "events", pa.Table.from_pylist([{"event_id": "0"}], event_schema(rig.settings.attributes))
     )
+    with rig.intake():  # a real owner commits where it starts before it writes
+        pass
     frozen = []
     for name, topic in [("intake-1", "log.staged"), ("log-0", "log.events"), ("catalog", "log.catalog")]:
         own = {"transactional.id": rig.settings.kafka.prefix + name, "transaction.timeout.ms": 600_000}

@@ -189,7 +189,9 @@ def sharing(count: int, figures: Figures, ratios: Figures) -> None:
         raise SystemExit("The three plans give different values.")
     del answers, engine
     gc.collect()
-    seconds = time_in_turns(contenders, 11, time.process_time)
+    # Apart, because whichever follows the far larger plan would start with cold caches.
+    seconds = time_in_turns({"unshared": contenders.pop("unshared")}, 11, time.process_time)
+    seconds |= time_in_turns(contenders, 41, time.process_time)
     figures |= {f"request_{name}_ms": 1000 * each / len(requests) for name, each in seconds.items()}
     ratios["released_vs_merged"] = seconds["released"] / seconds["merged"]
     ratios["unshared_vs_shared"] = seconds["unshared"] / seconds["released"]

@@ -11,7 +11,7 @@ from confluent_kafka.admin import AdminClient
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.schemas.times import parse_duration
-from adloom.streams.kafka_logs import librdkafka_log
+from adloom.streams.kafka_logs import last_fatal, librdkafka_log
 
 MAX_RECORD_BYTES = 8 << 20
 REQUEST_TIMEOUT_S = 15
@@ -167,7 +167,7 @@ def is_in_memory(kafka: KafkaSettings) -> bool:
 
 
 def explain(action: str, error: KafkaError) -> AdloomError:
-    if "AUTHORIZATION" in error.name():
+    if "AUTHORIZATION" in error.name() or "authorization failed" in error.str():
         cure = "grant this client that permission; docs/kafka.md lists all that adloom needs"
     elif error.code() in (KafkaError._TIMED_OUT, KafkaError._MSG_TIMED_OUT, KafkaError._TRANSPORT):
         cure = "check that the brokers are up and that their advertised.listeners can be reached from here"
@@ -189,6 +189,9 @@ def unwrapped_errors() -> Iterator[None]:
         cause: BaseException | None = exception
         while isinstance(cause, SystemError):
             cause = cause.__cause__
+        # Serving a log line can also clear the error, which is then known only from that line.
+        if cause is None and (reason := last_fatal.take()):
+            cause = KafkaException(KafkaError(KafkaError._FATAL, reason, fatal=True))
         if not isinstance(cause, KafkaException):
             raise
         raise cause from None

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 
 # Harmless: producers and consumers warn of each other's settings, and a new broker asks for a retry.
 _NOISE = ("CONFWARN", "Coordinator load in progress", "Not coordinator", "Coordinator not available")
@@ -32,5 +33,22 @@ class _Calm(logging.Filter):
         return is_new
 
 
+class _LastFatal(threading.local):
+    """The reason of the fatal error that this thread logged last."""
+
+    reason: str | None = None
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (text := record.getMessage()).startswith("FATAL "):
+            self.reason = text.partition("Fatal error: ")[2] or text
+        return True
+
+    def take(self) -> str | None:
+        reason, self.reason = self.reason, None
+        return reason
+
+
+last_fatal = _LastFatal()
 librdkafka_log = logging.getLogger("adloom.librdkafka")
+librdkafka_log.addFilter(last_fatal)
 librdkafka_log.addFilter(_Calm())

@@ -26,3 +26,13 @@ def test_a_fatal_error_is_found_inside_a_system_error():
         raise SystemError from KafkaException(KafkaError(KafkaError._FATAL, "fenced"))
     with pytest.raises(SystemError), kafka_errors("commit"):
         raise SystemError from ValueError()
+
+
+def test_a_fatal_error_that_was_only_logged_is_raised():
+    librdkafka_log.critical(
+        "FATAL [adloom#producer-1] [thrd:main]: Fatal error: Cluster authorization failed"
+    )
+    with pytest.raises(AdloomError, match=r"\(Cluster authorization failed\): grant"), kafka_errors("send"):
+        raise SystemError("returned NULL without setting an exception")
+    with pytest.raises(SystemError), kafka_errors("send"):
+        raise SystemError("something else")

@@ -159,6 +159,11 @@ class _Tour:
                 break
         took_ms = (time.monotonic() - sent) * 1000
         self._show(f"A newcomer creates ads that no model has seen. {took_ms:.0f} ms later:", result)
+        # The simulated users know nothing of these ads, so they go before the traffic comes.
+        self._client.send_ads({"ad_id": ad_id, "status": "deleted"} for ad_id in new)
+        for _ in _patiently("the new ads to be deleted"):
+            if not new.keys() & _top(self._rank(request)):
+                break
         return {"new_ad_served_ms": round(took_ms)}
 
     def send_traffic(self) -> dict[str, Any]:

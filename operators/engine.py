@@ -21,7 +21,7 @@ from adloom.operators.catalog import Catalog
 from adloom.operators.features.engine import FeatureEngine
 from adloom.operators.features.graph import Graph
 from adloom.operators.features.plan import Plan
-from adloom.operators.index import AdIndex, Found, Prepared, Search
+from adloom.operators.index import AdIndex, Embeddings, Found, Search
 from adloom.operators.stopwatch import Stopwatch
 from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.decisions import Signer
@@ -123,7 +123,7 @@ class Engine:
         graphs = self.with_those_in_use(plan.graphs.values())
         self.features.switch(plan if len(graphs) == len(plan.graphs) else graphs, backfilled)
 
-    def use_model(self, model: Model, prepared: Prepared) -> None:
+    def use_model(self, model: Model, prepared: Embeddings) -> None:
         """Switch the user tower, the ad vectors and the ranker as one. Its features must be held already."""
         self.index.switch(prepared)
         self.model, self.pinned = model, pinned_graphs(model)

@@ -8,7 +8,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from adloom.operators.catalog import Catalog
-from adloom.operators.deduplicator import Deduplicator as Deduplicator
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX
 from adloom.schemas.decisions import Signer
 from adloom.schemas.decode import Decoded

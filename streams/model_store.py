@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import logging
 import re
-import time
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -15,6 +14,7 @@ import msgspec
 from adloom.models.interface import Model
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
 from adloom.schemas.errors import AdloomError, check_format, quoted
+from adloom.streams.clock import now_ms
 from adloom.streams.releases import Release
 from adloom.streams.storage import Storage
 
@@ -85,7 +85,7 @@ class ModelStore:
         first = max((int(version[1:]) for version in self.versions()), default=0) + 1
         names = (f"v{number}" for number in itertools.count(first))
         version = next(name for name in names if self._storage.create(_weights(name), weights))
-        now, blueprint = time.time_ns() // 1_000_000, msgspec.to_builtins(model.blueprint)
+        now, blueprint = now_ms(), msgspec.to_builtins(model.blueprint)
         card = Card(FORMAT, version, now, _sha256(weights), origin, report, blueprint)
         self._storage.write(_card(version), msgspec.json.encode(card))
         return version

@@ -6,7 +6,6 @@ DuckDB lists again for every query, so a connection follows new files and compac
 
 import io
 import threading
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -29,6 +28,7 @@ from adloom.streams import releases, segments
 from adloom.streams.archive import Archive, ArchiveFile, with_place
 from adloom.streams.archive.archive import regroup
 from adloom.streams.archive.files import utc_date
+from adloom.streams.clock import now_ms
 from adloom.streams.storage import Storage
 
 PROTOCOL = "adloom"
@@ -182,7 +182,7 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
         if file.trimmed:
             name = f"{_name(file.path)}-from-{file.start}"
             return name, self._listed(dataset, name) or self._on_disk(dataset, read())
-        is_recent = file.date >= utc_date(time.time_ns() // 1_000_000 - DAY_MS)
+        is_recent = file.date >= utc_date(now_ms() - DAY_MS)
         return self._stored(dataset, file.path, read, hold=is_recent and file.size <= _HELD_BYTES)
 
     def _stored(

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from confluent_kafka import OFFSET_END
 
-from adloom.operators.intake import Deduplicator, rank_requests, stamp
+from adloom.operators.deduplicator import Deduplicator
+from adloom.operators.intake import rank_requests, stamp
 from adloom.schemas.log import decode_batch, encode_records
 from adloom.schemas.messages import LogPlace
 from adloom.schemas.settings import Settings

@@ -10,7 +10,8 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from adloom.operators.catalog import Catalog
-from adloom.operators.intake import Deduplicator, by_partition, join_ads
+from adloom.operators.deduplicator import Deduplicator
+from adloom.operators.intake import by_partition, join_ads
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.decode import Decoder
 from adloom.schemas.settings import Settings

@@ -4,7 +4,8 @@ import pyarrow as pa
 import pytest
 
 from adloom.operators.catalog import Catalog
-from adloom.operators.intake import Deduplicator, admit, by_partition, partition_of
+from adloom.operators.deduplicator import Deduplicator
+from adloom.operators.intake import admit, by_partition, partition_of
 from adloom.schemas.decisions import Decision, Signer, new_key
 from adloom.schemas.decode import Decoder
 

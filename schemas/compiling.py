@@ -1,8 +1,9 @@
-"""What compiled loops over bytes need from Numba."""
+"""How every kernel is compiled, and what loops over bytes need from Numba."""
 
 import inspect
 import zlib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -11,23 +12,30 @@ from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
 
 def compiled(function: Function) -> Function:
     """Compile a function that Python calls. It cannot allocate, and so counts no references."""
-    return cast(Function, njit(cache=True, nogil=True, _nrt=False, no_cfunc_wrapper=True)(function))
+    # Numba's cache goes by the name and watches one file, but a kernel has its helpers compiled into it.
+    function.__qualname__ += f"_{_checksum(Path(inspect.getfile(function)).parent):08x}"
+    return cast(Function, njit(cache=True, nogil=True, **_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
     """Compile a function into its compiled callers."""
-    options = {"_nrt": False, "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
-    return cast(Function, njit(forceinline=True, **options)(function))
+    return cast(Function, njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
-def watching_its_package(function: Function) -> Function:
-    """Name a kernel after its package's sources. Numba's cache goes by the name, and watches one file."""
-    files = sorted(Path(inspect.getfile(function)).parent.glob("*.py"))
-    function.__qualname__ += f"_{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
-    return function
+def outlined(function: Function) -> Function:
+    """A helper that stays a call, so that a large and seldom used one does not crowd its caller's loop."""
+    return cast(Function, njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+@cache
+def _checksum(package: Path) -> int:
+    shared = Path(__file__), Path(__file__).with_name("lanes.py")
+    return zlib.crc32(b"".join(file.read_bytes() for file in (*sorted(package.glob("*.py")), *shared)))
 
 
 def _word_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

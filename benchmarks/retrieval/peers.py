@@ -9,7 +9,7 @@ import torch
 from numba import njit
 
 from adloom.models.interface import ExpertQuery
-from adloom.operators.index.lanes import fetch_add, prefetch
+from adloom.operators.index.instructions import fetch_add, prefetch
 from adloom.operators.index.layout import TILE, Ads, from_bitmap
 from adloom.operators.index.threads import Threads
 from benchmarks.harness import note

@@ -13,7 +13,9 @@ from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
 
-from adloom.operators.index.lanes import (
+from adloom.operators.index.instructions import fetch
+from adloom.operators.index.layout import LINE, ROWS, WORD
+from adloom.schemas.lanes import (
     I8,
     I16,
     I32,
@@ -22,14 +24,13 @@ from adloom.operators.index.lanes import (
     address,
     advance,
     call,
-    fetch,
+    cpu_features,
     intrinsic,
     read,
     repeat,
     shuffle,
     write,
 )
-from adloom.operators.index.layout import LINE, ROWS, WORD
 
 PACKED = 16  # ads that are packed at a time: a 512-bit register has a dword for each
 
@@ -178,11 +179,7 @@ KERNELS = {kernel.name: kernel for kernel in (Vnni(), Avx2(), Portable())}  # fa
 @cache
 def supported_kernels() -> tuple[str, ...]:
     """The kernels that Numba can compile for this CPU, fastest first."""
-    features = config.CPU_FEATURES
-    if features is None:
-        features = binding.get_host_cpu_features().flatten() if config.ENABLE_AVX else ""
-    present = set(features.split(","))
-    return tuple(name for name, kernel in KERNELS.items() if all(f"+{f}" in present for f in kernel.needs))
+    return tuple(name for name, kernel in KERNELS.items() if cpu_features().issuperset(kernel.needs))
 
 
 def _kernel_for(block: Any) -> Portable:

@@ -6,17 +6,18 @@
 import triton
 import triton.language as tl
 
-from adloom.operators.index import layout, rules
+from adloom.operators.index import rules
+from adloom.schemas import lanes
 
 # A fused multiply-add rounds once where the CPU rounds twice, and the scores must be the same.
 OPTIONS = {"enable_fp_fusion": False}
 
 _FIRST_STEP = tl.constexpr(rules.FIRST_STEP)
-_LOG2_E = tl.constexpr(layout.LOG2_E)
-_LEAST_EXPONENT = tl.constexpr(layout.LEAST_EXPONENT)
-_ROUNDER = tl.constexpr(layout.ROUNDER)
-_EXP2_TERMS = tl.constexpr(layout.EXP2_TERMS)
-_DEGREE = tl.constexpr(len(layout.EXP2_TERMS) - 1)
+_LOG2_E = tl.constexpr(lanes.LOG2_E)
+_LEAST_EXPONENT = tl.constexpr(lanes.LEAST_EXPONENT)
+_ROUNDER = tl.constexpr(lanes.ROUNDER)
+_EXP2_TERMS = tl.constexpr(lanes.EXP2_TERMS)
+_DEGREE = tl.constexpr(len(lanes.EXP2_TERMS) - 1)
 
 
 @triton.jit(do_not_specialize=["rule_count", "condition_count"])

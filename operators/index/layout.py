@@ -13,12 +13,6 @@ WORD = 64  # ads in a word of a bitmap, and in a block of the CPU scan
 
 EARLIEST, LATEST = -(2**63), 2**63 - 1
 
-# exp(x) is 2^n times a polynomial in the rest, by steps that round alike on every CPU and GPU.
-LOG2_E = math.log2(math.e)
-LEAST_EXPONENT = -60.0
-ROUNDER = 1.5 * 2**23  # adding and then subtracting this rounds a float32 to a whole number
-EXP2_TERMS = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
-
 
 class Ads(NamedTuple):
     """One row a slot, and a whole number of tiles."""

@@ -5,34 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adloom.operators.index.dots import PACKED, dots, pack
-from adloom.operators.index.lanes import (
-    at_least,
-    compiled,
-    equal,
-    fetch_add,
-    inlined,
-    load,
-    lowest_bit,
-    maximum,
-    minimum,
-    pointer_to,
-    popcount,
-    power_of_two,
-    prefetch,
-    splat,
-    store,
-)
-from adloom.operators.index.layout import (
-    EXP2_TERMS,
-    LEAST_EXPONENT,
-    LINE,
-    LOG2_E,
-    ROUNDER,
-    ROWS,
-    TILE,
-    WORD,
-    Ads,
-)
+from adloom.operators.index.instructions import fetch_add, lowest_bit, pointer_to, popcount, prefetch
+from adloom.operators.index.layout import LINE, ROWS, TILE, WORD, Ads
+from adloom.schemas.compiling import compiled, inlined
+from adloom.schemas.lanes import at_least, equal, exp, makers, maximum, minimum, store
+
+splat, load = makers(WORD)
 
 _AHEAD = 128  # ads between a prefetch and its use
 _WORDS = TILE // WORD
@@ -297,12 +275,7 @@ def _mix(values: np.ndarray, experts: int) -> Any:
         top, top_gate = maximum(top, load(values, at)), maximum(top_gate, load(values, gates + at))
     total = mixed = splat(0.0)
     for at in range(0, experts * WORD, WORD):
-        exponent = maximum((load(values, gates + at) - top_gate) * splat(LOG2_E), splat(LEAST_EXPONENT))
-        whole = (exponent + splat(ROUNDER)) - splat(ROUNDER)
-        weight = splat(EXP2_TERMS[0])
-        for term in EXP2_TERMS[1:]:
-            weight = weight * (exponent - whole) + splat(term)
-        weight = weight * power_of_two(whole)
+        weight = exp(load(values, gates + at) - top_gate)
         total, mixed = total + weight, mixed + weight * load(values, at)
     return minimum(mixed / total, top)  # rounding must not lift it past the bound
 

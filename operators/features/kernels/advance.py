@@ -36,13 +36,11 @@ from adloom.operators.features.kernels.words import (
     Pointer,
     Words,
     count_below,
-    helper,
-    kernel,
     offset,
-    outlined,
     pointer,
     prefetch,
 )
+from adloom.schemas.compiling import compiled, inlined, outlined
 
 # A job is one store's number, its slots in the events' and the queries' frames, and its range of reads.
 STORE, KEY_IS_LIST, CONDITION, KEY, VALUE, TIME, QUERY_KEY, QUERY_TIME, FIRST_READ, END_READ = range(10)
@@ -62,7 +60,7 @@ def scratch_words(rows: int, list_items: int) -> int:
     return SKETCH + RUN * STEP_WORDS + rows + ITEM_WORDS * (max(rows, list_items) + AHEAD)
 
 
-@kernel
+@compiled
 def advance(
     stores: Words,
     jobs: Words,
@@ -120,7 +118,7 @@ def advance(
     return True
 
 
-@helper
+@inlined
 def _filter(job: Pointer, events: Words, rows: Pointer) -> int:
     """List the events that meet the condition."""
     conditions, step = column(events, job[CONDITION])
@@ -132,7 +130,7 @@ def _filter(job: Pointer, events: Words, rows: Pointer) -> int:
     return passed
 
 
-@helper
+@inlined
 def _list_items(job: Pointer, events: Words, rows: Pointer, passed: int, items: Pointer) -> int:
     """List those events once under each of their keys."""
     keys, step = column(events, job[KEY])
@@ -157,7 +155,7 @@ def _list_items(job: Pointer, events: Words, rows: Pointer, passed: int, items: 
     return count
 
 
-@helper
+@inlined
 def _keys(job: Pointer, frame: Words, key: Pointer) -> tuple[Pointer, int]:
     """A row's keys and their number."""
     if not job[KEY_IS_LIST]:

@@ -18,14 +18,13 @@ from adloom.operators.features.kernels.words import (
     as_float,
     choose,
     count_below,
-    helper,
-    kernel,
     mix,
     number,
     offset,
     pointer,
     shift_right,
 )
+from adloom.schemas.compiling import compiled, inlined
 
 # A frame's header.
 WORDS, SHARED, ROWS, ARENA, ARENA_TOP, ARENA_ROOM = range(6)
@@ -47,7 +46,7 @@ _LESS, _LESS_EQUAL, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _MODULO, _POWER = range
 _LEAST, _GREATEST, _FLOOR, _LOG1P, _RESERVE = range(27, 32)
 
 
-@helper
+@inlined
 def column(frame: Words, slot: int) -> tuple[Pointer, int]:
     """A slot's first word, and the step from one row to the next."""
     shared = frame[SHARED]
@@ -55,7 +54,7 @@ def column(frame: Words, slot: int) -> tuple[Pointer, int]:
     return offset(pointer(frame[WORDS]), start), 0 if slot < shared else 1
 
 
-@kernel
+@compiled
 def evaluate(instructions: Words, start: int, frame: Words) -> int:
     """Run the instructions from `start`. Returns the one that found the arena full, or their number."""
     arena = pointer(frame[ARENA])
@@ -112,7 +111,7 @@ def evaluate(instructions: Words, start: int, frame: Words) -> int:
     return len(instructions)
 
 
-@helper
+@inlined
 def _reserve(frame: Words, target: Pointer, rows: int, size: Pointer, step: int, size_is_list: int) -> bool:
     """Make room for the lists that a read will fill, since a fold cannot be run again."""
     for row in range(rows):
@@ -124,7 +123,7 @@ def _reserve(frame: Words, target: Pointer, rows: int, size: Pointer, step: int,
     return True
 
 
-@helper
+@inlined
 def _common_length(lists: int, a: int, b: int, c: int) -> int:
     """The length of the operands that are lists; -1 if one is null or they differ."""
     length = -1
@@ -137,7 +136,7 @@ def _common_length(lists: int, a: int, b: int, c: int) -> int:
     return length
 
 
-@helper
+@inlined
 def _apply(operation: int, a: int, b: int, c: int, arena: Pointer) -> Any:
     """One operation on words. Operands that it does not have repeat the first."""
     null = (a == NULL) | (b == NULL)
@@ -164,7 +163,7 @@ def _apply(operation: int, a: int, b: int, c: int, arena: Pointer) -> Any:
     return _over_list(operation, a, offset(arena, b >> LIST_BITS), b & LIST_LENGTH)
 
 
-@helper
+@inlined
 def _arithmetic(operation: int, x: float, y: float) -> Any:
     if operation <= _LESS_EQUAL:
         return np.int64(x < y if operation == _LESS else x <= y)
@@ -191,7 +190,7 @@ def _arithmetic(operation: int, x: float, y: float) -> Any:
     return number(result)
 
 
-@helper
+@inlined
 def _over_list(operation: int, value: int, items: Pointer, length: int) -> Any:
     if operation == _LENGTH:
         return length

@@ -45,12 +45,11 @@ from adloom.operators.features.kernels.words import (
     as_word,
     choose,
     choose_pointer,
-    helper,
     offset,
-    outlined,
     pointer,
     prefetch,
 )
+from adloom.schemas.compiling import inlined, outlined
 
 # An item is an event under one key.
 ROW, ITEM_KEY, ITEM_WORDS = range(3)
@@ -92,7 +91,7 @@ def locate(
     return found
 
 
-@helper
+@inlined
 def _fetch_cells(store: Pointer, steps: Pointer, count: int) -> None:
     table, heap, width = pointer(store[TABLE]), pointer(store[HEAP]), store[WIDTH]
     for i in range(count):
@@ -119,7 +118,7 @@ def apply_common(store: Pointer, steps: Pointer, count: int, values: Pointer, st
     return _apply(store, np.int64(LATEST), steps, count, values, stride) if kind == LATEST else count
 
 
-@helper
+@inlined
 def _apply(store: Pointer, kind: Any, steps: Pointer, count: int, values: Pointer, stride: int) -> int:
     """An event starts a key, or joins its newest tile, or follows that in a block that has room."""
     table, heap, width = pointer(store[TABLE]), pointer(store[HEAP]), 2 if kind == SUM else 1

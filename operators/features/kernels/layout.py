@@ -22,14 +22,13 @@ from typing import Any
 from adloom.operators.features.kernels.words import (
     Pointer,
     choose_pointer,
-    helper,
-    kernel,
     move,
     offset,
     pointer,
     prefetch,
     shift_right,
 )
+from adloom.schemas.compiling import compiled, inlined
 
 KINDS = {
     "count": 1,
@@ -60,29 +59,29 @@ SKETCH = 1025
 COPY_RUN = 128  # entries that `copy_store` sifts at a time, and so the words of its scratch
 
 
-@helper
+@inlined
 def threshold(store: Pointer, time: int) -> Any:
     """The lowest first word of a cell in the tile that holds `time`."""
     return time // store[HOP] * store[UNIT]
 
 
-@helper
+@inlined
 def scale(key: int, capacity: int) -> Any:
     return shift_right(shift_right(key, 32) * capacity, 32)
 
 
-@helper
+@inlined
 def home(store: Pointer, key: int) -> Any:
     """Where the search for a key starts. It grows with the key, so copying a table writes in order."""
     return scale(key, store[CAPACITY])
 
 
-@helper
+@inlined
 def entry_at(store: Pointer, place: int) -> Pointer:
     return offset(pointer(store[TABLE]), place * (1 + store[WIDTH]))
 
 
-@helper
+@inlined
 def find(store: Pointer, key: int, place: int) -> int:
     """The place of the key's entry, or of the empty one that it would take, searching on from `place`."""
     while True:
@@ -92,17 +91,17 @@ def find(store: Pointer, key: int, place: int) -> int:
         place = place + 1 if place + 1 < store[CAPACITY] else 0
 
 
-@helper
+@inlined
 def block_at(store: Pointer, reference: int) -> Pointer:
     return offset(pointer(store[HEAP]), reference >> 32)
 
 
-@helper
+@inlined
 def order_of(reference: int) -> int:
     return reference >> 27 & 31
 
 
-@helper
+@inlined
 def cells_of(store: Pointer, entry: Pointer) -> tuple[Pointer, int, int]:
     """An entry's cells, their number, and how many fit."""
     if entry[0] == 0 or entry[0] & 1:
@@ -110,18 +109,18 @@ def cells_of(store: Pointer, entry: Pointer) -> tuple[Pointer, int, int]:
     return block_at(store, entry[1]), entry[1] & LENGTH, 1 << order_of(entry[1])
 
 
-@helper
+@inlined
 def in_heap(entry: Pointer) -> Any:
     return (entry[0] != 0) & (entry[0] & 1 == 0)
 
 
-@helper
+@inlined
 def free_entries(store: Pointer) -> Any:
     """How many more keys the table takes before it is three quarters full, and must grow."""
     return (3 * store[CAPACITY] >> 2) - store[KEYS]
 
 
-@helper
+@inlined
 def allocate(store: Pointer, cells: int) -> Any:
     """A reference, of length 0, to a block for at least that many cells. The caller has checked for room."""
     order = 0
@@ -137,13 +136,13 @@ def allocate(store: Pointer, cells: int) -> Any:
     return start << 32 | order << 27
 
 
-@helper
+@inlined
 def release(store: Pointer, reference: int) -> None:
     head = FREE + order_of(reference)
     block_at(store, reference)[0], store[head] = store[head], reference >> 32
 
 
-@kernel
+@compiled
 def copy_store(source_address: int, target_address: int, compact: bool, scratch: int) -> None:
     """Move every key to the target's empty table; with `compact`, also its live cells to the empty heap."""
     source, target = pointer(source_address), pointer(target_address)
@@ -171,7 +170,7 @@ def copy_store(source_address: int, target_address: int, compact: bool, scratch:
             target[KEYS] += new[0] != 0
 
 
-@helper
+@inlined
 def _copy_live_cells(source: Pointer, old: Pointer, target: Pointer, new: Pointer) -> None:
     width = source[WIDTH]
     cells, length, _ = cells_of(source, old)
@@ -192,7 +191,7 @@ def _copy_live_cells(source: Pointer, old: Pointer, target: Pointer, new: Pointe
             copy = offset(copy, width)
 
 
-@helper
+@inlined
 def _settle(source: Pointer, target: Pointer, cell: Pointer) -> None:
     """Note a copied cell's age, and bring along the event id that it refers to."""
     target[OLDEST] = min(target[OLDEST], cell[0])

@@ -25,13 +25,13 @@ from adloom.operators.features.kernels.words import (
     Pointer,
     as_float,
     count_below,
-    helper,
     number,
     offset,
 )
+from adloom.schemas.compiling import inlined
 
 
-@helper
+@inlined
 def read(store: Pointer, cells: Pointer, length: int, since: int, time: int, mean: bool) -> Any:
     """The aggregate of the cells from `since` on, for a query at `time`."""
     kind, width = store[KIND], store[WIDTH]
@@ -69,7 +69,7 @@ def read(store: Pointer, cells: Pointer, length: int, since: int, time: int, mea
     return number(result / count if mean else result)
 
 
-@helper
+@inlined
 def read_newest(cells: Pointer, length: int, since: int, items: Pointer) -> int:
     """Write the values of `last` from `since` on, newest first. Returns their number."""
     count = 0
@@ -79,7 +79,7 @@ def read_newest(cells: Pointer, length: int, since: int, items: Pointer) -> int:
     return count
 
 
-@helper
+@inlined
 def _deviation(cells: Pointer, length: int, mask: int, count: int, mean: float) -> int:
     squares = 0.0
     for i in range(length):
@@ -88,7 +88,7 @@ def _deviation(cells: Pointer, length: int, mask: int, count: int, mean: float) 
     return number(math.sqrt(squares / (count - 1)))
 
 
-@helper
+@inlined
 def _distinct(cells: Pointer, length: int, since: int) -> Any:
     found = 0
     for i in range(length):

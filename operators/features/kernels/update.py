@@ -38,17 +38,17 @@ from adloom.operators.features.kernels.words import (
     as_float,
     as_word,
     count_below,
-    helper,
     mix,
     move,
     offset,
     shift_right,
 )
+from adloom.schemas.compiling import inlined
 
 _CELL_BYTES = 24  # of `last`, whose event ids are kept in blocks of cells too
 
 
-@helper
+@inlined
 def update(
     store: Pointer, entry: Pointer, key: int, stamp: int, time: int, value: int, id_: Any, scratch: Pointer
 ) -> bool:
@@ -110,7 +110,7 @@ def update(
     return True
 
 
-@helper
+@inlined
 def _merge(store: Pointer, cell: Pointer, time: int, value: float) -> None:
     kind = store[KIND]
     cell[0] += 1
@@ -132,7 +132,7 @@ def _merge(store: Pointer, cell: Pointer, time: int, value: float) -> None:
     cell[1] = as_word(held)
 
 
-@helper
+@inlined
 def _open_gap(store: Pointer, entry: Pointer, cells: Pointer, length: int, at: int, grow_to: int) -> Pointer:
     """Make way for a cell before cell `at`, in a new block if `grow_to` is set. Returns the cells."""
     width, target = store[WIDTH], cells
@@ -148,7 +148,7 @@ def _open_gap(store: Pointer, entry: Pointer, cells: Pointer, length: int, at: i
     return target
 
 
-@helper
+@inlined
 def _prune(cells: Pointer, length: int, newest: Pointer) -> int:
     """Drop each value for which SKETCH smaller hashes are at least as new: no window's sketch can hold it."""
     for i in range(SKETCH):
@@ -171,7 +171,7 @@ def _prune(cells: Pointer, length: int, newest: Pointer) -> int:
     return kept
 
 
-@helper
+@inlined
 def _is_newer(store: Pointer, cell: Pointer, time: int, value: int, id_: Any) -> Any:
     """Whether the cell's event comes after this one, by time and then by the bytes of the id."""
     if cell[0] != time:
@@ -184,7 +184,7 @@ def _is_newer(store: Pointer, cell: Pointer, time: int, value: int, id_: Any) ->
     return held_length > length if held_length != length else cell[1] > value
 
 
-@helper
+@inlined
 def _keep_id(store: Pointer, id_: Any, cells: int) -> Any:
     text, start, length = id_
     reference = allocate(store, cells)

@@ -7,16 +7,16 @@ stores. The Python object that owns an array keeps it alive while its address is
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from adloom.schemas.compiling import watching_its_package
+from adloom.schemas.compiling import inlined
 
 Words = NDArray[np.int64]
 Pointer = Any  # to words, inside compiled code
@@ -29,24 +29,7 @@ LOWEST, HIGHEST = -(2**63), 2**63 - 1
 LIST_BITS = 24
 LIST_LENGTH = (1 << LIST_BITS) - 1
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _WORDS = types.CPointer(types.int64)
-
-
-def kernel(function: _Function) -> _Function:
-    """Compile a function that Python calls."""
-    return cast(_Function, njit(cache=True, nogil=True, **_OPTIONS)(watching_its_package(function)))
-
-
-def helper(function: _Function) -> _Function:
-    """Compile a function that only kernels call. It is cached as part of them."""
-    return cast(_Function, njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
-
-
-def outlined(function: _Function) -> _Function:
-    """A helper that stays a call, so that a large and seldom used one does not crowd its caller's loop."""
-    return cast(_Function, njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 def address(array: NDArray[Any]) -> int:
@@ -101,13 +84,13 @@ move = _instruction(
 )
 
 
-@helper
+@inlined
 def number(value: float) -> int:
     """A float as a word. What JSON cannot hold is null, and -0.0 is 0.0, so equal numbers are equal words."""
     return as_word(value + 0.0) if math.isfinite(value) else NULL
 
 
-@helper
+@inlined
 def mix(word: int) -> int:
     """SplitMix64's step, a bijection of words. Stored keys and trained models depend on it."""
     bits = np.uint64(word) + np.uint64(0x9E3779B97F4A7C15)
@@ -116,7 +99,7 @@ def mix(word: int) -> int:
     return np.int64(bits ^ bits >> np.uint64(31))  # type: ignore[return-value]
 
 
-@helper
+@inlined
 def count_below(items: Pointer, stride: int, length: int, bound: int) -> int:
     """How many of the ascending words, `stride` apart, are below the bound. It does not branch on them."""
     low = 0

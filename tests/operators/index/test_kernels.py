@@ -8,11 +8,11 @@ from llvmlite import binding, ir
 from adloom.models.interface import ExpertQuery
 from adloom.operators.index import cpu, reference
 from adloom.operators.index.dots import KERNELS, supported_kernels
-from adloom.operators.index.lanes import I8, I32, I64, advance
 from adloom.operators.index.layout import TILE, Ads, to_bitmap
 from adloom.operators.index.quantize import quantize, quantize_queries
 from adloom.operators.index.threads import Threads
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.lanes import I8, I32, I64, advance
 from tests.operators.index.cases import assert_same, random_query, random_scan
 
 THREADS = Threads(3)

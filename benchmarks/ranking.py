@@ -47,13 +47,15 @@ def candidates_of(root: Path, sim: Simulator, model: TrainedModel) -> pa.Table:
     return next(features_at(load_settings(root), graphs_of([model]), [rows])).combine_chunks()
 
 
-@torch.inference_mode()
 def rank_unshared(model: TrainedModel, request: pa.Table, candidates: pa.Table) -> np.ndarray:
-    """The request is still read out of Arrow once, but the network works on it for every candidate."""
-    asked = model.encoder.encode(request, "request").take(torch.zeros(len(candidates), dtype=torch.int64))
-    ads, pairs = (model.encoder.encode(candidates, side) for side in ("ad", "pair"))
-    click = model.blueprint.click
-    return (model.ranker(asked, ads, pairs)[:, 0] * click.scale + click.shift).sigmoid().numpy()
+    """The request is still read out of Arrow once, but the same kernel works on it for every candidate."""
+    reading, each = model.read(request), np.zeros(len(candidates), np.int64)
+    repeated = {name: getattr(reading.encoded, name)[each] for name in ("ids", "floats", "history")}
+    return reading._replace(encoded=reading.encoded._replace(**repeated)).rank(candidates)[0]
+
+
+def rank_with_torch(model: TrainedModel, request: pa.Table, candidates: pa.Table) -> np.ndarray:
+    return model.reference.logits(model.reference.encode(request, None), candidates)
 
 
 def main() -> None:
@@ -73,20 +75,21 @@ def main() -> None:
         long_candidates = candidates_of(root, sim, long)
     request, long_request = candidates.slice(0, 1), long_candidates.slice(0, 1)
     np.testing.assert_allclose(
-        rank_unshared(dense, request, candidates), dense.rank(request, candidates)[0], 1e-4
+        rank_unshared(dense, request, candidates), dense.read(request).rank(candidates)[0], 1e-4
     )
 
     torch.set_num_threads(1)
     seconds = time_in_turns(
         {
-            "encode_request": lambda: dense.encode_request(request),
-            "rank": lambda: dense.rank(request, candidates),
+            "user_towers": lambda: dense.read(request).query(),
+            "rank_with_torch": lambda: rank_with_torch(dense, request, candidates),
+            "rank": lambda: dense.read(request).rank(candidates),
             "rank_unshared": lambda: rank_unshared(dense, request, candidates),
-            "rank_as_pairs": lambda: dense.rank(candidates, candidates),
-            "rank_long_history": lambda: long.rank(long_request, long_candidates),
+            "rank_as_pairs": lambda: dense.read(candidates).rank(candidates),
+            "rank_long_history": lambda: long.read(long_request).rank(long_candidates),
             "rank_long_history_unshared": lambda: rank_unshared(long, long_request, long_candidates),
-            "rank_pruned": lambda: pruned.rank(request, candidates),
-            "rank_with_bias": lambda: biased.rank(request, candidates),
+            "rank_pruned": lambda: pruned.read(request).rank(candidates),
+            "rank_with_bias": lambda: biased.read(request).rank(candidates),
         },
         options.rounds,
     )
@@ -98,6 +101,7 @@ def main() -> None:
             sum(p.numel() for p in model.ranker.parameters()) - model.ranker.table.numel()
         )
     ratios = {
+        "compiled_vs_torch": seconds["rank_with_torch"] / seconds["rank"],
         "shared_vs_unshared": seconds["rank_unshared"] / seconds["rank"],
         "shared_vs_pairs": seconds["rank_as_pairs"] / seconds["rank"],
         "shared_vs_unshared_long_history": seconds["rank_long_history_unshared"]

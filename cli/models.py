@@ -16,8 +16,9 @@ app = typer.Typer(help="List, release and roll back trained models.", no_args_is
 @app.command("list")
 def list_models(as_json: Json = False) -> None:
     """Every trained model, with its figures on its own test rows."""
+    from adloom.models.interface import BASELINE
     from adloom.schemas.times import format_time
-    from adloom.streams.model_store import BASELINE, ModelStore
+    from adloom.streams.model_store import ModelStore
     from adloom.streams.releases import Releases
     from adloom.streams.storage import Storage
 

@@ -1,15 +1,18 @@
 """Preprocessing: Arrow columns to embedding rows and dense inputs, as tensor work on the model's device."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from adloom.models.fields import SIDES, Field, Kind, Side, read_floats, read_keys, seed_of, select, width_of
+from adloom.models.fields import SIDES, Field, Side, select, width_of
+from adloom.models.interface import Describe
+from adloom.models.reader import Reader
 
 BINS = 12
+VECTOR_LIMIT = 5
 
 
 class Inputs(NamedTuple):
@@ -67,7 +70,11 @@ class Scaler(nn.Module):
         return torch.cat([code, values.isnan()], -1).flatten(-2) - self.centre
 
     def vectors(self, values: Tensor) -> Tensor:
-        return ((values - self.vector_mean) * self.vector_scale).nan_to_num_().clamp_(-5, 5)
+        return (
+            ((values - self.vector_mean) * self.vector_scale)
+            .nan_to_num_()
+            .clamp_(-VECTOR_LIMIT, VECTOR_LIMIT)
+        )
 
     def dense(self, inputs: Inputs) -> Tensor:
         numbers = self.numbers(inputs.numbers)
@@ -78,19 +85,20 @@ class Encoder(nn.Module):
     """What was learnt about the inputs before training: the vocabulary, and each side's scales.
 
     Ad ids take embedding rows 1 to `ads`. `known_ads` has each one's id fields, so that an ad in a
-    user's history brings its attributes with it.
+    user's history brings its attributes with it. `newcomers` has them for the log's other ads.
     """
 
     keys: Tensor
     rows: Tensor
     known_ads: Tensor
+    newcomers: Tensor
+    newcomer_keys: Tensor
 
     def __init__(self, fields: Sequence[Field], ids: int, ads: int) -> None:
         super().__init__()
         self.fields = tuple(fields)
         self.ids, self.ads = ids, ads
-        self._seeds = {field.namespace: seed_of(field.namespace) for field in fields if field.has_ids}
-        self._by_kind = {side: [select(fields, side, kind) for kind in get_args(Kind)] for side in SIDES}
+        self.reader = Reader(fields)
         self._scalers = nn.ModuleList(
             Scaler(width_of(select(fields, side, "number")), width_of(select(fields, side, "vector")))
             for side in SIDES
@@ -100,6 +108,8 @@ class Encoder(nn.Module):
         self.register_buffer("rows", torch.zeros(ids + 1, dtype=torch.int32))
         ad_width = width_of(select(fields, "ad", "id"))
         self.register_buffer("known_ads", torch.zeros(ads + 1, ad_width, dtype=torch.int32))
+        self.register_buffer("newcomers", self.known_ads[:0], persistent=False)
+        self.register_buffer("newcomer_keys", self.keys[:0], persistent=False)
 
     def scaler(self, side: Side) -> Scaler:
         scaler = self._scalers[SIDES.index(side)]
@@ -107,15 +117,37 @@ class Encoder(nn.Module):
         return scaler
 
     def look_up(self, keys: Tensor) -> Tensor:
-        place = torch.searchsorted(self.keys, keys).clamp_(max=self.ids)
+        place = torch.searchsorted(self.keys, keys.contiguous()).clamp_(max=self.ids)
         return self.rows[place] * (self.keys[place] == keys)
 
+    def meet(self, ads: pa.Table) -> None:
+        """For training: let the ads that have no embedding count in histories, as they will in serving."""
+        keys = self._tensor(self.reader.read(ads, "ad").keys)
+        ids = self.look_up(keys)
+        new = (ids[:, 0] == 0) & ids.any(1)
+        self.newcomer_keys, order = keys[new, 0].sort()
+        self.newcomers = ids[new][order]
+
     def encode(self, table: pa.Table, side: Side) -> Inputs:
-        ids, history, numbers, vectors = self._by_kind[side]
-        device = self.keys.device
-        keys = torch.as_tensor(read_keys(table, ids + history, self._seeds), device=device)
-        floats = torch.as_tensor(read_floats(table, numbers + vectors), device=device)
-        return Inputs(
-            *self.look_up(keys).tensor_split([width_of(ids)], 1),
-            *floats.tensor_split([width_of(numbers)], 1),
-        )
+        """Histories hold rows of `known_ads`, and past its end those of `newcomers`."""
+        keys, floats = map(self._tensor, self.reader.read(table, side))
+        own, listed = keys.tensor_split([width_of(select(self.fields, side, "id"))], 1)
+        history = self.look_up(listed)
+        if count := len(self.newcomer_keys):
+            place = torch.searchsorted(self.newcomer_keys, listed.contiguous()).clamp_(max=count - 1)
+            history += (self.ads + 1 + place) * (self.newcomer_keys[place] == listed)
+        return self._inputs(side, own, history, floats)
+
+    def encode_requests(self, table: pa.Table, describe: Describe | None) -> tuple[Inputs, Tensor]:
+        """The requests, and the ads that their histories hold rows of. A deleted ad is as training saw it."""
+        own, *rest = self.reader.requests(table, describe)
+        keys, floats, history, ad_keys, gone = map(self._tensor, (*own, *rest))
+        ads = self.look_up(ad_keys)
+        ads[gone] = self.known_ads[ads[gone, 0]]
+        return self._inputs("request", keys, history * ads[history].any(-1), floats), ads
+
+    def _inputs(self, side: Side, keys: Tensor, history: Tensor, floats: Tensor) -> Inputs:
+        return Inputs(self.look_up(keys), history, *floats.tensor_split([len(self.scaler(side).left)], 1))
+
+    def _tensor(self, array: Any) -> Tensor:
+        return torch.as_tensor(array, device=self.keys.device)

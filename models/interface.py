@@ -1,5 +1,6 @@
 """What serving needs from a model. Importing this does not import torch."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -7,6 +8,10 @@ import numpy.typing as npt
 import pyarrow as pa
 
 Floats = npt.NDArray[np.float32]
+# From the `hash_strings` of ad ids to those of the named columns that exist, with nulls for an unknown ad.
+Describe = Callable[[npt.NDArray[np.int64], Sequence[str]], pa.Table]
+
+BASELINE = "baseline"  # the version that serves until a model is trained
 
 
 class ExpertQuery(NamedTuple):
@@ -18,6 +23,16 @@ class ExpertQuery(NamedTuple):
 
     weights: Floats  # [2E, d]
     offsets: Floats  # [2E]
+
+
+class Reading(Protocol):
+    """A request as a model has read it, once for both retrieval and ranking."""
+
+    def query(self) -> ExpertQuery: ...
+
+    def rank(self, candidates: pa.Table) -> tuple[Floats, Floats]:
+        """Each candidate's probability of a click, and of a conversion given a click."""
+        ...
 
 
 class Model(Protocol):
@@ -48,8 +63,6 @@ class Model(Protocol):
         """Vectors [n, d] and biases [n]. A row's result does not depend on the rest of its batch."""
         ...
 
-    def encode_request(self, request: pa.Table) -> ExpertQuery: ...
-
-    def rank(self, request: pa.Table, candidates: pa.Table) -> tuple[Floats, Floats]:
-        """Each candidate's probability of a click, and of a conversion given a click."""
+    def read(self, request: pa.Table, describe: Describe | None = None) -> Reading:
+        """`describe` tells of the ads in the user's histories. Several requests rank a candidate each."""
         ...

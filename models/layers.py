@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -35,6 +36,7 @@ class FieldPool(nn.Module):
     def __init__(self, fields: Sequence[Field]) -> None:
         super().__init__()
         self.fields = len(fields)
+        self.widths = np.array([field.width for field in fields], np.int64)
         owners = [index for index, field in enumerate(fields) for _ in range(field.width)]
         self.register_buffer("field_of_column", torch.tensor(owners, dtype=torch.int64), persistent=False)
 
@@ -53,25 +55,30 @@ class FieldPool(nn.Module):
 class History(nn.Module):
     """The ads in a user's history lists, each as the sum of its id's and its attributes' embeddings."""
 
-    known_ads: Tensor
+    ads: Tensor
     recent_columns: Tensor
 
     def __init__(self, encoder: Encoder, recent: int) -> None:
         super().__init__()
         lists = select(encoder.fields, "request", "history")
         places = [place for field in lists for place in range(field.width)]
-        columns = [column for column, place in enumerate(places) if place < recent]
-        self.slots = len(columns)
+        self.recent = np.flatnonzero(np.less(places, recent))
+        self.slots = len(self.recent)
         self.pool_lists = FieldPool(lists)
         self.pool_ad = FieldPool(select(encoder.fields, "ad", "id"))
-        self.register_buffer("known_ads", encoder.known_ads, persistent=False)
-        self.register_buffer("recent_columns", torch.tensor(columns, dtype=torch.int64), persistent=False)
+        self.register_buffer("ads", torch.cat([encoder.known_ads, encoder.newcomers]), persistent=False)
+        self.register_buffer("recent_columns", torch.tensor(self.recent), persistent=False)
 
-    def forward(self, table: Tensor, history_bw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The lists' newest ads [b, slots, d], which of them exist, and each list's mean [b, lists, d]."""
+    def forward(
+        self, table: Tensor, history_bw: Tensor, ads: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The lists' newest ads [b, slots, d], which of them exist, and each list's mean [b, lists, d].
+
+        A history holds rows of `ads`, which has each ad's ids. By default they are those of training.
+        """
         # Each distinct ad is embedded once. The padding makes place 0 mean "none" here too.
-        ads, places = F.pad(history_bw, (1, 0)).unique(return_inverse=True)
-        items = self.pool_ad(table, self.known_ads[ads]).sum(1)
+        distinct, places = F.pad(history_bw, (1, 0)).unique(return_inverse=True)
+        items = self.pool_ad(table, (self.ads if ads is None else ads)[distinct]).sum(1)
         recent = places[:, self.recent_columns + 1]
         newest = items.index_select(0, recent.flatten()).view(*recent.shape, table.shape[1])
         return newest, recent > 0, self.pool_lists(items, places[:, 1:])

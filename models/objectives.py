@@ -65,6 +65,22 @@ class RankingObjective:
         return torch.cat([network(*_sides(part)) for part in chunks(rows, network.table.device)]).cpu()
 
 
+class Distillation(RankingObjective):
+    """Learn another ranker's probabilities. One more pass over the labels themselves would overfit."""
+
+    def __init__(self, validation: Batch, teacher: Ranker) -> None:
+        super().__init__(validation, keep_negatives=1)
+        self._teacher = teacher
+
+    def loss(self, network: Ranker, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            clicks, conversions = self._teacher(*_sides(batch), batch["position"]).sigmoid().unbind(1)
+        known = batch["converted"].isfinite()
+        return super().loss(
+            network, batch | {"clicked": clicks, "converted": conversions.where(known, torch.nan)}
+        )
+
+
 class RetrievalObjective:
     """Sampled softmax of the clicked ad against the catalogue, with a loss that keeps all experts in use.
 

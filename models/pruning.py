@@ -5,20 +5,20 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from adloom.models.layers import Mlp
+from adloom.models.ranker import Ranker
 
 _LANES = 16  # widths stay multiples of a vector register
 
 
 @torch.no_grad()
-def prune(network: nn.Module, share: float, hidden: int, run: Callable[[], object]) -> None:
-    """Cut every hidden layer down to `1 - share` of `hidden` units. `run` passes sample rows through.
+def prune(ranker: Ranker, share: float, run: Callable[[], object]) -> None:
+    """Cut that share of the hidden units that run for each candidate. `run` passes sample rows through.
 
     The units kept are those that best explain the next layer's output, picked greedily. That layer is then
     refitted to them by least squares, so it takes over what it can of the others' work.
     """
-    keep = max(round(hidden * (1 - share) / _LANES), 1) * _LANES
-    for mlp in [module for module in network.modules() if isinstance(module, Mlp)]:
+    keep = max(round(ranker.settings.hidden * (1 - share) / _LANES), 1) * _LANES
+    for mlp in ranker.candidate_mlps:
         for before, after in zip(mlp.linears, mlp.linears[1:], strict=False):
             if after.in_features <= keep:
                 continue

@@ -41,9 +41,11 @@ class HistoryAttention(nn.Module):
         self.encode = Mlp(settings.dim, 2 * settings.dim, settings.dim)
         self.query = nn.Linear(settings.dim, settings.dim)
 
-    def forward(self, table: Tensor, history_bw: Tensor, ads_bnd: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, table: Tensor, history_bw: Tensor, history_ads: Tensor | None, ads_bnd: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Request tokens, one for each list, and two candidate tokens."""
-        items, present, means = self.history(table, history_bw)
+        items, present, means = self.history(table, history_bw, history_ads)
         items = (items + self.encode(items + self.places)) * present.unsqueeze(-1)
         # Empty slots are zeros, and soak up the attention of a candidate that resembles nothing.
         attended = ((ads_bnd + self.query(ads_bnd)) @ items.mT).softmax(-1) @ items
@@ -70,12 +72,27 @@ class Ranker(nn.Module):
         self.heads = Mlp(tokens * dim, settings.hidden, 2)
         self.position_effect = nn.Parameter(torch.zeros(POSITIONS + 1))
 
-    def forward(self, request: Inputs, ads: Inputs, pairs: Inputs, position: Tensor | None = None) -> Tensor:
+    @property
+    def candidate_mlps(self) -> list[Mlp]:
+        return [*(layer.candidate.fm for layer in self.stack), self.heads]
+
+    @property
+    def stack(self) -> list[Layer]:
+        return [layer for layer in self.layers if isinstance(layer, Layer)]
+
+    def forward(
+        self,
+        request: Inputs,
+        ads: Inputs,
+        pairs: Inputs,
+        position: Tensor | None = None,
+        history_ads: Tensor | None = None,
+    ) -> Tensor:
         """Click and conversion logits [b * n, 2] for b requests with n consecutive candidates each.
 
         `position` (-1 where unknown) is given in training only, to take its effect out of the rest.
         """
-        request_brd, candidates_bncd = self._tokens(request, ads, pairs)
+        request_brd, candidates_bncd = self._tokens(request, ads, pairs, history_ads)
         request_outputs, candidate_outputs = [], []
         for layer in self.layers:
             request_brd, candidates_bncd = layer(request_brd, candidates_bncd)
@@ -88,14 +105,16 @@ class Ranker(nn.Module):
             return logits
         return logits + F.pad(self.position_effect[(position + 1).clamp(0, POSITIONS)].unsqueeze(1), (0, 1))
 
-    def _tokens(self, request: Inputs, ads: Inputs, pairs: Inputs) -> tuple[Tensor, Tensor]:
+    def _tokens(
+        self, request: Inputs, ads: Inputs, pairs: Inputs, history_ads: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         batch = len(request.ids)
         ad_tokens = self.ad(self.table, ads).unflatten(0, (batch, -1))
         candidate_tokens = [ad_tokens, self.pair(self.table, pairs).unflatten(0, (batch, -1))]
         request_tokens = [self.anchor.expand(batch, -1, -1), self.request(self.table, request)]
         if self.attention is not None:
             identity = ad_tokens[:, :, : self.ad.pool.fields].sum(2)
-            lists, attended = self.attention(self.table, request.history, identity)
+            lists, attended = self.attention(self.table, request.history, history_ads, identity)
             request_tokens.append(lists)
             candidate_tokens.append(attended)
         return torch.cat(request_tokens, 1), torch.cat(candidate_tokens, 2)

@@ -21,6 +21,7 @@ from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.settings.training import RetrieverSettings
 
 CONTEXT_RANK = 4
+ABSENT = -1e4  # the score of an empty place in a history
 
 
 class Queries(NamedTuple):
@@ -60,7 +61,7 @@ class RecentTower(nn.Module):
     def forward(self, items_bld: Tensor, present_bl: Tensor) -> Tensor:
         newest = items_bld[:, 0]
         scores = (items_bld * self.query(newest).unsqueeze(1)).sum(-1) + self.recency
-        weights: Tensor = scores.masked_fill(~present_bl, -1e4).softmax(-1)
+        weights: Tensor = scores.masked_fill(~present_bl, ABSENT).softmax(-1)
         return (weights.unsqueeze(-1) * items_bld).sum(1)
 
 
@@ -150,8 +151,8 @@ class Retriever(nn.Module):
             hidden = hidden + self.ad_dense(self.ad_scaler.dense(ads))
         return AdVectors(F.normalize(hidden, dim=-1), self.ad_bias(hidden).squeeze(-1))
 
-    def encode_requests(self, request: Inputs) -> Queries:
-        towers = self._towers(request)
+    def encode_requests(self, request: Inputs, history_ads: Tensor | None = None) -> Queries:
+        towers = self._towers(request, history_ads)
         outputs = [
             expert(sum(towers[name] for name in names))
             for expert, names in zip(self.experts, self.assignment, strict=True)
@@ -164,14 +165,14 @@ class Retriever(nn.Module):
         weights, offsets = self.context(towers["cohort"], torch.cat([logits, gates], 1))
         return Queries(weights, offsets + F.pad(priors, (len(self.experts), 0)))
 
-    def _towers(self, request: Inputs) -> dict[str, Tensor]:
+    def _towers(self, request: Inputs, history_ads: Tensor | None = None) -> dict[str, Tensor]:
         tokens = self.pool_request(self.table, request.ids)
         towers = {
             "interests": tokens[:, self.from_features].sum(1),
             "cohort": tokens[:, ~self.from_features].sum(1),
         }
         if self.recent is not None:
-            items, present, means = self.history(self.table, request.history)
+            items, present, means = self.history(self.table, request.history, history_ads)
             towers["recent"] = self.recent(items, present)
             towers["interests"] = towers["interests"] + means.sum(1)
         if self.cohort is not None:

@@ -8,14 +8,13 @@ import numpy.typing as npt
 import pyarrow as pa
 import torch
 
+from adloom.models.columns import Columns, Keys
 from adloom.models.encoder import BINS, Encoder, Scaler
-from adloom.models.fields import AD_IDS, SIDES, Field, longest_list, read_floats, read_keys, seed_of, select
+from adloom.models.fields import AD_IDS, SIDES, Field, longest_list, select
 
 MAX_WIDTH = {"id": 32, "history": 64, "number": 8}
 MIN_COUNT = 2
 SAMPLE_ROWS = 20_000
-
-Keys = npt.NDArray[np.int64]
 
 
 class FrequentKeys:
@@ -45,7 +44,6 @@ class Survey:
     def __init__(self, fields: Sequence[Field], max_ids: int, seed: int) -> None:
         self._fields = list(fields)
         self._max_ids = max_ids
-        self._seeds = {field.namespace: seed_of(field.namespace) for field in fields if field.has_ids}
         self._ads, self._others = FrequentKeys(max_ids), FrequentKeys(max_ids)
         self._random = np.random.default_rng(seed)
         self._sample: pa.Table | None = None
@@ -54,8 +52,8 @@ class Survey:
     def add(self, table: pa.Table) -> None:
         self._fields = [_widen(field, table) for field in self._fields]
         ids = [field for field in self._fields if field.has_ids]
-        self._ads.add(read_keys(table, [f for f in ids if f.namespace == AD_IDS], self._seeds))
-        self._others.add(read_keys(table, [f for f in ids if f.namespace != AD_IDS], self._seeds))
+        self._ads.add(Columns([f for f in ids if f.namespace == AD_IDS]).read(table).keys)
+        self._others.add(Columns([f for f in ids if f.namespace != AD_IDS]).read(table).keys)
         self._draw(table.select([field.column for field in self._fields if not field.has_ids]))
 
     def encoder(self, scales_of: Encoder | None = None) -> Encoder:
@@ -72,8 +70,8 @@ class Survey:
             if scales_of:
                 scaler.load_state_dict(scales_of.scaler(side).state_dict())
             elif scaler.width:
-                _fit_numbers(scaler, read_floats(self._sample, select(fields, side, "number")))
-                _fit_vectors(scaler, read_floats(self._sample, select(fields, side, "vector")))
+                _fit_numbers(scaler, Columns(select(fields, side, "number")).read(self._sample).floats)
+                _fit_vectors(scaler, Columns(select(fields, side, "vector")).read(self._sample).floats)
         return encoder
 
     def _draw(self, table: pa.Table) -> None:

@@ -1,28 +1,28 @@
 """A trained model as serving uses it, and its stored form: safetensors plus JSON."""
 
 import math
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import safetensors.torch
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adloom.models.encoder import Encoder, Inputs
-from adloom.models.fields import Field
+from adloom.models.compiled.networks import CompiledNetworks
+from adloom.models.encoder import Encoder
+from adloom.models.fields import AD_IDS, Field
 from adloom.models.fitting import Network
-from adloom.models.interface import ExpertQuery, Floats
+from adloom.models.interface import Describe, ExpertQuery, Floats
 from adloom.models.metrics import Calibration
+from adloom.models.networks import TorchNetworks
 from adloom.models.pruning import resize_to
 from adloom.models.ranker import Ranker
-from adloom.models.retriever import Retriever, score_all
+from adloom.models.retriever import Retriever
 from adloom.schemas.settings.training import RankerSettings, RetrieverSettings
 
-# Ads are embedded in blocks of one size: a matrix product may round differently at another.
-_AD_BLOCK = 256
+_LARGEST_EXPONENT = 80  # that a float32 can hold
 
 
 class Blueprint(msgspec.Struct, frozen=True):
@@ -39,6 +39,16 @@ class Blueprint(msgspec.Struct, frozen=True):
     conversion: Calibration | None
 
 
+class Networks(Protocol):
+    def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]: ...
+
+    def encode(self, requests: pa.Table, describe: Describe | None) -> Any: ...
+
+    def query(self, request: Any) -> ExpertQuery: ...
+
+    def logits(self, requests: Any, candidates: pa.Table) -> Floats: ...
+
+
 class TrainedModel:
     """The retriever and the ranker behind the `Model` interface. Safe to call from several threads."""
 
@@ -52,6 +62,7 @@ class TrainedModel:
     ) -> None:
         self.version, self.blueprint = version, blueprint
         self.encoder, self.retriever, self.ranker = encoder, retriever.eval(), ranker and ranker.eval()
+        self.reference = TorchNetworks(encoder, retriever, ranker)
         self.dim, self.experts = retriever.settings.dim, retriever.settings.experts
         self.mean_click_rate, self.features = blueprint.mean_click_rate, blueprint.features
         self.expert_names = retriever.expert_names
@@ -73,34 +84,35 @@ class TrainedModel:
         # Cloned, because the parts share the encoder's scales.
         return safetensors.torch.save({name: t.cpu().contiguous().clone() for name, t in tensors.items()})
 
-    @torch.inference_mode()
+    @cached_property
+    def networks(self) -> Networks:
+        """What serves. On a CPU that is a compiled copy of the weights, made on first use."""
+        return CompiledNetworks(self.reference) if self.encoder.keys.is_cpu else self.reference
+
+    def warm(self) -> None:
+        """Compile or load the kernels, so that no request waits for that."""
+        nobody = pa.table({AD_IDS: [""]})
+        self.read(nobody).rank(nobody)
+
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
-        count = ads.num_rows
-        inputs = self.encoder.encode(ads, "ad")
-        padded = Inputs(*(F.pad(part, (0, 0, 0, _AD_BLOCK - count % _AD_BLOCK)) for part in inputs))
-        starts = range(0, max(count, 1), _AD_BLOCK)
-        blocks = [self.retriever.embed_ads(padded.take(slice(start, start + _AD_BLOCK))) for start in starts]
-        vectors, biases = (torch.cat(parts)[:count] for parts in zip(*blocks, strict=True))
-        return _floats(vectors), _floats(biases)
+        return self.networks.embed_ads(ads)
 
-    @torch.inference_mode()
-    def encode_request(self, request: pa.Table) -> ExpertQuery:
-        weights, offsets = self.retriever.encode_requests(self.encoder.encode(request, "request"))
-        return ExpertQuery(_floats(weights[0]), _floats(offsets[0]))
+    def read(self, request: pa.Table, describe: Describe | None = None) -> "TrainedReading":
+        return TrainedReading(self, self.networks.encode(request, describe))
 
-    @torch.inference_mode()
-    def rank(self, request: pa.Table, candidates: pa.Table) -> tuple[Floats, Floats]:
-        """One request row scores all the candidates; as many request rows as candidates score in pairs."""
+
+class TrainedReading(NamedTuple):
+    model: TrainedModel
+    encoded: Any  # in the form that the model's networks take
+
+    def query(self) -> ExpertQuery:
+        return self.model.networks.query(self.encoded)
+
+    def rank(self, candidates: pa.Table) -> tuple[Floats, Floats]:
         if not candidates.num_rows:
             return np.empty(0, np.float32), np.empty(0, np.float32)
-        asked, ads = self.encoder.encode(request, "request"), self.encoder.encode(candidates, "ad")
-        if self.ranker is None:
-            clicks = conversions = score_all(*self.retriever(asked, ads))[0]
-        else:
-            clicks, conversions = self.ranker(asked, ads, self.encoder.encode(candidates, "pair")).unbind(1)
-        return _probability(clicks, self.blueprint.click), _probability(
-            conversions, self.blueprint.conversion
-        )
+        logits, blueprint = self.model.networks.logits(self.encoded, candidates), self.model.blueprint
+        return _probability(logits[:, 0], blueprint.click), _probability(logits[:, -1], blueprint.conversion)
 
 
 def _filled(module: Network, tensors: dict[str, Tensor], prefix: str) -> Network:
@@ -110,11 +122,9 @@ def _filled(module: Network, tensors: dict[str, Tensor], prefix: str) -> Network
     return module
 
 
-def _probability(logits: Tensor, calibration: Calibration | None) -> Floats:
+def _probability(logits: Floats, calibration: Calibration | None) -> Floats:
     if calibration is None:
         return np.full(len(logits), math.nan, np.float32)
-    return _floats((logits * calibration.scale + calibration.shift).sigmoid())
-
-
-def _floats(tensor: Tensor) -> Floats:
-    return np.ascontiguousarray(tensor.cpu().numpy())
+    odds_against = np.exp(np.minimum(-(logits * calibration.scale + calibration.shift), _LARGEST_EXPONENT))
+    probability: Floats = 1 / (1 + odds_against)
+    return probability

@@ -14,7 +14,7 @@ from adloom.schemas.settings.training import TrainingSettings
 
 _SHAPES = {
     "retriever": ("dim", "experts", "history"),
-    "ranker": ("dim", "layers", "tokens", "rank", "hidden", "history", "bias"),
+    "ranker": ("dim", "layers", "tokens", "rank", "hidden", "request_hidden", "history", "bias"),
 }
 
 

@@ -36,9 +36,8 @@ class Block(nn.Module):
         self.mix_own = TokenMix(own, mixed, bias)
         self.mix_shared = TokenMix(shared, mixed, bias=False) if shared else None
         self.fm_norm = nn.LayerNorm((own + shared) * rank, bias=bias)
-        self.fm = Mlp(
-            (own + shared) * rank, settings.hidden, settings.hidden, self.fm_tokens * dim, bias=bias
-        )
+        hidden = settings.hidden if shared else settings.request_hidden
+        self.fm = Mlp((own + shared) * rank, hidden, hidden, self.fm_tokens * dim, bias=bias)
         self.residual = TokenMix(own, tokens, bias) if own != tokens else nn.Identity()
         self.norm = nn.LayerNorm(dim, bias=bias)
 

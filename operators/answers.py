@@ -1,9 +1,8 @@
 """What one request went through, and the messages that are made of it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
@@ -87,30 +86,20 @@ def retrieval_message(trace: Trace, model_version: str) -> Retrieval:
 
 def ranked_ads(trace: Trace, now: int, signer: Signer) -> list[RankedAd]:
     request, outcome = trace.request, trace.outcome
-    winners: Sequence[dict[str, Any]] = (
-        trace.candidates.select(["ad_id", "campaign_id", "bid_type"])
-        .take(pa.array(outcome.rows, pa.int64()))
-        .to_pylist()
-    )
+    columns = [trace.candidates[name] for name in ("ad_id", "campaign_id", "bid_type")]
     ads = []
-    for index, (row, ad) in enumerate(zip(outcome.rows, winners, strict=True)):
+    for index, row in enumerate(outcome.rows):
+        ad_id, campaign_id, bid_type = (column[row].as_py() for column in columns)
         rank, price = index + 1, outcome.price_micros[index]
         decision = Decision(
-            now,
-            request.request_id,
-            request.user_id,
-            ad["ad_id"],
-            ad["campaign_id"],
-            rank,
-            ad["bid_type"],
-            price,
+            now, request.request_id, request.user_id, ad_id, campaign_id, rank, bid_type, price
         )
         p_conversion = float(trace.p_conversion[row])
         ads.append(
             RankedAd(
                 rank=rank,
-                ad_id=ad["ad_id"],
-                campaign_id=ad["campaign_id"],
+                ad_id=ad_id,
+                campaign_id=campaign_id,
                 decision_id=signer.sign(decision),
                 retrieval_score=float(trace.found.scores[row]),
                 p_click=float(trace.p_click[row]),

@@ -1,14 +1,14 @@
 """The auction: which candidates get the slots, and what each pays. Money is integer micros throughout."""
 
 from collections import Counter
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from adloom.schemas.hashing import hash_strings
+from adloom.schemas.hashing import hash_string, hash_strings
 from adloom.schemas.settings.auction import AuctionSettings
 
 BILLION = 10**9
@@ -33,7 +33,7 @@ def run_auction(
     bids = candidates["bid_micros"].to_numpy()
     rates = charge_rates(candidates, p_click)
     ecpm = ecpm_micros(bids, rates)
-    order = np.lexsort((hash_strings(candidates["ad_id"].combine_chunks()), -ecpm))
+    order = np.lexsort((hash_strings(candidates["ad_id"]), -ecpm))
     line = _Line(candidates, order[ecpm[order] >= floor_micros], settings.slots_per_advertiser)
 
     outcome = Outcome([], [], [])
@@ -51,7 +51,7 @@ def run_auction(
 
 def charge_rates(candidates: pa.Table, p_click: NDArray[np.floating[Any]]) -> NDArray[np.int64]:
     """How often each bid is paid in a billion impressions. From here on the arithmetic is exact."""
-    per_click = pc.equal(candidates["bid_type"], _CPC).to_numpy()
+    per_click = hash_strings(candidates["bid_type"]) == _cpc()
     probability = np.minimum(np.fmax(p_click, 0.0, dtype=np.float64), 1.0)  # fmax also turns NaN to 0
     return np.where(per_click, np.rint(probability * BILLION).astype(np.int64), MILLION)
 
@@ -67,7 +67,9 @@ def least_bid(ecpm: int, rate: int) -> int:
     return -(-ecpm * MILLION // rate) if rate else 0
 
 
-_CPC = pa.scalar("cpc")
+@cache
+def _cpc() -> np.uint64:
+    return np.uint64(hash_string("cpc"))
 
 
 class _Line:

@@ -6,12 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.models.interface import ExpertQuery, Floats
+from adloom.models.interface import BASELINE, Describe, ExpertQuery, Floats, Reading
 from adloom.operators.features import ad, event, events, feature
 from adloom.operators.features.compiler import compile_feature
 from adloom.schemas.attributes import FEATURE_PREFIX, Attributes
 
-BASELINE = "baseline"
 PRIOR_CLICKS, PRIOR_IMPRESSIONS = 1, 20
 _FEATURE = "baseline_click_rate"
 
@@ -37,10 +36,13 @@ class Baseline:
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
         return np.zeros((len(ads), 1), np.float32), np.zeros(len(ads), np.float32)
 
-    def encode_request(self, request: pa.Table) -> ExpertQuery:
+    def read(self, request: pa.Table, describe: Describe | None = None) -> Reading:
+        return self  # every request is alike to it
+
+    def query(self) -> ExpertQuery:
         return ExpertQuery(np.zeros((2, 1), np.float32), np.zeros(2, np.float32))
 
-    def rank(self, request: pa.Table, candidates: pa.Table) -> tuple[Floats, Floats]:
+    def rank(self, candidates: pa.Table) -> tuple[Floats, Floats]:
         p_click = self._probability(candidates[FEATURE_PREFIX + _FEATURE])
         return p_click, np.full_like(p_click, np.nan)
 

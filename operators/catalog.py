@@ -32,7 +32,9 @@ class Catalog:
     def __init__(self, attributes: Attributes) -> None:
         self.attributes = attributes
         self.schema = ad_schema(attributes)
+        self._names = tuple(self.schema.names)
         self.version = 0  # counts calls of `apply`
+        self._schemas: dict[tuple[str, ...], pa.Schema] = {}  # of the few choices of columns that are taken
         self._ids = KeyTable()
         self._columns = {field.name: column_for(field) for field in self.schema if field.name != "ad_id"}
         # A deleted ad leaves its id and time, so that a late, older message cannot bring it back.
@@ -80,13 +82,17 @@ class Catalog:
 
     def take(self, slots: np.ndarray | Sequence[int], columns: Sequence[str] | None = None) -> pa.Table:
         """The ads in these slots, with a row of nulls for -1 or a free slot."""
-        schema = self.schema if columns is None else pa.schema([self.schema.field(name) for name in columns])
-        wanted = np.asarray(slots, np.int64)
-        parts = [wanted[start : start + _BATCH] for start in range(0, len(wanted), _BATCH)] or [wanted]
-        batches = [
-            pa.record_batch([self._read(name, part) for name in schema.names], schema) for part in parts
-        ]
-        return pa.Table.from_batches(batches)
+        names, wanted = self._names if columns is None else tuple(columns), np.asarray(slots, np.int64)
+        if len(wanted) > _BATCH:
+            starts = range(0, len(wanted), _BATCH)
+            return pa.concat_tables(self.take(wanted[start : start + _BATCH], names) for start in starts)
+        if (schema := self._schemas.get(names)) is None:
+            schema = self._schemas[names] = pa.schema([self.schema.field(name) for name in names])
+        return pa.Table.from_arrays([self._read(name, wanted) for name in names], schema=schema)
+
+    def describe(self, hashes: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        """The ads whose ids have these hashes, with those of the columns that are declared."""
+        return self.take(self._ids.lookup_hashes(hashes), [name for name in columns if name in self._names])
 
     def table(self) -> pa.Table:
         return self.take(self.slots())

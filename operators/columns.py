@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.operators.keys import KeyTable
+from adloom.schemas.arrays import list_array, null_mask, number_array, string_array
 from adloom.schemas.attributes import parse_type
-from adloom.schemas.hashing import null_mask
+from adloom.schemas.hashing import string_buffers
 
 Arrays = dict[str, np.ndarray]
 
@@ -176,7 +177,7 @@ class Numbers:
     def take(self, rows: np.ndarray) -> pa.Array:
         if len(self._valid) == 1:
             rows = np.zeros_like(rows)
-        return self._to_arrow(self._values[rows], ~self._valid[rows])
+        return self._to_arrow(self._values[rows], self._valid[rows])
 
     def snapshot(self) -> Arrays:
         return {"values": self._values.copy(), "valid": self._valid.copy()}
@@ -187,8 +188,8 @@ class Numbers:
     def _to_numpy(self, values: pa.Array) -> Any:
         return values.to_numpy(zero_copy_only=False)
 
-    def _to_arrow(self, values: np.ndarray, nulls: np.ndarray) -> pa.Array:
-        return pa.array(values.astype(self._dtype, copy=False), self._type, mask=nulls)
+    def _to_arrow(self, values: np.ndarray, valid: np.ndarray) -> pa.Array:
+        return number_array(self._type, values.astype(self._dtype, copy=False), valid)
 
 
 class Vectors(Numbers):
@@ -199,9 +200,8 @@ class Vectors(Numbers):
     def _to_numpy(self, values: pa.Array) -> Any:
         return values.flatten().to_numpy(zero_copy_only=False).reshape(-1, self._size)
 
-    def _to_arrow(self, values: np.ndarray, nulls: np.ndarray) -> pa.Array:
-        offsets = np.append(0, np.cumsum(~nulls) * self._size).astype(np.int32)
-        return pa.ListArray.from_arrays(offsets, values[~nulls].ravel(), mask=pa.array(nulls))
+    def _to_arrow(self, values: np.ndarray, valid: np.ndarray) -> pa.Array:
+        return list_array(np.append(0, valid.cumsum() * self._size), pa.array(values[valid].ravel()), valid)
 
 
 class Texts:
@@ -242,5 +242,9 @@ class TextLists(Texts):
         super().write(rows, pc.binary_join(lists, nothing).view(pa.string()), length)
 
     def take(self, rows: np.ndarray) -> pa.Array:
-        parts = pc.split_pattern(super().take(rows).view(pa.binary()), _SEPARATOR)
-        return pc.list_slice(parts, 1).view(pa.list_(pa.string()))
+        joined = super().take(rows)
+        bounds, text = string_buffers(joined)
+        marks = text == _SEPARATOR[0]
+        (starts,) = marks.nonzero()
+        items = string_array(np.append(starts, len(text)) - np.arange(len(starts) + 1), text[~marks])
+        return list_array(starts.searchsorted(bounds), items, ~null_mask(joined))

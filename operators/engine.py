@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from adloom.models.interface import ExpertQuery, Model
+from adloom.models.interface import BASELINE, ExpertQuery, Model, Reading
 from adloom.operators.answers import Answer, Stamp, Trace, ranked_ads, retrieval_message
 from adloom.operators.auction import run_auction
-from adloom.operators.baseline import BASELINE, Baseline
+from adloom.operators.baseline import Baseline
 from adloom.operators.budgets import Blocked, Ledger
 from adloom.operators.catalog import Catalog
 from adloom.operators.features.engine import FeatureEngine
@@ -167,13 +167,15 @@ class Engine:
         self._refresh_rates(now)
         rows = [self._request_row(request, now) for request in requests]
         self.stopwatch.lap("features")
-        queries = [self.model.encode_request(row) for row in rows]
+        readings = [self.model.read(row, self.catalog.describe) for row in rows]
+        queries = [reading.query() for reading in readings]
         blocked = [self.ledger.blocked(request.user_id, now) for request in requests]
         found = self.index.search(
             [self._search(*each, now) for each in zip(requests, queries, blocked, strict=True)]
         )
         self.stopwatch.lap("retrieval")
-        return [self._rank(*each) for each in zip(requests, rows, queries, blocked, found, strict=True)]
+        stages = zip(requests, rows, readings, queries, blocked, found, strict=True)
+        return [self._rank(*each) for each in stages]
 
     def _request_row(self, request: CheckedRequest, now: int) -> pa.Table:
         row = request.query_row(self.settings.attributes, now)
@@ -195,7 +197,13 @@ class Engine:
         )
 
     def _rank(
-        self, request: CheckedRequest, row: pa.Table, query: ExpertQuery, blocked: Blocked, found: Found
+        self,
+        request: CheckedRequest,
+        row: pa.Table,
+        reading: Reading,
+        query: ExpertQuery,
+        blocked: Blocked,
+        found: Found,
     ) -> Trace:
         candidates = self.catalog.take(found.slots, self._candidate_columns)
         p_click = p_conversion = np.zeros(0, np.float32)
@@ -204,7 +212,7 @@ class Engine:
             values = self.features.serve(row, candidates, list(wanted.values()))
             candidates = _beside(candidates, values.table(wanted))
             self.stopwatch.lap("features")
-            p_click, p_conversion = self.model.rank(row, candidates)
+            p_click, p_conversion = reading.rank(candidates)
             self.stopwatch.lap("ranking")
         auction = self.settings.auction
         floor = auction.floor_micros if request.floor_micros is None else request.floor_micros

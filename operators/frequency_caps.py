@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from adloom.operators.sorted_runs import Rows, SortedRuns, keys_of
+from adloom.operators.sorted_runs import Rows, SortedRuns, key_of, keys_of
 from adloom.schemas.times import UNIT_MS
 
 # An impression outlives its use by this much, so that a cap still on its way finds it.
@@ -56,7 +56,7 @@ class FrequencyCaps:
     def reached(self, user_id: str | None, now: int) -> list[str]:
         if user_id is None or not self._ad_ids:
             return []
-        _, ads, times, logged = self._impressions.find(int(keys_of(pa.array([user_id], pa.string()))[0]))
+        _, ads, times, logged = self._impressions.find(key_of(user_id))
         if not len(ads):
             return []
         slots = self._slots.lookup(ads, 1)

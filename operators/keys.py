@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from adloom.schemas.arrays import null_mask, string_array
 from adloom.schemas.compiling import compiled
 from adloom.schemas.errors import check_format
-from adloom.schemas.hashing import as_strings, hash_strings, null_mask, string_buffers
+from adloom.schemas.hashing import as_strings, hash_strings, string_buffers
 
 Slots = NDArray[np.int64]
 Strings: TypeAlias = pa.Array | pa.ChunkedArray
@@ -66,10 +67,7 @@ class KeyTable:
     def take(self, slots: Slots) -> pa.Array:
         """The key in each slot; null for -1 or a free slot."""
         valid, offsets, text = self._gather(np.array(slots, np.int64))
-        if len(text) >= 2**31:
-            raise OverflowError("the keys are too long for one Arrow array")
-        buffers = [pa.py_buffer(part) for part in (valid, offsets.astype(np.int32), text)]
-        return pa.Array.from_buffers(pa.string(), len(slots), buffers)
+        return string_array(offsets, text, pa.py_buffer(valid))
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
         entries = self._entries[: self.capacity].copy()

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from adloom.schemas.hashing import hash_strings
+from adloom.schemas.hashing import hash_string, hash_strings
 
 Rows = NDArray[np.int64]
 """Shape (columns, n). Column 0 is the key."""
@@ -19,6 +19,10 @@ _SWEPT_ROWS = 1 << 19
 
 def keys_of(ids: pa.Array | pa.ChunkedArray) -> NDArray[np.int64]:
     return hash_strings(ids).view(np.int64)
+
+
+def key_of(id_: str) -> int:
+    return int(np.uint64(hash_string(id_)).view(np.int64))
 
 
 class SortedRuns:

@@ -39,7 +39,9 @@ def _checksum(package: Path) -> int:
 
 
 def _word_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    start = arguments[0]
+    if not isinstance(signature.args[0], types.CPointer):
+        start = context.make_array(signature.args[0])(context, builder, start).data
     pointer = context.get_value_type(types.uint64).as_pointer()
     return builder.bitcast(builder.gep(start, [arguments[1]]), pointer)
 
@@ -58,5 +60,15 @@ def _store(_: Any, data: Any, at: Any, word: Any) -> Any:
     return types.void(data, types.int64, types.uint64), generate
 
 
-# Eight bytes of an array from any place in it, with no check of its bounds.
+def _items_at(_: Any, address: Any, dtype: Any) -> Any:
+    pointer = types.CPointer(dtype.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.int64, dtype), generate
+
+
+items_at = intrinsic(_items_at)  # the memory at an address, to be indexed as that NumPy type
+# Eight bytes of an array, or of `items_at`, from any place in it, with no check of its bounds.
 load_word, store_word = intrinsic(_load), intrinsic(_store)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -39,7 +40,14 @@ class CheckedRequest:
         """The request as one row of `query_schema`, with no ad."""
         row = {CONTEXT_PREFIX + name: value for name, value in self.attributes.items()}
         row |= {"timestamp": now, "user_id": self.user_id}
-        return pa.Table.from_pylist([row], schema=query_schema(attributes))
+        return pa.Table.from_batches(
+            [pa.RecordBatch.from_struct_array(pa.array([row], _row_type(attributes)))]
+        )
+
+
+@cache
+def _row_type(attributes: Attributes) -> pa.DataType:
+    return pa.struct(query_schema(attributes))
 
 
 def parse_request(

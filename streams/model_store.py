@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from adloom.models.interface import Model
+from adloom.models.interface import BASELINE, Model
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
 from adloom.schemas.errors import AdloomError, check_format, quoted
 from adloom.streams.clock import now_ms
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-BASELINE = "baseline"
 
 _VERSION = re.compile(r"v[1-9][0-9]{0,8}")
 
@@ -143,11 +142,9 @@ def load_model(storage: Storage, release: Release | None, device: str = "cpu") -
         from adloom.operators.baseline import Baseline
 
         return Baseline()
-    import torch
-
-    # A request's products are too small to share out, and each would wait for a core that may be busy.
-    torch.set_num_threads(1)
-    return ModelStore(storage).load(release.body["version"], device, release.body["checksum"])
+    model = ModelStore(storage).load(release.body["version"], device, release.body["checksum"])
+    model.warm()
+    return model
 
 
 def _card(version: str) -> str:

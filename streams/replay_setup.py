@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.models.interface import Model
+from adloom.models.interface import BASELINE, Model
 from adloom.operators.deduplicator import Deduplicator
 from adloom.operators.engine import Engine
 from adloom.operators.features.graph import Graph
@@ -21,7 +21,7 @@ from adloom.schemas.times import parse_duration
 from adloom.streams.archive import Archive
 from adloom.streams.cursors import END
 from adloom.streams.definitions import written_features
-from adloom.streams.model_store import BASELINE, ModelStore, load_model
+from adloom.streams.model_store import ModelStore, load_model
 from adloom.streams.releases import Release, Releases
 from adloom.streams.segments import Segments
 from adloom.streams.storage import Storage

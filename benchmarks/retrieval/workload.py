@@ -146,7 +146,7 @@ def _searches(settings: Settings, model: Model, count: int) -> list[Search]:
     (requests,) = features_at(settings, graphs, [rows])
     return [
         Search(
-            model.encode_request(requests.slice(row, 1)),
+            model.read(requests.slice(row, 1)).query(),
             sim.end,
             K,
             {name.removeprefix(CONTEXT_PREFIX): value for name, value in attributes.items()},

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 import torch
 
-from adloom.models.interface import Model
+from adloom.models.interface import BASELINE, Model
 from adloom.models.metrics import RankingMetrics
 from adloom.offline.training.labels import Labels, Part
 from adloom.offline.training.rows import Progress, Rows, no_progress
@@ -17,7 +17,7 @@ from adloom.operators.baseline import Baseline
 from adloom.operators.features.graph import Graph
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
-from adloom.streams.model_store import BASELINE, ModelStore
+from adloom.streams.model_store import ModelStore
 from adloom.streams.storage import Storage
 
 
@@ -40,7 +40,8 @@ class HeldOut:
     def __init__(self, labels: Labels, rows: Rows) -> None:
         self._rows = rows
         self._counts = {part.name.lower(): labels.count(part=part) for part in Part}
-        self._judge = Judge(labels.ads(), labels.count("clicked", Part.TEST))
+        self.ads = labels.ads()
+        self._judge = Judge(self.ads, labels.count("clicked", Part.TEST))
 
     def scores(self, model: Model) -> Scores:
         return self._judge.model(model, self._rows.tables(Part.TEST, graphs_of([model])))

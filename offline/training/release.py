@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from adloom.models.interface import BASELINE
 from adloom.offline.lifecycle import ReleaseReport, release_features
 from adloom.offline.training.evaluation import held_out
 from adloom.offline.training.rows import Progress, no_progress
@@ -10,7 +11,7 @@ from adloom.offline.training.scoring import CUTOFFS, Scores
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.streams.definitions import project_definitions
-from adloom.streams.model_store import BASELINE, ModelStore
+from adloom.streams.model_store import ModelStore
 from adloom.streams.releases import Release, Releases
 from adloom.streams.storage import Storage
 

@@ -1,7 +1,7 @@
 """How well one model does on the test rows: its probabilities, and where it puts the clicked ads."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -12,11 +12,12 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from adloom.models.interface import Model
+from adloom.models.interface import Describe, Model
 from adloom.models.metrics import RankingMetrics, ranking_metrics
 from adloom.models.retriever import AdVectors, score_all, score_pairs
 from adloom.models.trained import TrainedModel
 from adloom.operators.baseline import PRIOR_CLICKS, PRIOR_IMPRESSIONS
+from adloom.operators.keys import KeyTable
 
 CUTOFFS = (10, 50, 200)
 
@@ -58,7 +59,8 @@ class Judge:
 
     def __init__(self, ads: pa.Table, clicks: int) -> None:
         self._ads = ads
-        self._ids = ads["ad_id"].combine_chunks()
+        self._slots = KeyTable()
+        self._slots.insert(ads["ad_id"])  # each ad's slot is its row
         self._is_new = ads["rows"].to_numpy() == 0
         self._stride = max(math.ceil(clicks / max(_MAX_SCORES // len(ads), _MIN_CLICKS)), 1)
 
@@ -72,7 +74,7 @@ class Judge:
             return self._judge(
                 tables, model, _fixed((clicks + PRIOR_CLICKS) / (impressions + PRIOR_IMPRESSIONS))
             )
-        experts = _Experts(model, self._ads)
+        experts = _Experts(model, self._ads, self._describe)
         scores = self._judge(tables, model if model.ranker else None, experts)
         return msgspec.structs.replace(scores, gate_shares=experts.shares())
 
@@ -100,7 +102,7 @@ class Judge:
         )
 
     def _predict(self, model: Model, rows: pa.Table) -> Array:
-        p_click, p_conversion = model.rank(rows, rows)
+        p_click, p_conversion = model.read(rows, self._describe).rank(rows)
         clicked, converted = (rows[name].cast(pa.float32()).to_numpy() for name in ("clicked", "converted"))
         return np.stack(
             [p_click, clicked, p_conversion, converted, self._is_new[self._places(rows["ad_id"])]], 1
@@ -117,8 +119,15 @@ class Judge:
         rank = ((scores - own).sign_().sum(1) + len(self._ads)) / 2
         return np.stack([rank.numpy(), self._is_new[targets.numpy()]], 1)
 
+    def _describe(self, hashes: Array, columns: Sequence[str]) -> pa.Table:
+        held, slots = (
+            [name for name in columns if name in self._ads.schema.names],
+            self._slots.lookup_hashes(hashes),
+        )
+        return self._ads.select(held).take(pa.array(slots, mask=slots < 0))
+
     def _places(self, ad_ids: pa.Array | pa.ChunkedArray) -> Array:
-        return np.array(pc.index_in(ad_ids, self._ids), np.int64)
+        return self._slots.lookup(ad_ids)
 
     def _retrieval(self, rank: Array) -> RetrievalMetrics:
         if not len(rank):
@@ -132,15 +141,15 @@ class Judge:
 class _Experts:
     """The retriever as a `Scorer`, which notes the gate's weights as it goes."""
 
-    def __init__(self, model: TrainedModel, ads: pa.Table) -> None:
-        self._model = model
+    def __init__(self, model: TrainedModel, ads: pa.Table, describe: Describe) -> None:
+        self._model, self._describe = model, describe
         self._ads = AdVectors(
             *(torch.from_numpy(part).to(model.retriever.table.device) for part in model.embed_ads(ads))
         )
         self._shares = torch.zeros(model.experts)
 
     def __call__(self, clicks: pa.Table, targets: Tensor) -> Tensor:
-        queries = self._model.retriever.encode_requests(self._model.encoder.encode(clicks, "request"))
+        queries = self._model.retriever.encode_requests(*self._model.reference.encode(clicks, self._describe))
         clicked = AdVectors(self._ads.vectors[targets], self._ads.biases[targets])
         self._shares += score_pairs(queries, clicked)[1].sum(0).cpu()
         return score_all(queries, self._ads)

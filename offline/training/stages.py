@@ -10,7 +10,7 @@ import torch
 
 from adloom.models.fitting import Fitter, Network, Objective
 from adloom.models.metrics import Calibration
-from adloom.models.objectives import RankingObjective, RetrievalObjective
+from adloom.models.objectives import Distillation, RankingObjective, RetrievalObjective
 from adloom.models.pruning import prune
 from adloom.models.ranker import Ranker
 from adloom.models.retriever import Retriever
@@ -75,7 +75,7 @@ class Stages:
         dense = model(ranker, *objective.calibrations(ranker))
         if not self.settings.ranker.prune:
             return Outcome(dense)
-        pruned = self._pruned(copy.deepcopy(ranker), objective)
+        pruned = self._pruned(copy.deepcopy(ranker), Distillation(validation, ranker))
         return Outcome(model(pruned, *objective.calibrations(pruned)), unpruned=dense)
 
     def _retriever(self) -> tuple[Retriever, float]:
@@ -98,9 +98,9 @@ class Stages:
         self._fit("ranker", ranker, objective, examples.impressions[Part.TRAIN], settings)
         return ranker
 
-    def _pruned(self, ranker: Ranker, objective: RankingObjective) -> Ranker:
+    def _pruned(self, ranker: Ranker, objective: Distillation) -> Ranker:
         settings, shards = self.settings.ranker, self.examples.impressions[Part.TRAIN]
-        prune(ranker, settings.prune, settings.hidden, lambda: objective.logits(ranker, PRUNING_ROWS))
+        prune(ranker, settings.prune, lambda: objective.logits(ranker, PRUNING_ROWS))
         ranker = self.team.share(ranker.cpu())
         gentle = {"epochs": 1, "learning_rate": settings.learning_rate * FINE_TUNING_RATE}
         self._fit("pruned ranker", ranker, objective, shards, settings.model_copy(update=gentle))

@@ -105,6 +105,7 @@ class _Leader:
         self._labels, self._held_out = labels, HeldOut(labels, rows)
         self._progress(0, 1, "Encoding rows")
         encoder = survey(rows, graphs, self._fields, settings.training, base.encoder if base else None)
+        encoder.meet(self._held_out.ads)
         examples = encode(rows, graphs, encoder, settings.training, folder, since)
         shown, clicked = labels.count("shown", Part.TRAIN), labels.count("shown AND clicked", Part.TRAIN)
         click_rate = clicked / shown if shown else ASSUMED_CLICK_RATE

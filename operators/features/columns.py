@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from adloom.operators.features.graph import Node, arrow_type, item_type
 from adloom.operators.features.kernels.words import LIST_BITS, LIST_LENGTH, NULL, Words
 from adloom.operators.keys import KeyTable
-from adloom.schemas.hashing import hash_strings, null_mask
+from adloom.schemas.arrays import list_array, list_bounds, null_mask, number_array
+from adloom.schemas.hashing import hash_strings
 
 _READABLE = {
     "bool": [pa.types.is_boolean],
@@ -60,9 +61,11 @@ def to_words(column: pa.Array, dtype: str, arena: Arena) -> Words:
         return single_words(column, dtype)
     if not hasattr(column, "value_lengths"):
         raise TypeError(f"it holds {column.type}, not {dtype}")
-    lengths = column.value_lengths().fill_null(0).to_numpy().astype(np.int64)
-    start = arena.add(to_words(column.flatten(), dtype.partition("[")[0], arena))
-    return _with_nulls((start + np.cumsum(lengths) - lengths) << LIST_BITS | lengths, column)
+    if not pa.types.is_list(column.type):
+        column = column.cast(pa.list_(column.type.value_type))
+    bounds = list_bounds(column).astype(np.int64)
+    start = arena.add(to_words(column.values[bounds[0] : bounds[-1]], dtype.partition("[")[0], arena))
+    return _with_nulls((start - bounds[0] + bounds[:-1]) << LIST_BITS | bounds[1:] - bounds[:-1], column)
 
 
 def single_words(column: pa.Array, dtype: str) -> Words:
@@ -90,23 +93,19 @@ def constant_words(values: list[Any], dtype: str) -> Words:
 
 
 def to_arrow(words: Words, dtype: str, items: Words, texts: KeyTable) -> pa.Array:
-    nulls = words == NULL
-    mask = nulls if nulls.any() else None
+    if dtype == "string":
+        return texts.take(texts.lookup_hashes(words))
+    valid = words != NULL
     match dtype:
         case "int":
-            return pa.array(words.copy(), mask=mask)
+            return number_array(pa.int64(), words.copy(), valid)
         case "float":
-            return pa.array(words.view(np.float64).copy(), mask=mask)
+            return number_array(pa.float64(), words.copy(), valid)
         case "bool":
-            return pa.array(words == 1, mask=mask)
-        case "string":
-            return texts.take(texts.lookup_hashes(words))
-    lengths = np.where(nulls, 0, words & LIST_LENGTH)
-    offsets = np.zeros(len(words) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    places = np.repeat((words >> LIST_BITS) - offsets[:-1], lengths) + np.arange(offsets[-1])
-    type_ = arrow_type(dtype)
-    flat = to_arrow(items[places], dtype.partition("[")[0], items, texts).cast(type_.value_type)
-    return pa.ListArray.from_arrays(
-        pa.array(offsets, pa.int32()), flat, type_, mask=None if mask is None else pa.array(mask)
-    )
+            return number_array(pa.bool_(), words == 1, valid)
+    lengths = (words & LIST_LENGTH) * valid
+    bounds = np.zeros(len(words) + 1, np.int64)
+    lengths.cumsum(out=bounds[1:])
+    places = ((words >> LIST_BITS) - bounds[:-1]).repeat(lengths) + np.arange(bounds[-1])
+    flat, type_ = to_arrow(items[places], dtype.partition("[")[0], items, texts), arrow_type(dtype).value_type
+    return list_array(bounds, flat if flat.type == type_ else flat.cast(type_), valid)

@@ -39,7 +39,8 @@ class RankerSettings(FitSettings):
     layers: int = Field(default=2, ge=1, le=16)
     tokens: int = Field(default=12, ge=2, le=256)
     rank: int = Field(default=8, ge=1, le=256)
-    hidden: int = Field(default=256, ge=8, le=16384)
+    hidden: int = Field(default=128, ge=8, le=16384)
+    request_hidden: int = Field(default=256, ge=8, le=16384)
     history: int = Field(default=16, ge=1, le=64)
     bias: bool = False
     prune: float = Field(default=0, ge=0, le=0.95)

@@ -1,10 +1,13 @@
 import numpy as np
 import pyarrow as pa
+import pytest
 import torch
 
-from adloom.models.fields import field_of
+from adloom.models.columns import Columns, seed_of
+from adloom.models.fields import Field, field_of
 from adloom.models.layers import FieldPool
 from adloom.models.survey import MAX_WIDTH, FrequentKeys
+from adloom.schemas.hashing import hash_string
 
 
 def test_lists_share_embeddings_with_the_column_they_repeat(encoder):
@@ -74,3 +77,35 @@ def test_pooling_is_the_mean_of_each_fields_known_ids(rows, encoder):
     for row, tokens in zip(ids, FieldPool(fields)(table, ids), strict=True):
         for own, token in zip(row.split([field.width for field in fields]), tokens, strict=True):
             torch.testing.assert_close(token, table[own[own > 0]].mean(0).nan_to_num())
+
+
+@pytest.mark.parametrize(
+    "type_",
+    [pa.string(), pa.large_string(), pa.int32(), pa.int64(), pa.uint8(), pa.float32(), pa.float64()],
+)
+@pytest.mark.parametrize("list_of", [None, pa.list_, pa.large_list])
+def test_columns_are_read_as_plain_python_reads_them(type_, list_of):
+    random, is_text = np.random.default_rng(0), type_ in (pa.string(), pa.large_string())
+
+    def item():
+        number = int(random.integers(99))
+        return None if number < 20 else "é" * (number % 23) if is_text else number
+
+    def value():
+        return [item() for _ in range(random.integers(6))] if random.random() > 0.2 else None
+
+    values = [value() if list_of else item() for _ in range(60)]
+    column = pa.array(values, list_of(type_) if list_of else type_)
+    table = pa.table({"x": pa.chunked_array([column[3:20], column[20:20], column[20:]])})
+    width = 3 if list_of else 1
+    fields = [
+        Field("x", "ad", "id", width, "x"),
+        Field("gone", "ad", "id", 2, "x"),
+        Field("x", "ad", "number", width),
+    ]
+    keys, floats = Columns(fields).read(table)
+
+    padded = [([*((each or []) if list_of else [each])] + [None] * width)[:width] for each in values[3:]]
+    hashes = [[0 if v is None else hash_string(str(v), seed_of("x")) for v in row] + [0, 0] for row in padded]
+    assert keys.view(np.uint64).tolist() == hashes
+    np.testing.assert_equal(floats, np.nan if is_text else np.array(padded, np.float32))

@@ -82,9 +82,10 @@ def test_pruning_shrinks_matrices_and_loses_nothing_where_units_repeat(encoder, 
             for weight in module.parameters():
                 weight.data[16:] = torch.cat([weight.data[:16]] * 3)
     before = ranker(*sides)
-    prune(ranker, 0.75, 64, lambda: ranker(*sides))
+    prune(ranker, 0.75, lambda: ranker(*sides))
     assert [tuple(linear.weight.shape) for linear in ranker.heads.linears] == [(16, 96), (2, 16)]
     assert ranker.layers[0].candidate.fm.linears[1].weight.shape == (16, 16)
+    assert ranker.layers[0].request.fm.linears[1].weight.shape == (256, 256)
     torch.testing.assert_close(ranker(*sides), before, atol=0.02, rtol=0)
 
     restored = Ranker(encoder, settings).eval()

@@ -41,7 +41,7 @@ def test_the_folded_query_scores_as_the_formula_does(rows, encoder, retriever, m
     gates = x @ k.T / dim**0.5 + r + retriever.sharpness * logits
     expected = (gates.softmax(1) * logits).sum(1) + biases
 
-    weights, offsets = map(torch.from_numpy, model.encode_request(request))
+    weights, offsets = map(torch.from_numpy, model.read(request).query())
     served_logits, served_gates = (vectors @ weights.T + offsets).chunk(2, 1)
     torch.testing.assert_close(
         (served_gates.softmax(1) * served_logits).sum(1) + biases, expected, atol=1e-4, rtol=0
@@ -80,8 +80,8 @@ def test_an_ads_vector_has_the_same_bits_in_any_batch(rows, model):
 
 def test_a_request_with_nothing_known_gets_finite_scores(rows, model):
     nobody = pa.table({"user_id": ["new"]})
-    assert all(np.isfinite(part).all() for part in model.encode_request(nobody))
-    p_click, p_conversion = model.rank(nobody, rows)
+    assert all(np.isfinite(part).all() for part in model.read(nobody).query())
+    p_click, p_conversion = model.read(nobody).rank(rows)
     assert ((p_click > 0) & (p_click <= 1)).all()
     assert np.isnan(p_conversion).all()
 
@@ -89,7 +89,7 @@ def test_a_request_with_nothing_known_gets_finite_scores(rows, model):
 def test_a_stored_model_gives_the_same_bits(rows, model):
     loaded = TrainedModel.from_bytes("v1", model.blueprint, model.to_bytes(), "cpu")
     assert np.array_equal(loaded.embed_ads(rows)[0], model.embed_ads(rows)[0])
-    assert np.array_equal(loaded.encode_request(rows).weights, model.encode_request(rows).weights)
+    assert np.array_equal(loaded.read(rows).query().weights, model.read(rows).query().weights)
 
 
 def test_log_q_makes_the_sampled_partition_unbiased(batch):

@@ -1,0 +1,103 @@
+"""From hashes to embeddings: the part of a network that looks things up, and so is not on its tape."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from torch import Tensor
+
+from adloom.models.columns import Read
+from adloom.models.encoder import Encoder
+from adloom.models.interface import Floats
+from adloom.models.layers import FieldPool, History
+from adloom.models.reader import Requests
+from adloom.schemas.compiling import compiled
+
+Ids = npt.NDArray[np.int32]
+
+
+class Encoded(NamedTuple):
+    ids: Ids
+    floats: Floats
+
+
+class EncodedRequests(NamedTuple):
+    ids: Ids
+    floats: Floats
+    history: Ids  # rows of `history_ads`
+    history_ads: Ids
+
+
+class Vocabulary:
+    """`Encoder`'s look-ups. Hashes are spread evenly, so their top bits say where among the keys to start."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._keys, self._rows = encoder.keys.numpy(), encoder.rows.numpy()
+        self._known_ads = encoder.known_ads.numpy()
+        bits = len(self._keys).bit_length()
+        self._shift = 64 - bits
+        tops = np.arange(-(1 << bits - 1), (1 << bits - 1) + 1)
+        self._starts = np.searchsorted(self._keys >> self._shift, tops).astype(np.int32)
+
+    def encode(self, read: Read) -> Encoded:
+        return Encoded(self.look_up(read.keys), read.floats)
+
+    def encode_requests(self, requests: Requests) -> EncodedRequests:
+        ads, gone, history = self.look_up(requests.ad_keys), requests.undescribed, requests.history
+        ads[gone] = self._known_ads[ads[gone, 0]]
+        return EncodedRequests(*self.encode(requests.own), history * ads[history].any(-1), ads)
+
+    def look_up(self, keys: npt.NDArray[np.int64]) -> Ids:
+        rows = np.zeros(keys.shape, np.int32)
+        _look_up(self._keys, self._rows, self._starts, self._shift, keys.ravel(), rows.ravel())
+        return rows
+
+
+def pool(fields: FieldPool, table: Floats, ids: Ids) -> Floats:
+    """`FieldPool`: [rows, fields, d]."""
+    tokens = np.zeros((len(ids), fields.fields, table.shape[1]), np.float32)
+    _pool(table, np.ascontiguousarray(ids), fields.widths, tokens)
+    return tokens
+
+
+def embed_history(history: History, table: Floats, places: Ids, ads: Ids) -> list[Floats]:
+    """`History`: the newest ads, 1 for each that exists, and each list's mean."""
+    items = pool(history.pool_ad, table, ads).sum(1)
+    recent = places[:, history.recent]
+    return [items[recent], (recent > 0).astype(np.float32), pool(history.pool_lists, items, places)]
+
+
+def side_by_side(parts: list[Floats]) -> Floats:
+    return np.concatenate([part.reshape(len(part), math.prod(part.shape[1:])) for part in parts], 1)
+
+
+def table_of(embeddings: Tensor) -> Floats:
+    return embeddings.detach().numpy()
+
+
+@compiled
+def _look_up(keys: Any, rows: Any, starts: Any, shift: int, wanted: Any, found: Any) -> None:
+    for i, key in enumerate(wanted):
+        if key:
+            top = (key >> shift) + len(starts) // 2
+            for at in range(starts[top], starts[top + 1]):
+                if keys[at] == key:
+                    found[i] = rows[at]
+
+
+@compiled
+def _pool(table: Any, ids: Any, widths: Any, tokens: Any) -> None:
+    for row in range(len(ids)):
+        start = 0
+        for field, width in enumerate(widths):
+            token, count = tokens[row, field], 0
+            for id_ in ids[row, start : start + width]:
+                if id_:
+                    embedding, count = table[id_], count + 1
+                    for i in range(len(token)):
+                        token[i] += embedding[i]
+            if count > 1:
+                for i in range(len(token)):
+                    token[i] /= np.float32(count)
+            start += width

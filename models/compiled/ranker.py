@@ -1,0 +1,87 @@
+"""`Ranker` on a tape, for one request and one candidate."""
+
+import numpy as np
+
+from adloom.models.compiled.embedding import (
+    Encoded,
+    EncodedRequests,
+    embed_history,
+    pool,
+    side_by_side,
+    table_of,
+)
+from adloom.models.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
+from adloom.models.compiled.tape import Tape, Value
+from adloom.models.interface import Floats
+from adloom.models.ranker import HistoryAttention, Ranker, Tokens
+from adloom.models.wukong import Block, CrossLayerAttention, TokenMix
+
+
+class CompiledRanker:
+    def __init__(self, ranker: Ranker) -> None:
+        self._ranker, self._table = ranker, table_of(ranker.table)
+        self._program = Tape.record(lambda tape: _logits(tape, ranker))
+
+    def __call__(self, requests: EncodedRequests, ads: Encoded, pairs: Encoded) -> Floats:
+        """Click and conversion logits [n, 2]."""
+        ranker, table = self._ranker, self._table
+        asked = [pool(ranker.request.pool, table, requests.ids), requests.floats]
+        if ranker.attention is not None:
+            asked += embed_history(ranker.attention.history, table, requests.history, requests.history_ads)
+        offered = [pool(ranker.ad.pool, table, ads.ids), ads.floats]
+        offered += [pool(ranker.pair.pool, table, pairs.ids), pairs.floats]
+        return self._program(side_by_side(asked), side_by_side(offered))
+
+
+def _logits(tape: Tape, ranker: Ranker) -> Value:
+    dim = ranker.settings.dim
+    request = np.concatenate([tape.constant(ranker.anchor[0]), _tokens(tape, ranker.request, dim, False)])
+    candidate = np.concatenate([_tokens(tape, side, dim, True) for side in (ranker.ad, ranker.pair)])
+    if ranker.attention is not None:
+        lists, attended = _attend(tape, ranker.attention, tape.add(*candidate[: ranker.ad.pool.fields]))
+        request, candidate = np.concatenate([request, lists]), np.concatenate([candidate, attended])
+    requests, candidates = [], []
+    for layer in ranker.stack:
+        request = _block(tape, layer.request, request)
+        candidate = _block(tape, layer.candidate, candidate, request)
+        requests.append(request)
+        candidates.append(candidate)
+    shared = linear(tape, ranker.request_summary, _across_layers(tape, ranker.over_request, requests))
+    return mlp(tape, ranker.heads, tape.add(_across_layers(tape, ranker.over_candidates, candidates), shared))
+
+
+def _tokens(tape: Tape, side: Tokens, dim: int, of_candidate: bool) -> Value:
+    tokens = tape.input(side.pool.fields, dim, of_candidate=of_candidate)
+    if side.dense is None:
+        return tokens
+    dense = np.concatenate(scaled_inputs(tape, side.scaler, of_candidate))
+    return np.concatenate([tokens, linear(tape, side.dense, dense).reshape(-1, dim)])
+
+
+def _attend(tape: Tape, attention: HistoryAttention, ad: Value) -> tuple[Value, Value]:
+    items, present, means = history_inputs(tape, attention.history, len(ad))
+    encoded = mlp(tape, attention.encode, tape.add(items, tape.constant(attention.places)))
+    items = tape.multiply(tape.add(items, encoded), present[:, None])
+    scores = tape.products(tape.add(ad, linear(tape, attention.query, ad)), items)
+    attended = weighted_sum(tape, tape.softmax(scores), items)
+    return means, np.stack([attended, tape.multiply(attended, ad)])
+
+
+def _mix(tape: Tape, mix: TokenMix, tokens: Value) -> Value:
+    return linear(tape, mix.linear, tokens.T).T
+
+
+def _block(tape: Tape, block: Block, own: Value, shared: Value | None = None) -> Value:
+    mixed, seen = _mix(tape, block.mix_own, own), own
+    if block.mix_shared is not None and shared is not None:
+        mixed, seen = tape.add(mixed, _mix(tape, block.mix_shared, shared)), np.concatenate([own, shared])
+    interactions = tape.layer_norm(tape.products(seen, mixed[: block.rank]).ravel(), block.fm_norm)
+    fm = mlp(tape, block.fm, interactions).reshape(block.fm_tokens, -1)
+    residual = _mix(tape, block.residual, own) if isinstance(block.residual, TokenMix) else own
+    return tape.layer_norm(tape.add(np.concatenate([fm, mixed[block.rank :]]), residual), block.norm)
+
+
+def _across_layers(tape: Tape, attention: CrossLayerAttention, outputs: list[Value]) -> Value:
+    depths = np.stack(outputs, 1)
+    scores = tape.products(tape.constant(attention.query)[:, None], depths)[:, 0]
+    return weighted_sum(tape, tape.softmax(scores), depths).ravel()

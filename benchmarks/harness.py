@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import random
 import statistics
 import sys
 import time
@@ -27,13 +28,18 @@ def time_in_turns(
     contenders: Mapping[str, Callable[[], object]],
     rounds: int,
     clock: Callable[[], float] = time.perf_counter,
+    shuffle: bool = False,
 ) -> dict[str, float]:
-    """Each contender's median seconds. They take turns after one warm-up, so noise falls on all alike."""
+    """Each contender's median seconds. They take turns after one warm-up, so noise falls on all alike.
+
+    `shuffle` is for contenders that share code or data, where one would warm the caches for the next.
+    """
+    order = random.Random(0)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
-        for name, run in contenders.items():
+        for name in order.sample(list(contenders), len(contenders)) if shuffle else contenders:
             start = clock()
-            run()
+            contenders[name]()
             samples[name].append(clock() - start)
     return {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
 

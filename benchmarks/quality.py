@@ -20,7 +20,7 @@ from adloom.streams.storage import Storage
 from benchmarks import quality_data
 from benchmarks.harness import note, parser, report
 
-PRUNED_SHARE = 0.75
+PRUNED_SHARE = 0.875
 
 Figures = dict[str, float]
 

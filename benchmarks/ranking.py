@@ -66,6 +66,7 @@ def main() -> None:
         root, sim = Path(folder), Simulator(users=500)
         make_project(root, sim, IMPRESSIONS)
         dense, pruned, biased = trained(root), trained(root, prune=PRUNED_SHARE), trained(root, bias=True)
+        even = trained(root, request_hidden=dense.ranker.settings.hidden)
         candidates = candidates_of(root, sim, dense)
         features = root / "features.py"
         features.write_text(
@@ -74,8 +75,8 @@ def main() -> None:
         long = trained(root, history=LONG_HISTORY)
         long_candidates = candidates_of(root, sim, long)
     request, long_request = candidates.slice(0, 1), long_candidates.slice(0, 1)
-    np.testing.assert_allclose(
-        rank_unshared(dense, request, candidates), dense.read(request).rank(candidates)[0], 1e-4
+    np.testing.assert_equal(
+        rank_unshared(dense, request, candidates), dense.read(request).rank(candidates)[0]
     )
 
     torch.set_num_threads(1)
@@ -88,10 +89,13 @@ def main() -> None:
             "rank_as_pairs": lambda: dense.read(candidates).rank(candidates),
             "rank_long_history": lambda: long.read(long_request).rank(long_candidates),
             "rank_long_history_unshared": lambda: rank_unshared(long, long_request, long_candidates),
+            "rank_even_widths": lambda: even.read(request).rank(candidates),
+            "rank_even_widths_unshared": lambda: rank_unshared(even, request, candidates),
             "rank_pruned": lambda: pruned.read(request).rank(candidates),
             "rank_with_bias": lambda: biased.read(request).rank(candidates),
         },
         options.rounds,
+        shuffle=True,
     )
     counted = collectives(dense.blueprint.fields, candidates)
     figures = {f"{name}_ms": 1000 * value for name, value in seconds.items()}
@@ -106,6 +110,7 @@ def main() -> None:
         "shared_vs_pairs": seconds["rank_as_pairs"] / seconds["rank"],
         "shared_vs_unshared_long_history": seconds["rank_long_history_unshared"]
         / seconds["rank_long_history"],
+        "shared_vs_unshared_even_widths": seconds["rank_even_widths_unshared"] / seconds["rank_even_widths"],
         "pruned_vs_dense": seconds["rank"] / seconds["rank_pruned"],
         "no_bias_vs_bias": seconds["rank_with_bias"] / seconds["rank"],
         **{

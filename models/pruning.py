@@ -12,13 +12,18 @@ _LANES = 16  # widths stay multiples of a vector register
 
 @torch.no_grad()
 def prune(ranker: Ranker, share: float, run: Callable[[], object]) -> None:
-    """Cut that share of the hidden units that run for each candidate. `run` passes sample rows through.
+    """Cut that share of the hidden units in the blocks and the heads. `run` passes sample rows through.
 
     The units kept are those that best explain the next layer's output, picked greedily. That layer is then
     refitted to them by least squares, so it takes over what it can of the others' work.
     """
-    keep = max(round(ranker.settings.hidden * (1 - share) / _LANES), 1) * _LANES
-    for mlp in ranker.candidate_mlps:
+    settings = ranker.settings
+    widths = {layer.request.fm: settings.request_hidden for layer in ranker.stack}
+    widths |= {layer.candidate.fm: settings.hidden for layer in ranker.stack} | {
+        ranker.heads: settings.hidden
+    }
+    for mlp, width in widths.items():
+        keep = max(round(width * (1 - share) / _LANES), 1) * _LANES
         for before, after in zip(mlp.linears, mlp.linears[1:], strict=False):
             if after.in_features <= keep:
                 continue

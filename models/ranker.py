@@ -73,10 +73,6 @@ class Ranker(nn.Module):
         self.position_effect = nn.Parameter(torch.zeros(POSITIONS + 1))
 
     @property
-    def candidate_mlps(self) -> list[Mlp]:
-        return [*(layer.candidate.fm for layer in self.stack), self.heads]
-
-    @property
     def stack(self) -> list[Layer]:
         return [layer for layer in self.layers if isinstance(layer, Layer)]
 

@@ -27,6 +27,7 @@ class Reader:
 
         lists = select(fields, "request", "history")
         self._sides = {side: Columns(of(side)) for side in SIDES}
+        self._candidates = Columns(of("ad") + of("pair"))
         # The model knows an ad by its key, and the catalogue by its plain hash.
         self._requests = Columns([*of("request"), *(replace(field, namespace="") for field in lists)])
         self._ads = Columns(select(fields, "ad", "id"))
@@ -35,6 +36,10 @@ class Reader:
     def read(self, table: pa.Table, side: Side) -> Read:
         """The keys of the id fields and then of the histories; the numbers and then the vectors."""
         return self._sides[side].read(table)
+
+    def candidates(self, table: pa.Table) -> Read:
+        """The ads' side, and then the pairs'."""
+        return self._candidates.read(table)
 
     def requests(self, table: pa.Table, describe: Describe | None) -> Requests:
         (keys, floats), end = self._requests.read(table), self._ids + self._listed

@@ -10,7 +10,7 @@ from torch import Tensor
 from adloom.models.columns import Read
 from adloom.models.encoder import Encoder
 from adloom.models.interface import Floats
-from adloom.models.layers import FieldPool, History
+from adloom.models.layers import History
 from adloom.models.reader import Requests
 from adloom.schemas.compiling import compiled
 
@@ -54,18 +54,18 @@ class Vocabulary:
         return rows
 
 
-def pool(fields: FieldPool, table: Floats, ids: Ids) -> Floats:
-    """`FieldPool`: [rows, fields, d]."""
-    tokens = np.zeros((len(ids), fields.fields, table.shape[1]), np.float32)
-    _pool(table, np.ascontiguousarray(ids), fields.widths, tokens)
+def pool(widths: npt.NDArray[np.int64], table: Floats, ids: Ids) -> Floats:
+    """`FieldPool`, for fields of these widths: [rows, fields, d]."""
+    tokens = np.zeros((len(ids), len(widths), table.shape[1]), np.float32)
+    _pool(table, ids, widths, tokens)
     return tokens
 
 
 def embed_history(history: History, table: Floats, places: Ids, ads: Ids) -> list[Floats]:
     """`History`: the newest ads, 1 for each that exists, and each list's mean."""
-    items = pool(history.pool_ad, table, ads).sum(1)
+    items = pool(history.pool_ad.widths, table, ads).sum(1)
     recent = places[:, history.recent]
-    return [items[recent], (recent > 0).astype(np.float32), pool(history.pool_lists, items, places)]
+    return [items[recent], (recent > 0).astype(np.float32), pool(history.pool_lists.widths, items, places)]
 
 
 def side_by_side(parts: list[Floats]) -> Floats:
@@ -88,16 +88,18 @@ def _look_up(keys: Any, rows: Any, starts: Any, shift: int, wanted: Any, found: 
 
 @compiled
 def _pool(table: Any, ids: Any, widths: Any, tokens: Any) -> None:
+    dim = np.uint64(table.shape[1])  # unsigned, so that Numba adds no test for negative indices
     for row in range(len(ids)):
         start = 0
         for field, width in enumerate(widths):
-            token, count = tokens[row, field], 0
-            for id_ in ids[row, start : start + width]:
-                if id_:
-                    embedding, count = table[id_], count + 1
-                    for i in range(len(token)):
-                        token[i] += embedding[i]
+            count = 0
+            for column in range(start, start + width):
+                id_ = np.uint32(ids[row, column])
+                if id_ > 0:
+                    count += 1
+                    for i in range(dim):
+                        tokens[row, field, i] += table[id_, i]
             if count > 1:
-                for i in range(len(token)):
-                    token[i] /= np.float32(count)
+                for i in range(dim):
+                    tokens[row, field, i] /= np.float32(count)
             start += width

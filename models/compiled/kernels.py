@@ -134,17 +134,19 @@ def _linear(typing: Any, memory: Any, out: Any, x: Any, weights: Any, at: Any, f
 
 @inlined
 def _products(memory: Any, out: int, x: Any, others: Any, count: int) -> None:
-    """The dot products of `x` with `count` vectors, two at a time, since a sum waits for its last term."""
+    """The dot products of `x` with `count` vectors, four at a time, since a sum waits for its last term."""
     depth = _at(len(x))
-    for first in range(0, count, 2):
-        second = min(first + 1, count - 1)
-        a = b = _splat(0)
-        for i in range(depth):
-            value = _load(memory, x[i])
-            a = a + value * _load(memory, others[_at(first) * depth + i])
-            b = b + value * _load(memory, others[_at(second) * depth + i])
-        store(memory, out + first * LANES, a)
-        store(memory, out + second * LANES, b)
+    for first in range(0, count, 4):
+        i, j, k, m = first, min(first + 1, count - 1), min(first + 2, count - 1), min(first + 3, count - 1)
+        a = b = c = d = _splat(0)
+        for term in range(depth):
+            value = _load(memory, x[term])
+            a = a + value * _load(memory, others[_at(i) * depth + term])
+            b = b + value * _load(memory, others[_at(j) * depth + term])
+            c = c + value * _load(memory, others[_at(k) * depth + term])
+            d = d + value * _load(memory, others[_at(m) * depth + term])
+        for output, total in ((i, a), (j, b), (k, c), (m, d)):
+            store(memory, out + output * LANES, total)
 
 
 @inlined

@@ -28,8 +28,7 @@ class CompiledNetworks:
     def logits(self, requests: EncodedRequests, candidates: pa.Table) -> Floats:
         if self._ranker is None:
             return _mixture(self.query(requests), *self.embed_ads(candidates))[:, None]
-        ads, pairs = (self._vocabulary.encode(self._reader.read(candidates, side)) for side in ("ad", "pair"))
-        return self._ranker(requests, ads, pairs)
+        return self._ranker(requests, self._vocabulary.encode(self._reader.candidates(candidates)))
 
 
 def _mixture(query: ExpertQuery, vectors: Floats, biases: Floats) -> Floats:

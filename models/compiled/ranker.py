@@ -20,25 +20,27 @@ from adloom.models.wukong import Block, CrossLayerAttention, TokenMix
 class CompiledRanker:
     def __init__(self, ranker: Ranker) -> None:
         self._ranker, self._table = ranker, table_of(ranker.table)
+        self._widths = np.append(ranker.ad.pool.widths, ranker.pair.pool.widths)
         self._program = Tape.record(lambda tape: _logits(tape, ranker))
 
-    def __call__(self, requests: EncodedRequests, ads: Encoded, pairs: Encoded) -> Floats:
+    def __call__(self, requests: EncodedRequests, candidates: Encoded) -> Floats:
         """Click and conversion logits [n, 2]."""
         ranker, table = self._ranker, self._table
-        asked = [pool(ranker.request.pool, table, requests.ids), requests.floats]
+        asked = [pool(ranker.request.pool.widths, table, requests.ids), requests.floats]
         if ranker.attention is not None:
             asked += embed_history(ranker.attention.history, table, requests.history, requests.history_ads)
-        offered = [pool(ranker.ad.pool, table, ads.ids), ads.floats]
-        offered += [pool(ranker.pair.pool, table, pairs.ids), pairs.floats]
+        offered = [pool(self._widths, table, candidates.ids), candidates.floats]
         return self._program(side_by_side(asked), side_by_side(offered))
 
 
 def _logits(tape: Tape, ranker: Ranker) -> Value:
     dim = ranker.settings.dim
-    request = np.concatenate([tape.constant(ranker.anchor[0]), _tokens(tape, ranker.request, dim, False)])
-    candidate = np.concatenate([_tokens(tape, side, dim, True) for side in (ranker.ad, ranker.pair)])
+    asked = tape.input(ranker.request.pool.fields, dim)
+    ad, pair = (tape.input(side.pool.fields, dim, of_candidate=True) for side in (ranker.ad, ranker.pair))
+    request = np.concatenate([tape.constant(ranker.anchor[0]), _tokens(tape, ranker.request, asked, False)])
+    candidate = np.concatenate([_tokens(tape, ranker.ad, ad, True), _tokens(tape, ranker.pair, pair, True)])
     if ranker.attention is not None:
-        lists, attended = _attend(tape, ranker.attention, tape.add(*candidate[: ranker.ad.pool.fields]))
+        lists, attended = _attend(tape, ranker.attention, tape.add(*ad))
         request, candidate = np.concatenate([request, lists]), np.concatenate([candidate, attended])
     requests, candidates = [], []
     for layer in ranker.stack:
@@ -50,12 +52,11 @@ def _logits(tape: Tape, ranker: Ranker) -> Value:
     return mlp(tape, ranker.heads, tape.add(_across_layers(tape, ranker.over_candidates, candidates), shared))
 
 
-def _tokens(tape: Tape, side: Tokens, dim: int, of_candidate: bool) -> Value:
-    tokens = tape.input(side.pool.fields, dim, of_candidate=of_candidate)
+def _tokens(tape: Tape, side: Tokens, pooled: Value, of_candidate: bool) -> Value:
     if side.dense is None:
-        return tokens
+        return pooled
     dense = np.concatenate(scaled_inputs(tape, side.scaler, of_candidate))
-    return np.concatenate([tokens, linear(tape, side.dense, dense).reshape(-1, dim)])
+    return np.concatenate([pooled, linear(tape, side.dense, dense).reshape(-1, pooled.shape[1])])
 
 
 def _attend(tape: Tape, attention: HistoryAttention, ad: Value) -> tuple[Value, Value]:

@@ -26,13 +26,13 @@ class CompiledRetriever:
         self._ad_tower = Tape.record(lambda tape: _ad(tape, retriever))
 
     def embed_ads(self, ads: Encoded) -> tuple[Floats, Floats]:
-        inputs = side_by_side([pool(self._retriever.pool_ad, self._table, ads.ids), ads.floats])
+        inputs = side_by_side([pool(self._retriever.pool_ad.widths, self._table, ads.ids), ads.floats])
         outputs = self._ad_tower(_NOTHING, inputs)
         return outputs[:, 1:].copy(), outputs[:, 0].copy()
 
     def query(self, request: EncodedRequests) -> ExpertQuery:
         retriever, table = self._retriever, self._table
-        asked = [pool(retriever.pool_request, table, request.ids), request.floats]
+        asked = [pool(retriever.pool_request.widths, table, request.ids), request.floats]
         if retriever.recent is not None:
             asked += embed_history(retriever.history, table, request.history, request.history_ads)
         (query,) = self._user_towers(side_by_side(asked), _NOTHING)

@@ -75,7 +75,7 @@ def test_position_shifts_the_click_logit_alone(encoder, sides, batch, shaken):
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_pruning_shrinks_matrices_and_loses_nothing_where_units_repeat(encoder, sides, shaken, bias):
-    settings = RankerSettings(hidden=64, dim=8, bias=bias)
+    settings = RankerSettings(hidden=64, request_hidden=64, dim=8, bias=bias)
     ranker = shaken(Ranker(encoder, settings))
     for module in ranker.modules():
         if isinstance(module, torch.nn.Linear) and module.out_features == 64:
@@ -85,7 +85,7 @@ def test_pruning_shrinks_matrices_and_loses_nothing_where_units_repeat(encoder, 
     prune(ranker, 0.75, lambda: ranker(*sides))
     assert [tuple(linear.weight.shape) for linear in ranker.heads.linears] == [(16, 96), (2, 16)]
     assert ranker.layers[0].candidate.fm.linears[1].weight.shape == (16, 16)
-    assert ranker.layers[0].request.fm.linears[1].weight.shape == (256, 256)
+    assert ranker.layers[0].request.fm.linears[1].weight.shape == (16, 16)
     torch.testing.assert_close(ranker(*sides), before, atol=0.02, rtol=0)
 
     restored = Ranker(encoder, settings).eval()

@@ -66,6 +66,10 @@ class TrainedModel:
         self.dim, self.experts = retriever.settings.dim, retriever.settings.experts
         self.mean_click_rate, self.features = blueprint.mean_click_rate, blueprint.features
         self.expert_names = retriever.expert_names
+        heads = blueprint.click, blueprint.conversion or Calibration(shift=math.nan)
+        self._scales, self._shifts = np.array([[[h.scale], [h.shift]] for h in heads], np.float32).swapaxes(
+            0, 1
+        )
 
     @classmethod
     def from_bytes(cls, version: str, blueprint: Blueprint, data: bytes, device: str) -> "TrainedModel":
@@ -100,6 +104,14 @@ class TrainedModel:
     def read(self, request: pa.Table, describe: Describe | None = None) -> "TrainedReading":
         return TrainedReading(self, self.networks.encode(request, describe))
 
+    def calibrated(self, logits_n2: Floats) -> Floats:
+        """Both heads' probabilities, [2, n]. That of a head which was not trained is NaN."""
+        odds = np.exp(
+            np.minimum(np.ascontiguousarray(logits_n2.T) * self._scales + self._shifts, _LARGEST_EXPONENT)
+        )
+        probabilities: Floats = odds / (1 + odds)
+        return probabilities
+
 
 class TrainedReading(NamedTuple):
     model: TrainedModel
@@ -111,8 +123,8 @@ class TrainedReading(NamedTuple):
     def rank(self, candidates: pa.Table) -> tuple[Floats, Floats]:
         if not candidates.num_rows:
             return np.empty(0, np.float32), np.empty(0, np.float32)
-        logits, blueprint = self.model.networks.logits(self.encoded, candidates), self.model.blueprint
-        return _probability(logits[:, 0], blueprint.click), _probability(logits[:, -1], blueprint.conversion)
+        p_click, p_conversion = self.model.calibrated(self.model.networks.logits(self.encoded, candidates))
+        return p_click, p_conversion
 
 
 def _filled(module: Network, tensors: dict[str, Tensor], prefix: str) -> Network:
@@ -120,11 +132,3 @@ def _filled(module: Network, tensors: dict[str, Tensor], prefix: str) -> Network
     resize_to(module, own)
     module.load_state_dict(own)
     return module
-
-
-def _probability(logits: Floats, calibration: Calibration | None) -> Floats:
-    if calibration is None:
-        return np.full(len(logits), math.nan, np.float32)
-    odds_against = np.exp(np.minimum(-(logits * calibration.scale + calibration.shift), _LARGEST_EXPONENT))
-    probability: Floats = 1 / (1 + odds_against)
-    return probability

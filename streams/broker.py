@@ -8,7 +8,7 @@ import tempfile
 import time
 import uuid
 from base64 import urlsafe_b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
@@ -24,10 +24,8 @@ log = logging.getLogger(__name__)
 _START_TIMEOUT_S = 120
 
 # The broker shares its cores with the pipeline, so it gets the quick compiler and the simple collector.
+_SMALL_HEAP = ("-Xms256m", "-Xmx1g", "-XX:+UseSerialGC")
 _JVM_OPTIONS = [
-    "-Xms256m",
-    "-Xmx1g",
-    "-XX:+UseSerialGC",
     "-XX:TieredStopAtLevel=1",
     "-XX:-UsePerfData",
     "-Djava.net.preferIPv4Stack=true",
@@ -79,7 +77,9 @@ class LocalBroker:
         *,
         properties: Mapping[str, str] | None = None,
         listeners: Mapping[str, int] | None = None,
+        heap: Sequence[str] = _SMALL_HEAP,
     ) -> None:
+        self._heap = heap
         self.directory = directory
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
@@ -95,7 +95,7 @@ class LocalBroker:
 
     def start(self) -> None:
         """Returns once the broker takes connections."""
-        java = [find_java(), *_JVM_OPTIONS, "-cp", str(find_jars().resolve() / "*")]
+        java = [find_java(), *self._heap, *_JVM_OPTIONS, "-cp", str(find_jars().resolve() / "*")]
         try:
             self._claim()
             self._write_properties()
@@ -206,10 +206,14 @@ class MemoryBroker:
 
 
 @contextmanager
-def temporary_broker(*, fallback: bool = True) -> Iterator[LocalBroker | MemoryBroker]:
+def temporary_broker(
+    *, fallback: bool = True, heap: Sequence[str] = _SMALL_HEAP
+) -> Iterator[LocalBroker | MemoryBroker]:
     """A broker that leaves nothing behind: Apache Kafka, or with `fallback` the in-memory cluster."""
     with ExitStack() as stack:
-        local = LocalBroker(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="adloom-kafka-"))))
+        local = LocalBroker(
+            Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="adloom-kafka-"))), heap=heap
+        )
         broker: LocalBroker | MemoryBroker = local
         try:
             stack.callback(local.kill)  # its data is thrown away, so a clean shutdown would be wasted

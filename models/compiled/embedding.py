@@ -1,6 +1,5 @@
 """From hashes to embeddings: the part of a network that looks things up, and so is not on its tape."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,9 +43,9 @@ class Vocabulary:
         return Encoded(self.look_up(read.keys), read.floats)
 
     def encode_requests(self, requests: Requests) -> EncodedRequests:
-        ads, gone, history = self.look_up(requests.ad_keys), requests.undescribed, requests.history
-        ads[gone] = self._known_ads[ads[gone, 0]]
-        return EncodedRequests(*self.encode(requests.own), history * ads[history].any(-1), ads)
+        ads, history = self.look_up(requests.ad_keys), requests.history.copy()
+        _complete(ads, requests.undescribed, self._known_ads, history.ravel())
+        return EncodedRequests(*self.encode(requests.own), history, ads)
 
     def look_up(self, keys: npt.NDArray[np.int64]) -> Ids:
         rows = np.zeros(keys.shape, np.int32)
@@ -55,21 +54,18 @@ class Vocabulary:
 
 
 def pool(widths: npt.NDArray[np.int64], table: Floats, ids: Ids) -> Floats:
-    """`FieldPool`, for fields of these widths: [rows, fields, d]."""
+    """`FieldPool`, for fields of these widths: [rows, fields * d]."""
     tokens = np.zeros((len(ids), len(widths), table.shape[1]), np.float32)
     _pool(table, ids, widths, tokens)
-    return tokens
+    return tokens.reshape(len(ids), len(widths) * table.shape[1])
 
 
 def embed_history(history: History, table: Floats, places: Ids, ads: Ids) -> list[Floats]:
     """`History`: the newest ads, 1 for each that exists, and each list's mean."""
-    items = pool(history.pool_ad.widths, table, ads).sum(1)
-    recent = places[:, history.recent]
-    return [items[recent], (recent > 0).astype(np.float32), pool(history.pool_lists.widths, items, places)]
-
-
-def side_by_side(parts: list[Floats]) -> Floats:
-    return np.concatenate([part.reshape(len(part), math.prod(part.shape[1:])) for part in parts], 1)
+    items = pool(history.pool_ad.widths, table, ads).reshape(len(ads), -1, table.shape[1]).sum(1)
+    recent = places.take(history.recent, 1)
+    newest = items.take(recent, 0).reshape(len(places), -1)
+    return [newest, (recent > 0).astype(np.float32), pool(history.pool_lists.widths, items, places)]
 
 
 def table_of(embeddings: Tensor) -> Floats:
@@ -84,6 +80,18 @@ def _look_up(keys: Any, rows: Any, starts: Any, shift: int, wanted: Any, found: 
             for at in range(starts[top], starts[top + 1]):
                 if keys[at] == key:
                     found[i] = rows[at]
+
+
+@compiled
+def _complete(ads: Any, undescribed: Any, known_ads: Any, history: Any) -> None:
+    """An undescribed ad is as training saw it. One of which nothing is known leaves its history."""
+    for i, ad in enumerate(history):
+        own, known = ads[ad, 0], False
+        for column in range(ads.shape[1]):
+            if undescribed[ad]:
+                ads[ad, column] = known_ads[own, column]
+            known |= ads[ad, column] != 0
+        history[i] *= known
 
 
 @compiled

@@ -7,7 +7,6 @@ from adloom.models.compiled.embedding import (
     EncodedRequests,
     embed_history,
     pool,
-    side_by_side,
     table_of,
 )
 from adloom.models.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
@@ -30,7 +29,7 @@ class CompiledRanker:
         if ranker.attention is not None:
             asked += embed_history(ranker.attention.history, table, requests.history, requests.history_ads)
         offered = [pool(self._widths, table, candidates.ids), candidates.floats]
-        return self._program(side_by_side(asked), side_by_side(offered))
+        return self._program(np.concatenate(asked, 1), np.concatenate(offered, 1))
 
 
 def _logits(tape: Tape, ranker: Ranker) -> Value:

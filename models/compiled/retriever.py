@@ -8,7 +8,6 @@ from adloom.models.compiled.embedding import (
     EncodedRequests,
     embed_history,
     pool,
-    side_by_side,
     table_of,
 )
 from adloom.models.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
@@ -26,7 +25,7 @@ class CompiledRetriever:
         self._ad_tower = Tape.record(lambda tape: _ad(tape, retriever))
 
     def embed_ads(self, ads: Encoded) -> tuple[Floats, Floats]:
-        inputs = side_by_side([pool(self._retriever.pool_ad.widths, self._table, ads.ids), ads.floats])
+        inputs = np.concatenate([pool(self._retriever.pool_ad.widths, self._table, ads.ids), ads.floats], 1)
         outputs = self._ad_tower(_NOTHING, inputs)
         return outputs[:, 1:].copy(), outputs[:, 0].copy()
 
@@ -35,7 +34,7 @@ class CompiledRetriever:
         asked = [pool(retriever.pool_request.widths, table, request.ids), request.floats]
         if retriever.recent is not None:
             asked += embed_history(retriever.history, table, request.history, request.history_ads)
-        (query,) = self._user_towers(side_by_side(asked), _NOTHING)
+        (query,) = self._user_towers(np.concatenate(asked, 1), _NOTHING)
         rows = 2 * retriever.settings.experts
         return ExpertQuery(query[rows:].reshape(rows, -1), query[:rows])
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 import time
 from functools import partial
@@ -19,9 +18,6 @@ app = typer.Typer()
 def demo(as_json: Json = False) -> None:
     """See everything on simulated traffic. It starts its own broker unless --brokers names one."""
     started = time.monotonic()
-    # Both unwind and remove the temporary folders, also in a background job, which starts deaf to SIGINT.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
     from adloom.offline.demo import Narrator, run_demo
 
     logger = logging.getLogger("adloom")

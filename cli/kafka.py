@@ -1,7 +1,6 @@
 """`broker`, `produce`, `consume` and `status`."""
 
 import logging
-import signal
 import sys
 from contextlib import suppress
 from itertools import islice
@@ -33,8 +32,6 @@ def broker(
 
     settings = project()
     port = loopback_port(settings.kafka.brokers) if port is None else port
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     with suppress(KeyboardInterrupt), LocalBroker(directory or settings.path(".kafka"), port) as running:
         emit({"address": running.address}) if as_json else print(running.address)
         sys.stdout.flush()

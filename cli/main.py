@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -82,6 +83,9 @@ def _global_flags_first(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    # Both unwind and remove temporary folders, also in a background job, which starts deaf to SIGINT.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         app(_global_flags_first(sys.argv[1:]), prog_name="adloom")
     except BrokenPipeError:

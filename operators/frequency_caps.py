@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from adloom.operators.sorted_runs import Rows, SortedRuns, key_of, keys_of
@@ -35,15 +34,14 @@ class FrequencyCaps:
         return self._impressions.nbytes + self._slots.nbytes + self._caps.nbytes
 
     def fold_events(self, events: pa.Table) -> None:
-        shown = pc.and_(events["user_id"].is_valid(), events["ad_id"].is_valid())
-        shown = pc.and_(shown, pc.equal(events["type"], "impression"))
-        events = events.select(["user_id", "ad_id", "timestamp", "logged_at"]).filter(shown)
-        if len(events):
-            times = events["timestamp"].to_numpy()
-            logged = np.maximum(times, events["logged_at"].fill_null(0).to_numpy())
-            rows = np.stack([keys_of(events["user_id"]), keys_of(events["ad_id"]), times, logged])
-            # Sorted first, since the stable sort that merges runs is slow on rows in no order.
-            self._impressions.add(rows.take(np.argsort(rows[0]), axis=1))
+        users, ads, times = (
+            keys_of(events["user_id"]),
+            keys_of(events["ad_id"]),
+            events["timestamp"].to_numpy(),
+        )
+        shown = (users != 0) & (ads != 0) & (keys_of(events["type"]) == key_of("impression"))
+        logged = np.maximum(times, events["logged_at"].fill_null(0).to_numpy())
+        self._impressions.add(np.stack([users, ads, times, logged], dtype=np.int64).compress(shown, 1))
 
     def fold_ads(self, ads: pa.Table, accepted: pa.Table) -> None:
         self._extend_memory(ads)

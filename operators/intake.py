@@ -66,10 +66,17 @@ def partition_of(events: pa.Table, partitions: int) -> NDArray[np.int16]:
     return (hash_strings(keys) % np.uint64(partitions)).astype(np.int16)
 
 
+def in_partition_order(events: pa.Table, partitions: int) -> pa.Table:
+    """Cheaper before `join_ads` than after, since columns with no values need not move."""
+    order = pa.array(np.argsort(partition_of(events, partitions), kind="stable"))
+    columns = [each if each.null_count == len(each) else each.take(order) for each in events.columns]
+    return pa.Table.from_arrays(columns, schema=events.schema)
+
+
 def by_partition(events: pa.Table, partitions: int) -> Iterator[tuple[int, pa.Table]]:
     """The events of each log partition that has any, in their order."""
     targets = partition_of(events, partitions)
-    ordered = events.take(np.argsort(targets, kind="stable"))
+    ordered = in_partition_order(events, partitions) if (targets[1:] < targets[:-1]).any() else events
     start = 0
     for partition, count in enumerate(np.bincount(targets).tolist()):
         if count:

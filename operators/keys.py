@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from adloom.schemas.arrays import null_mask, string_array
-from adloom.schemas.compiling import compiled
+from adloom.schemas.compiling import compiled, load_word, store_word
 from adloom.schemas.errors import check_format
 from adloom.schemas.hashing import as_strings, hash_strings, string_buffers
 
@@ -16,6 +16,7 @@ Slots = NDArray[np.int64]
 Strings: TypeAlias = pa.Array | pa.ChunkedArray
 
 _FORMAT = 1
+_WORD = 8
 _HASH, _START, _LENGTH = range(3)  # the columns of an entry; a free slot has length -1
 _SLOTS, _BYTES, _FREE = range(3)  # how much is in use of the entries, the text and the stack of free slots
 _LOOKUP, _INSERT, _REMOVE, _BY_HASH = range(4)
@@ -103,9 +104,9 @@ class KeyTable:
         """The slots' keys as Arrow lays strings out: validity bits, offsets and bytes."""
         valid, offsets = np.zeros(len(slots) // 8 + 1, np.uint8), np.zeros(len(slots) + 1, np.int64)
         _measure_keys(self._entries[: self.capacity], slots, valid, offsets)
-        packed = np.empty(offsets[-1], np.uint8)
+        packed = np.empty(offsets[-1] + _WORD, np.uint8)
         _copy_keys(self._entries, self._text, slots, offsets, packed)
-        return valid, offsets, packed
+        return valid, offsets, packed[:-_WORD]
 
     def _reserve(self, keys: int, size: int) -> None:
         if self.capacity + keys > len(self._entries):
@@ -142,10 +143,16 @@ def _measure_keys(entries: Any, slots: Any, valid: Any, offsets: Any) -> None:
 
 @compiled
 def _copy_keys(entries: Any, text: Any, slots: Any, offsets: Any, packed: Any) -> None:
+    """Whole words at a time, so `packed` has a spare one. The next key overwrites what was too much."""
     for row, slot in enumerate(slots):
-        at = np.uint64(offsets[row])  # unsigned, so that no index is checked for being negative
-        for i in range(np.uint64(offsets[row + 1]) - at):
-            packed[at + i] = text[np.uint64(entries[slot, _START]) + i]
+        at, length = offsets[row], offsets[row + 1] - offsets[row]
+        start = entries[slot, _START] if length else 0
+        if start + length + _WORD <= len(text):
+            for i in range(0, length, _WORD):
+                store_word(packed, at + i, load_word(text, start + i))
+        else:
+            for i in range(length):
+                packed[at + i] = text[start + i]
 
 
 @compiled

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from adloom.schemas.compiling import compiled
 from adloom.schemas.hashing import hash_string, hash_strings
 
 Rows = NDArray[np.int64]
@@ -37,16 +38,23 @@ class SortedRuns:
     def nbytes(self) -> int:
         return sum(run.nbytes for run in self._runs)
 
+    @staticmethod
+    def warm() -> None:
+        """Compile or load the kernel that merges."""
+        runs = SortedRuns(1)
+        for _ in range(2):
+            runs.add(np.zeros((1, 1), np.int64))
+
     def add(self, rows: Rows) -> None:
-        size = rows.shape[1]
-        if not size:
+        if not rows.shape[1]:
             return
-        parts = [rows]
-        while self._runs and (last := self._runs[-1].shape[1]) <= min(4 * size, _LARGEST_RUN - size):
-            parts.append(self._runs.pop())
-            size += last
-        merged = np.concatenate(parts, axis=1)
-        self._runs.append(merged.take(np.argsort(merged[0], kind="stable"), axis=1))
+        run = np.ascontiguousarray(rows.take(rows[0].argsort(), axis=1), np.int64)
+        while self._runs and self._runs[-1].shape[1] <= min(2 * run.shape[1], _LARGEST_RUN - run.shape[1]):
+            older = np.ascontiguousarray(self._runs.pop())
+            merged = np.empty((len(run), older.shape[1] + run.shape[1]), np.int64)
+            _merge(older, run, merged, np.empty(merged.shape[1], np.uint32))
+            run = merged
+        self._runs.append(run)
 
     def find(self, key: int) -> Rows:
         """Every row with this key."""
@@ -90,3 +98,23 @@ class SortedRuns:
         starts = np.flatnonzero(rows[0, 1:] < rows[0, :-1]) + 1
         edges = [0, *starts.tolist(), rows.shape[1]]
         self._runs = [rows[:, start:stop].copy() for start, stop in pairwise(edges) if start < stop]
+
+
+@compiled
+def _merge(first: Rows, second: Rows, merged: Rows, places: NDArray[np.uint32]) -> None:
+    """Find every row's place with no branch on the keys, which are random; then move a column at a time."""
+    one, firsts, seconds = np.uint64(1), np.uint64(first.shape[1]), np.uint64(second.shape[1])
+    i = j = np.uint64(0)
+    while i < firsts and j < seconds:
+        places[i] = places[firsts + j] = i + j
+        ahead = np.uint64(first[0, i] <= second[0, j])
+        i, j = i + ahead, j + one - ahead
+    for rest in range(i, firsts):
+        places[rest] = rest + seconds
+    for rest in range(j, seconds):
+        places[firsts + rest] = rest + firsts
+    for column in range(len(merged)):
+        for row in range(firsts):
+            merged[column, places[row]] = first[column, row]
+        for row in range(seconds):
+            merged[column, places[firsts + row]] = second[column, row]

@@ -1,6 +1,5 @@
 """Every input that is not plain JSON, turned into plain JSON, so that one set of checks serves all."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ import pyarrow as pa
 from adloom.schemas.avro import FRAME_BYTES, Registry
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.mapping import apply_mapping
-from adloom.schemas.messages import InputKind
+from adloom.schemas.messages import InputKind, parse_json
 from adloom.schemas.settings.intake import IntakeSettings
 
 MAX_MESSAGE_BYTES = 256 << 10
@@ -115,11 +114,7 @@ def _parse(data: bytes) -> Any:
     if not data.strip():
         raise Refused("format", "the message is empty; send one JSON object a message.")
     try:
-        try:
-            return msgspec.json.decode(data)
-        except msgspec.DecodeError:
-            # Python's own encoder writes NaN and Infinity, and some others a byte order mark.
-            return json.loads(data.decode("utf-8-sig"))
+        return parse_json(data)
     except (ValueError, RecursionError) as error:
         raise Refused(
             "format", f"the message is not JSON in UTF-8 ({error}); send one JSON object a message."

@@ -26,7 +26,22 @@ def encode_batch(kind: str, table: pa.Table) -> bytes:
 
 def encode_records(kind: str, table: pa.Table) -> Iterator[tuple[pa.Table, bytes]]:
     """Cut a table, in order, into pieces that each fit a Kafka record. Yields each piece and its bytes."""
-    size = sum(map(pa.ipc.get_record_batch_size, table.to_batches()))
+    return _pieces(kind, table, sum(map(pa.ipc.get_record_batch_size, table.to_batches())))
+
+
+def restamped(record: bytes, table: pa.Table, logged_at: int) -> bytes:
+    """`record` with another `logged_at`, for the cost of a copy. `table` is its `decode_batch`."""
+    column, whole = table["logged_at"], pa.py_buffer(record)
+    start = column.chunk(0).buffers()[1].address - whole.address if column.num_chunks == 1 else -1
+    if column.null_count or not 0 <= start < whole.size:  # Arrow has copied it
+        at = table.schema.get_field_index("logged_at")
+        return encode_batch("events", table.set_column(at, table.field(at), pa.repeat(logged_at, len(table))))
+    times = logged_at.to_bytes(8, "little", signed=True) * len(table)
+    return b"".join([whole[:start], times, whole[start + len(times) :]])
+
+
+def _pieces(kind: str, table: pa.Table, size: int) -> Iterator[tuple[pa.Table, bytes]]:
+    """`size` is a guess at the table's bytes."""
     if size <= MAX_RECORD_BYTES or len(table) <= 1:
         record = encode_batch(kind, table)
         size = len(record)
@@ -35,7 +50,7 @@ def encode_records(kind: str, table: pa.Table) -> Iterator[tuple[pa.Table, bytes
             return
     rows = math.ceil(len(table) / math.ceil(size / (0.9 * MAX_RECORD_BYTES)))
     for start in range(0, len(table), rows):
-        yield from encode_records(kind, table.slice(start, rows))
+        yield from _pieces(kind, table.slice(start, rows), size * rows // len(table))
 
 
 def decode_batch(record: bytes) -> tuple[str, pa.Table]:

@@ -1,7 +1,9 @@
 """The one definition of every JSON message. Unknown fields are ignored."""
 
+import json
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 MAX_ID_LENGTH = 512
@@ -162,3 +164,11 @@ class DeadLetter(Struct):
     reason: str
     key: bytes | None
     value: bytes | None
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        # Python's own encoder writes NaN and Infinity, and some others a byte order mark.
+        return json.loads(data.decode("utf-8-sig"))

@@ -1,6 +1,5 @@
 """Checking a request. A bad one is a value too, because it must still be answered."""
 
-import json
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -10,7 +9,7 @@ import pyarrow as pa
 
 from adloom.schemas.attributes import CONTEXT_PREFIX, Attributes, check_attributes
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.messages import MAX_ID_LENGTH, LogPlace, Request
+from adloom.schemas.messages import MAX_ID_LENGTH, LogPlace, Request, parse_json
 from adloom.schemas.tables import query_schema
 
 DEFAULT_SLOTS = 10
@@ -58,7 +57,7 @@ def parse_request(
     try:
         if len(data) > MAX_REQUEST_BYTES:
             raise AdloomError(f"the request has {len(data)} bytes; the limit is {MAX_REQUEST_BYTES}.")
-        value = _decode(data)
+        value = msgspec.json.decode(msgspec.json.encode(parse_json(data)))  # which turns NaN into null
         if data.count(b"{") + data.count(b"[") > _MAX_DEPTH and _nests_deeper(value, _MAX_DEPTH):
             raise AdloomError(f"the request nests more than {_MAX_DEPTH} deep.")
     except (AdloomError, ValueError, msgspec.DecodeError, RecursionError) as error:
@@ -92,14 +91,6 @@ def check_request(value: Any, default_id: str, attributes: Attributes, max_slots
         debug=bool(request.debug),
         after=request.after,
     )
-
-
-def _decode(data: bytes) -> Any:
-    try:
-        return msgspec.json.decode(data)
-    except msgspec.DecodeError:
-        # Python's own encoder writes NaN, which the round trip turns into null; others add a byte order mark.
-        return msgspec.json.decode(msgspec.json.encode(json.loads(data.decode("utf-8-sig"))))
 
 
 class _Named(msgspec.Struct):

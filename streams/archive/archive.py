@@ -45,17 +45,21 @@ def with_place(table: pa.Table, partition: int, offset: ArrayLike) -> pa.Table:
 
 def regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Join neighbours that have one schema into tables the size of a row group."""
+    return (table.combine_chunks() for table in _row_groups(tables))
+
+
+def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     run: list[pa.Table] = []
     rows = size = 0
     for table in tables:
         full = rows + len(table) > ROW_GROUP_ROWS or size >= ROW_GROUP_BYTES
         if run and (full or not table.schema.equals(run[0].schema, check_metadata=True)):
-            yield pa.concat_tables(run).combine_chunks()
+            yield pa.concat_tables(run)
             run, rows, size = [], 0, 0
         run.append(table)
-        rows, size = rows + len(table), size + table.nbytes
+        rows, size = rows + len(table), size + table.get_total_buffer_size()
     if run:
-        yield pa.concat_tables(run).combine_chunks()
+        yield pa.concat_tables(run)
 
 
 class Archive:
@@ -181,7 +185,7 @@ class Archive:
     def write_file(self, path: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
         sink = pa.BufferOutputStream()
         with pq.ParquetWriter(sink, schema, **_parquet_options(schema)) as writer:
-            for table in tables:
+            for table in _row_groups(tables):
                 writer.write_table(table, ROW_GROUP_ROWS)
         self.storage.write(path, sink.getvalue())
 
@@ -207,6 +211,7 @@ def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
     leaves = [leaf for field in schema for leaf in _leaves(field.name, field.type)]
     return {
         "compression": "zstd",
+        "write_batch_size": 8192,
         "write_page_checksum": True,
         "use_compliant_nested_type": False,  # so that a schema reads back equal to the one written
         "use_dictionary": [leaf for leaf in leaves if leaf not in _RISING and leaf not in _DISTINCT],

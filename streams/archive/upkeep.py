@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from adloom.schemas.messages import Positions
-from adloom.streams.archive.archive import Archive, regroup
+from adloom.streams.archive.archive import Archive
 from adloom.streams.archive.files import ArchiveFile, file_path, utc_date
 
 TARGET_BYTES = 64 << 20
@@ -69,4 +69,4 @@ def _merge(archive: Archive, dataset: str, files: list[ArchiveFile]) -> None:
         first = files[0]
         path = file_path(dataset, first.date, first.partition, first.start, files[-1].end)
         tables = (table for file in files for table in archive.read_file(file))
-        archive.write_file(path, archive.schema(first), regroup(tables))
+        archive.write_file(path, archive.schema(first), tables)

@@ -1,9 +1,11 @@
 """Step 2: staged events lose their repeats and enter the log."""
 
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -13,7 +15,7 @@ from confluent_kafka import OFFSET_END
 
 from adloom.operators.deduplicator import Deduplicator
 from adloom.operators.intake import rank_requests, stamp
-from adloom.schemas.log import decode_batch, encode_records
+from adloom.schemas.log import MAX_RECORD_BYTES, decode_batch, encode_records, restamped
 from adloom.schemas.messages import LogPlace
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
@@ -61,9 +63,9 @@ class LogStep(Step[_Owner]):
     def process(self, batch: Batch) -> None:
         if not batch.offsets:
             return
-        staged: dict[int | None, list[pa.Table]] = {partition: [] for _, partition in batch.offsets}
+        staged: dict[int | None, list[bytes]] = {partition: [] for _, partition in batch.offsets}
         for message in batch.messages:
-            staged[message.partition()].append(decode_batch(message.value() or b"")[1])
+            staged[message.partition()].append(message.value() or b"")
         group = self.share.as_sole_writer()
         # A commit is mostly waiting, so the partitions wait together.
         commits = [
@@ -77,17 +79,22 @@ class LogStep(Step[_Owner]):
     def finish(self) -> None:
         self._commits.shutdown()
 
-    def _append(self, partition: Partition, staged: list[pa.Table], offset: int, group: Any) -> None:
+    def _append(self, partition: Partition, staged: list[bytes], offset: int, group: Any) -> None:
         owner = self.states[partition]
         owner.logged_at = max(owner.logged_at, now_ms())
-        fresh = [owner.seen.fresh(stamp(events, owner.logged_at)) for events in regroup(staged)]
-        fresh = [events for events in fresh if len(events)]
+        repeats, logged = 0, []
+        for events, record in _gathered(staged):
+            fresh = owner.seen.fresh(stamp(events, owner.logged_at))
+            repeats += len(events) - len(fresh)
+            if record and len(fresh) == len(events):
+                logged.append((fresh, restamped(record, events, owner.logged_at)))
+            elif len(fresh):
+                logged += encode_records("events", fresh)
         with owner.writer.transaction({partition: offset}, group):
-            for events in fresh:
-                for piece, record in encode_records("events", events):
-                    self._send(owner, partition[1], piece, record)
-        metrics.REPEATS.inc(sum(map(len, staged)) - sum(map(len, fresh)))
-        for events in fresh:
+            for events, record in logged:
+                self._send(owner, partition[1], events, record)
+        metrics.REPEATS.inc(repeats)
+        for events, _ in logged:
             _count(events, owner.logged_at)
 
     def _send(self, owner: _Owner, partition: int, events: pa.Table, record: bytes) -> None:
@@ -123,6 +130,17 @@ class LogStep(Step[_Owner]):
                     owner.seen.remember(events)
                     owner.logged_at = events["logged_at"][-1].as_py()
                 at = offsets.get(logged, at)
+
+
+def _gathered(records: list[bytes]) -> Iterator[tuple[pa.Table, bytes | None]]:
+    """The events, with small records joined. One that stays as it is comes with its bytes."""
+    for small, neighbours in groupby(records, lambda record: len(record) < MAX_RECORD_BYTES // 4):
+        run = list(neighbours)
+        tables = [decode_batch(record)[1] for record in run]
+        if small and len(run) > 1:
+            yield from ((events, None) for events in regroup(tables))
+        else:
+            yield from zip(tables, run, strict=True)
 
 
 def _count(events: pa.Table, logged_at: int) -> None:

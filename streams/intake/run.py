@@ -45,7 +45,8 @@ def rare_collections(batch_size: int) -> Iterator[None]:
 def _keep_freed_memory() -> None:
     """glibc would return each batch's buffers to the kernel, and then fault them in again for the next."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(top_pad, 64 << 20)  # a thread's spare heap stays mapped too
         ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
@@ -56,7 +57,7 @@ def _load_kernels(attributes: Attributes) -> None:
     catalog.apply(decoder.decode("ads", [b'{"ad_id":"a"}'], now_ms()).table)
     events = decoder.decode("events", [b'{"type":"click","user_id":"u","ad_id":"a"}'], now_ms()).table
     for _, table in by_partition(join_ads(events, catalog, 0), 1):
-        Deduplicator(1).fresh(table)
+        Deduplicator(1).fresh(table.take([0] * 5_000))  # enough to make its table grow
 
 
 def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event | None = None) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from adloom.operators.intake import by_partition, join_ads, refuse_imported
+from adloom.operators.intake import by_partition, in_partition_order, join_ads, refuse_imported
 from adloom.schemas.decisions import Signer
 from adloom.schemas.decode import Decoder
 from adloom.schemas.log import encode_records
@@ -64,7 +64,7 @@ class StageStep(Step[Writer]):
             self._catch_up_on_ads()
         writer = self.states[min(self.states)]
         with writer.transaction(batch.offsets, self.share.as_member()):
-            for joined in self._joined(events):
+            for joined in self._joined(in_partition_order(events, self._partitions)):
                 for partition, table in by_partition(joined, self._partitions):
                     for _, record in encode_records("events", table):
                         writer.send(self.topics.log_staged, record, partition=partition)

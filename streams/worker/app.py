@@ -12,6 +12,7 @@ from contextlib import suppress
 import faust
 
 from adloom.operators.index import resolve_device
+from adloom.operators.sorted_runs import SortedRuns
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.requests import check_request
 from adloom.schemas.settings import Settings
@@ -195,6 +196,7 @@ class Worker:
             engine = state.engine
             engine.features.warm()
             engine.index.warm()
+            SortedRuns.warm()
             engine.answer([request], now_ms())
         state.tidy()
         # A full collection over the libraries' objects would stall requests for a quarter of a second.

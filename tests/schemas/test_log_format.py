@@ -34,3 +34,14 @@ def test_newer_and_foreign_records_are_refused(monkeypatch):
     ]:
         with pytest.raises(AdloomError, match=words):
             log.decode_batch(record)
+
+
+@pytest.mark.parametrize("times", [[5, 6, 7], [5, None, 7]])
+def test_a_restamped_record_differs_only_in_its_time(times):
+    table = pa.table({"event_id": ["a", None, "ccc"], "logged_at": times, "value": [1.5, None, 2.0]})
+    record = log.encode_batch("events", table)
+    kind, stamped = log.decode_batch(log.restamped(record, log.decode_batch(record)[1], 1_700_000_000_000))
+    assert (kind, stamped.to_pydict()) == (
+        "events",
+        table.to_pydict() | {"logged_at": [1_700_000_000_000] * 3},
+    )

@@ -128,6 +128,18 @@ def test_arrow_batches_and_events_of_a_very_wide_ad_are_taken_in_pieces(kafka_se
     assert all(len(row["ad_extra"]) > 200_000 for row in rows)
 
 
+def test_large_batches_reach_the_log_once_with_and_without_repeats(kafka_settings):
+    rig, padding = Rig(kafka_settings), {"text": "x" * 2000}
+    for wave in (range(400), range(300, 700)):
+        rig.send("events", *(click(number, attributes=padding) for number in wave), partition=0, timestamp=T)
+        with rig.intake():
+            rows = rig.wait_for(wave.stop)
+    assert [row["event_id"] for row in rows] == [str(number) for number in range(700)]
+    assert rows == rig.logged()
+    stamps = {message.offset(): message.timestamp()[1] for message in rig.messages("log.events")}
+    assert all(row["logged_at"] == stamps[row["offset"]] != T for row in rows)
+
+
 def test_rank_on_asks_once_for_each_event_and_names_its_place(kafka_settings, attributes):
     rig = Rig(kafka_settings, attributes=attributes, rank_on=["click"])
     first = click("e1", attributes={"country": "DE"})

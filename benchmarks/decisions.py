@@ -55,6 +55,9 @@ def overhead(
         with _no_marketplace(engine):
             _wear_out(engine, requests, sim.end)
             seconds["without"].append(_answer_each(engine, requests, sim.end))
+        engine.answer(
+            requests[:1], sim.end
+        )  # the index hears again of the campaigns stopped before this turn
         engine.fold_campaigns(_paused(campaigns.slice((10 * turn + 1) % len(campaigns), 1)))
         seconds["with"].append(_answer_each(engine, requests, sim.end))
         capped += [len(engine.ledger.blocked(request.user_id, sim.end).ads) for request in requests]

@@ -40,17 +40,18 @@ class SortedRuns:
 
     @staticmethod
     def warm() -> None:
-        """Compile or load the kernel that merges."""
+        """Compile or load the kernels."""
         runs = SortedRuns(1)
         for _ in range(2):
             runs.add(np.zeros((1, 1), np.int64))
+        runs.lookup(np.zeros(1, np.int64), 0)
 
     def add(self, rows: Rows) -> None:
         if not rows.shape[1]:
             return
         run = np.ascontiguousarray(rows.take(rows[0].argsort(), axis=1), np.int64)
         while self._runs and self._runs[-1].shape[1] <= min(2 * run.shape[1], _LARGEST_RUN - run.shape[1]):
-            older = np.ascontiguousarray(self._runs.pop())
+            older = self._runs.pop()
             merged = np.empty((len(run), older.shape[1] + run.shape[1]), np.int64)
             _merge(older, run, merged, np.empty(merged.shape[1], np.uint32))
             run = merged
@@ -68,10 +69,9 @@ class SortedRuns:
 
     def lookup(self, keys: NDArray[np.int64], column: int) -> NDArray[np.int64]:
         """For each key, that column of one of its rows, or -1 when it has none."""
-        found = np.full(len(keys), -1)
+        keys, found = np.array(keys, np.int64), np.full(len(keys), -1)
         for run in self._runs:
-            places = np.minimum(run[0].searchsorted(keys), run.shape[1] - 1)
-            found = np.where(run[0].take(places) == keys, run[column].take(places), found)
+            _lookup(run, keys, column, found)
         return found
 
     def sweep(self, wanted: Callable[[Rows], NDArray[np.bool_]]) -> None:
@@ -82,7 +82,7 @@ class SortedRuns:
             run = self._runs[self._cursor]
             budget -= run.shape[1]
             if not (mask := wanted(run)).all():
-                run = self._runs[self._cursor] = run.compress(mask, axis=1)
+                run = self._runs[self._cursor] = np.ascontiguousarray(run.compress(mask, axis=1))
                 if run.shape[1] < _LARGEST_RUN // 4:
                     remnants.append(self._runs.pop(self._cursor))
                     continue
@@ -98,6 +98,17 @@ class SortedRuns:
         starts = np.flatnonzero(rows[0, 1:] < rows[0, :-1]) + 1
         edges = [0, *starts.tolist(), rows.shape[1]]
         self._runs = [rows[:, start:stop].copy() for start, stop in pairwise(edges) if start < stop]
+
+
+@compiled
+def _lookup(run: Rows, keys: NDArray[np.int64], column: int, found: NDArray[np.int64]) -> None:
+    for i, key in enumerate(keys):
+        at, length = 0, run.shape[1]
+        while length > 1:
+            half = length >> 1
+            at, length = at + half * (run[0, at + half] <= key), length - half
+        if run[0, at] == key:
+            found[i] = run[column, at]
 
 
 @compiled

@@ -44,7 +44,7 @@ class CpuScanner:
         self._masks.target([], terms, np.zeros((0, 1), np.uint64))
 
     def terms_written(self, terms: Terms, slots: np.ndarray) -> None:
-        self._masks.written(slots, len(terms.rules) // WORD)
+        self._masks.written(terms, slots)
 
     def place(self, ads: Ads, slots: np.ndarray, placed: Ads | None) -> Ads:
         return ads

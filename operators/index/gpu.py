@@ -45,7 +45,7 @@ class GpuScanner:
 
     def terms_written(self, terms: Terms, slots: np.ndarray) -> None:
         self._terms = self._mirror(terms, slots, self._terms)
-        self._blocked.recode()
+        self._blocked.recode(terms.campaigns[slots])
         self._flags = self._send(self._blocked.flags.view(np.uint8))
         rules, steps = np.unique(terms.rules[slots]), self._rules.steps
         if self._compactions != self._rules.compactions:

@@ -31,11 +31,12 @@ class Masks:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in (self._running, self._unblocked, self._fresh, self._buffer))
 
-    def written(self, slots: np.ndarray, words: int) -> None:
+    def written(self, terms: Terms, slots: np.ndarray) -> None:
+        words = len(terms.rules) // WORD
         self._running, self._unblocked = grown(self._running, words), grown(self._unblocked, words)
         self._fresh = grown(self._fresh, words)
         self._fresh[slots // WORD], self._all_fresh = 0, (0, 0)
-        self._blocked.recode()
+        self._blocked.recode(terms.campaigns[slots])
 
     def of(self, searches: Sequence[Search], terms: Terms) -> np.ndarray:
         """The requests' bitmaps, in a buffer that the next call reuses."""

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from adloom.models.interface import ExpertQuery
-from adloom.operators.columns import Dictionary
+from adloom.operators.columns import Dictionary, grown
 
 Slots = np.ndarray | Sequence[int]
 
@@ -52,7 +52,6 @@ class BlockedCampaigns:
     def __init__(self, campaigns: Dictionary) -> None:
         self._campaigns = campaigns
         self._ids: frozenset[str] = frozenset()
-        self._texts: pa.Array | None = None
         self.flags = np.zeros(1, np.bool_)
 
     def use(self, ids: frozenset[str]) -> bool:
@@ -60,17 +59,12 @@ class BlockedCampaigns:
         changed = [] if ids is self._ids else list(ids ^ self._ids)
         self._ids = ids
         if changed:
-            self._texts = None
-            self._flip(pa.array(changed, pa.string()))
+            self.flags[self._campaigns.lookup(pa.array(changed, pa.string()))] ^= True
+            self.flags[0] = False  # the code of no campaign, and of an unknown one
         return bool(changed)
 
-    def recode(self) -> None:
-        """Call when the catalogue's codes may have changed."""
-        if self._texts is None:
-            self._texts = pa.array(list(self._ids), pa.string())
-        self.flags = np.zeros(self._campaigns.size, np.bool_)
-        self._flip(self._texts)
-
-    def _flip(self, ids: pa.Array) -> None:
-        self.flags[self._campaigns.lookup(ids)] ^= True
-        self.flags[0] = False  # the code of no campaign, and of an unknown one
+    def recode(self, written: np.ndarray) -> None:
+        """Call with the campaign codes of ads that were written: each may stand for a new campaign."""
+        self.flags, codes = grown(self.flags, self._campaigns.size), np.unique(written)
+        names = self._campaigns.take(codes).to_pylist() if self._ids else None
+        self.flags[codes] = [name in self._ids for name in names] if names else False

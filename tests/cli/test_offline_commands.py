@@ -3,9 +3,12 @@
 import csv
 import io
 import json
+import os
 import re
 import shlex
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -144,3 +147,19 @@ def test_compare_shows_the_feature_that_moved(run):
 def test_a_mistake_gets_one_line(run, line, status, words):
     error = run(f"adloom {line}", status)
     assert words in error and len(error.splitlines()) == 1
+
+
+def test_sigterm_leaves_no_temporary_folder(run, tmp_path):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    command = [sys.executable, "-m", "adloom.cli", "import", "events", "-"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, env=os.environ | {"TMPDIR": str(scratch)}
+    ) as waiting:
+        while not any(scratch.glob("adloom-*")):
+            assert waiting.poll() is None
+            time.sleep(0.05)
+        time.sleep(0.2)
+        waiting.terminate()
+        assert waiting.wait(60) == 130
+    assert not list(scratch.iterdir())

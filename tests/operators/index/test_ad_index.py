@@ -174,3 +174,17 @@ def test_cuda_without_a_gpu_is_refused(monkeypatch):
     assert resolve_device("auto") == "cpu"
     with pytest.raises(AdloomError, match="no NVIDIA GPU"):
         resolve_device("cuda")
+
+
+def test_a_block_follows_its_campaign_when_codes_are_reused():
+    catalog, index = build([{"ad_id": "a", "campaign_id": "stopped"}])
+    blocked = frozenset({"stopped"})
+
+    def shown_after(*ads):
+        for ad in ads:
+            index.update(catalog.apply(ads_table([ad])))
+        return [ad_id for ad_id, _ in ranking(catalog, index, blocked_campaigns=blocked)]
+
+    assert shown_after() == []
+    assert shown_after({"ad_id": "a", "status": "deleted"}, {"ad_id": "b", "campaign_id": "running"}) == ["b"]
+    assert shown_after({"ad_id": "c", "campaign_id": "stopped"}) == ["b"]

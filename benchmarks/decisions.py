@@ -55,9 +55,8 @@ def overhead(
         with _no_marketplace(engine):
             _wear_out(engine, requests, sim.end)
             seconds["without"].append(_answer_each(engine, requests, sim.end))
-        engine.answer(
-            requests[:1], sim.end
-        )  # the index hears again of the campaigns stopped before this turn
+        # A worker's index never forgets the campaigns stopped earlier, so relearning them is not timed.
+        engine.answer([check_request({"candidates": []}, "", settings.attributes, 1)], sim.end)
         engine.fold_campaigns(_paused(campaigns.slice((10 * turn + 1) % len(campaigns), 1)))
         seconds["with"].append(_answer_each(engine, requests, sim.end))
         capped += [len(engine.ledger.blocked(request.user_id, sim.end).ads) for request in requests]

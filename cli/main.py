@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -24,6 +23,7 @@ from adloom.cli import (
     run,
     train,
 )
+from adloom.cli.signals import unwind_on_signals
 from adloom.schemas.errors import AdloomError, UsageError
 
 app = typer.Typer(
@@ -83,9 +83,7 @@ def _global_flags_first(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
-    # Both unwind and remove temporary folders, also in a background job, which starts deaf to SIGINT.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    unwind_on_signals()
     try:
         app(_global_flags_first(sys.argv[1:]), prog_name="adloom")
     except BrokenPipeError:

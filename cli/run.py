@@ -1,5 +1,6 @@
 """`adloom run`."""
 
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import typer
@@ -16,10 +17,11 @@ def run(
     port: Annotated[int | None, typer.Option(help="The HTTP port; 0 takes any free one.")] = None,
 ) -> None:
     """Run the pipeline until SIGTERM or Ctrl-C. The first run releases the project's features."""
-    from adloom.offline.lifecycle import release_first_features
-    from adloom.streams.service import serve
+    with suppress(KeyboardInterrupt):  # a stop during start-up is no failure
+        from adloom.offline.lifecycle import release_first_features
+        from adloom.streams.service import serve
 
-    settings = project({"http.host": host, "http.port": port})
-    if role != "intake":
-        release_first_features(settings)
-    serve(settings, role)
+        settings = project({"http.host": host, "http.port": port})
+        if role != "intake":
+            release_first_features(settings)
+        serve(settings, role)

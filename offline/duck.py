@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from weakref import WeakSet
 
 import duckdb
 
 from adloom.schemas.errors import AdloomError, UsageError
 
 _WRONG_QUERY = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException)
+_opened: WeakSet[duckdb.DuckDBPyConnection] = WeakSet()
 
 
 def open_duckdb(**config: str | int | bool) -> duckdb.DuckDBPyConnection:
@@ -17,7 +19,15 @@ def open_duckdb(**config: str | int | bool) -> duckdb.DuckDBPyConnection:
         config={"autoinstall_known_extensions": False, "autoload_known_extensions": False, **config}
     )
     connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+    _opened.add(connection)
     return connection
+
+
+def interrupt_queries() -> None:
+    """Stop whatever this process's connections are running. Call it from another thread."""
+    for connection in list(_opened):
+        with suppress(duckdb.Error):  # it is closed
+            connection.interrupt()
 
 
 @contextmanager

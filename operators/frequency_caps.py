@@ -39,6 +39,7 @@ class FrequencyCaps:
             keys_of(events["ad_id"]),
             events["timestamp"].to_numpy(),
         )
+        # A null has the key 0.
         shown = (users != 0) & (ads != 0) & (keys_of(events["type"]) == key_of("impression"))
         logged = np.maximum(times, events["logged_at"].fill_null(0).to_numpy())
         self._impressions.add(np.stack([users, ads, times, logged], dtype=np.int64).compress(shown, 1))

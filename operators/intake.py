@@ -67,7 +67,7 @@ def partition_of(events: pa.Table, partitions: int) -> NDArray[np.int16]:
 
 
 def in_partition_order(events: pa.Table, partitions: int) -> pa.Table:
-    """Cheaper before `join_ads` than after, since columns with no values need not move."""
+    """The events, stably sorted. It is cheaper before `join_ads`, since empty columns need not move."""
     order = pa.array(np.argsort(partition_of(events, partitions), kind="stable"))
     columns = [each if each.null_count == len(each) else each.take(order) for each in events.columns]
     return pa.Table.from_arrays(columns, schema=events.schema)

@@ -45,6 +45,12 @@ class KeyTable:
     def nbytes(self) -> int:
         return self._entries.nbytes + self._free.nbytes + self._text.nbytes + self._index.nbytes
 
+    @staticmethod
+    def warm() -> None:
+        """Compile or load every kernel, that of growth too."""
+        table = KeyTable()
+        table.take(table.insert(pa.array(list("adloom"))))
+
     def lookup(self, keys: Strings) -> Slots:
         """Each key's slot, or -1 for an unknown or null one."""
         return self._apply(_LOOKUP, keys)

@@ -8,6 +8,10 @@ class AdloomError(Exception):
     """A check or an operation failed. The command line exits with status 1."""
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM. It unwinds as Ctrl-C does, and ends a prompt too."""
+
+
 class UsageError(AdloomError):
     """The call itself was wrong. The command line exits with status 2."""
 

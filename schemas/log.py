@@ -33,7 +33,7 @@ def restamped(record: bytes, table: pa.Table, logged_at: int) -> bytes:
     """`record` with another `logged_at`, for the cost of a copy. `table` is its `decode_batch`."""
     column, whole = table["logged_at"], pa.py_buffer(record)
     start = column.chunk(0).buffers()[1].address - whole.address if column.num_chunks == 1 else -1
-    if column.null_count or not 0 <= start < whole.size:  # Arrow has copied it
+    if column.null_count or not 0 <= start < whole.size:  # the times are not one plain run of it
         at = table.schema.get_field_index("logged_at")
         return encode_batch("events", table.set_column(at, table.field(at), pa.repeat(logged_at, len(table))))
     times = logged_at.to_bytes(8, "little", signed=True) * len(table)

@@ -83,7 +83,7 @@ class Pipeline:
         return self.start()
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is KeyboardInterrupt:
+        if error_type and issubclass(error_type, KeyboardInterrupt):
             self.kill()
         else:
             self.stop()

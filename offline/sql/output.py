@@ -12,7 +12,7 @@ from typing import Literal, cast, get_args
 import duckdb
 
 from adloom.offline.duck import query_errors
-from adloom.schemas.errors import AdloomError, UsageError
+from adloom.schemas.errors import AdloomError, Terminated, UsageError
 
 Format = Literal["table", "json", "jsonl", "csv", "parquet"]
 
@@ -70,6 +70,8 @@ def prompt(connection: duckdb.DuckDBPyConnection, format_: Format) -> None:
                 run_query(connection, statement, format_)
         except EOFError:
             return
+        except Terminated:
+            raise
         except KeyboardInterrupt:
             print(file=sys.stderr)
         except AdloomError as error:

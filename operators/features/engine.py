@@ -146,8 +146,7 @@ class FeatureEngine:
         """Compile or load every kernel, so that no request or event waits for that."""
         self.serve(pa.table({"timestamp": [0]}), None, list(self.graphs))
         Store.warm()
-        texts = KeyTable()
-        texts.take(texts.insert(pa.array([""])))
+        KeyTable.warm()
 
     def _values(self, query: Query, words: Words, arena: Arena, unreadable: dict[str, str]) -> Values:
         state, ran = self._state, query.program.slots

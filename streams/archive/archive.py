@@ -57,9 +57,15 @@ def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
             yield pa.concat_tables(run)
             run, rows, size = [], 0, 0
         run.append(table)
-        rows, size = rows + len(table), size + table.get_total_buffer_size()
+        rows, size = rows + len(table), size + _size(table)
     if run:
         yield pa.concat_tables(run)
+
+
+def _size(table: pa.Table) -> int:
+    """The quick count includes all of a slice's parent, so a large one is checked."""
+    size: int = table.get_total_buffer_size()
+    return size if size < ROW_GROUP_BYTES // 16 else int(table.nbytes)
 
 
 class Archive:

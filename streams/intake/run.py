@@ -12,6 +12,7 @@ from typing import Any
 from adloom.operators.catalog import Catalog
 from adloom.operators.deduplicator import Deduplicator
 from adloom.operators.intake import by_partition, join_ads
+from adloom.operators.keys import KeyTable
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.decode import Decoder
 from adloom.schemas.settings import Settings
@@ -53,6 +54,7 @@ def _keep_freed_memory() -> None:
 
 def _load_kernels(attributes: Attributes) -> None:
     """Take one made-up event through the steps, so that no partition is held while Numba compiles."""
+    KeyTable.warm()
     decoder, catalog = Decoder(attributes), Catalog(attributes)
     catalog.apply(decoder.decode("ads", [b'{"ad_id":"a"}'], now_ms()).table)
     events = decoder.decode("events", [b'{"type":"click","user_id":"u","ad_id":"a"}'], now_ms()).table

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -149,17 +150,20 @@ def test_a_mistake_gets_one_line(run, line, status, words):
     assert words in error and len(error.splitlines()) == 1
 
 
-def test_sigterm_leaves_no_temporary_folder(run, tmp_path):
-    scratch = tmp_path / "scratch"
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_a_long_query_and_leaves_no_temporary_folder(run, tmp_path, number):
+    scratch, begun = tmp_path / "scratch", tmp_path / "begun.csv"
     scratch.mkdir()
-    command = [sys.executable, "-m", "adloom.cli", "import", "events", "-"]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, env=os.environ | {"TMPDIR": str(scratch)}
-    ) as waiting:
-        while not any(scratch.glob("adloom-*")):
-            assert waiting.poll() is None
-            time.sleep(0.05)
-        time.sleep(0.2)
-        waiting.terminate()
-        assert waiting.wait(60) == 130
+    query = "COPY (SELECT 1) TO 'begun.csv'; SELECT sum(hash(range)) FROM range(1000000000000)"
+    command = [sys.executable, "-m", "adloom.cli", "sql", query]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(scratch)}) as busy:
+        try:
+            while not begun.exists():
+                assert busy.poll() is None
+                time.sleep(0.05)
+            time.sleep(0.5)
+            busy.send_signal(number)
+            assert busy.wait(60) == 130
+        finally:
+            busy.kill()
     assert not list(scratch.iterdir())

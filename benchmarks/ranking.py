@@ -4,6 +4,8 @@ The models have the default shapes and are trained briefly on the simulator. ben
 what pruning and bias terms do to AUC.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,11 +14,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from adloom.models.trained import TrainedModel
+from adloom.models.trained import TrainedModel, TrainedReading
 from adloom.offline.point_in_time import features_at
 from adloom.offline.simulator import Simulator, make_project
 from adloom.offline.training import train
 from adloom.offline.training.evaluation import graphs_of
+from adloom.operators.catalog import Catalog
 from adloom.schemas.settings import load_settings
 from adloom.streams.model_store import ModelStore
 from adloom.streams.storage import Storage
@@ -47,15 +50,40 @@ def candidates_of(root: Path, sim: Simulator, model: TrainedModel) -> pa.Table:
     return next(features_at(load_settings(root), graphs_of([model]), [rows])).combine_chunks()
 
 
-def rank_unshared(model: TrainedModel, request: pa.Table, candidates: pa.Table) -> np.ndarray:
-    """The request is still read out of Arrow once, but the same kernel works on it for every candidate."""
-    reading, each = model.read(request), np.zeros(len(candidates), np.int64)
-    repeated = {name: getattr(reading.encoded, name)[each] for name in ("ids", "floats", "history")}
-    return reading._replace(encoded=reading.encoded._replace(**repeated)).rank(candidates)[0]
+@dataclass
+class Case:
+    """A request with its candidates, and the ads of its history, all as the catalogue would give them."""
 
+    model: TrainedModel
+    candidates: pa.Table
+    catalog: Catalog
 
-def rank_with_torch(model: TrainedModel, request: pa.Table, candidates: pa.Table) -> np.ndarray:
-    return model.reference.logits(model.reference.encode(request, None), candidates)
+    def __post_init__(self) -> None:
+        self.request = self.candidates.slice(0, 1)
+        self.model.read(self.request, self._take_history)
+
+    def _take_history(self, hashes: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        self.history = self.catalog.describe(hashes, columns)
+        return self.history
+
+    def read(self, look_up: bool = False) -> TrainedReading:
+        return self.model.read(self.request, self.catalog.describe if look_up else lambda *_: self.history)
+
+    def shared(self, look_up: bool = False) -> np.ndarray:
+        return self.read(look_up).rank(self.candidates)[0]
+
+    def unshared(self, look_up: bool = False) -> np.ndarray:
+        """The request is still read out of Arrow once, but the kernel works on it for every candidate."""
+        reading, each = self.read(look_up), np.zeros(len(self.candidates), np.int64)
+        repeated = {name: getattr(reading.encoded, name)[each] for name in ("ids", "floats", "history")}
+        return reading._replace(encoded=reading.encoded._replace(**repeated)).rank(self.candidates)[0]
+
+    def as_pairs(self) -> np.ndarray:
+        return self.model.read(self.candidates, self.catalog.describe).rank(self.candidates)[0]
+
+    def with_torch(self) -> np.ndarray:
+        networks = self.model.reference
+        return networks.logits(networks.encode(self.request, lambda *_: self.history), self.candidates)
 
 
 def main() -> None:
@@ -65,52 +93,52 @@ def main() -> None:
     with TemporaryDirectory(prefix="adloom-ranking-") as folder:
         root, sim = Path(folder), Simulator(users=500)
         make_project(root, sim, IMPRESSIONS)
-        dense, pruned, biased = trained(root), trained(root, prune=PRUNED_SHARE), trained(root, bias=True)
-        even = trained(root, request_hidden=dense.ranker.settings.hidden)
-        candidates = candidates_of(root, sim, dense)
+        catalog = Catalog(load_settings(root).attributes)
+        catalog.apply(sim.ads())
+
+        def case(**ranker: Any) -> Case:
+            model = trained(root, **ranker)
+            return Case(model, candidates_of(root, sim, model), catalog)
+
+        dense, pruned, biased = case(), case(prune=PRUNED_SHARE), case(bias=True)
+        even = case(request_hidden=dense.model.ranker.settings.hidden)
         features = root / "features.py"
         features.write_text(
             features.read_text().replace("last(ad.id, n=20)", f"last(ad.id, n={LONG_HISTORY})")
         )
-        long = trained(root, history=LONG_HISTORY)
-        long_candidates = candidates_of(root, sim, long)
-    request, long_request = candidates.slice(0, 1), long_candidates.slice(0, 1)
-    np.testing.assert_equal(
-        rank_unshared(dense, request, candidates), dense.read(request).rank(candidates)[0]
-    )
+        long = case(history=LONG_HISTORY)
+    np.testing.assert_equal(dense.unshared(), dense.shared())
+    np.testing.assert_equal(dense.as_pairs(), dense.shared())
 
     torch.set_num_threads(1)
-    seconds = time_in_turns(
-        {
-            "user_towers": lambda: dense.read(request).query(),
-            "rank_with_torch": lambda: rank_with_torch(dense, request, candidates),
-            "rank": lambda: dense.read(request).rank(candidates),
-            "rank_unshared": lambda: rank_unshared(dense, request, candidates),
-            "rank_as_pairs": lambda: dense.read(candidates).rank(candidates),
-            "rank_long_history": lambda: long.read(long_request).rank(long_candidates),
-            "rank_long_history_unshared": lambda: rank_unshared(long, long_request, long_candidates),
-            "rank_even_widths": lambda: even.read(request).rank(candidates),
-            "rank_even_widths_unshared": lambda: rank_unshared(even, request, candidates),
-            "rank_pruned": lambda: pruned.read(request).rank(candidates),
-            "rank_with_bias": lambda: biased.read(request).rank(candidates),
-        },
-        options.rounds,
-        shuffle=True,
-    )
-    counted = collectives(dense.blueprint.fields, candidates)
+    contenders = {
+        "user_towers": lambda: dense.read().query(),
+        "rank_with_torch": dense.with_torch,
+        "rank": dense.shared,
+        "rank_unshared": dense.unshared,
+        "rank_with_look_up": lambda: dense.shared(look_up=True),
+        "rank_with_look_up_unshared": lambda: dense.unshared(look_up=True),
+        "rank_as_pairs": dense.as_pairs,
+        "rank_long_history": long.shared,
+        "rank_long_history_unshared": long.unshared,
+        "rank_even_widths": even.shared,
+        "rank_even_widths_unshared": even.unshared,
+        "rank_pruned": pruned.shared,
+        "rank_with_bias": biased.shared,
+    }
+    seconds = time_in_turns(contenders, options.rounds, shuffle=True)
+    counted = collectives(dense.model.blueprint.fields, dense.candidates)
     figures = {f"{name}_ms": 1000 * value for name, value in seconds.items()}
-    figures["long_history_ads"] = len(long_request["feature__recent_clicks"][0])
-    for name, model in {"dense": dense, "pruned": pruned}.items():
-        figures[f"{name}_weights"] = (
-            sum(p.numel() for p in model.ranker.parameters()) - model.ranker.table.numel()
-        )
+    figures["long_history_ads"] = len(long.request["feature__recent_clicks"][0])
+    for name, ranker in {"dense": dense.model.ranker, "pruned": pruned.model.ranker}.items():
+        figures[f"{name}_weights"] = sum(p.numel() for p in ranker.parameters()) - ranker.table.numel()
     ratios = {
         "compiled_vs_torch": seconds["rank_with_torch"] / seconds["rank"],
-        "shared_vs_unshared": seconds["rank_unshared"] / seconds["rank"],
-        "shared_vs_pairs": seconds["rank_as_pairs"] / seconds["rank"],
-        "shared_vs_unshared_long_history": seconds["rank_long_history_unshared"]
-        / seconds["rank_long_history"],
-        "shared_vs_unshared_even_widths": seconds["rank_even_widths_unshared"] / seconds["rank_even_widths"],
+        **{
+            f"shared_vs_unshared{variant}": seconds[f"rank{variant}_unshared"] / seconds[f"rank{variant}"]
+            for variant in ("", "_with_look_up", "_long_history", "_even_widths")
+        },
+        "shared_vs_pairs": seconds["rank_as_pairs"] / seconds["rank_with_look_up"],
         "pruned_vs_dense": seconds["rank"] / seconds["rank_pruned"],
         "no_bias_vs_bias": seconds["rank_with_bias"] / seconds["rank"],
         **{

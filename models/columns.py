@@ -72,8 +72,9 @@ class Columns:
             if (column := schema.get_field_index(field.column)) < 0:
                 continue
             held = schema.field(column).type
-            is_list = hasattr(held, "value_field")
+            is_list = isinstance(held, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
             item = held.value_type if is_list else held
+            item = item.value_type if pa.types.is_dictionary(item) else item
             if not field.has_ids and item in (pa.string(), pa.large_string()):
                 continue
             item = pa.string() if field.has_ids else item if item in _KINDS else pa.float64()

@@ -64,6 +64,7 @@ class History(nn.Module):
         places = [place for field in lists for place in range(field.width)]
         self.recent = np.flatnonzero(np.less(places, recent))
         self.slots = len(self.recent)
+        self.ages = [places[column] for column in self.recent]  # each slot's place in its own list
         self.pool_lists = FieldPool(lists)
         self.pool_ad = FieldPool(select(encoder.fields, "ad", "id"))
         self.register_buffer("ads", torch.cat([encoder.known_ads, encoder.newcomers]), persistent=False)

@@ -11,27 +11,26 @@ _LANES = 16  # widths stay multiples of a vector register
 
 
 @torch.no_grad()
-def prune(ranker: Ranker, share: float, run: Callable[[], object]) -> None:
-    """Cut that share of the hidden units in the blocks and the heads. `run` passes sample rows through.
+def prune(ranker: Ranker, share: float, run: Callable[[], object]) -> bool:
+    """Cut that share of the hidden units in the blocks and the heads, and say whether any were left to cut.
 
-    The units kept are those that best explain the next layer's output, picked greedily. That layer is then
-    refitted to them by least squares, so it takes over what it can of the others' work.
+    The units kept are those that best explain the next layer's output on the rows that `run` passes through,
+    picked greedily. That layer is then refitted to them by least squares, so it takes over the others' work.
     """
-    settings = ranker.settings
-    widths = {layer.request.fm: settings.request_hidden for layer in ranker.stack}
-    widths |= {layer.candidate.fm: settings.hidden for layer in ranker.stack} | {
-        ranker.heads: settings.hidden
-    }
-    for mlp, width in widths.items():
+    settings, cut = ranker.settings, False
+    mlps = [(layer.request.fm, settings.request_hidden) for layer in ranker.stack]
+    mlps += [(layer.candidate.fm, settings.hidden) for layer in ranker.stack]
+    for mlp, width in [*mlps, (ranker.heads, settings.hidden)]:
         keep = max(round(width * (1 - share) / _LANES), 1) * _LANES
         for before, after in zip(mlp.linears, mlp.linears[1:], strict=False):
             if after.in_features <= keep:
                 continue
-            gram = _input_gram(after, run)
+            gram, cut = _input_gram(after, run), True
             target = gram @ after.weight.double().T
             kept = _pick(gram, target, keep)
             _set(before, before.weight[kept], None if before.bias is None else before.bias[kept])
             _set(after, torch.linalg.solve(gram[kept][:, kept], target[kept]).T.float(), after.bias)
+    return cut
 
 
 def resize_to(network: nn.Module, weights: Mapping[str, Tensor]) -> None:

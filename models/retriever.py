@@ -51,15 +51,16 @@ def score_pairs(queries: Queries, ads: AdVectors) -> tuple[Tensor, Tensor]:
 
 
 class RecentTower(nn.Module):
-    """The newest ad asks which of the ads before it matter."""
+    """The newest ad of each history asks which of the ads before them matter."""
 
-    def __init__(self, slots: int, dim: int) -> None:
+    def __init__(self, ages: list[int], dim: int) -> None:
         super().__init__()
         self.query = nn.Linear(dim, dim)
-        self.recency = nn.Parameter(-torch.arange(1, slots + 1).log())
+        self.recency = nn.Parameter(-(torch.tensor(ages) + 1).log())
+        self.newest = [slot for slot, age in enumerate(ages) if age == 0]
 
     def forward(self, items_bld: Tensor, present_bl: Tensor) -> Tensor:
-        newest = items_bld[:, 0]
+        newest = items_bld[:, self.newest].sum(1)
         scores = (items_bld * self.query(newest).unsqueeze(1)).sum(-1) + self.recency
         weights: Tensor = scores.masked_fill(~present_bl, ABSENT).softmax(-1)
         return (weights.unsqueeze(-1) * items_bld).sum(1)
@@ -119,7 +120,7 @@ class Retriever(nn.Module):
         self.scaler = encoder.scaler("request")
         self.pool_request = FieldPool(request_ids)
         self.history = History(encoder, settings.history)
-        self.recent = RecentTower(self.history.slots, dim) if self.history.slots else None
+        self.recent = RecentTower(self.history.ages, dim) if self.history.slots else None
         self.cohort = _projection(self.scaler.number_width, dim)
         self.outside = _projection(self.scaler.vector_width, dim)
 

@@ -108,4 +108,5 @@ def _fit_vectors(scaler: Scaler, sample: npt.NDArray[np.float32]) -> None:
     values = torch.from_numpy(sample)
     scaler.vector_mean = values.nanmean(0).nan_to_num()
     variance = (values - scaler.vector_mean).square().nanmean(0)
-    scaler.vector_scale = (variance * scaler.vector_width).rsqrt().nan_to_num(0, 0)
+    varies = variance.sqrt() > 1e-5 * scaler.vector_mean.abs()  # a constant's variance is rounding error
+    scaler.vector_scale = (variance * scaler.vector_width).rsqrt().nan_to_num(0, 0) * varies

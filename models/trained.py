@@ -67,9 +67,8 @@ class TrainedModel:
         self.mean_click_rate, self.features = blueprint.mean_click_rate, blueprint.features
         self.expert_names = retriever.expert_names
         heads = blueprint.click, blueprint.conversion or Calibration(shift=math.nan)
-        self._scales, self._shifts = np.array([[[h.scale], [h.shift]] for h in heads], np.float32).swapaxes(
-            0, 1
-        )
+        self._scales = np.array([[head.scale] for head in heads], np.float32)
+        self._shifts = np.array([[head.shift] for head in heads], np.float32)
 
     @classmethod
     def from_bytes(cls, version: str, blueprint: Blueprint, data: bytes, device: str) -> "TrainedModel":
@@ -106,9 +105,8 @@ class TrainedModel:
 
     def calibrated(self, logits_n2: Floats) -> Floats:
         """Both heads' probabilities, [2, n]. That of a head which was not trained is NaN."""
-        odds = np.exp(
-            np.minimum(np.ascontiguousarray(logits_n2.T) * self._scales + self._shifts, _LARGEST_EXPONENT)
-        )
+        logits = np.ascontiguousarray(logits_n2.T) * self._scales + self._shifts
+        odds = np.exp(np.minimum(logits, _LARGEST_EXPONENT))
         probabilities: Floats = odds / (1 + odds)
         return probabilities
 

@@ -30,8 +30,10 @@ def misfit(
     for section, names in _SHAPES.items():
         then, now = getattr(base.blueprint, section), getattr(settings, section).model_dump()
         for name in names:
-            if then and then[name] != now[name]:
-                return f"it has training.{section}.{name} = {then[name]}"
+            if then and then.get(name) != now[name]:
+                return f"it has training.{section}.{name} = {then.get(name)}"
+    if (ranker := base.blueprint.ranker) and ranker["prune"] > settings.ranker.prune:
+        return f"it has training.ranker.prune = {ranker['prune']}, and pruned units do not grow back"
     return None
 
 

@@ -34,7 +34,7 @@ def outlined(function: Function) -> Function:
 
 @cache
 def _checksum(package: Path) -> int:
-    shared = Path(__file__), Path(__file__).with_name("lanes.py")
+    shared = (Path(__file__).with_name(name) for name in ("compiling.py", "hashing.py", "lanes.py"))
     return zlib.crc32(b"".join(file.read_bytes() for file in (*sorted(package.glob("*.py")), *shared)))
 
 

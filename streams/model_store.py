@@ -47,19 +47,17 @@ class Card(msgspec.Struct, frozen=True):
     blueprint: dict[str, Any]
 
     def mismatch(self, attributes: Attributes) -> str | None:
-        """Says which attribute the model can no longer read as it did in training, if any."""
-        for section, prefix, declared in [
-            ("ad", AD_PREFIX, attributes.ad),
-            ("context", CONTEXT_PREFIX, attributes.context),
-        ]:
-            for field in self.blueprint["fields"]:
-                name = field["column"].removeprefix(prefix)
-                if field["column"].startswith(prefix) and declared.get(name) != field["dtype"]:
-                    return (
-                        f"model {self.version} was trained with attributes.{section}.{name} "
-                        f"as {field['dtype']}, and it is now {declared.get(name, 'not declared')}"
-                    )
-        return None
+        """Says which attributes the model can no longer read as it did in training, if any."""
+        sections = [("ad", AD_PREFIX, attributes.ad), ("context", CONTEXT_PREFIX, attributes.context)]
+        changes = [
+            f"attributes.{section}.{name} as {field['dtype']}, "
+            f"and it is now {declared.get(name, 'not declared')}"
+            for section, prefix, declared in sections
+            for field in self.blueprint["fields"]
+            if field["column"].startswith(prefix)
+            and declared.get(name := field["column"].removeprefix(prefix)) != field["dtype"]
+        ]
+        return f"model {self.version} was trained with {'; with '.join(changes)}" if changes else None
 
 
 class ModelStore:

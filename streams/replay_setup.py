@@ -46,14 +46,15 @@ def replay_engine(
     if not isinstance(features, Mapping):
         named = {} if features is None else {"features": str(Path(features).absolute())}
         features = {graph.name: graph for graph in written_features(settings.model_copy(update=named))}
+    store, number = ModelStore(storage), 0
     if version is None:
         release = Releases(storage).latest("model")
-        engine = Engine(settings, features, released_model(settings, storage, release))
-        return engine, ReleaseNumbers(model=release.number if release else 0)
-    model = (
-        None if version == BASELINE else ModelStore(storage).load(version, resolve_device(settings.device))
-    )
-    return Engine(settings, features, model), ReleaseNumbers()
+        model, number = released_model(settings, storage, release), release.number if release else 0
+    else:
+        model = None if version == BASELINE else store.load(version, resolve_device(settings.device))
+    if model is not None:
+        store.warn_of_mismatch(model.version, settings.attributes)
+    return Engine(settings, features, model), ReleaseNumbers(model=number)
 
 
 def released_model(settings: Settings, storage: Storage, release: Release | None) -> Model | None:

@@ -85,7 +85,8 @@ def _towers(tape: Tape, retriever: Retriever) -> dict[str, Value]:
 
 
 def _recent(tape: Tape, tower: RecentTower, items: Value, present: Value) -> Value:
-    scores = tape.add(tape.products(linear(tape, tower.query, items[0]), items), tape.constant(tower.recency))
+    query = linear(tape, tower.query, tape.add(*items[tower.newest]))
+    scores = tape.add(tape.products(query, items), tape.constant(tower.recency))
     absent = tape.multiply(tape.add(present, tape.constant(-1)), tape.constant(-ABSENT))
     return weighted_sum(tape, tape.softmax(tape.add(scores, absent)), items)
 

@@ -27,9 +27,15 @@ class Program:
 
     def __call__(self, requests: Floats, candidates: Floats) -> Floats:
         """The outputs for each candidate, given one request or one for each."""
-        results = np.empty((len(candidates), len(self.code.outputs)), np.float32)
+        code, rows = self.code, len(candidates)
+        assert len(requests) in (1, rows)  # the kernel checks no bounds
+        assert (requests.shape[1], candidates.shape[1]) == (
+            len(code.request_inputs),
+            len(code.candidate_inputs),
+        )
+        results = np.empty((rows, len(code.outputs)), np.float32)
         with self._lock:
-            kernels.run(self.code, self._memory, requests, candidates, results)
+            kernels.run(code, self._memory, requests, candidates, results)
         return results
 
 

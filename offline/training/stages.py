@@ -1,6 +1,7 @@
 """From examples to a model: fit the retriever, fit the ranker, prune and fine-tune it, calibrate."""
 
 import copy
+import logging
 import math
 import time
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from adloom.offline.training.rows import Progress
 from adloom.offline.training.shards import Shards
 from adloom.schemas.settings.training import FitSettings, TrainingSettings
 from adloom.schemas.times import parse_duration
+
+log = logging.getLogger(__name__)
 
 VALIDATION_CLICKS = 8192
 VALIDATION_IMPRESSIONS = 200_000
@@ -76,6 +79,9 @@ class Stages:
         if not self.settings.ranker.prune:
             return Outcome(dense)
         pruned = self._pruned(copy.deepcopy(ranker), Distillation(validation, ranker))
+        if pruned is None:
+            log.info("training.ranker.prune leaves no layer narrower than it is, so nothing was pruned.")
+            return Outcome(dense)
         return Outcome(model(pruned, *objective.calibrations(pruned)), unpruned=dense)
 
     def _retriever(self) -> tuple[Retriever, float]:
@@ -98,9 +104,10 @@ class Stages:
         self._fit("ranker", ranker, objective, examples.impressions[Part.TRAIN], settings)
         return ranker
 
-    def _pruned(self, ranker: Ranker, objective: Distillation) -> Ranker:
+    def _pruned(self, ranker: Ranker, objective: Distillation) -> Ranker | None:
         settings, shards = self.settings.ranker, self.examples.impressions[Part.TRAIN]
-        prune(ranker, settings.prune, lambda: objective.logits(ranker, PRUNING_ROWS))
+        if not prune(ranker, settings.prune, lambda: objective.logits(ranker, PRUNING_ROWS)):
+            return None
         ranker = self.team.share(ranker.cpu())
         gentle = {"epochs": 1, "learning_rate": settings.learning_rate * FINE_TUNING_RATE}
         self._fit("pruned ranker", ranker, objective, shards, settings.model_copy(update=gentle))

@@ -12,6 +12,7 @@ import torch
 
 from adloom.models.compiled.networks import CompiledNetworks
 from adloom.models.compiled.tape import Tape
+from adloom.models.fields import field_of
 from adloom.models.networks import TorchNetworks
 from adloom.models.pruning import prune
 from adloom.models.ranker import Ranker
@@ -72,7 +73,9 @@ def test_compiled_networks_match_torch(rows, encoder, build, shapes):
 @pytest.mark.parametrize("seed", range(12))
 def test_any_choice_of_inputs_matches_torch(rows, survey, build, seed):
     random = np.random.default_rng(seed)
-    fields = [FIELDS[0], *(field for field in FIELDS[1:] if random.random() < seed / 16)]
+    second = field_of("feature__again", "request", "string[]", holds="ad_id")
+    rows = rows.append_column(second.column, rows["feature__recent"][::-1])
+    fields = [FIELDS[0], *(field for field in [*FIELDS[1:], second] if random.random() < seed / 11)]
     assert_alike(build(survey(rows[:60], fields), *SHAPES[1]), rows, requests=3)
 
 

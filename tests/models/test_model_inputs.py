@@ -53,6 +53,12 @@ def test_a_mostly_zero_count_keeps_its_other_values_apart(survey):
     assert len(codes.unique(dim=0)) == 5
 
 
+def test_a_vectors_constant_dimension_is_ignored(survey):
+    table = pa.table({"ad_id": ["a"] * 1000, "v": [[i % 7, 0.1] for i in range(1000)]})
+    encoder = survey(table, [field_of("ad_id", "ad", "string"), field_of("v", "ad", "float[2]")])
+    assert (encoder.scaler("ad").vector_scale > 0).tolist() == [True, False]
+
+
 def test_long_lists_are_cut_and_the_vocabulary_is_bounded(survey):
     table = pa.table({"ad_id": [f"ad{i}" for i in range(500)], "tags": [[str(i) for i in range(90)]] * 500})
     encoder = survey(

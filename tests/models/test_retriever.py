@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from adloom.models.encoder import Inputs
+from adloom.models.fields import field_of
 from adloom.models.metrics import Calibration
 from adloom.models.objectives import RetrievalObjective
 from adloom.models.retriever import CONTEXT_RANK, Retriever, score_all, score_pairs
@@ -89,7 +90,7 @@ def test_a_request_with_nothing_known_gets_finite_scores(rows, model):
 def test_a_stored_model_gives_the_same_bits(rows, model):
     loaded = TrainedModel.from_bytes("v1", model.blueprint, model.to_bytes(), "cpu")
     assert np.array_equal(loaded.embed_ads(rows)[0], model.embed_ads(rows)[0])
-    assert np.array_equal(loaded.read(rows).query().weights, model.read(rows).query().weights)
+    assert np.array_equal(loaded.read(rows[:1]).query().weights, model.read(rows[:1]).query().weights)
 
 
 def test_log_q_makes_the_sampled_partition_unbiased(batch):
@@ -111,3 +112,18 @@ def test_a_warm_start_keeps_each_ids_embedding_in_a_new_vocabulary(rows, survey,
     assert not torch.equal(old_rows, new_rows)
     assert torch.equal(new.table[new_rows], old.table[old_rows])
     assert torch.equal(new.context.p, old.context.p)
+
+
+def test_each_historys_newest_ad_counts_alike_whatever_the_lists_order(rows, survey):
+    lists = [field_of(name, "request", "string[]", holds="ad_id") for name in ("feature__a", "feature__b")]
+    table = rows.append_column("feature__a", rows["feature__recent"]).append_column(
+        "feature__b", rows["feature__recent"]
+    )
+    encoder = survey(table, [field_of("ad_id", "ad", "string"), *lists])
+    retriever = Retriever(encoder, RetrieverSettings(dim=8)).eval()
+    first, second = (
+        retriever._towers(encoder.encode(pa.table({field.column: [["ad1", "ad2"]]}), "request"))["recent"]
+        for field in lists
+    )
+    torch.testing.assert_close(first, second)
+    assert first.abs().max() > 0

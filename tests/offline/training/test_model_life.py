@@ -249,6 +249,16 @@ def test_a_run_that_prunes_reports_the_dense_model_too(root, report, monkeypatch
     assert pruned.unpruned == report.ranking != pruned.ranking
     assert pruned.ranking.auc > report.ranking.auc - 0.01
     assert ModelStore(Storage(load_settings(root))).load("v2").ranker.heads.linears[0].out_features == 16
+    with pytest.raises(AdloomError, match=r"prune = 0\.5, and pruned units do not grow back"):
+        train(load_settings(root), warm_start=True)
+
+
+def test_replay_names_every_attribute_that_the_model_can_no_longer_read(root, caplog):
+    edit(root / "adloom.toml", 'country = "string"\ndevice = "string"', 'device = "int"')
+    (root / "one.jsonl").write_text('{"topic": "requests", "value": {"user_id": "u"}}\n')
+    assert invoke(root, "replay", str(root / "one.jsonl"), "--model", "v1").exit_code == 0
+    assert "context.country as string, and it is now not declared; with" in caplog.text
+    assert "context.device as string, and it is now int" in caplog.text
 
 
 def test_clicks_alone_train_the_retriever(root):

@@ -24,9 +24,8 @@ log = logging.getLogger(__name__)
 _START_TIMEOUT_S = 120
 
 # The broker shares its cores with the pipeline, so it gets the quick compiler and the simple collector.
-_SMALL_HEAP = ("-Xms256m", "-Xmx1g", "-XX:+UseSerialGC")
+_LIGHT = ("-Xms256m", "-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
 _JVM_OPTIONS = [
-    "-XX:TieredStopAtLevel=1",
     "-XX:-UsePerfData",
     "-Djava.net.preferIPv4Stack=true",
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
@@ -77,9 +76,9 @@ class LocalBroker:
         *,
         properties: Mapping[str, str] | None = None,
         listeners: Mapping[str, int] | None = None,
-        heap: Sequence[str] = _SMALL_HEAP,
+        tuning: Sequence[str] = _LIGHT,
     ) -> None:
-        self._heap = heap
+        self._tuning = tuning
         self.directory = directory
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
@@ -95,7 +94,7 @@ class LocalBroker:
 
     def start(self) -> None:
         """Returns once the broker takes connections."""
-        java = [find_java(), *self._heap, *_JVM_OPTIONS, "-cp", str(find_jars().resolve() / "*")]
+        java = [find_java(), *self._tuning, *_JVM_OPTIONS, "-cp", str(find_jars().resolve() / "*")]
         try:
             self._claim()
             self._write_properties()
@@ -207,12 +206,12 @@ class MemoryBroker:
 
 @contextmanager
 def temporary_broker(
-    *, fallback: bool = True, heap: Sequence[str] = _SMALL_HEAP
+    *, fallback: bool = True, tuning: Sequence[str] = _LIGHT
 ) -> Iterator[LocalBroker | MemoryBroker]:
     """A broker that leaves nothing behind: Apache Kafka, or with `fallback` the in-memory cluster."""
     with ExitStack() as stack:
         local = LocalBroker(
-            Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="adloom-kafka-"))), heap=heap
+            Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="adloom-kafka-"))), tuning=tuning
         )
         broker: LocalBroker | MemoryBroker = local
         try:

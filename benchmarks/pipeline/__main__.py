@@ -11,7 +11,8 @@ from benchmarks.pipeline.bench import Bench
 from benchmarks.pipeline.peers import PEERS
 
 # The local broker's own collector stops it, and every request in flight, for 25 to 60 ms every few seconds.
-BROKER_HEAP = ("-Xms1g", "-Xmx1g", "-XX:+UseZGC", "-XX:+AlwaysPreTouch")
+# This one does not, and has the optimising compiler, as a broker in production does.
+BROKER_TUNING = ("-Xms1g", "-Xmx1g", "-XX:+UseZGC", "-XX:+AlwaysPreTouch")
 
 STANDALONE = {
     "throughput": throughput.against_peers,
@@ -37,7 +38,7 @@ def main() -> None:
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="adloom-pipeline-")))
-        broker = stack.enter_context(temporary_broker(fallback=False, heap=BROKER_HEAP))
+        broker = stack.enter_context(temporary_broker(fallback=False, tuning=BROKER_TUNING))
         bench = Bench(folder, broker, options.scale, options.peers)
         for name, section in STANDALONE.items():
             if name in options.only:

@@ -77,7 +77,9 @@ def start_service(bench: Bench, name: str, ads: int, copies: int) -> Iterator[Se
         service = Service(
             deployment, stack.enter_context(closing(Load(kafka, sim))), bench.sized(_REQUESTS_A_SECOND, 10)
         )
-        service.load.run(service.rate, 10, echo=True)  # to warm up
+        service.load.run(
+            service.rate, bench.sized(60, 10), echo=True
+        )  # until the broker has compiled its paths
         yield service
 
 
@@ -177,15 +179,11 @@ def _work_done(deployment: Deployment) -> dict[str, np.ndarray]:
 
 
 def _give_worker_own_cores(bench: Bench, deployment: Deployment) -> None:
-    """Half of them. The broker, intake and the load share the rest."""
-    cores, (intake,), (worker,) = (
-        sorted(os.sched_getaffinity(0)),
-        deployment.of("intake"),
-        deployment.of("worker"),
-    )
+    """Half of them. The broker and the load share the rest, and intake takes what any core has left."""
+    cores, (worker,) = sorted(os.sched_getaffinity(0)), deployment.of("worker")
     if half := len(cores) // 2:
         pin(worker.process.pid, cores[half:])
-        for pid in (os.getpid(), bench.broker.pid, intake.process.pid):
+        for pid in (os.getpid(), bench.broker.pid):
             pin(pid, cores[:half])
 
 

@@ -46,6 +46,7 @@ class LogStep(Step[_Owner]):
     def __init__(self, settings: Settings, stop: threading.Event) -> None:
         super().__init__(settings, stop, [Topics.of(settings.kafka).log_staged])
         self.read_limit = _READ_LIMIT
+        self.linger_s /= 4  # the step before has gathered the events already
         self._horizon_ms = parse_duration(settings.intake.dedupe_horizon)
         self._deadline_ms = parse_duration(settings.worker.deadline)
         self._commits = ThreadPoolExecutor(_COMMIT_THREADS, "adloom-commit")

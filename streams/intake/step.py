@@ -45,6 +45,7 @@ class Step(ABC, Generic[State]):
         self.stop = stop
         self.states: dict[Partition, State] = {}
         self.read_limit = settings.intake.batch_size
+        self.linger_s = settings.intake.linger_ms / 1000
         self.share = Share(settings.kafka, self.name, topics)
         self._taking: dict[Partition, Future[State]] = {}
         self._pool = ThreadPoolExecutor(_THREADS, f"adloom-{self.name}")
@@ -125,7 +126,7 @@ class Step(ABC, Generic[State]):
     def turn(self) -> bool:
         """Settle what is owned, then read and process one batch. Says whether it moved on."""
         self.follow_group()
-        batch = self.share.read(self.read_limit, self.settings.intake.linger_ms / 1000)
+        batch = self.share.read(self.read_limit, self.linger_s)
         started = time.monotonic()
         self.process(batch)
         if batch.messages:

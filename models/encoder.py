@@ -86,11 +86,13 @@ class Encoder(nn.Module):
 
     Ad ids take embedding rows 1 to `ads`. `known_ads` has each one's id fields, so that an ad in a
     user's history brings its attributes with it. `newcomers` has them for the log's other ads.
+    `popularity` is the log of each known ad's clicks, centred so that an unknown ad's 0 is typical.
     """
 
     keys: Tensor
     rows: Tensor
     known_ads: Tensor
+    popularity: Tensor
     newcomers: Tensor
     newcomer_keys: Tensor
 
@@ -108,6 +110,7 @@ class Encoder(nn.Module):
         self.register_buffer("rows", torch.zeros(ids + 1, dtype=torch.int32))
         ad_width = width_of(select(fields, "ad", "id"))
         self.register_buffer("known_ads", torch.zeros(ads + 1, ad_width, dtype=torch.int32))
+        self.register_buffer("popularity", torch.zeros(ads + 1))
         self.register_buffer("newcomers", self.known_ads[:0], persistent=False)
         self.register_buffer("newcomer_keys", self.keys[:0], persistent=False)
 

@@ -19,7 +19,7 @@ Seen = TypeVar("Seen", bound=nn.Module, contravariant=True)
 
 MIN_STEPS = 100
 WARM_UP_STEPS = 20
-STEPS_BETWEEN_CHECKS = (25, 2000)
+STEPS_BETWEEN_CHECKS = (5, 2000)  # twice an epoch, within these: a short log overfits in a few steps
 PATIENCE = 3  # checks without a better validation score
 MAX_GRADIENT_NORM = 5.0
 

@@ -102,6 +102,7 @@ class ContextMap(nn.Module):
 
 class Retriever(nn.Module):
     from_features: Tensor
+    popularity: Tensor
 
     def __init__(self, encoder: Encoder, settings: RetrieverSettings) -> None:
         super().__init__()
@@ -113,6 +114,8 @@ class Retriever(nn.Module):
         self.pool_ad = FieldPool(select(encoder.fields, "ad", "id"))
         self.ad_dense = _projection(self.ad_scaler.width, dim)
         self.ad_bias = nn.Linear(dim, 1, bias=False)
+        # Counted, not learnt: a short log has too few steps for the embeddings to find what is popular.
+        self.register_buffer("popularity", encoder.popularity, persistent=False)
 
         request_ids = select(encoder.fields, "request", "id")
         from_features = [field.column.startswith(FEATURE_PREFIX) for field in request_ids]
@@ -150,7 +153,8 @@ class Retriever(nn.Module):
         hidden = self.pool_ad(self.table, ids).sum(1)
         if self.ad_dense is not None:
             hidden = hidden + self.ad_dense(self.ad_scaler.dense(ads))
-        return AdVectors(F.normalize(hidden, dim=-1), self.ad_bias(hidden).squeeze(-1))
+        biases = self.ad_bias(hidden).squeeze(-1) + self.popularity[ids[:, 0]]
+        return AdVectors(F.normalize(hidden, dim=-1), biases)
 
     def encode_requests(self, request: Inputs, history_ads: Tensor | None = None) -> Queries:
         towers = self._towers(request, history_ads)

@@ -21,13 +21,14 @@ _NOTHING = np.zeros((1, 0), np.float32)
 class CompiledRetriever:
     def __init__(self, retriever: Retriever) -> None:
         self._retriever, self._table = retriever, table_of(retriever.table)
+        self._popularity = retriever.popularity.numpy()
         self._user_towers = Tape.record(lambda tape: _query(tape, retriever))
         self._ad_tower = Tape.record(lambda tape: _ad(tape, retriever))
 
     def embed_ads(self, ads: Encoded) -> tuple[Floats, Floats]:
         inputs = np.concatenate([pool(self._retriever.pool_ad.widths, self._table, ads.ids), ads.floats], 1)
         outputs = self._ad_tower(_NOTHING, inputs)
-        return outputs[:, 1:].copy(), outputs[:, 0].copy()
+        return outputs[:, 1:].copy(), outputs[:, 0] + self._popularity[ads.ids[:, 0]]
 
     def query(self, request: EncodedRequests) -> ExpertQuery:
         retriever, table = self._retriever, self._table

@@ -71,6 +71,7 @@ def encode(
             clicks[part].add({n: v for n, v in batch.items() if not n.startswith("pair.")}, wanted & clicked)
     assert ads.latest is not None
     encoder.known_ads[:, 1:] = ads.latest.ids[:, 1:]
+    encoder.popularity[1:] = ads.popularity()
     return Examples(encoder, clicks, impressions, ads.latest, ads.weights())
 
 
@@ -90,6 +91,10 @@ class _AdPool:
         for held, part in zip(self.latest, ads, strict=True):
             held[rows[last]] = part[last]
         self._clicks += torch.bincount(rows[clicked], minlength=size)
+
+    def popularity(self) -> Tensor:
+        logs = self._clicks[1:].log1p()
+        return logs - logs.mean()
 
     def weights(self) -> Tensor:
         """Between uniform and by popularity, so that both the head and the tail meet negatives."""

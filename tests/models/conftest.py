@@ -61,7 +61,9 @@ def survey():
     def survey(table, fields=FIELDS, max_ids=1000):
         found = Survey(fields, max_ids, seed=0)
         found.add(table)
-        return found.encoder()
+        encoder = found.encoder()
+        encoder.popularity[1:] = torch.linspace(-1, 1, encoder.ads)
+        return encoder
 
     return survey
 

@@ -41,7 +41,7 @@ def test_a_resumed_run_ends_with_the_same_bits(encoder, batch, tmp_path):
     first.run(nothing, lambda: states.append({name: t.clone() for name, t in first.state().items()}))
     resumed, second = fitter(encoder, batch, examples)
     second.restore(states[2])
-    assert second.step == 75
+    assert second.step == 15
     second.run(nothing, nothing)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
     assert RankingObjective(batch, 1).score(whole) > -0.2

@@ -124,6 +124,15 @@ def test_unseen_ads_are_placed_by_their_attributes(root):
     assert np.mean(chosen) > 1.5 * np.mean(random)
 
 
+def test_an_ads_bias_starts_from_its_clicks(root):
+    model = ModelStore(Storage(load_settings(root))).load("v1")
+    clicks = of_type(SIM.events(IMPRESSIONS), "click")["ad_id"].value_counts()
+    ids = [*clicks.field("values").to_pylist(), "unseen"]
+    *seen, unseen = model.encoder.popularity[model.encoder.encode(pa.table({"ad_id": ids}), "ad").ids[:, 0]]
+    assert np.corrcoef(seen, np.log1p(clicks.field("counts")))[0, 1] > 0.8
+    assert unseen == 0
+
+
 def test_the_stored_model_evaluates_as_it_did_when_trained(root, report):
     assert evaluate(load_settings(root)) == report
 
@@ -225,7 +234,7 @@ def test_an_interrupted_run_resumes_to_the_same_model(root, report):
         with pytest.raises(KeyboardInterrupt):
             train(settings, progress=interrupt)
         resumed = train(settings, resume=True, progress=lambda *step: steps.append(step))
-    assert next(step for step, _, description in steps if description.startswith("Training")) == 51
+    assert next(step for step, _, description in steps if description.startswith("Training")) == 45
     assert msgspec.structs.replace(resumed, version="v1") == report
     assert not Storage(settings).list("checkpoints")
 

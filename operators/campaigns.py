@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from adloom.operators.columns import nested, unnested
 from adloom.operators.sorted_runs import SortedRuns, keys_of
 from adloom.schemas.times import DAY_MS, UNIT_MS
 
@@ -152,13 +153,13 @@ class Campaigns:
         quarters = {campaign: dict(spend) for campaign, spend in self._quarters.items()}
         saved = _Saved(self._terms, dict(self._lifetime), quarters, self._latest)
         return {
-            "decisions": self._charged.snapshot(),
+            **nested("decisions", self._charged.snapshot()),
             "campaigns": np.frombuffer(msgspec.json.encode(saved), np.uint8),
         }
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         saved = msgspec.json.decode(arrays["campaigns"].tobytes(), type=_Saved)
-        self._charged.restore(arrays["decisions"])
+        self._charged.restore(unnested("decisions", arrays))
         self._terms, self._lifetime, self._latest = saved.terms, Counter(saved.lifetime), saved.latest
         self._quarters = defaultdict(
             Counter, {name: Counter(spend) for name, spend in saved.quarters.items()}

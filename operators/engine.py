@@ -4,6 +4,7 @@ Workers, replays and explanations all run this class, which is why they agree.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from adloom.operators.auction import run_auction
 from adloom.operators.baseline import Baseline
 from adloom.operators.budgets import Blocked, Ledger
 from adloom.operators.catalog import Catalog
+from adloom.operators.columns import nested, unnested
 from adloom.operators.features.engine import FeatureEngine
 from adloom.operators.features.graph import Graph
 from adloom.operators.features.plan import Plan
@@ -42,7 +44,7 @@ def pinned_graphs(model: Model) -> list[Graph]:
 
 
 class Engine:
-    """Not thread-safe: callers hold one lock around every method."""
+    """Not thread-safe: callers hold one lock around every method but `snapshot`."""
 
     def __init__(
         self,
@@ -67,9 +69,9 @@ class Engine:
         self.features = FeatureEngine(self.with_those_in_use(warm), settings.feature_store)
         self.ledger = Ledger(settings.auction)
         if snapshot is not None:
-            self.catalog.restore(_within("catalog", snapshot))
-            self.features.restore(_within("features", snapshot))
-            self.ledger.restore(_within("ledger", snapshot))
+            self.catalog.restore(unnested("catalog", snapshot))
+            self.features.restore(unnested("features", snapshot))
+            self.ledger.restore(unnested("ledger", snapshot))
         self.index = AdIndex(self.catalog, settings.retrieval, self.model, device=settings.device)
         # Ads whose click rate has changed since the index last heard; None is all of them.
         self._stale_rates: list[pa.Array] | None = None
@@ -99,14 +101,17 @@ class Engine:
         self.features.evict(before)
         self.ledger.evict(before, caught_up)
 
-    def snapshot(self) -> dict[str, NDArray[Any]]:
-        """Copies of the state. The index is left out: it follows from the catalogue and the model."""
+    def snapshot(self, lock: AbstractContextManager[Any] | None = None) -> dict[str, NDArray[Any]]:
+        """The state, in arrays that will not change. Requests that hold `lock` may be answered meanwhile.
+
+        The index is left out: it follows from the catalogue and the model.
+        """
         parts = {
             "catalog": self.catalog.snapshot(),
-            "features": self.features.snapshot(),
+            "features": self.features.snapshot(lock),
             "ledger": self.ledger.snapshot(),
         }
-        return {f"{part}/{name}": array for part, arrays in parts.items() for name, array in arrays.items()}
+        return {name: array for part in parts.items() for name, array in nested(*part).items()}
 
     # Releases
 
@@ -285,8 +290,3 @@ class Engine:
 
 def _beside(left: pa.Table, right: pa.Table) -> pa.Table:
     return pa.Table.from_arrays([*left.columns, *right.columns], [*left.column_names, *right.column_names])
-
-
-def _within(part: str, arrays: Arrays) -> dict[str, NDArray[Any]]:
-    prefix = f"{part}/"
-    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from adloom.operators.columns import nested, unnested
 from adloom.operators.sorted_runs import Rows, SortedRuns, key_of, keys_of
 from adloom.schemas.times import UNIT_MS
 
@@ -85,13 +86,13 @@ class FrequencyCaps:
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
         return {
-            "impressions": self._impressions.snapshot(),
+            **nested("impressions", self._impressions.snapshot()),
             "capped_ads": np.frombuffer(msgspec.json.encode(self._ad_ids), np.uint8),
             "caps": self._caps[: len(self._ad_ids)].view(np.int64).copy(),
         }
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self._impressions.restore(arrays["impressions"])
+        self._impressions.restore(unnested("impressions", arrays))
         self._slots, self._ad_ids = SortedRuns(2), []
         self._register(pa.array(msgspec.json.decode(arrays["capped_ads"].tobytes()), pa.string()))
         self._caps = arrays["caps"].copy().view(_CAP)

@@ -1,7 +1,6 @@
 """A multimap of 64-bit integers that grows by batches, with no Python object for each row."""
 
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -90,14 +89,15 @@ class SortedRuns:
         for run in remnants:
             self.add(run)
 
-    def snapshot(self) -> Rows:
+    def rows(self) -> Rows:
         return np.concatenate([self._empty, *self._runs], axis=1)
 
-    def restore(self, rows: Rows) -> None:
-        """A new run starts wherever the keys fall."""
-        starts = np.flatnonzero(rows[0, 1:] < rows[0, :-1]) + 1
-        edges = [0, *starts.tolist(), rows.shape[1]]
-        self._runs = [rows[:, start:stop].copy() for start, stop in pairwise(edges) if start < stop]
+    def snapshot(self) -> dict[str, Rows]:
+        """The runs themselves. They never change, so even a day of impressions needs no copy."""
+        return {str(place): run for place, run in enumerate(self._runs)}
+
+    def restore(self, runs: Mapping[str, Rows]) -> None:
+        self._runs = [runs[str(place)] for place in range(len(runs))]
 
 
 @compiled

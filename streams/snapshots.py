@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from adloom.schemas.errors import AdloomError, check_format
@@ -48,12 +49,11 @@ class Snapshot:
 
 def write_snapshot(storage: Storage, header: Header, arrays: Mapping[str, NDArray[Any]]) -> str:
     """Store a snapshot, then prune all but the newest few."""
-    buffer = io.BytesIO()
     encoded = np.frombuffer(msgspec.json.encode(header), np.uint8)
-    np.savez(buffer, allow_pickle=False, **{_HEADER: encoded, **arrays})
+    parts = _npz_parts({_HEADER: encoded, **arrays})
     path = f"{_RECENT}/{header.timestamp:015d}-{uuid.uuid4().hex[:8]}.npz"
     storage.delete_abandoned()
-    storage.write(path, buffer.getbuffer())
+    storage.write(path, *parts)
     for old in storage.list(_RECENT)[:-_KEEP]:
         storage.delete(old)
     return path
@@ -97,6 +97,29 @@ def keep_base(storage: Storage) -> Positions | None:
                     storage.delete(old)
             return snapshot.header.positions
     return None
+
+
+class _Parts(io.RawIOBase):
+    """A file that only notes what is written to it."""
+
+    def __init__(self) -> None:
+        self.written: list[memoryview] = []
+
+    def write(self, data: Any) -> int:
+        self.written.append(memoryview(data))
+        return len(data)
+
+
+def _npz_parts(arrays: Mapping[str, NDArray[Any]]) -> list[memoryview]:
+    """The pieces of an .npz file, as views of the arrays. `np.savez` would copy the whole state again."""
+    parts = _Parts()
+    with zipfile.ZipFile(parts, "w") as archive:
+        for name, array in arrays.items():
+            array = np.asarray(array, order="C")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array_header_1_0(member, npy.header_data_from_array_1_0(array))
+                member.write(array.reshape(-1).view(np.uint8).data)
+    return parts.written
 
 
 def _read(storage: Storage, path: str) -> Snapshot:

@@ -1,6 +1,7 @@
 """Folding events into the shared plan's state, and answering queries from it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -134,9 +135,9 @@ class FeatureEngine:
         """The features that are null because of a stopped node, or of one that failed when it last ran."""
         return self._state.plan.failed(self._state.stopped | self._state.unreadable)
 
-    def snapshot(self) -> dict[str, NDArray[Any]]:
-        """Copies of the state's arrays, named by node id."""
-        return self._state.snapshot()
+    def snapshot(self, lock: AbstractContextManager[Any] | None = None) -> dict[str, NDArray[Any]]:
+        """Copies of the state's arrays, named by node id. Queries that hold `lock` may run meanwhile."""
+        return self._state.snapshot(lock or nullcontext())
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Replace the state with a snapshot's. `missing` then says what the snapshot lacked."""

@@ -1,6 +1,7 @@
 """All the state of a plan, by node id: its limits, its expiry, its hand-over and its snapshots."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -77,9 +78,10 @@ class State:
         if len(self.texts) > 2 * self._texts_kept + _MIN_TEXTS:
             self._collect_texts()
 
-    def snapshot(self) -> dict[str, NDArray[Any]]:
+    def snapshot(self, lock: AbstractContextManager[Any]) -> dict[str, NDArray[Any]]:
         parts = {id_: store.snapshot() for id_, store in self.stores.items() if store.span}
-        parts["texts"] = self.texts.snapshot()
+        with lock:  # queries add texts, and change nothing else that is stored
+            parts["texts"] = self.texts.snapshot()
         arrays = {f"{part}.{name}": array for part, named in parts.items() for name, array in named.items()}
         return {"format": np.array([_FORMAT, self.horizon], np.int64), **arrays}
 

@@ -67,7 +67,7 @@ class Conditions:
         """Walks every list, so callers save releases up."""
         gone = np.zeros(self.size, np.bool_)
         gone[self._leaves.release(codes)] = True
-        postings, self._postings = self._postings.snapshot(), SortedRuns(2)
+        postings, self._postings = self._postings.rows(), SortedRuns(2)
         dropped = gone[postings[1]]
         self._terms.release(postings[0, dropped])
         self._postings.add(postings.compress(~dropped, axis=1))

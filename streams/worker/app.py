@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import logging
+import os
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -38,6 +40,13 @@ _TIDY_S = 10
 _DRAIN_S = 10
 
 log = logging.getLogger(__name__)
+
+
+def _yield_to_requests() -> None:
+    """Lower this thread's priority, for good. Only Linux has one for each thread."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(10)
 
 
 class _App(faust.App):
@@ -218,7 +227,8 @@ class Worker:
         try:
             positions, arrays = state.snapshot()
             header = Header(log_uuid=self._identity.uuid, positions=positions, timestamp=now_ms())
-            write_snapshot(self._storage, header, arrays)
+            with ThreadPoolExecutor(1, "snapshot", _yield_to_requests) as writer:
+                writer.submit(write_snapshot, self._storage, header, arrays).result()
         except (AdloomError, OSError, MemoryError) as error:
             metrics.snapshot_failures.inc()
             log.error("No snapshot was written, so the next start takes longer: %r", error)

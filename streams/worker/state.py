@@ -1,4 +1,4 @@
-"""The engine with the positions and releases that it stands at, behind one lock."""
+"""The engine with the positions and releases that it stands at, and the locks that guard them."""
 
 import logging
 import threading
@@ -33,11 +33,26 @@ def fold_into(engine: Engine, batch: Batch) -> None:
         engine.fold_catalog(batch.kind, batch.table)
 
 
+class _Locks:
+    """A change takes both. A snapshot only keeps changes out, so requests go on while it copies."""
+
+    def __init__(self) -> None:
+        self.changing, self.answering = threading.Lock(), threading.Lock()
+
+    def __enter__(self) -> None:
+        self.changing.acquire()
+        self.answering.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.answering.release()
+        self.changing.release()
+
+
 class ServingState:
-    """Whoever holds `lock` sees an engine that has folded exactly `positions`."""
+    """Whoever holds `lock`, or either part of it, sees an engine that has folded exactly `positions`."""
 
     def __init__(self, engine: Engine, positions: Positions, releases: ReleaseNumbers) -> None:
-        self.lock = threading.Lock()
+        self.lock = _Locks()
         self.engine = engine
         self.positions = positions
         self.releases = releases
@@ -111,11 +126,11 @@ class ServingState:
             metrics.state_bytes.labels(part).set(size)
 
     def snapshot(self) -> tuple[Positions, dict[str, NDArray[Any]]]:
-        with self.lock:
-            return self.positions, self.engine.snapshot()
+        with self.lock.changing:
+            return self.positions, self.engine.snapshot(self.lock.answering)
 
     def describe(self) -> dict[str, Any]:
-        with self.lock:
+        with self.lock.answering:
             return {
                 "positions": self.positions,
                 "releases": self.releases,
@@ -126,7 +141,7 @@ class ServingState:
             }
 
     def _answer(self, requests: Sequence[CheckedRequest]) -> list[Answer]:
-        with self.lock:
+        with self.lock.answering:
             self.engine.stopwatch = self._stopwatch
             self._stopwatch.start()
             answers = self.engine.answer(requests, self._clock(), self.positions, self.releases)

@@ -1,4 +1,5 @@
 import os
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -54,3 +55,25 @@ def test_a_killed_writers_draft_is_deleted_once_it_is_old(tmp_path):
     os.utime(old, (0, 0))
     write_snapshot(Storage(tmp_path), Header(log_uuid="u", positions=Positions(), timestamp=1), {})
     assert (old.exists(), recent.exists()) == (False, True)
+
+
+def test_arrays_of_any_shape_are_written_with_no_copy_and_come_back(tmp_path):
+    large = np.arange(4_000_000).reshape(4, -1)
+    arrays = {
+        "large": large,
+        "strided": large[:, :9:2],
+        "columns_first": np.asfortranarray(large[:, :3]),
+        "empty": np.zeros((0, 3), np.float32),
+        "flags": np.array([True, False]),
+        "scalar": np.array(7),
+    }
+    storage = Storage(tmp_path)
+    tracemalloc.start()
+    write_snapshot(storage, Header(log_uuid="u", positions=Positions(), timestamp=1), arrays)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < large.nbytes / 10
+    (snapshot,) = read_snapshots(storage)
+    assert snapshot.arrays.keys() == arrays.keys()
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(snapshot.arrays[name], array, strict=True)

@@ -89,6 +89,11 @@ def main() -> None:
     except BrokenPipeError:
         # The reader has all it wants, as with `| head`. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except RuntimeError as error:
+        # When DuckDB is the first to see a signal, it raises this in place of the handler's exception.
+        if str(error) != "Query interrupted":
+            raise
+        sys.exit(130)
     except (AdloomError, OSError) as error:
         logging.getLogger(__name__).debug("The error came from:", exc_info=True)
         print(f"error: {error}", file=sys.stderr)

@@ -150,6 +150,16 @@ def test_a_mistake_gets_one_line(run, line, status, words):
     assert words in error and len(error.splitlines()) == 1
 
 
+def test_duckdbs_own_report_of_a_signal_ends_the_command_quietly(monkeypatch):
+    def interrupted(*_, **__):
+        raise RuntimeError("Query interrupted")
+
+    monkeypatch.setattr("adloom.cli.main.unwind_on_signals", lambda: None)
+    monkeypatch.setattr("adloom.cli.main.app", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        main()
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_a_long_query_and_leaves_no_temporary_folder(run, tmp_path, number):
     scratch, begun = tmp_path / "scratch", tmp_path / "begun.csv"

@@ -106,12 +106,11 @@ class Engine:
 
         The index is left out: it follows from the catalogue and the model.
         """
-        parts = {
-            "catalog": self.catalog.snapshot(),
-            "features": self.features.snapshot(lock),
-            "ledger": self.ledger.snapshot(),
+        return {
+            **nested("catalog", self.catalog.snapshot()),
+            **nested("features", self.features.snapshot(lock)),
+            **nested("ledger", self.ledger.snapshot()),
         }
-        return {name: array for part in parts.items() for name, array in nested(*part).items()}
 
     # Releases
 

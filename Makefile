@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := schemas models operators streams offline cli
+PACKAGES := kernels schemas models operators storage streams offline cli
 
 .PHONY: install demo test lint types
 

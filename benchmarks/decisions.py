@@ -15,14 +15,14 @@ import pyarrow as pa
 from adloom.models.interface import Model
 from adloom.offline.simulator import Simulator, make_project
 from adloom.offline.training import release_model, train
-from adloom.operators.auction import Outcome
-from adloom.operators.budgets import Blocked
 from adloom.operators.engine import Engine
+from adloom.operators.market.auction import Outcome
+from adloom.operators.market.ledger import Blocked
 from adloom.schemas.requests import CheckedRequest, check_request
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import event_schema
-from adloom.streams.model_store import load_model
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
+from adloom.storage.models import load_model
 from benchmarks import harness
 from benchmarks.decisions_delivery import measure_over_delivery
 

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from adloom.offline.analysis.sql import connect
 from adloom.offline.simulator import Simulator, make_project, messages
-from adloom.offline.sql import connect
 from adloom.schemas.settings import Settings
-from adloom.streams.broker import temporary_broker
+from adloom.storage.clock import now_ms
 from adloom.streams.client import Client
-from adloom.streams.clock import now_ms
-from adloom.streams.pipeline import Pipeline
+from adloom.streams.local.broker import temporary_broker
+from adloom.streams.local.pipeline import Pipeline
 from benchmarks import harness
 
 REQUESTS_PER_SECOND, SLOTS = 50, 5

@@ -13,7 +13,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from adloom.schemas.settings import Settings
-from adloom.streams.pipeline import Pipeline, Role
+from adloom.streams.local.pipeline import Pipeline, Role
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 import pyarrow as pa
 
-from adloom.offline.verify import agree
+from adloom.offline.features.verify import agree
 from adloom.operators.engine import Engine
 from adloom.operators.features import log1p, user
 from adloom.operators.features.compiler import Compiler
@@ -25,9 +25,9 @@ from adloom.schemas.messages import Positions, ReleaseNumbers
 from adloom.schemas.requests import check_request
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.features import FeatureSettings
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
 from adloom.streams.worker.backfill import History
-from adloom.streams.worker.published import Published
+from adloom.streams.worker.release_loader import Published
 from adloom.streams.worker.state import ServingState
 from adloom.streams.worker.updates import POLL_S, Updater
 from benchmarks import features_workload as workload

@@ -10,13 +10,13 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from adloom.models.metrics import RankingMetrics
+from adloom.models.training.metrics import RankingMetrics
 from adloom.offline.simulator import make_project
 from adloom.offline.training import train
 from adloom.offline.training.evaluation import Report
 from adloom.schemas.settings import load_settings
-from adloom.streams.model_store import ModelStore
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
+from adloom.storage.models import ModelStore
 from benchmarks import quality_data
 from benchmarks.harness import note, parser, report
 

@@ -17,9 +17,9 @@ from sklearn.preprocessing import QuantileTransformer
 from torch_rechub.basic.features import DenseFeature, SparseFeature
 from torch_rechub.models.ranking import DCNv2
 
-from adloom.models.fields import SIDES
-from adloom.models.metrics import RankingMetrics, log_loss, ranking_metrics
-from adloom.models.trained import TrainedModel
+from adloom.models.inputs.fields import SIDES
+from adloom.models.runtime.trained import TrainedModel
+from adloom.models.training.metrics import RankingMetrics, log_loss, ranking_metrics
 from adloom.offline.training.evaluation import graphs_of, workspace
 from adloom.offline.training.labels import Labels, Part
 from adloom.offline.training.rows import Rows

@@ -14,15 +14,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from adloom.models.trained import TrainedModel, TrainedReading
-from adloom.offline.point_in_time import features_at
+from adloom.models.runtime.trained import TrainedModel, TrainedReading
+from adloom.offline.features.point_in_time import features_at
 from adloom.offline.simulator import Simulator, make_project
 from adloom.offline.training import train
 from adloom.offline.training.evaluation import graphs_of
-from adloom.operators.catalog import Catalog
+from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.settings import load_settings
-from adloom.streams.model_store import ModelStore
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
+from adloom.storage.models import ModelStore
 from benchmarks.harness import note, parser, report, time_in_turns
 from benchmarks.quality import PRUNED_SHARE
 from benchmarks.ranking_collectives import collectives

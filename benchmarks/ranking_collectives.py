@@ -9,16 +9,16 @@ import torch.multiprocessing
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from adloom.models.encoder import Encoder
-from adloom.models.fields import SIDES, Field
-from adloom.models.fitting import Fitter
-from adloom.models.objectives import RankingObjective
-from adloom.models.ranker import Ranker
-from adloom.models.sharding import Team, join_team
+from adloom.models.inputs.encoder import Encoder
+from adloom.models.inputs.fields import SIDES, Field
+from adloom.models.nn.ranker import Ranker
+from adloom.models.training.fitting import Fitter
+from adloom.models.training.objectives import RankingObjective
+from adloom.models.training.sharding import Team, join_team
 from adloom.offline.training.evaluation import workspace
 from adloom.offline.training.shards import Shards
 from adloom.schemas.settings.training import TrainingSettings
-from adloom.streams.processes import free_port
+from adloom.streams.local.processes import free_port
 
 PROCESSES = 2
 

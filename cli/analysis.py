@@ -28,8 +28,8 @@ def sql(
     json: Json = False,
 ) -> None:
     """Query the archive with DuckDB. SHOW TABLES lists the views."""
-    from adloom.offline.sql import connect
-    from adloom.offline.sql.output import format_of, prompt, run_query
+    from adloom.offline.analysis.sql import connect
+    from adloom.offline.analysis.sql.output import format_of, prompt, run_query
 
     if json and (format_ not in (None, "json") or (output and not format_ and format_of(output) != "json")):
         raise UsageError("--json disagrees with the format or the output file's name; give only one.")
@@ -57,7 +57,7 @@ def report(
     json: Json = False,
 ) -> None:
     """Write one HTML page on traffic, the funnel, click rates, calibration, latency and features."""
-    from adloom.offline.report import write_report
+    from adloom.offline.analysis.report import write_report
 
     with progress("Reading the archive"):
         figures = write_report(project(), output, since, until, live)

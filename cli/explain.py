@@ -16,7 +16,7 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Say why an ad was or was not shown, from the state that the request saw."""
-    from adloom.offline.explain import explain_request
+    from adloom.offline.analysis.explain import explain_request
     from adloom.schemas.times import format_time
 
     found = explain_request(project(), request_id, ad_id)

@@ -11,7 +11,7 @@ from adloom.cli.common import Json, emit, print_table, progress, project
 from adloom.schemas.errors import AdloomError
 
 if TYPE_CHECKING:
-    from adloom.offline.lifecycle import ReleaseReport
+    from adloom.offline.features.lifecycle import ReleaseReport
 
 app = typer.Typer(help="Check, release and look back at features.", no_args_is_help=True)
 
@@ -23,7 +23,7 @@ Names = Annotated[list[str], typer.Argument(metavar="NAME...")]
 def check(as_json: Json = False) -> None:
     """Compile each feature alone."""
     from adloom.operators.features.planning import count_nodes
-    from adloom.streams.definitions import load_features
+    from adloom.storage.definitions import load_features
 
     settings = project()
     definitions = load_features(settings.features_path, settings.attributes)
@@ -58,9 +58,9 @@ def at(
 ) -> None:
     """Print each row as a JSON line, with the features as written and as of the row's time."""
     from adloom.cli.replay import duration_option, print_lines
-    from adloom.offline.files import read_messages
-    from adloom.offline.point_in_time_rows import lines_with_features
-    from adloom.streams.definitions import written_features
+    from adloom.offline.features.point_in_time_rows import lines_with_features
+    from adloom.offline.importing.files import read_messages
+    from adloom.storage.definitions import written_features
 
     settings, delay_ms = project(), duration_option("--delay", delay)
     rows = read_messages(files, "queries", settings.attributes, mapping)
@@ -78,7 +78,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show what a release would change, and what it would cost."""
-    from adloom.offline.lifecycle_plan import plan_features
+    from adloom.offline.features.plan import plan_features
 
     settings = project()
     planned = plan_features(settings, names)
@@ -96,7 +96,7 @@ def plan(
 @app.command()
 def release(names: SomeNames = None, as_json: Json = False) -> None:
     """Publish each changed feature that compiles and works on recent history."""
-    from adloom.offline.lifecycle import release_features
+    from adloom.offline.features.lifecycle import release_features
 
     _show(release_features(project(), names), as_json)
 
@@ -104,7 +104,7 @@ def release(names: SomeNames = None, as_json: Json = False) -> None:
 @app.command("list")
 def list_(as_json: Json = False) -> None:
     """List the versions that workers hold: live, kept warm for a rollback, or pinned by the model."""
-    from adloom.offline.lifecycle import list_features
+    from adloom.offline.features.lifecycle import list_features
     from adloom.schemas.times import format_time
 
     listed = list_features(project())
@@ -131,7 +131,7 @@ def list_(as_json: Json = False) -> None:
 @app.command()
 def rollback(names: Names, as_json: Json = False) -> None:
     """Undo the last release or retirement of these features."""
-    from adloom.offline.lifecycle import roll_back_features
+    from adloom.offline.features.lifecycle import roll_back_features
 
     _show(roll_back_features(project(), names), as_json)
     print("Undo the change in your files too, or the next release brings it back.", file=sys.stderr)
@@ -140,7 +140,7 @@ def rollback(names: Names, as_json: Json = False) -> None:
 @app.command()
 def retire(names: Names, as_json: Json = False) -> None:
     """Stop serving these features, unless the live model needs one."""
-    from adloom.offline.lifecycle import retire_features
+    from adloom.offline.features.lifecycle import retire_features
 
     _show(retire_features(project(), names), as_json)
     print("A feature that is still written in your files returns with the next release.", file=sys.stderr)
@@ -153,7 +153,7 @@ def verify(
 ) -> None:
     """Recompute the logged feature values from the archive, and count those that differ."""
     from adloom.cli.replay import time_option
-    from adloom.offline.verify import verify_features
+    from adloom.offline.features.verify import verify_features
 
     with progress("Verifying requests") as update:
         report = verify_features(project(), time_option("--since", since) or 0, progress=update)

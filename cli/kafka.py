@@ -28,7 +28,7 @@ def broker(
     as_json: Json = False,
 ) -> None:
     """Run Apache Kafka on loopback until Ctrl-C, and print its address once it is ready."""
-    from adloom.streams.broker import LocalBroker, loopback_port
+    from adloom.streams.local.broker import LocalBroker, loopback_port
 
     settings = project()
     port = loopback_port(settings.kafka.brokers) if port is None else port
@@ -47,14 +47,14 @@ def produce(
     as_json: Json = False,
 ) -> None:
     """Send each row of the files to a topic."""
-    from adloom.offline.files import read_encoded
-    from adloom.streams import client_files
+    from adloom.offline.importing.files import read_encoded
+    from adloom.streams import console
 
     settings = project()
-    kind = client_files.find_topic(settings.kafka, topic, client_files.INPUT_TOPICS)
+    kind = console.find_topic(settings.kafka, topic, console.INPUT_TOPICS)
     batches = read_encoded(files, kind, settings.attributes, mapping)
     with progress(f"Sending {kind}") as update:
-        sent = client_files.produce(settings.kafka, kind, batches, update)
+        sent = console.produce(settings.kafka, kind, batches, update)
     name = settings.kafka.topic_name(kind)
     emit({"topic": name, "sent": sent}) if as_json else print(f"Sent {sent:,} to {name}.")
 
@@ -71,12 +71,12 @@ def consume(
     ] = None,
 ) -> None:
     """Print a topic's messages as JSON Lines."""
-    from adloom.streams import client_files
+    from adloom.streams import console
 
     kafka = project().kafka
-    topic = client_files.find_topic(kafka, topic, client_files.PUBLIC_TOPICS)
+    topic = console.find_topic(kafka, topic, console.PUBLIC_TOPICS)
     with suppress(KeyboardInterrupt):
-        for line in islice(client_files.consume(kafka, topic, from_beginning, timeout), limit):
+        for line in islice(console.consume(kafka, topic, from_beginning, timeout), limit):
             sys.stdout.buffer.write(line + b"\n")
             sys.stdout.buffer.flush()
 

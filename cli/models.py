@@ -8,7 +8,7 @@ from adloom.cli.common import Json, emit, print_table, progress, project
 from adloom.schemas.errors import AdloomError
 
 if TYPE_CHECKING:
-    from adloom.streams.releases import Release
+    from adloom.storage.releases import Release
 
 app = typer.Typer(help="List, release and roll back trained models.", no_args_is_help=True)
 
@@ -18,9 +18,9 @@ def list_models(as_json: Json = False) -> None:
     """Every trained model, with its figures on its own test rows."""
     from adloom.models.interface import BASELINE
     from adloom.schemas.times import format_time
-    from adloom.streams.model_store import ModelStore
-    from adloom.streams.releases import Releases
-    from adloom.streams.storage import Storage
+    from adloom.storage.data_dir import Storage
+    from adloom.storage.models import ModelStore
+    from adloom.storage.releases import Releases
 
     storage = Storage(project())
     store, latest = ModelStore(storage), Releases(storage).latest("model")

@@ -16,7 +16,7 @@ from adloom.schemas.messages import DeadLetter
 from adloom.schemas.times import parse_duration, parse_time
 
 if TYPE_CHECKING:
-    from adloom.offline.compare import Comparison
+    from adloom.offline.analysis.compare import Comparison
 
 app = typer.Typer()
 log = logging.getLogger(__name__)
@@ -33,8 +33,8 @@ def record(
     as_json: Json = False,
 ) -> None:
     """Write what the input topics hold to a recording, in order of arrival."""
-    from adloom.streams import recorder
-    from adloom.streams.recording import INPUT_TOPICS
+    from adloom.streams.playback import recorder
+    from adloom.streams.playback.recording import INPUT_TOPICS
 
     for name in topic or ():
         if name not in INPUT_TOPICS:
@@ -80,9 +80,9 @@ def replay(
         raise UsageError(f"{file} does not exist; make a recording with `adloom record`.")
     if dead_letters and dead_letters.resolve() == Path(file).resolve():
         raise UsageError("--dead-letters names the recording itself; choose another file.")
-    from adloom.offline.compare import compare as compare_versions
-    from adloom.streams.recording import read_recording
-    from adloom.streams.replaying import Replay
+    from adloom.offline.analysis.compare import compare as compare_versions
+    from adloom.streams.playback.recording import read_recording
+    from adloom.streams.playback.replay import Replay
 
     settings = project()
     with _refusals(dead_letters) as refuse:
@@ -119,7 +119,7 @@ def duration_option(flag: str, text: str) -> int:
 
 def time_option(flag: str, text: str | None) -> int | None:
     """A time, or a duration before now."""
-    from adloom.streams.clock import now_ms
+    from adloom.storage.clock import now_ms
 
     if text is None:
         return None
@@ -153,7 +153,7 @@ def _refusals(file: Path | None) -> Iterator[Callable[[DeadLetter], None]]:
 
 
 def _send(file: str, speed: float, as_json: bool) -> None:
-    from adloom.streams.recorder import send_recording
+    from adloom.streams.playback.recorder import send_recording
 
     if not Path(file).is_file():
         raise UsageError(f"{file} is not a file; --to-kafka reads a recording twice, so save it first.")

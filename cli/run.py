@@ -18,7 +18,7 @@ def run(
 ) -> None:
     """Run the pipeline until SIGTERM or Ctrl-C. The first run releases the project's features."""
     with suppress(KeyboardInterrupt):  # a stop during start-up is no failure
-        from adloom.offline.lifecycle import release_first_features
+        from adloom.offline.features.lifecycle import release_first_features
         from adloom.streams.service import serve
 
         settings = project({"http.host": host, "http.port": port})

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from adloom.schemas.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from adloom.offline.sql import connect
+    from adloom.offline.analysis.sql import connect
 
 __all__ = ["connect"]
 
-__getattr__ = lazy_exports(__name__, {"connect": "sql"})
+__getattr__ = lazy_exports(__name__, {"connect": "analysis.sql"})

@@ -12,19 +12,19 @@ from typing import Any
 
 import torch
 
-from adloom.offline.lifecycle import release_features
+from adloom.offline.analysis.sql import connect
+from adloom.offline.features.lifecycle import release_features
 from adloom.offline.simulator import Simulator, make_project, messages
-from adloom.offline.sql import connect
 from adloom.offline.training import release_model, train
 from adloom.offline.training.rows import Progress
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.broker import temporary_broker
+from adloom.storage.clock import now_ms
 from adloom.streams.client import Client
-from adloom.streams.clock import now_ms
-from adloom.streams.kafka import check_connection
-from adloom.streams.pipeline import Pipeline
+from adloom.streams.kafka.config import check_connection
+from adloom.streams.local.broker import temporary_broker
+from adloom.streams.local.pipeline import Pipeline
 
 _USERS, _ADS, _IMPRESSIONS = 2_000, 2_000, 60_000
 _TIMED_REQUESTS, _BURST_REQUESTS = 100, 300

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 import pyarrow as pa
 
 from adloom.models.interface import ExpertQuery, Floats
-from adloom.operators.auction import Outcome
-from adloom.operators.budgets import Blocked
 from adloom.operators.index import Found
+from adloom.operators.market.auction import Outcome
+from adloom.operators.market.ledger import Blocked
 from adloom.schemas.decisions import Decision, Signer
 from adloom.schemas.messages import (
     Counts,

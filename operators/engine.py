@@ -13,21 +13,21 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from adloom.kernels.hashing import hash_string
 from adloom.models.interface import BASELINE, ExpertQuery, Model, Reading
 from adloom.operators.answers import Answer, Stamp, Trace, ranked_ads, retrieval_message
-from adloom.operators.auction import run_auction
 from adloom.operators.baseline import Baseline
-from adloom.operators.budgets import Blocked, Ledger
-from adloom.operators.catalog import Catalog
-from adloom.operators.columns import nested, unnested
 from adloom.operators.features.engine import FeatureEngine
 from adloom.operators.features.graph import Graph
 from adloom.operators.features.plan import Plan
 from adloom.operators.index import AdIndex, Embeddings, Found, Search
+from adloom.operators.market.auction import run_auction
+from adloom.operators.market.ledger import Blocked, Ledger
 from adloom.operators.stopwatch import Stopwatch
+from adloom.operators.tables.catalog import Catalog
+from adloom.operators.tables.columns import nested, unnested
 from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.decisions import Signer
-from adloom.schemas.hashing import hash_string
 from adloom.schemas.messages import Counts, Positions, ReleaseNumbers
 from adloom.schemas.requests import CheckedRequest
 from adloom.schemas.settings import Settings

@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from adloom.operators.catalog import Catalog
+from adloom.kernels.hashing import hash_strings
+from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX
+from adloom.schemas.codecs.decoder import Decoded
 from adloom.schemas.decisions import Signer
-from adloom.schemas.decode import Decoded
-from adloom.schemas.hashing import hash_strings
 from adloom.schemas.messages import MAX_ID_LENGTH, LogPlace, Request
 from adloom.schemas.times import format_time
 

@@ -1,4 +1,4 @@
-"""Kafka and stored history: intake, the worker, the client, the archive and replay."""
+"""Kafka and the processes around it: intake, the worker, the client and replay."""
 
 from typing import TYPE_CHECKING
 
@@ -6,8 +6,10 @@ from adloom.schemas.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from adloom.streams.client import Client
-    from adloom.streams.replaying import Replay, replay
+    from adloom.streams.playback.replay import Replay, replay
 
 __all__ = ["Client", "Replay", "replay"]
 
-__getattr__ = lazy_exports(__name__, {"Client": "client", "Replay": "replaying", "replay": "replaying"})
+__getattr__ = lazy_exports(
+    __name__, {"Client": "client", "Replay": "playback.replay", "replay": "playback.replay"}
+)

@@ -12,10 +12,10 @@ from aiohttp import web
 
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
-from adloom.streams.cautions import cautions
 from adloom.streams.http import Probes, add_common_routes, choose_address, url
-from adloom.streams.joining import join_log
-from adloom.streams.pipeline import Pipeline, Role
+from adloom.streams.local.pipeline import Pipeline, Role
+from adloom.streams.settings_warnings import cautions
+from adloom.streams.startup import join_log
 
 log = logging.getLogger("adloom.streams.service")
 

@@ -10,13 +10,13 @@ from msgspec import Struct
 
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
-from adloom.streams.archive import Archive
-from adloom.streams.cautions import cautions
-from adloom.streams.joining import STRANGER, is_stranger
-from adloom.streams.kafka import REQUEST_TIMEOUT_S, kafka_errors, producer_config
-from adloom.streams.storage import Storage
-from adloom.streams.topics import TopicAdmin
-from adloom.streams.topics_identity import read_identity
+from adloom.storage.archive import Archive
+from adloom.storage.data_dir import Storage
+from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, kafka_errors, producer_config
+from adloom.streams.kafka.identity import read_identity
+from adloom.streams.kafka.topics import TopicAdmin
+from adloom.streams.settings_warnings import cautions
+from adloom.streams.startup import STRANGER, is_stranger
 
 
 class _Group(NamedTuple):

@@ -4,9 +4,9 @@ import pyarrow as pa
 
 from adloom.schemas.settings import load_settings
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, event_schema
-from adloom.streams.archive import Archive, with_place
-from adloom.streams.segments import Segments
-from adloom.streams.storage import Storage
+from adloom.storage.archive import Archive, with_place
+from adloom.storage.data_dir import Storage
+from adloom.storage.imports import Segments
 
 T = 1_767_268_800_000
 MINUTE = 60_000

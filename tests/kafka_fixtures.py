@@ -11,10 +11,10 @@ from confluent_kafka.admin import AdminClient
 import docker
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.broker import temporary_broker
-from adloom.streams.broker_jars import KAFKA_VERSION, KafkaUnavailable, find_jars, find_java
-from adloom.streams.kafka import client_config, is_in_memory
-from adloom.streams.processes import free_port
+from adloom.streams.kafka.config import client_config, is_in_memory
+from adloom.streams.local.broker import temporary_broker
+from adloom.streams.local.broker_jars import KAFKA_VERSION, KafkaUnavailable, find_jars, find_java
+from adloom.streams.local.processes import free_port
 
 IN_CI = os.environ.get("CI", "").lower() not in ("", "0", "false")
 

@@ -13,7 +13,7 @@ from prometheus_client import REGISTRY
 import adloom.streams.intake.metrics
 import adloom.streams.worker.metrics  # noqa: F401
 from adloom.schemas.settings import load_settings
-from adloom.streams.broker_jars import KAFKA_VERSION
+from adloom.streams.local.broker_jars import KAFKA_VERSION
 from tests.kafka_fixtures import unavailable
 
 ROOT = Path(__file__).parents[1]

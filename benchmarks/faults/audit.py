@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from adloom.offline.sql import connect
+from adloom.offline.analysis.sql import connect
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import DAY_MS, UNIT_MS
-from adloom.streams.archive import Archive
-from adloom.streams.storage import Storage
+from adloom.storage.archive import Archive
+from adloom.storage.data_dir import Storage
 from benchmarks.deployment import Deployment, Node
 from benchmarks.faults.traffic import Fields, Traffic
 from benchmarks.harness import note

@@ -10,10 +10,10 @@ from functools import partial
 
 from confluent_kafka import OFFSET_END, Consumer, TopicPartition
 
-from adloom.streams.broker import LocalBroker
-from adloom.streams.kafka import consumer_config
-from adloom.streams.pipeline import Role
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
+from adloom.streams.kafka.config import consumer_config
+from adloom.streams.local.broker import LocalBroker
+from adloom.streams.local.pipeline import Role
 from benchmarks.deployment import Deployment, Node
 
 

@@ -9,13 +9,13 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from adloom.offline.lifecycle import release_features
+from adloom.offline.features.lifecycle import release_features
 from adloom.offline.simulator import Simulator, make_project
 from adloom.offline.training import release_model, train
 from adloom.schemas.settings import Settings
-from adloom.streams.broker import LocalBroker
-from adloom.streams.clock import now_ms
-from adloom.streams.topics import ensure_topics
+from adloom.storage.clock import now_ms
+from adloom.streams.kafka.topics import ensure_topics
+from adloom.streams.local.broker import LocalBroker
 from benchmarks.deployment import Deployment, Node
 from benchmarks.faults.audit import Audit
 from benchmarks.faults.injector import Injector

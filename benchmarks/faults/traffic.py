@@ -11,11 +11,11 @@ import msgspec
 from confluent_kafka import Consumer, KafkaError, Message, Producer, TopicPartition
 
 from adloom.offline.simulator import Simulator, messages
-from adloom.schemas.log import decode_batch
+from adloom.schemas.codecs.log import decode_batch
 from adloom.schemas.settings import Settings
-from adloom.streams.clock import now_ms
-from adloom.streams.kafka import consumer_config, producer_config
-from adloom.streams.topics import Topics
+from adloom.storage.clock import now_ms
+from adloom.streams.kafka.config import consumer_config, producer_config
+from adloom.streams.kafka.topics import Topics
 
 _TICK_S = 0.125
 _EVENTS_A_TICK = 35

@@ -4,7 +4,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from adloom.streams.broker import temporary_broker
+from adloom.streams.local.broker import temporary_broker
 from benchmarks.harness import parser, report
 from benchmarks.pipeline import serving, throughput
 from benchmarks.pipeline.bench import Bench

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from adloom.streams.broker import LocalBroker
+from adloom.streams.local.broker import LocalBroker
 from benchmarks.harness import note
 
 

@@ -12,7 +12,7 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 
 from adloom.offline.simulator import Simulator, messages
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.kafka import consumer_config, producer_config
+from adloom.streams.kafka.config import consumer_config, producer_config
 
 ECHO_TOPICS = ("echo-in", "echo-out")
 _NEW_ADS_A_SECOND = 5

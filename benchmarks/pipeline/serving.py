@@ -12,16 +12,16 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from adloom.offline.lifecycle import release_features
+from adloom.offline.features.lifecycle import release_features
 from adloom.offline.simulator import Simulator, json_lines, make_project
 from adloom.offline.training import release_model, train
 from adloom.schemas.settings import Settings
-from adloom.streams.archive import Archive
-from adloom.streams.clock import now_ms
-from adloom.streams.kafka import Sender
-from adloom.streams.processes import Child
-from adloom.streams.storage import Storage
-from adloom.streams.topics import TopicAdmin, ensure_topics
+from adloom.storage.archive import Archive
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
+from adloom.streams.kafka.config import Sender
+from adloom.streams.kafka.topics import TopicAdmin, ensure_topics
+from adloom.streams.local.processes import Child
 from benchmarks.deployment import Deployment, Node
 from benchmarks.harness import note
 from benchmarks.pipeline.bench import Bench, cpu_s, pin, resident_mib

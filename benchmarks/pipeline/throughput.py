@@ -12,15 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from confluent_kafka import Producer
 
-from adloom.offline.lifecycle import release_features
+from adloom.offline.features.lifecycle import release_features
 from adloom.offline.simulator import Simulator, json_lines, make_project, messages
 from adloom.schemas.attributes import CONTEXT_PREFIX
 from adloom.schemas.decisions import Decision, Signer
 from adloom.schemas.settings.kafka import KafkaSettings
+from adloom.storage.clock import now_ms
 from adloom.streams.client import Client
-from adloom.streams.clock import now_ms
-from adloom.streams.kafka import producer_config
-from adloom.streams.topics import TopicAdmin
+from adloom.streams.kafka.config import producer_config
+from adloom.streams.kafka.topics import TopicAdmin
 from benchmarks.deployment import Deployment
 from benchmarks.pipeline.bench import Bench, cpu_s, resident_mib
 from benchmarks.pipeline.peers import PEERS, run_peer, tiles

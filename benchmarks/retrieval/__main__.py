@@ -13,13 +13,13 @@ import faiss
 import numpy as np
 import torch
 
-from adloom.operators.catalog import Catalog
 from adloom.operators.index import AdIndex, Search, resolve_device
 from adloom.operators.index.cpu import top_k
 from adloom.operators.index.dots import supported_kernels
 from adloom.operators.index.layout import WORD, round_up
 from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.threads import Threads
+from adloom.operators.tables.catalog import Catalog
 from benchmarks.harness import note, parser, report, time_in_turns
 from benchmarks.retrieval.peers import EagerTorch, Faiss, Hnsw, plain_reads
 from benchmarks.retrieval.workload import (

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numba import njit
 
+from adloom.kernels.intrinsics import fetch_add, prefetch
 from adloom.models.interface import ExpertQuery
-from adloom.operators.index.instructions import fetch_add, prefetch
 from adloom.operators.index.layout import TILE, Ads, from_bitmap
 from adloom.operators.index.threads import Threads
 from benchmarks.harness import note

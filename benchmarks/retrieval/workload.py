@@ -15,17 +15,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.models.interface import Model
-from adloom.offline.point_in_time import features_at
+from adloom.offline.features.point_in_time import features_at
 from adloom.offline.simulator import ATTRIBUTES, Simulator, make_project
 from adloom.offline.training import train
-from adloom.operators.catalog import Catalog
 from adloom.operators.engine import pinned_graphs
 from adloom.operators.index import AdIndex, Search
+from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.attributes import CONTEXT_PREFIX
 from adloom.schemas.settings import Settings, load_settings
 from adloom.schemas.settings.retrieval import RetrievalSettings
-from adloom.streams.model_store import ModelStore
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
+from adloom.storage.models import ModelStore
 from benchmarks.harness import note
 
 K, DIM, EXPERTS = 200, 64, 4
@@ -42,7 +42,7 @@ def simulator(targeted: float) -> Simulator:
 def cache_folder() -> Path:
     """Where slow builds are kept. Editing the models or the simulator starts a new one."""
     patterns = (
-        "models/*.py",
+        "models/**/*.py",
         "offline/simulator/*.py",
         "offline/training/*.py",
         "schemas/settings/training.py",

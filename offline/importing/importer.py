@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from adloom.offline.duck import open_duckdb, sql_text
-from adloom.offline.files.mapped import MappedFile
-from adloom.offline.files.mapping import MappingLike
-from adloom.offline.files.messages import mapped_files
-from adloom.offline.files.sources import Paths
+from adloom.offline.importing.files.mapped import MappedFile
+from adloom.offline.importing.files.mapping import MappingLike
+from adloom.offline.importing.files.messages import mapped_files
+from adloom.offline.importing.files.sources import Paths
 from adloom.offline.importing.merging import (
     HELD_EVENT_COLUMNS,
     count_events,
@@ -29,9 +29,9 @@ from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import conform
-from adloom.streams.clock import now_ms
-from adloom.streams.segments import Kind, Segment, Segments, Source, stored_schema
-from adloom.streams.storage import Storage
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
+from adloom.storage.imports import Kind, Segment, Segments, Source, stored_schema
 
 # DuckDB spills to the scratch folder beyond this. Each of its threads needs a share, hence their limit.
 SORT_MEMORY = "512MB"

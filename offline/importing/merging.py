@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from adloom.offline.duck import sql_name, sql_text
 from adloom.offline.importing.report import ImportReport
-from adloom.streams.segments import BATCH_ROWS, Kind
+from adloom.storage.imports import BATCH_ROWS, Kind
 
 HELD_EVENT_COLUMNS = ["event_id", "type", "user_id", "ad_id", "timestamp", "source"]
 

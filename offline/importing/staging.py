@@ -11,16 +11,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.offline.files.mapped import LABEL_TYPE, MappedBatch, MappedFile
-from adloom.offline.files.sources import SourceFile
+from adloom.offline.importing.files.mapped import LABEL_TYPE, MappedBatch, MappedFile
+from adloom.offline.importing.files.sources import SourceFile
 from adloom.offline.importing.report import ImportReport
-from adloom.schemas.decode import Decoder
+from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import MAX_TIME_MS, format_time
-from adloom.streams.archive import Archive
-from adloom.streams.clock import now_ms
-from adloom.streams.segments import Kind, Source, stored_schema
-from adloom.streams.storage import Storage
+from adloom.storage.archive import Archive
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
+from adloom.storage.imports import Kind, Source, stored_schema
 
 _Item = TypeVar("_Item")
 

@@ -4,11 +4,11 @@ import json
 import re
 from contextlib import closing
 
-from adloom.offline.files.mapped import MappedFile
-from adloom.offline.files.mapping import Column, Label, MappingLike
-from adloom.offline.files.messages import mapped_files
-from adloom.offline.files.names import FIELDS, Kind
-from adloom.offline.files.sources import Paths
+from adloom.offline.importing.files.mapped import MappedFile
+from adloom.offline.importing.files.mapping import Column, Label, MappingLike
+from adloom.offline.importing.files.messages import mapped_files
+from adloom.offline.importing.files.names import FIELDS, Kind
+from adloom.offline.importing.files.sources import Paths
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import quoted
 

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from adloom.schemas.errors import AdloomError, check_format
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
 
 FORMAT = 1
 

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from adloom.models.interface import BASELINE, Model
-from adloom.models.metrics import RankingMetrics
+from adloom.models.training.metrics import RankingMetrics
 from adloom.offline.training.labels import Labels, Part
 from adloom.offline.training.rows import Progress, Rows, no_progress
 from adloom.offline.training.scoring import Judge, Scores
@@ -17,8 +17,8 @@ from adloom.operators.baseline import Baseline
 from adloom.operators.features.graph import Graph
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
-from adloom.streams.model_store import ModelStore
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
+from adloom.storage.models import ModelStore
 
 
 class Report(Scores, frozen=True):

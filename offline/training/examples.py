@@ -9,10 +9,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from adloom.models.encoder import Encoder, Inputs
-from adloom.models.fields import SIDES, Field
-from adloom.models.fitting import Batch
-from adloom.models.survey import Survey
+from adloom.models.inputs.encoder import Encoder, Inputs
+from adloom.models.inputs.encoder_builder import Survey
+from adloom.models.inputs.fields import SIDES, Field
+from adloom.models.training.fitting import Batch
 from adloom.offline.training.labels import Part
 from adloom.offline.training.rows import Rows
 from adloom.offline.training.shards import Shards

@@ -11,16 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from adloom.offline.analysis.outcomes import create_outcome_macros
 from adloom.offline.duck import open_duckdb, sql_name
-from adloom.offline.outcomes import create_outcome_macros
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import RESULT_SCHEMA, conform, event_schema, query_schema
 from adloom.schemas.times import DAY_MS, parse_duration
-from adloom.streams.archive import Archive
-from adloom.streams.segments import Segments
-from adloom.streams.storage import Storage
+from adloom.storage.archive import Archive
+from adloom.storage.data_dir import Storage
+from adloom.storage.imports import Segments
 
 BATCH_ROWS = 16_384
 # DuckDB spills to disk beyond this. Each of its threads needs a share, hence their limit.

@@ -4,16 +4,16 @@ import math
 from typing import Any
 
 from adloom.models.interface import BASELINE
-from adloom.offline.lifecycle import ReleaseReport, release_features
+from adloom.offline.features.lifecycle import ReleaseReport, release_features
 from adloom.offline.training.evaluation import held_out
 from adloom.offline.training.rows import Progress, no_progress
 from adloom.offline.training.scoring import CUTOFFS, Scores
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
-from adloom.streams.definitions import project_definitions
-from adloom.streams.model_store import ModelStore
-from adloom.streams.releases import Release, Releases
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
+from adloom.storage.definitions import project_definitions
+from adloom.storage.models import ModelStore
+from adloom.storage.releases import Release, Releases
 
 # Two seeds of one recipe differ by about this much, so less is not "worse".
 ENTROPY_TOLERANCE = 0.002

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.offline.point_in_time import features_at
+from adloom.offline.features.point_in_time import features_at
 from adloom.offline.training.labels import Labels, Part
 from adloom.operators.features.graph import Graph
 from adloom.schemas.attributes import FEATURE_PREFIX

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from adloom.models.interface import Describe, Model
-from adloom.models.metrics import RankingMetrics, ranking_metrics
-from adloom.models.retriever import AdVectors, score_all, score_pairs
-from adloom.models.trained import TrainedModel
+from adloom.models.nn.retriever import AdVectors, score_all, score_pairs
+from adloom.models.runtime.trained import TrainedModel
+from adloom.models.training.metrics import RankingMetrics, ranking_metrics
 from adloom.operators.baseline import PRIOR_CLICKS, PRIOR_IMPRESSIONS
-from adloom.operators.keys import KeyTable
+from adloom.operators.tables.keys import KeyTable
 
 CUTOFFS = (10, 50, 200)
 

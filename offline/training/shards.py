@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from adloom.models.fitting import Batch
+from adloom.models.training.fitting import Batch
 
 SHARD_ROWS = 4096
 BUFFER_BYTES = 128 << 20

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from adloom.models.fitting import Fitter, Network, Objective
-from adloom.models.metrics import Calibration
-from adloom.models.objectives import Distillation, RankingObjective, RetrievalObjective
-from adloom.models.pruning import prune
-from adloom.models.ranker import Ranker
-from adloom.models.retriever import Retriever
-from adloom.models.sharding import Team
-from adloom.models.trained import Blueprint, TrainedModel
-from adloom.models.warm_start import inherit
+from adloom.models.nn.pruning import prune
+from adloom.models.nn.ranker import Ranker
+from adloom.models.nn.retriever import Retriever
+from adloom.models.runtime.trained import Blueprint, TrainedModel
+from adloom.models.training.fitting import Fitter, Network, Objective
+from adloom.models.training.metrics import Calibration
+from adloom.models.training.objectives import Distillation, RankingObjective, RetrievalObjective
+from adloom.models.training.sharding import Team
 from adloom.offline.training.checkpoints import Checkpoints
 from adloom.offline.training.examples import Examples
 from adloom.offline.training.labels import Part
 from adloom.offline.training.rows import Progress
 from adloom.offline.training.shards import Shards
+from adloom.offline.training.warm_start import inherit
 from adloom.schemas.settings.training import FitSettings, TrainingSettings
 from adloom.schemas.times import parse_duration
 

@@ -6,23 +6,23 @@ from typing import NamedTuple
 
 import msgspec
 
-from adloom.models.sharding import Team, join_team
-from adloom.models.trained import TrainedModel
-from adloom.models.warm_start import misfit
+from adloom.models.runtime.trained import TrainedModel
+from adloom.models.training.sharding import Team, join_team
 from adloom.offline.training.checkpoints import Checkpoints, Run
 from adloom.offline.training.evaluation import HeldOut, Report, device_of, graphs_of, torch_threads, workspace
 from adloom.offline.training.examples import Examples, encode, survey
 from adloom.offline.training.labels import Labels, Part
 from adloom.offline.training.rows import Progress, Rows, no_progress
 from adloom.offline.training.stages import Outcome, Stages
+from adloom.offline.training.warm_start import misfit
 from adloom.offline.training.wiring import wire
 from adloom.operators.baseline import Baseline
 from adloom.operators.features.graph import Graph
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
-from adloom.streams.definitions import written_features
-from adloom.streams.model_store import ModelStore, Origin
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
+from adloom.storage.definitions import written_features
+from adloom.storage.models import ModelStore, Origin
 
 log = logging.getLogger(__name__)
 

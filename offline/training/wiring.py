@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from adloom.models.fields import AD_IDS, Field, field_of
+from adloom.models.inputs.fields import AD_IDS, Field, field_of
 from adloom.operators.features.graph import Graph
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, FEATURE_PREFIX, Attributes
 

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from adloom.kernels.arrays import list_array, list_bounds, null_mask, number_array
+from adloom.kernels.hashing import hash_strings
 from adloom.operators.features.graph import Node, arrow_type, item_type
 from adloom.operators.features.kernels.words import LIST_BITS, LIST_LENGTH, NULL, Words
-from adloom.operators.keys import KeyTable
-from adloom.schemas.arrays import list_array, list_bounds, null_mask, number_array
-from adloom.schemas.hashing import hash_strings
+from adloom.operators.tables.keys import KeyTable
 
 _READABLE = {
     "bool": [pa.types.is_boolean],

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from adloom.kernels.hashing import StringBuffers, as_strings, string_buffers
 from adloom.operators.features.columns import Arena
 from adloom.operators.features.graph import Graph
 from adloom.operators.features.kernels.advance import CURSOR_WORDS, JOB, advance, scratch_words
@@ -17,8 +18,7 @@ from adloom.operators.features.program import TIME, Frame, dependants
 from adloom.operators.features.state import State
 from adloom.operators.features.store import FOREVER, Store, window_of
 from adloom.operators.features.values import Values
-from adloom.operators.keys import KeyTable
-from adloom.schemas.hashing import StringBuffers, as_strings, string_buffers
+from adloom.operators.tables.keys import KeyTable
 from adloom.schemas.settings.features import FeatureSettings
 
 _FRAME_WORDS = 1 << 21  # long tables go through in pieces, so memory does not grow with them

@@ -12,7 +12,7 @@ from adloom.operators.features.kernels.advance import END_READ, MEAN, NEWEST, PL
 from adloom.operators.features.kernels.words import Words
 from adloom.operators.features.program import TIME, Program, dependants
 from adloom.operators.features.store import window_of
-from adloom.operators.keys import KeyTable
+from adloom.operators.tables.keys import KeyTable
 
 _MAX_QUERIES = 16  # lists of ids whose tables are kept
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from adloom.operators.features.kernels.words import HIGHEST, LOWEST
 from adloom.operators.features.plan import Plan
 from adloom.operators.features.store import Store, window_of
-from adloom.operators.keys import KeyTable
+from adloom.operators.tables.keys import KeyTable
 from adloom.schemas.errors import check_format
 
 _FORMAT = 1

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from adloom.operators.features.columns import to_arrow
 from adloom.operators.features.kernels.words import NULL, Words
 from adloom.operators.features.plan import Query
-from adloom.operators.keys import KeyTable
+from adloom.operators.tables.keys import KeyTable
 
 _NUMBERS = {"int": pa.int64(), "float": pa.float64()}
 

@@ -11,8 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.models.interface import ExpertQuery, Model
-from adloom.operators.catalog import Catalog, Change
-from adloom.operators.columns import grown
 from adloom.operators.index.cpu import CpuScanner
 from adloom.operators.index.device import resolve_device
 from adloom.operators.index.embeddings import Embeddings
@@ -20,6 +18,8 @@ from adloom.operators.index.layout import EARLIEST, LATEST, TILE, Ads, Found
 from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.rules import Rules
 from adloom.operators.index.search import Search, Terms
+from adloom.operators.tables.catalog import Catalog, Change
+from adloom.operators.tables.columns import grown
 from adloom.schemas.settings.retrieval import RetrievalSettings
 
 logger = logging.getLogger(__name__)

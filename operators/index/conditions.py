@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.operators.columns import Dictionary, grown
-from adloom.operators.sorted_runs import SortedRuns
+from adloom.operators.tables.columns import Dictionary, grown
+from adloom.operators.tables.sorted_runs import SortedRuns
 from adloom.schemas.attributes import Attributes, parse_type
 from adloom.schemas.targeting import Clause, is_number
 

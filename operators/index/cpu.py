@@ -6,7 +6,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from adloom.operators.columns import Dictionary, aligned_zeros
 from adloom.operators.index.dots import KERNELS, supported_kernels
 from adloom.operators.index.layout import TILE, WORD, Ads, Found, Queries, best_first, round_up, scattered
 from adloom.operators.index.masks import Masks
@@ -15,6 +14,7 @@ from adloom.operators.index.rules import Rules
 from adloom.operators.index.scan import LIST, Heaps, Requests, Scratch, scan
 from adloom.operators.index.search import Search, Terms
 from adloom.operators.index.threads import Threads
+from adloom.operators.tables.columns import Dictionary, aligned_zeros
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.retrieval import RetrievalSettings
 

@@ -13,9 +13,8 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
-from adloom.operators.index.instructions import fetch
-from adloom.operators.index.layout import LINE, ROWS, WORD
-from adloom.schemas.lanes import (
+from adloom.kernels.intrinsics import fetch
+from adloom.kernels.simd import (
     I8,
     I16,
     I32,
@@ -31,6 +30,7 @@ from adloom.schemas.lanes import (
     shuffle,
     write,
 )
+from adloom.operators.index.layout import LINE, ROWS, WORD
 
 PACKED = 16  # ads that are packed at a time: a 512-bit register has a dword for each
 

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from adloom.kernels.hashing import hash_strings
 from adloom.models.interface import Model
-from adloom.operators.columns import grown
 from adloom.operators.index.layout import TILE, Ads
 from adloom.operators.index.quantize import finite, quantize
-from adloom.schemas.hashing import hash_strings
+from adloom.operators.tables.columns import grown
 
 
 class Embeddings:

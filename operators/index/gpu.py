@@ -8,12 +8,12 @@ import torch
 import triton
 from torch import Tensor
 
-from adloom.operators.columns import Dictionary
 from adloom.operators.index import gpu_kernels
 from adloom.operators.index.layout import TILE, Ads, Found, Queries, round_up, scattered
 from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.rules import Rules
 from adloom.operators.index.search import BlockedCampaigns, Search, Slots, Terms, known
+from adloom.operators.tables.columns import Dictionary
 
 Columns = list[Tensor]
 

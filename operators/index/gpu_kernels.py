@@ -6,8 +6,8 @@
 import triton
 import triton.language as tl
 
+from adloom.kernels import simd as lanes
 from adloom.operators.index import rules
-from adloom.schemas import lanes
 
 # A fused multiply-add rounds once where the CPU rounds twice, and the scores must be the same.
 OPTIONS = {"enable_fp_fusion": False}

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adloom.operators.columns import Dictionary, grown
-from adloom.operators.index.instructions import bit_plane, fetch_add
+from adloom.kernels.intrinsics import bit_plane, fetch_add
+from adloom.kernels.jit import compiled
 from adloom.operators.index.layout import EARLIEST, LATEST, WORD
 from adloom.operators.index.rules import FIRST_STEP, NO, UNTARGETED, YES, Rules, Steps
 from adloom.operators.index.search import GROUP, BlockedCampaigns, Search, Slots, Terms, known
 from adloom.operators.index.threads import Threads
-from adloom.schemas.compiling import compiled
+from adloom.operators.tables.columns import Dictionary, grown
 
 _STEPS_AT_ONCE = 8192
 _WORDS_AT_ONCE = 256

@@ -5,9 +5,9 @@ from functools import cache
 
 import numpy as np
 
+from adloom.kernels.jit import compiled
 from adloom.models.interface import ExpertQuery
 from adloom.operators.index.layout import LINE, ROWS, Queries, round_up
-from adloom.schemas.compiling import compiled
 
 _LARGEST = np.float32(1e9)  # inputs are clipped to this, so that no score overflows
 _LEAST_SCALE = 1e-15  # products of smaller ones are denormal, and slow

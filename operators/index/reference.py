@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from adloom.kernels.simd import EXP2_TERMS, LEAST_EXPONENT, LOG2_E
 from adloom.operators.index.layout import Ads, Found, Queries, best_first, from_bitmap
-from adloom.schemas.lanes import EXP2_TERMS, LEAST_EXPONENT, LOG2_E
 
 
 def top_k(ads: Ads, queries: Queries, masks: np.ndarray, k: Sequence[int]) -> list[Found]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from adloom.operators.columns import Dictionary, grown
 from adloom.operators.index.conditions import Conditions
+from adloom.operators.tables.columns import Dictionary, grown
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.targeting import Clause
 

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from adloom.kernels.intrinsics import fetch_add, lowest_bit, pointer_to, popcount, prefetch
+from adloom.kernels.jit import compiled, inlined
+from adloom.kernels.simd import at_least, equal, exp, makers, maximum, minimum, store
 from adloom.operators.index.dots import PACKED, dots, pack
-from adloom.operators.index.instructions import fetch_add, lowest_bit, pointer_to, popcount, prefetch
 from adloom.operators.index.layout import LINE, ROWS, TILE, WORD, Ads
-from adloom.schemas.compiling import compiled, inlined
-from adloom.schemas.lanes import at_least, equal, exp, makers, maximum, minimum, store
 
 splat, load = makers(WORD)
 

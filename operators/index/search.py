@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from adloom.models.interface import ExpertQuery
-from adloom.operators.columns import Dictionary, grown
+from adloom.operators.tables.columns import Dictionary, grown
 
 Slots = np.ndarray | Sequence[int]
 

@@ -12,14 +12,14 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, event_schema
 from adloom.schemas.times import parse_duration
-from adloom.streams.archive import Archive, with_place
-from adloom.streams.archive.pending import Pending
-from adloom.streams.archive.rows import datasets_by_topic, empty_rows, record_rows
-from adloom.streams.clock import now_ms
+from adloom.storage.archive import Archive, with_place
+from adloom.storage.archive.pending import Pending
+from adloom.storage.clock import now_ms
 from adloom.streams.intake import metrics
-from adloom.streams.intake.share import Batch, Partition, place
+from adloom.streams.intake.assignment import Batch, Partition, place
 from adloom.streams.intake.step import Step
-from adloom.streams.topics import Topics
+from adloom.streams.kafka.archive_rows import datasets_by_topic, empty_rows, record_rows
+from adloom.streams.kafka.topics import Topics
 
 log = logging.getLogger(__name__)
 

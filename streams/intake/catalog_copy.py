@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Message
 
-from adloom.operators.catalog import Catalog
-from adloom.schemas.log import decode_batch
+from adloom.operators.tables.catalog import Catalog
+from adloom.schemas.codecs.log import decode_batch
 from adloom.schemas.settings import Settings
-from adloom.streams.archive.archive import regroup
-from adloom.streams.intake.share import Offsets, as_list, find_offsets, open_reader, read_batch
+from adloom.storage.archive.archive import regroup
+from adloom.streams.intake.assignment import Offsets, as_list, find_offsets, open_reader, read_batch
 from adloom.streams.intake.step import Interrupted
-from adloom.streams.topics import Topics
+from adloom.streams.kafka.topics import Topics
 
 # The last record of each transaction says how far the ads and campaigns topics have been logged.
 _INPUTS_HEADER = "adloom.inputs"

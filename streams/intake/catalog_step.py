@@ -9,18 +9,18 @@ import pyarrow as pa
 from confluent_kafka import OFFSET_BEGINNING
 
 from adloom.operators.intake import stamp
-from adloom.schemas.decode import Decoder
-from adloom.schemas.log import encode_records
+from adloom.schemas.codecs.decoder import Decoder
+from adloom.schemas.codecs.log import encode_records
 from adloom.schemas.messages import InputKind
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import ad_schema
-from adloom.streams.clock import now_ms
+from adloom.storage.clock import now_ms
+from adloom.streams.intake.assignment import Batch, Offsets, Partition
 from adloom.streams.intake.catalog_copy import CatalogCopy, inputs_header
 from adloom.streams.intake.inputs import BATCH_BYTES, count_input, decode_messages, send_dead_letters
-from adloom.streams.intake.share import Batch, Offsets, Partition
 from adloom.streams.intake.step import Step
 from adloom.streams.intake.writer import Writer
-from adloom.streams.topics import Topics
+from adloom.streams.kafka.topics import Topics
 
 _LOOK_FOR_PARTITIONS_S = 30
 

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 from confluent_kafka import Message
 
-from adloom.schemas.decode import Decoded, Decoder, Refusal
+from adloom.schemas.codecs.decoder import Decoded, Decoder, Refusal
 from adloom.schemas.messages import DeadLetter, InputKind
-from adloom.streams.clock import now_ms
+from adloom.storage.clock import now_ms
 from adloom.streams.intake import metrics
 from adloom.streams.intake.writer import Writer
 

@@ -13,19 +13,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from confluent_kafka import OFFSET_END
 
-from adloom.operators.deduplicator import Deduplicator
 from adloom.operators.intake import rank_requests, stamp
-from adloom.schemas.log import MAX_RECORD_BYTES, decode_batch, encode_records, restamped
+from adloom.operators.tables.deduplicator import Deduplicator
+from adloom.schemas.codecs.log import MAX_RECORD_BYTES, decode_batch, encode_records, restamped
 from adloom.schemas.messages import LogPlace
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
-from adloom.streams.archive.archive import regroup
-from adloom.streams.clock import now_ms
+from adloom.storage.archive.archive import regroup
+from adloom.storage.clock import now_ms
 from adloom.streams.intake import metrics
-from adloom.streams.intake.share import Batch, Partition, as_list, find_offsets, open_reader, read_batch
+from adloom.streams.intake.assignment import Batch, Partition, as_list, find_offsets, open_reader, read_batch
 from adloom.streams.intake.step import Interrupted, Step
 from adloom.streams.intake.writer import Writer
-from adloom.streams.topics import Topics
+from adloom.streams.kafka.topics import Topics
 
 _READ_LIMIT = 64  # records of up to 900 kB
 _COMMIT_THREADS = 16

@@ -9,24 +9,24 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from typing import Any
 
-from adloom.operators.catalog import Catalog
-from adloom.operators.deduplicator import Deduplicator
 from adloom.operators.intake import by_partition, join_ads
-from adloom.operators.keys import KeyTable
+from adloom.operators.tables.catalog import Catalog
+from adloom.operators.tables.deduplicator import Deduplicator
+from adloom.operators.tables.keys import KeyTable
 from adloom.schemas.attributes import Attributes
-from adloom.schemas.decode import Decoder
+from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.settings import Settings
-from adloom.streams.archive import Archive
-from adloom.streams.clock import now_ms
+from adloom.storage.archive import Archive
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
 from adloom.streams.intake.archive_step import ArchiveStep
 from adloom.streams.intake.catalog_copy import CatalogCopy
 from adloom.streams.intake.catalog_step import CatalogStep
-from adloom.streams.intake.keeper import Keeper
+from adloom.streams.intake.compactor import Keeper
 from adloom.streams.intake.log_step import LogStep
 from adloom.streams.intake.stage_step import StageStep
 from adloom.streams.intake.step import Step
-from adloom.streams.joining import join_log
-from adloom.streams.storage import Storage
+from adloom.streams.startup import join_log
 
 _WATCH_S = 0.1
 _OBJECTS_PER_MESSAGE = 10

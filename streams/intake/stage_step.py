@@ -8,18 +8,18 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from adloom.operators.intake import by_partition, in_partition_order, join_ads, refuse_imported
+from adloom.schemas.codecs.decoder import Decoder
+from adloom.schemas.codecs.log import encode_records
 from adloom.schemas.decisions import Signer
-from adloom.schemas.decode import Decoder
-from adloom.schemas.log import encode_records
 from adloom.schemas.settings import Settings
+from adloom.storage.data_dir import Storage
+from adloom.storage.imports import Segments
+from adloom.streams.intake.assignment import Batch, Partition
 from adloom.streams.intake.catalog_copy import CatalogCopy
 from adloom.streams.intake.inputs import BATCH_BYTES, count_input, decode_messages, send_dead_letters
-from adloom.streams.intake.share import Batch, Partition
 from adloom.streams.intake.step import Step
 from adloom.streams.intake.writer import Writer
-from adloom.streams.segments import Segments
-from adloom.streams.storage import Storage
-from adloom.streams.topics import Topics
+from adloom.streams.kafka.topics import Topics
 
 log = logging.getLogger(__name__)
 

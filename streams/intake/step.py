@@ -10,13 +10,13 @@ from typing import Generic, TypeVar
 
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException
 
-from adloom.schemas.avro import RegistryUnavailable
+from adloom.schemas.codecs.avro import RegistryUnavailable
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.streams.intake import metrics
-from adloom.streams.intake.share import Batch, Partition, Share
-from adloom.streams.kafka import explain, unwrapped_errors
-from adloom.streams.topics import Topics
+from adloom.streams.intake.assignment import Batch, Partition, Share
+from adloom.streams.kafka.config import explain, unwrapped_errors
+from adloom.streams.kafka.topics import Topics
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.intake.share import Offsets, as_list
-from adloom.streams.kafka import producer_config, unwrapped_errors
+from adloom.streams.intake.assignment import Offsets, as_list
+from adloom.streams.kafka.config import producer_config, unwrapped_errors
 
 _TIMEOUT_S = 10.0
 _ABORT_TIMEOUT_S = 1.0

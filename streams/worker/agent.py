@@ -15,9 +15,9 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.requests import CheckedRequest
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
-from adloom.streams.clock import now_ms
-from adloom.streams.kafka import MAX_RECORD_BYTES
-from adloom.streams.topics import Topics
+from adloom.storage.clock import now_ms
+from adloom.streams.kafka.config import MAX_RECORD_BYTES
+from adloom.streams.kafka.topics import Topics
 from adloom.streams.worker import metrics
 from adloom.streams.worker.feed import Job
 from adloom.streams.worker.state import ServingState

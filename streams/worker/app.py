@@ -14,23 +14,23 @@ from contextlib import suppress
 import faust
 
 from adloom.operators.index import resolve_device
-from adloom.operators.sorted_runs import SortedRuns
+from adloom.operators.tables.sorted_runs import SortedRuns
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.requests import check_request
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
-from adloom.streams.clock import now_ms
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
+from adloom.storage.snapshots import Header, write_snapshot
 from adloom.streams.http import Probes, add_common_routes, url
-from adloom.streams.kafka import faust_options
-from adloom.streams.snapshots import Header, write_snapshot
-from adloom.streams.storage import Storage
-from adloom.streams.topics import LogIdentity
+from adloom.streams.kafka.config import faust_options
+from adloom.streams.kafka.topics import LogIdentity
 from adloom.streams.worker import metrics
 from adloom.streams.worker.agent import Answerer
 from adloom.streams.worker.backfill import History
 from adloom.streams.worker.feed import RequestFeed
 from adloom.streams.worker.log import LogReader, Stopped
-from adloom.streams.worker.published import Published
+from adloom.streams.worker.release_loader import Published
 from adloom.streams.worker.restore import restore
 from adloom.streams.worker.routes import worker_routes
 from adloom.streams.worker.state import ServingState

@@ -14,11 +14,11 @@ from adloom.operators.features.engine import FeatureEngine
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import IMPORTED
-from adloom.streams.archive import Archive
-from adloom.streams.archive.files import ArchiveFile
-from adloom.streams.segments import Segments
-from adloom.streams.snapshots import has_base
-from adloom.streams.storage import Storage
+from adloom.storage.archive import Archive
+from adloom.storage.archive.files import ArchiveFile
+from adloom.storage.data_dir import Storage
+from adloom.storage.imports import Segments
+from adloom.storage.snapshots import has_base
 from adloom.streams.worker.log import Batch, LogReader, Stopped
 from adloom.streams.worker.state import ServingState
 

@@ -14,14 +14,14 @@ import pyarrow.compute as pc
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 from msgspec.structs import replace
 
+from adloom.schemas.codecs.log import decode_batch
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.log import decode_batch
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, conform, event_schema
-from adloom.streams.archive import Archive
-from adloom.streams.kafka import REQUEST_TIMEOUT_S, await_leaders, consumer_config, explain, unread
-from adloom.streams.topics import Topics
+from adloom.storage.archive import Archive
+from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, await_leaders, consumer_config, explain, unread
+from adloom.streams.kafka.topics import Topics
 
 # Stands for the catalogue's one partition among the partitions of events.
 CATALOG = -1

@@ -6,11 +6,11 @@ from functools import partial
 from adloom.operators.engine import Engine
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions, ReleaseNumbers
-from adloom.streams.clock import now_ms
-from adloom.streams.snapshots import Snapshot, read_snapshots
-from adloom.streams.topics import LogIdentity
+from adloom.storage.clock import now_ms
+from adloom.storage.snapshots import Snapshot, read_snapshots
+from adloom.streams.kafka.topics import LogIdentity
 from adloom.streams.worker.backfill import History, into_features
-from adloom.streams.worker.published import Published
+from adloom.streams.worker.release_loader import Published
 from adloom.streams.worker.state import CLOCK_SKEW_MS, ServingState, fold_into
 
 log = logging.getLogger(__name__)

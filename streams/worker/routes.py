@@ -9,7 +9,7 @@ from aiohttp import web
 
 from adloom.schemas.requests import MAX_REQUEST_BYTES, parse_request
 from adloom.schemas.settings import Settings
-from adloom.streams.clock import now_ms
+from adloom.storage.clock import now_ms
 from adloom.streams.http import error_response
 from adloom.streams.worker.agent import Answerer
 from adloom.streams.worker.feed import Job

@@ -16,7 +16,7 @@ from adloom.operators.engine import Engine
 from adloom.operators.stopwatch import Stopwatch
 from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers
 from adloom.schemas.requests import CheckedRequest
-from adloom.streams.clock import now_ms
+from adloom.storage.clock import now_ms
 from adloom.streams.worker import metrics
 from adloom.streams.worker.log import Batch, advanced
 

@@ -20,11 +20,11 @@ from adloom.operators.features.engine import prepare
 from adloom.operators.features.graph import Graph
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
-from adloom.streams.clock import now_ms
+from adloom.storage.clock import now_ms
 from adloom.streams.worker import metrics
 from adloom.streams.worker.backfill import History, into_features
 from adloom.streams.worker.log import Stopped
-from adloom.streams.worker.published import Published
+from adloom.streams.worker.release_loader import Published
 from adloom.streams.worker.state import CLOCK_SKEW_MS, ServingState, fold_into
 
 POLL_S = 0.25  # between steps

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from confluent_kafka import Consumer, TopicPartition
 
-from adloom.streams.archive import Archive
+from adloom.storage.archive import Archive
+from adloom.storage.data_dir import Storage
 from adloom.streams.client import Client
-from adloom.streams.kafka import consumer_config
-from adloom.streams.processes import free_port
+from adloom.streams.kafka.config import consumer_config
+from adloom.streams.kafka.topics import LogIdentity, ensure_topics
+from adloom.streams.local.processes import free_port
 from adloom.streams.status import check_status
-from adloom.streams.storage import Storage
-from adloom.streams.topics import LogIdentity, ensure_topics
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from adloom.streams.pipeline import Pipeline
-from adloom.streams.processes import Child, free_port
-from adloom.streams.testing_kafka import SettlingClient
+from adloom.streams.local.pipeline import Pipeline
+from adloom.streams.local.processes import Child, free_port
+from adloom.streams.testing.settling import SettlingClient
 
 ROOT = Path(__file__).parents[2]
 

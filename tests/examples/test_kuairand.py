@@ -5,8 +5,8 @@ import time
 
 import duckdb
 
+from adloom.offline.analysis.sql import connect
 from adloom.offline.importing import import_files
-from adloom.offline.sql import connect
 from adloom.schemas.settings import load_settings
 from adloom.schemas.times import DAY_MS
 from tests.examples.pages import ROOT, output_of, run_page

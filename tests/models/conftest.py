@@ -3,8 +3,8 @@ import pyarrow as pa
 import pytest
 import torch
 
-from adloom.models.fields import SIDES, field_of
-from adloom.models.survey import Survey
+from adloom.models.inputs.encoder_builder import Survey
+from adloom.models.inputs.fields import SIDES, field_of
 from adloom.offline.training.evaluation import torch_threads
 
 FIELDS = [

@@ -4,7 +4,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from adloom.schemas.decode import Decoder
+from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.json_schemas import json_schemas
 
 T = 1767268800000

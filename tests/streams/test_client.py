@@ -9,9 +9,9 @@ import pytest
 
 from adloom.schemas.errors import AdloomError, UsageError
 from adloom.streams.client import Client
-from adloom.streams.client_files import consume
-from adloom.streams.kafka import Sender
-from adloom.streams.topics import TopicAdmin
+from adloom.streams.console import consume
+from adloom.streams.kafka.config import Sender
+from adloom.streams.kafka.topics import TopicAdmin
 
 
 def read(settings, topic, count):

@@ -8,16 +8,16 @@ from contextlib import suppress
 import pytest
 from pyarrow import fs
 
-from adloom.offline.lifecycle import release_features
+from adloom.offline.analysis.sql import connect
+from adloom.offline.features.lifecycle import release_features
 from adloom.offline.simulator import Simulator, make_project, messages
-from adloom.offline.sql import connect
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
+from adloom.storage.snapshots import read_snapshots
 from adloom.streams.client import Client
-from adloom.streams.clock import now_ms
-from adloom.streams.pipeline import Pipeline
-from adloom.streams.processes import Child, free_port
-from adloom.streams.snapshots import read_snapshots
+from adloom.streams.local.pipeline import Pipeline
+from adloom.streams.local.processes import Child, free_port
 from adloom.streams.status import check_status
-from adloom.streams.storage import Storage
 from tests.kafka_fixtures import unavailable
 
 KEY, SECRET = "adloom", "only-for-this-test"

@@ -17,21 +17,21 @@ import pytest
 
 from adloom.cli.main import main
 from adloom.offline import connect
-from adloom.offline.compare import compare
-from adloom.offline.explain import explain_request
-from adloom.offline.lifecycle import release_features
+from adloom.offline.analysis.compare import compare
+from adloom.offline.analysis.explain import explain_request
+from adloom.offline.features.lifecycle import release_features
+from adloom.offline.features.verify import verify_features
 from adloom.offline.simulator import Simulator, make_project, messages
 from adloom.offline.training import release_model, train
-from adloom.offline.verify import verify_features
 from adloom.schemas.messages import Result
+from adloom.storage.archive import Archive
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
 from adloom.streams import replay
-from adloom.streams.archive import Archive
-from adloom.streams.clock import now_ms
-from adloom.streams.pipeline import Pipeline
-from adloom.streams.rebuild import Rebuilder, rebuild
-from adloom.streams.recorder import record
-from adloom.streams.storage import Storage
-from adloom.streams.testing_kafka import SettlingClient
+from adloom.streams.local.pipeline import Pipeline
+from adloom.streams.playback.rebuild import Rebuilder, rebuild
+from adloom.streams.playback.recorder import record
+from adloom.streams.testing.settling import SettlingClient
 from tests.kafka_fixtures import delete_topics
 
 HOUR = 3_600_000

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from adloom.streams.processes import Child
+from adloom.streams.local.processes import Child
 from benchmarks.harness import note
 
 

@@ -5,6 +5,7 @@ Taking one store at a time keeps its hot keys in cache, and lets the misses of t
 
 from typing import Any
 
+from adloom.kernels.jit import compiled, inlined, outlined
 from adloom.operators.features.kernels.evaluate import ARENA, ROWS, column
 from adloom.operators.features.kernels.fold import (
     AHEAD,
@@ -40,7 +41,6 @@ from adloom.operators.features.kernels.words import (
     pointer,
     prefetch,
 )
-from adloom.schemas.compiling import compiled, inlined, outlined
 
 # A job is one store's number, its slots in the events' and the queries' frames, and its range of reads.
 STORE, KEY_IS_LIST, CONDITION, KEY, VALUE, TIME, QUERY_KEY, QUERY_TIME, FIRST_READ, END_READ = range(10)

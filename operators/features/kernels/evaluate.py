@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from adloom.kernels.jit import compiled, inlined
 from adloom.operators.features.kernels.words import (
     LIST_BITS,
     LIST_LENGTH,
@@ -24,7 +25,6 @@ from adloom.operators.features.kernels.words import (
     pointer,
     shift_right,
 )
-from adloom.schemas.compiling import compiled, inlined
 
 # A frame's header.
 WORDS, SHARED, ROWS, ARENA, ARENA_TOP, ARENA_ROOM = range(6)

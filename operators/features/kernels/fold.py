@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from adloom.kernels.jit import inlined, outlined
 from adloom.operators.features.kernels.layout import (
     CAPACITY,
     COUNT,
@@ -49,7 +50,6 @@ from adloom.operators.features.kernels.words import (
     pointer,
     prefetch,
 )
-from adloom.schemas.compiling import inlined, outlined
 
 # An item is an event under one key.
 ROW, ITEM_KEY, ITEM_WORDS = range(3)

@@ -19,6 +19,7 @@ Cells are in order of time, except those of `distinct`, which are in order of ha
 
 from typing import Any
 
+from adloom.kernels.jit import compiled, inlined
 from adloom.operators.features.kernels.words import (
     Pointer,
     choose_pointer,
@@ -28,7 +29,6 @@ from adloom.operators.features.kernels.words import (
     prefetch,
     shift_right,
 )
-from adloom.schemas.compiling import compiled, inlined
 
 KINDS = {
     "count": 1,

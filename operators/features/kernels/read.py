@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from adloom.kernels.jit import inlined
 from adloom.operators.features.kernels.layout import (
     COUNT,
     DECAYED,
@@ -28,7 +29,6 @@ from adloom.operators.features.kernels.words import (
     number,
     offset,
 )
-from adloom.schemas.compiling import inlined
 
 
 @inlined

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from adloom.kernels.jit import inlined
 from adloom.operators.features.kernels.layout import (
     COUNT,
     DECAYED,
@@ -43,7 +44,6 @@ from adloom.operators.features.kernels.words import (
     offset,
     shift_right,
 )
-from adloom.schemas.compiling import inlined
 
 _CELL_BYTES = 24  # of `last`, whose event ids are kept in blocks of cells too
 

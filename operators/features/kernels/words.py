@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from adloom.schemas.compiling import inlined
+from adloom.kernels.jit import inlined
 
 Words = NDArray[np.int64]
 Pointer = Any  # to words, inside compiled code

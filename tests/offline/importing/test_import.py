@@ -8,18 +8,18 @@ import pyarrow as pa
 import pytest
 
 from adloom.offline import connect
-from adloom.offline.files import Mapping, load_mapping
 from adloom.offline.importing import import_files
+from adloom.offline.importing.files import Mapping, load_mapping
 from adloom.offline.importing.suggest import suggest_mapping
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError, UsageError
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import conform, event_schema
 from adloom.schemas.times import DAY_MS
-from adloom.streams import segments
-from adloom.streams.archive import Archive, with_place
-from adloom.streams.segments import Segments
-from adloom.streams.storage import Storage
+from adloom.storage import imports
+from adloom.storage.archive import Archive, with_place
+from adloom.storage.data_dir import Storage
+from adloom.storage.imports import Segments
 
 T = 1767268800000
 HEADER = "user_id,ad_id,timestamp,is_click"
@@ -193,7 +193,7 @@ def test_history_ends_before_the_first_live_event(project):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_segments_merge_in_order_and_join_each_ad_as_of_then(project, monkeypatch, seed):
-    monkeypatch.setattr(segments, "BATCH_ROWS", 7)
+    monkeypatch.setattr(imports, "BATCH_ROWS", 7)
     rng = random.Random(seed)
     times = [T + rng.randrange(3 * DAY_MS) for _ in range(12)]
     ads = [

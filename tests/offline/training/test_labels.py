@@ -8,8 +8,8 @@ from adloom.offline.training.labels import Labels, Part
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import RESULT_SCHEMA, event_schema
-from adloom.streams.archive import Archive, with_place
-from adloom.streams.storage import Storage
+from adloom.storage.archive import Archive, with_place
+from adloom.storage.data_dir import Storage
 
 T, MINUTE, DAY = 1_767_268_800_000, 60_000, 86_400_000
 LATER = {"type": "impression", "user_id": "other", "ad_id": "other", "timestamp": T + 9 * DAY}

@@ -12,18 +12,18 @@ import pytest
 from typer.testing import CliRunner
 
 from adloom.cli.main import app
-from adloom.models import fitting
+from adloom.models.training import fitting
+from adloom.offline.features.lifecycle import release_features
 from adloom.offline.importing import import_files
-from adloom.offline.lifecycle import release_features
 from adloom.offline.simulator import Simulator, make_project, messages
 from adloom.offline.training import evaluate, release_model, rollback_model, train
 from adloom.offline.training.release import release_with_features
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import load_settings
-from adloom.streams.model_store import ModelStore, load_model
-from adloom.streams.processes import free_port
-from adloom.streams.releases import Releases
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
+from adloom.storage.models import ModelStore, load_model
+from adloom.storage.releases import Releases
+from adloom.streams.local.processes import free_port
 
 SIM = Simulator(users=150, ads=400)
 IMPRESSIONS = 16_000

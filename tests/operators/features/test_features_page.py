@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from adloom.streams.definitions import load_features
+from adloom.storage.definitions import load_features
 from tests.operators.features.feature_helpers import ATTRIBUTES, engine_of, event_table, query_table
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from adloom.models.interface import ExpertQuery
-from adloom.operators.columns import aligned_zeros
 from adloom.operators.index import Search
 from adloom.operators.index.layout import TILE, Ads, from_bitmap, round_up, to_bitmap
 from adloom.operators.index.quantize import quantize, quantize_queries
+from adloom.operators.tables.columns import aligned_zeros
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.tables import ad_schema
 from adloom.schemas.targeting import check_targeting

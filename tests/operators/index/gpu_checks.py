@@ -9,9 +9,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from adloom.operators.catalog import Catalog
 from adloom.operators.index import AdIndex, Search, ad_index, gpu, gpu_kernels, reference, rules
 from adloom.operators.index.layout import TILE
+from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.settings.retrieval import RetrievalSettings
 from tests.operators.index import cases
 

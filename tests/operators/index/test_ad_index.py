@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from adloom.operators.catalog import Catalog
 from adloom.operators.index import AdIndex, Search, device, masks, resolve_device
+from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.retrieval import RetrievalSettings
 from adloom.schemas.targeting import MAX_CLAUSES

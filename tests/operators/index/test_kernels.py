@@ -5,6 +5,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from llvmlite import binding, ir
 
+from adloom.kernels.simd import I8, I32, I64, advance
 from adloom.models.interface import ExpertQuery
 from adloom.operators.index import cpu, reference
 from adloom.operators.index.dots import KERNELS, supported_kernels
@@ -12,7 +13,6 @@ from adloom.operators.index.layout import TILE, Ads, to_bitmap
 from adloom.operators.index.quantize import quantize, quantize_queries
 from adloom.operators.index.threads import Threads
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.lanes import I8, I32, I64, advance
 from tests.operators.index.cases import assert_same, random_query, random_scan
 
 THREADS = Threads(3)

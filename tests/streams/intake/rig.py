@@ -9,13 +9,13 @@ from contextlib import closing, contextmanager
 import pyarrow as pa
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Producer
 
-from adloom.schemas.log import decode_batch
-from adloom.streams.archive import Archive
+from adloom.schemas.codecs.log import decode_batch
+from adloom.storage.archive import Archive
+from adloom.storage.data_dir import Storage
 from adloom.streams.intake import run_intake
-from adloom.streams.intake.share import as_list, find_offsets, open_reader, read_batch
-from adloom.streams.kafka import producer_config
-from adloom.streams.storage import Storage
-from adloom.streams.topics import Topics, ensure_topics
+from adloom.streams.intake.assignment import as_list, find_offsets, open_reader, read_batch
+from adloom.streams.kafka.config import producer_config
+from adloom.streams.kafka.topics import Topics, ensure_topics
 
 PATIENCE_S = 120
 

@@ -11,9 +11,9 @@ from prometheus_client import REGISTRY
 
 from adloom.schemas.messages import Counts, Positions, RankedAd, ReleaseNumbers, Result
 from adloom.schemas.settings import Settings
-from adloom.streams.broker import MemoryBroker
 from adloom.streams.intake import stage_step
-from adloom.streams.kafka import producer_config
+from adloom.streams.kafka.config import producer_config
+from adloom.streams.local.broker import MemoryBroker
 from tests.streams.intake.rig import Rig, click, eventually
 
 T = 1767268800000

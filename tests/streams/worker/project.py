@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from adloom.offline.lifecycle import release_features
+from adloom.offline.features.lifecycle import release_features
 from adloom.schemas.settings import load_settings
 from tests.kafka_fixtures import delete_topics
 

@@ -4,14 +4,14 @@ import threading
 
 import pytest
 
-from adloom.offline import verify
-from adloom.offline.lifecycle import release_features, retire_features, roll_back_features
+from adloom.offline.features import verify
+from adloom.offline.features.lifecycle import release_features, retire_features, roll_back_features
 from adloom.operators.engine import Engine
 from adloom.schemas.messages import Positions, ReleaseNumbers
-from adloom.streams.releases import Releases
-from adloom.streams.storage import Storage
+from adloom.storage.data_dir import Storage
+from adloom.storage.releases import Releases
 from adloom.streams.worker.backfill import History
-from adloom.streams.worker.published import Published
+from adloom.streams.worker.release_loader import Published
 from adloom.streams.worker.state import ServingState
 from adloom.streams.worker.updates import Updater
 from tests.archives import MINUTE, T, archive_events, click, import_rows, new_project, write_features

@@ -8,8 +8,8 @@ import pytest
 from prometheus_client import REGISTRY
 
 from adloom.schemas.settings import Settings
-from adloom.streams.kafka import Sender
-from adloom.streams.topics import TopicAdmin
+from adloom.streams.kafka.config import Sender
+from adloom.streams.kafka.topics import TopicAdmin
 from adloom.streams.worker import feed
 from tests.streams.worker.project import eventually
 

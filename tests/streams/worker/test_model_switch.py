@@ -2,12 +2,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
-from adloom.offline.lifecycle import release_features
+from adloom.offline.features.lifecycle import release_features
 from adloom.offline.simulator import Simulator, make_project, messages
 from adloom.offline.training import release_model, rollback_model, train
+from adloom.storage.clock import now_ms
 from adloom.streams import Client
-from adloom.streams.clock import now_ms
-from adloom.streams.pipeline import Pipeline
+from adloom.streams.local.pipeline import Pipeline
 from tests.streams.worker.project import eventually, rank
 
 QUICK = {"training.retriever": {"epochs": 1}, "training.ranker": {"epochs": 1, "hidden": 32}}

@@ -5,12 +5,12 @@ import pytest
 from confluent_kafka import OFFSET_END, TopicPartition
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
-from adloom.streams.archive import Archive
+from adloom.storage.archive import Archive
+from adloom.storage.data_dir import Storage
 from adloom.streams.client import Client
-from adloom.streams.kafka import client_config
-from adloom.streams.pipeline import Pipeline
-from adloom.streams.storage import Storage
-from adloom.streams.topics import Topics
+from adloom.streams.kafka.config import client_config
+from adloom.streams.kafka.topics import Topics
+from adloom.streams.local.pipeline import Pipeline
 from tests.streams.worker.project import clicks, eventually, features_of, metric, release, small_project
 
 

@@ -4,12 +4,12 @@ import pytest
 from confluent_kafka import Producer
 
 from adloom.schemas.requests import MAX_REQUEST_BYTES
+from adloom.storage.clock import now_ms
 from adloom.streams.client import Client
-from adloom.streams.clock import now_ms
-from adloom.streams.kafka import Sender, producer_config
-from adloom.streams.kafka_reader import TopicReader
-from adloom.streams.pipeline import Pipeline
-from adloom.streams.topics import Topics
+from adloom.streams.kafka.config import Sender, producer_config
+from adloom.streams.kafka.reader import TopicReader
+from adloom.streams.kafka.topics import Topics
+from adloom.streams.local.pipeline import Pipeline
 from tests.streams.worker.project import clicks, eventually, metric, post, rank, served, small_project
 
 

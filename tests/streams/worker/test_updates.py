@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 import pytest
 
+from adloom.offline.features.lifecycle import roll_back_features
 from adloom.offline.importing import import_files
-from adloom.offline.lifecycle import roll_back_features
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
+from adloom.storage.releases import Releases
 from adloom.streams.client import Client
-from adloom.streams.clock import now_ms
-from adloom.streams.pipeline import Pipeline
-from adloom.streams.releases import Releases
-from adloom.streams.storage import Storage
+from adloom.streams.local.pipeline import Pipeline
 from tests.streams.worker.project import (
     clicks,
     eventually,

@@ -1,0 +1,1 @@
+"""From Arrow columns to a network's inputs."""

@@ -1,0 +1,112 @@
+"""One pass over the training rows, in bounded memory, that yields the encoder."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import torch
+
+from adloom.models.inputs.columns import Columns, Keys
+from adloom.models.inputs.encoder import BINS, Encoder, Scaler
+from adloom.models.inputs.fields import AD_IDS, SIDES, Field, longest_list, select
+
+MAX_WIDTH = {"id": 32, "history": 64, "number": 8}
+MIN_COUNT = 2
+SAMPLE_ROWS = 20_000
+
+
+class FrequentKeys:
+    """Counts keys exactly up to four times `limit` distinct ones; past that the rarest are forgotten."""
+
+    def __init__(self, limit: int) -> None:
+        self._room = 4 * limit
+        self.keys: Keys = np.empty(0, np.int64)
+        self.counts: Keys = np.empty(0, np.int64)
+
+    def add(self, keys: Keys) -> None:
+        new, counts = np.unique(keys[keys != 0], return_counts=True)
+        self.keys, places = np.unique(np.concatenate([self.keys, new]), return_inverse=True)
+        self.counts = np.bincount(places, np.concatenate([self.counts, counts])).astype(np.int64)
+        if len(self.keys) > self._room:
+            kept = np.argpartition(-self.counts, self._room // 2)[: self._room // 2]
+            self.keys, self.counts = self.keys[kept], self.counts[kept]
+
+    def most_frequent(self, limit: int, min_count: int) -> Keys:
+        kept = np.argsort(-self.counts, kind="stable")[:limit]
+        return self.keys[kept[self.counts[kept] >= min_count]]
+
+
+class Survey:
+    """Finds the lists' widths, the `max_ids` most frequent ids, and the spread of every number."""
+
+    def __init__(self, fields: Sequence[Field], max_ids: int, seed: int) -> None:
+        self._fields = list(fields)
+        self._max_ids = max_ids
+        self._ads, self._others = FrequentKeys(max_ids), FrequentKeys(max_ids)
+        self._random = np.random.default_rng(seed)
+        self._sample: pa.Table | None = None
+        self._lots = np.empty(0)
+
+    def add(self, table: pa.Table) -> None:
+        self._fields = [_widen(field, table) for field in self._fields]
+        ids = [field for field in self._fields if field.has_ids]
+        self._ads.add(Columns([f for f in ids if f.namespace == AD_IDS]).read(table).keys)
+        self._others.add(Columns([f for f in ids if f.namespace != AD_IDS]).read(table).keys)
+        self._draw(table.select([field.column for field in self._fields if not field.has_ids]))
+
+    def encoder(self, scales_of: Encoder | None = None) -> Encoder:
+        """The encoder, with `known_ads` still to fill. A warm start keeps the earlier widths and scales."""
+        fields = scales_of.fields if scales_of else self._fields
+        others = self._others.most_frequent(self._max_ids // 2, MIN_COUNT)
+        ads = self._ads.most_frequent(self._max_ids - len(others), 1)
+        encoder = Encoder(fields, len(ads) + len(others), len(ads))
+        encoder.keys, order = torch.from_numpy(np.concatenate([[0], ads, others])).sort()
+        encoder.rows = order.int()
+        encoder.known_ads[:, 0] = torch.arange(len(ads) + 1)
+        for side in SIDES:
+            scaler = encoder.scaler(side)
+            if scales_of:
+                scaler.load_state_dict(scales_of.scaler(side).state_dict())
+            elif scaler.width:
+                _fit_numbers(scaler, Columns(select(fields, side, "number")).read(self._sample).floats)
+                _fit_vectors(scaler, Columns(select(fields, side, "vector")).read(self._sample).floats)
+        return encoder
+
+    def _draw(self, table: pa.Table) -> None:
+        """Keep the rows with the lowest random lots: a uniform sample of all rows so far."""
+        if not table.num_columns:
+            return
+        lots = np.concatenate([self._lots, self._random.random(table.num_rows)])
+        rows = table if self._sample is None else pa.concat_tables([self._sample, table])
+        kept = np.argsort(lots)[:SAMPLE_ROWS]
+        self._sample, self._lots = rows.take(kept), lots[kept]
+
+
+def _widen(field: Field, table: pa.Table) -> Field:
+    if field.kind == "vector":
+        return field
+    width = min(max(field.width, longest_list(table[field.column])), MAX_WIDTH[field.kind])
+    return msgspec.structs.replace(field, width=width)
+
+
+def _fit_numbers(scaler: Scaler, sample: npt.NDArray[np.float32]) -> None:
+    for index, values in enumerate(sample.T):
+        distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+        if len(distinct) < 2:
+            continue
+        # A value that most rows share, such as a count of 0, takes one knot and leaves the rest to others.
+        spread = np.repeat(distinct, np.minimum(counts, len(values) // BINS + 1))
+        knots = np.unique(np.quantile(spread, np.linspace(0, 1, BINS + 1), method="nearest"))
+        scaler.left[index, : len(knots) - 1] = torch.from_numpy(knots[:-1])
+        scaler.slope[index, : len(knots) - 1] = 1 / torch.from_numpy(knots).diff()
+    scaler.centre = scaler.numbers(torch.from_numpy(sample)).mean(0)
+
+
+def _fit_vectors(scaler: Scaler, sample: npt.NDArray[np.float32]) -> None:
+    values = torch.from_numpy(sample)
+    scaler.vector_mean = values.nanmean(0).nan_to_num()
+    variance = (values - scaler.vector_mean).square().nanmean(0)
+    varies = variance.sqrt() > 1e-5 * scaler.vector_mean.abs()  # a constant's variance is rounding error
+    scaler.vector_scale = (variance * scaler.vector_width).rsqrt().nan_to_num(0, 0) * varies

@@ -1,0 +1,85 @@
+"""Layers that both models use."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from adloom.models.inputs.encoder import Encoder
+from adloom.models.inputs.fields import Field, select
+
+
+class Mlp(nn.Module):
+    """Linear layers with ReLU between them. Pruning shrinks the hidden widths."""
+
+    def __init__(self, *widths: int, bias: bool = True) -> None:
+        super().__init__()
+        self.stack = nn.ModuleList(nn.Linear(widths[i], widths[i + 1], bias) for i in range(len(widths) - 1))
+
+    @property
+    def linears(self) -> list[nn.Linear]:
+        return [layer for layer in self.stack if isinstance(layer, nn.Linear)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        for index, linear in enumerate(self.stack):
+            x = linear(x.relu_() if index else x)
+        return x
+
+
+class FieldPool(nn.Module):
+    """One token per field: the mean embedding of its known ids, or zeros."""
+
+    field_of_column: Tensor
+
+    def __init__(self, fields: Sequence[Field]) -> None:
+        super().__init__()
+        self.fields = len(fields)
+        self.widths = np.array([field.width for field in fields], np.int64)
+        owners = [index for index, field in enumerate(fields) for _ in range(field.width)]
+        self.register_buffer("field_of_column", torch.tensor(owners, dtype=torch.int64), persistent=False)
+
+    def forward(self, table: Tensor, ids_nw: Tensor) -> Tensor:
+        shape = (len(ids_nw), self.fields, table.shape[1])
+        if not self.fields:
+            return table.new_zeros(shape)
+        rows, columns = ids_nw.nonzero(as_tuple=True)
+        sizes = torch.bincount(
+            rows * self.fields + self.field_of_column[columns], minlength=shape[0] * shape[1]
+        )
+        sums = F.embedding_bag(ids_nw[rows, columns].long(), table, sizes.cumsum(0) - sizes, mode="sum")
+        return (sums / sizes.clamp(min=1).unsqueeze(1)).view(shape)
+
+
+class History(nn.Module):
+    """The ads in a user's history lists, each as the sum of its id's and its attributes' embeddings."""
+
+    ads: Tensor
+    recent_columns: Tensor
+
+    def __init__(self, encoder: Encoder, recent: int) -> None:
+        super().__init__()
+        lists = select(encoder.fields, "request", "history")
+        places = [place for field in lists for place in range(field.width)]
+        self.recent = np.flatnonzero(np.less(places, recent))
+        self.slots = len(self.recent)
+        self.ages = [places[column] for column in self.recent]  # each slot's place in its own list
+        self.pool_lists = FieldPool(lists)
+        self.pool_ad = FieldPool(select(encoder.fields, "ad", "id"))
+        self.register_buffer("ads", torch.cat([encoder.known_ads, encoder.newcomers]), persistent=False)
+        self.register_buffer("recent_columns", torch.tensor(self.recent), persistent=False)
+
+    def forward(
+        self, table: Tensor, history_bw: Tensor, ads: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The lists' newest ads [b, slots, d], which of them exist, and each list's mean [b, lists, d].
+
+        A history holds rows of `ads`, which has each ad's ids. By default they are those of training.
+        """
+        # Each distinct ad is embedded once. The padding makes place 0 mean "none" here too.
+        distinct, places = F.pad(history_bw, (1, 0)).unique(return_inverse=True)
+        items = self.pool_ad(table, (self.ads if ads is None else ads)[distinct]).sum(1)
+        recent = places[:, self.recent_columns + 1]
+        newest = items.index_select(0, recent.flatten()).view(*recent.shape, table.shape[1])
+        return newest, recent > 0, self.pool_lists(items, places[:, 1:])

@@ -1,0 +1,203 @@
+"""The retrieval model: specialised user experts, a context-aware ad tower, and the gate between them.
+
+    x   = M(context) a + beta(context)
+    l_e = <u_e, x> / T
+    g_e = <k_e, x> / sqrt(d) + r_e + lambda l_e
+    s   = sum_e softmax(g)_e l_e + b
+
+x is affine in a, so all but `a` and `b` fold into one [2E, d] matrix and offsets for each request.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from adloom.models.inputs.encoder import Encoder, Inputs
+from adloom.models.inputs.fields import select
+from adloom.models.nn.layers import FieldPool, History, Mlp
+from adloom.schemas.attributes import FEATURE_PREFIX
+from adloom.schemas.settings.training import RetrieverSettings
+
+CONTEXT_RANK = 4
+ABSENT = -1e4  # the score of an empty place in a history
+
+
+class Queries(NamedTuple):
+    weights: Tensor  # [b, 2E, d]
+    offsets: Tensor  # [b, 2E]
+
+
+class AdVectors(NamedTuple):
+    vectors: Tensor  # [n, d]
+    biases: Tensor  # [n]
+
+
+def score_all(queries: Queries, ads: AdVectors) -> Tensor:
+    """Every ad's score for every request: [b, n]."""
+    # The offsets ride in the product as one more dimension, which saves a pass over [b, 2E, n].
+    rows = torch.cat([queries.weights, queries.offsets.unsqueeze(-1)], -1)
+    columns = F.pad(ads.vectors, (0, 1), value=1).T
+    logits, gates = (half.contiguous() @ columns for half in rows.chunk(2, 1))
+    return (gates.softmax(1) * logits).sum(1) + ads.biases
+
+
+def score_pairs(queries: Queries, ads: AdVectors) -> tuple[Tensor, Tensor]:
+    """The score [b] and the gate's shares [b, E] of request i with ad i."""
+    logits, gates = ((queries.weights * ads.vectors.unsqueeze(1)).sum(-1) + queries.offsets).chunk(2, 1)
+    shares = gates.softmax(1)
+    return (shares * logits).sum(1) + ads.biases, shares
+
+
+class RecentTower(nn.Module):
+    """The newest ad of each history asks which of the ads before them matter."""
+
+    def __init__(self, ages: list[int], dim: int) -> None:
+        super().__init__()
+        self.query = nn.Linear(dim, dim)
+        self.recency = nn.Parameter(-(torch.tensor(ages) + 1).log())
+        self.newest = [slot for slot, age in enumerate(ages) if age == 0]
+
+    def forward(self, items_bld: Tensor, present_bl: Tensor) -> Tensor:
+        newest = items_bld[:, self.newest].sum(1)
+        scores = (items_bld * self.query(newest).unsqueeze(1)).sum(-1) + self.recency
+        weights: Tensor = scores.masked_fill(~present_bl, ABSENT).softmax(-1)
+        return (weights.unsqueeze(-1) * items_bld).sum(1)
+
+
+class Expert(nn.Module):
+    """From a tower's output to the value u, the key k and the prior r."""
+
+    def __init__(self, dim: int, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+        self.dropout = nn.Dropout(dropout)
+        self.refine = Mlp(dim, 2 * dim, dim)
+        self.gate = nn.Linear(dim, dim + 1)
+
+    def forward(self, tower_bd: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        hidden = self.dropout(self.norm(tower_bd))
+        hidden = hidden + self.dropout(self.refine(hidden))
+        gate = self.gate(hidden)
+        return F.normalize(hidden, dim=-1), gate[:, :-1], gate[:, -1]
+
+
+class ContextMap(nn.Module):
+    """x = M a + beta with M = diag(1 + m) + P diag(s) Q^T, where m, s and beta come from the context."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(dim, 2 * dim + CONTEXT_RANK, bias=False)
+        nn.init.zeros_(self.linear.weight)
+        self.p = nn.Parameter(torch.randn(dim, CONTEXT_RANK) / dim**0.5)
+        self.q = nn.Parameter(torch.randn(dim, CONTEXT_RANK) / dim**0.5)
+
+    def forward(self, context_bd: Tensor, rows_bed: Tensor) -> Queries:
+        """For each row v, the w and o with <v, x> = <w, a> + o."""
+        dim = context_bd.shape[1]
+        m, beta, s = self.linear(context_bd).unsqueeze(1).split([dim, dim, CONTEXT_RANK], -1)
+        return Queries(rows_bed * (1 + m) + (rows_bed @ self.p * s) @ self.q.T, (rows_bed * beta).sum(-1))
+
+
+class Retriever(nn.Module):
+    from_features: Tensor
+    popularity: Tensor
+
+    def __init__(self, encoder: Encoder, settings: RetrieverSettings) -> None:
+        super().__init__()
+        dim = settings.dim
+        self.settings = settings
+        self.table = nn.Parameter(0.02 * torch.randn(encoder.ids + 1, dim))
+
+        self.ad_scaler = encoder.scaler("ad")
+        self.pool_ad = FieldPool(select(encoder.fields, "ad", "id"))
+        self.ad_dense = _projection(self.ad_scaler.width, dim)
+        self.ad_bias = nn.Linear(dim, 1, bias=False)
+        # Counted, not learnt: a short log has too few steps for the embeddings to find what is popular.
+        self.register_buffer("popularity", encoder.popularity, persistent=False)
+
+        request_ids = select(encoder.fields, "request", "id")
+        from_features = [field.column.startswith(FEATURE_PREFIX) for field in request_ids]
+        self.register_buffer("from_features", torch.tensor(from_features, dtype=torch.bool), persistent=False)
+        self.scaler = encoder.scaler("request")
+        self.pool_request = FieldPool(request_ids)
+        self.history = History(encoder, settings.history)
+        self.recent = RecentTower(self.history.ages, dim) if self.history.slots else None
+        self.cohort = _projection(self.scaler.number_width, dim)
+        self.outside = _projection(self.scaler.vector_width, dim)
+
+        has_inputs = {
+            "recent": self.recent is not None,
+            "interests": self.recent is not None or any(from_features),
+            "cohort": self.cohort is not None or not all(from_features),
+            "outside": self.outside is not None,
+        }
+        self.assignment = _assign([name for name, has in has_inputs.items() if has], settings.experts)
+        self.experts = nn.ModuleList(Expert(dim, settings.dropout) for _ in self.assignment)
+        self.context = ContextMap(dim)
+        self.sharpness = nn.Parameter(torch.full((1,), 0.5))  # lambda
+
+    @property
+    def expert_names(self) -> list[str]:
+        return ["+".join(towers) for towers in self.assignment]
+
+    def forward(self, request: Inputs, ads: Inputs) -> tuple[Queries, AdVectors]:
+        return self.encode_requests(request), self.embed_ads(ads)
+
+    def embed_ads(self, ads: Inputs) -> AdVectors:
+        ids = ads.ids
+        if self.training:  # Hide the ad's own id, so that the attributes alone can place an unseen ad.
+            ids = ids.clone()
+            ids[:, 0] *= torch.rand(len(ids), device=ids.device) >= self.settings.id_dropout
+        hidden = self.pool_ad(self.table, ids).sum(1)
+        if self.ad_dense is not None:
+            hidden = hidden + self.ad_dense(self.ad_scaler.dense(ads))
+        biases = self.ad_bias(hidden).squeeze(-1) + self.popularity[ids[:, 0]]
+        return AdVectors(F.normalize(hidden, dim=-1), biases)
+
+    def encode_requests(self, request: Inputs, history_ads: Tensor | None = None) -> Queries:
+        towers = self._towers(request, history_ads)
+        outputs = [
+            expert(sum(towers[name] for name in names))
+            for expert, names in zip(self.experts, self.assignment, strict=True)
+        ]
+        values, keys, priors = (torch.stack(parts, 1) for parts in zip(*outputs, strict=True))
+        if self.training:
+            priors = priors - 30 * (torch.rand_like(priors) < self.settings.gate_dropout)
+        logits = values / self.settings.temperature
+        gates = keys / self.settings.dim**0.5 + self.sharpness * logits
+        weights, offsets = self.context(towers["cohort"], torch.cat([logits, gates], 1))
+        return Queries(weights, offsets + F.pad(priors, (len(self.experts), 0)))
+
+    def _towers(self, request: Inputs, history_ads: Tensor | None = None) -> dict[str, Tensor]:
+        tokens = self.pool_request(self.table, request.ids)
+        towers = {
+            "interests": tokens[:, self.from_features].sum(1),
+            "cohort": tokens[:, ~self.from_features].sum(1),
+        }
+        if self.recent is not None:
+            items, present, means = self.history(self.table, request.history, history_ads)
+            towers["recent"] = self.recent(items, present)
+            towers["interests"] = towers["interests"] + means.sum(1)
+        if self.cohort is not None:
+            towers["cohort"] = towers["cohort"] + self.cohort(self.scaler.numbers(request.numbers))
+        if self.outside is not None:
+            towers["outside"] = self.outside(self.scaler.vectors(request.vectors))
+        return towers
+
+
+def _projection(width: int, dim: int) -> nn.Linear | None:
+    if not width:
+        return None
+    linear = nn.Linear(width, dim, bias=False)
+    nn.init.normal_(linear.weight, std=0.02 / width**0.5)
+    return linear
+
+
+def _assign(towers: list[str], experts: int) -> list[list[str]]:
+    """Each expert's towers. Spare experts give a tower a second head; with too few, towers share one."""
+    towers = towers or ["cohort"]
+    if experts >= len(towers):
+        return [[towers[expert % len(towers)]] for expert in range(experts)]
+    return [towers[expert::experts] for expert in range(experts)]

@@ -1,0 +1,87 @@
+"""`Ranker` on a tape, for one request and one candidate."""
+
+import numpy as np
+
+from adloom.models.interface import Floats
+from adloom.models.nn.ranker import HistoryAttention, Ranker, Tokens
+from adloom.models.nn.wukong import Block, CrossLayerAttention, TokenMix
+from adloom.models.runtime.compiled.embedding import (
+    Encoded,
+    EncodedRequests,
+    embed_history,
+    pool,
+    table_of,
+)
+from adloom.models.runtime.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
+from adloom.models.runtime.compiled.tape import Tape, Value
+
+
+class CompiledRanker:
+    def __init__(self, ranker: Ranker) -> None:
+        self._ranker, self._table = ranker, table_of(ranker.table)
+        self._widths = np.append(ranker.ad.pool.widths, ranker.pair.pool.widths)
+        self._program = Tape.record(lambda tape: _logits(tape, ranker))
+
+    def __call__(self, requests: EncodedRequests, candidates: Encoded) -> Floats:
+        """Click and conversion logits [n, 2]."""
+        ranker, table = self._ranker, self._table
+        asked = [pool(ranker.request.pool.widths, table, requests.ids), requests.floats]
+        if ranker.attention is not None:
+            asked += embed_history(ranker.attention.history, table, requests.history, requests.history_ads)
+        offered = [pool(self._widths, table, candidates.ids), candidates.floats]
+        return self._program(np.concatenate(asked, 1), np.concatenate(offered, 1))
+
+
+def _logits(tape: Tape, ranker: Ranker) -> Value:
+    dim = ranker.settings.dim
+    asked = tape.input(ranker.request.pool.fields, dim)
+    ad, pair = (tape.input(side.pool.fields, dim, of_candidate=True) for side in (ranker.ad, ranker.pair))
+    request = np.concatenate([tape.constant(ranker.anchor[0]), _tokens(tape, ranker.request, asked, False)])
+    candidate = np.concatenate([_tokens(tape, ranker.ad, ad, True), _tokens(tape, ranker.pair, pair, True)])
+    if ranker.attention is not None:
+        lists, attended = _attend(tape, ranker.attention, tape.add(*ad))
+        request, candidate = np.concatenate([request, lists]), np.concatenate([candidate, attended])
+    requests, candidates = [], []
+    for layer in ranker.stack:
+        request = _block(tape, layer.request, request)
+        candidate = _block(tape, layer.candidate, candidate, request)
+        requests.append(request)
+        candidates.append(candidate)
+    shared = linear(tape, ranker.request_summary, _across_layers(tape, ranker.over_request, requests))
+    return mlp(tape, ranker.heads, tape.add(_across_layers(tape, ranker.over_candidates, candidates), shared))
+
+
+def _tokens(tape: Tape, side: Tokens, pooled: Value, of_candidate: bool) -> Value:
+    if side.dense is None:
+        return pooled
+    dense = np.concatenate(scaled_inputs(tape, side.scaler, of_candidate))
+    return np.concatenate([pooled, linear(tape, side.dense, dense).reshape(-1, pooled.shape[1])])
+
+
+def _attend(tape: Tape, attention: HistoryAttention, ad: Value) -> tuple[Value, Value]:
+    items, present, means = history_inputs(tape, attention.history, len(ad))
+    encoded = mlp(tape, attention.encode, tape.add(items, tape.constant(attention.places)))
+    items = tape.multiply(tape.add(items, encoded), present[:, None])
+    scores = tape.products(tape.add(ad, linear(tape, attention.query, ad)), items)
+    attended = weighted_sum(tape, tape.softmax(scores), items)
+    return means, np.stack([attended, tape.multiply(attended, ad)])
+
+
+def _mix(tape: Tape, mix: TokenMix, tokens: Value) -> Value:
+    return linear(tape, mix.linear, tokens.T).T
+
+
+def _block(tape: Tape, block: Block, own: Value, shared: Value | None = None) -> Value:
+    mixed, seen = _mix(tape, block.mix_own, own), own
+    if block.mix_shared is not None and shared is not None:
+        mixed, seen = tape.add(mixed, _mix(tape, block.mix_shared, shared)), np.concatenate([own, shared])
+    interactions = tape.layer_norm(tape.products(seen, mixed[: block.rank]).ravel(), block.fm_norm)
+    fm = mlp(tape, block.fm, interactions).reshape(block.fm_tokens, -1)
+    residual = _mix(tape, block.residual, own) if isinstance(block.residual, TokenMix) else own
+    return tape.layer_norm(tape.add(np.concatenate([fm, mixed[block.rank :]]), residual), block.norm)
+
+
+def _across_layers(tape: Tape, attention: CrossLayerAttention, outputs: list[Value]) -> Value:
+    depths = np.stack(outputs, 1)
+    scores = tape.products(tape.constant(attention.query)[:, None], depths)[:, 0]
+    return weighted_sum(tape, tape.softmax(scores), depths).ravel()

@@ -1,0 +1,105 @@
+"""`Retriever` on two tapes: the user towers for one request, and the ad tower for one ad."""
+
+import numpy as np
+import torch
+
+from adloom.models.interface import ExpertQuery, Floats
+from adloom.models.nn.retriever import ABSENT, ContextMap, Expert, RecentTower, Retriever
+from adloom.models.runtime.compiled.embedding import (
+    Encoded,
+    EncodedRequests,
+    embed_history,
+    pool,
+    table_of,
+)
+from adloom.models.runtime.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
+from adloom.models.runtime.compiled.tape import Tape, Value
+
+_NOTHING = np.zeros((1, 0), np.float32)
+
+
+class CompiledRetriever:
+    def __init__(self, retriever: Retriever) -> None:
+        self._retriever, self._table = retriever, table_of(retriever.table)
+        self._popularity = retriever.popularity.numpy()
+        self._user_towers = Tape.record(lambda tape: _query(tape, retriever))
+        self._ad_tower = Tape.record(lambda tape: _ad(tape, retriever))
+
+    def embed_ads(self, ads: Encoded) -> tuple[Floats, Floats]:
+        inputs = np.concatenate([pool(self._retriever.pool_ad.widths, self._table, ads.ids), ads.floats], 1)
+        outputs = self._ad_tower(_NOTHING, inputs)
+        return outputs[:, 1:].copy(), outputs[:, 0] + self._popularity[ads.ids[:, 0]]
+
+    def query(self, request: EncodedRequests) -> ExpertQuery:
+        retriever, table = self._retriever, self._table
+        asked = [pool(retriever.pool_request.widths, table, request.ids), request.floats]
+        if retriever.recent is not None:
+            asked += embed_history(retriever.history, table, request.history, request.history_ads)
+        (query,) = self._user_towers(np.concatenate(asked, 1), _NOTHING)
+        rows = 2 * retriever.settings.experts
+        return ExpertQuery(query[rows:].reshape(rows, -1), query[:rows])
+
+
+def _ad(tape: Tape, retriever: Retriever) -> Value:
+    """The bias, and then the vector."""
+    hidden = tape.add(*tape.input(retriever.pool_ad.fields, retriever.settings.dim, of_candidate=True))
+    if retriever.ad_dense is not None:
+        dense = np.concatenate(scaled_inputs(tape, retriever.ad_scaler, of_candidate=True))
+        hidden = tape.add(hidden, linear(tape, retriever.ad_dense, dense))
+    return np.concatenate([linear(tape, retriever.ad_bias, hidden), tape.normalize(hidden)])
+
+
+def _query(tape: Tape, retriever: Retriever) -> Value:
+    """The offsets, and then the weights."""
+    settings, towers = retriever.settings, _towers(tape, retriever)
+    outputs = [
+        _expert(tape, expert, tape.add(*(towers[name] for name in names)))
+        for expert, names in zip(retriever.experts, retriever.assignment, strict=True)
+        if isinstance(expert, Expert)
+    ]
+    values, keys, priors = map(np.stack, zip(*outputs, strict=True))
+    logits = tape.multiply(values, tape.constant(1 / settings.temperature))
+    gates = tape.add(
+        tape.multiply(keys, tape.constant(settings.dim**-0.5)),
+        tape.multiply(logits, tape.constant(retriever.sharpness)),
+    )
+    weights, offsets = _in_context(tape, retriever.context, towers["cohort"], np.concatenate([logits, gates]))
+    of_logits, of_gates = np.split(offsets, 2)
+    return np.concatenate([of_logits, tape.add(of_gates, priors), weights.ravel()])
+
+
+def _towers(tape: Tape, retriever: Retriever) -> dict[str, Value]:
+    dim, from_features = retriever.settings.dim, retriever.from_features.numpy()
+    tokens = tape.input(len(from_features), dim)
+    numbers, vectors = scaled_inputs(tape, retriever.scaler)
+    parts = {"interests": [*tokens[from_features]], "cohort": [*tokens[~from_features]]}
+    if retriever.recent is not None:
+        items, present, means = history_inputs(tape, retriever.history, dim)
+        parts["recent"] = [_recent(tape, retriever.recent, items, present)]
+        parts["interests"] += [*means]
+    if retriever.cohort is not None:
+        parts["cohort"] += [linear(tape, retriever.cohort, numbers)]
+    if retriever.outside is not None:
+        parts["outside"] = [linear(tape, retriever.outside, vectors)]
+    zeros = tape.constant(torch.zeros(dim))
+    return {name: tape.add(*(terms or [zeros])) for name, terms in parts.items()}
+
+
+def _recent(tape: Tape, tower: RecentTower, items: Value, present: Value) -> Value:
+    query = linear(tape, tower.query, tape.add(*items[tower.newest]))
+    scores = tape.add(tape.products(query, items), tape.constant(tower.recency))
+    absent = tape.multiply(tape.add(present, tape.constant(-1)), tape.constant(-ABSENT))
+    return weighted_sum(tape, tape.softmax(tape.add(scores, absent)), items)
+
+
+def _expert(tape: Tape, expert: Expert, tower: Value) -> tuple[Value, Value, Value]:
+    hidden = tape.layer_norm(tower, expert.norm)
+    hidden = tape.add(hidden, mlp(tape, expert.refine, hidden))
+    gate = linear(tape, expert.gate, hidden)
+    return tape.normalize(hidden), gate[:-1], gate[-1]
+
+
+def _in_context(tape: Tape, context_map: ContextMap, context: Value, rows: Value) -> tuple[Value, Value]:
+    m, beta, s = np.split(linear(tape, context_map.linear, context), [len(context), 2 * len(context)])
+    low_rank = tape.linear(tape.multiply(tape.linear(rows, context_map.p.T), s), context_map.q)
+    return tape.add(rows, tape.multiply(rows, m), low_rank), tape.products(beta, rows)

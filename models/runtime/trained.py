@@ -1,0 +1,132 @@
+"""A trained model as serving uses it, and its stored form: safetensors plus JSON."""
+
+import math
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import safetensors.torch
+from torch import Tensor, nn
+
+from adloom.models.inputs.encoder import Encoder
+from adloom.models.inputs.fields import AD_IDS, Field
+from adloom.models.interface import Describe, ExpertQuery, Floats
+from adloom.models.nn.pruning import resize_to
+from adloom.models.nn.ranker import Ranker
+from adloom.models.nn.retriever import Retriever
+from adloom.models.runtime.compiled.networks import CompiledNetworks
+from adloom.models.runtime.networks import TorchNetworks
+from adloom.models.training.fitting import Network
+from adloom.models.training.metrics import Calibration
+from adloom.schemas.settings.training import RankerSettings, RetrieverSettings
+
+_LARGEST_EXPONENT = 80  # that a float32 can hold
+
+
+class Blueprint(msgspec.Struct, frozen=True):
+    """Everything about a model but its tensors. `ranker` is None where the log had no impressions."""
+
+    fields: list[Field]
+    features: list[dict[str, Any]]
+    ids: int
+    ads: int
+    retriever: dict[str, Any]
+    ranker: dict[str, Any] | None
+    mean_click_rate: float
+    click: Calibration
+    conversion: Calibration | None
+
+
+class Networks(Protocol):
+    def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]: ...
+
+    def encode(self, requests: pa.Table, describe: Describe | None) -> Any: ...
+
+    def query(self, request: Any) -> ExpertQuery: ...
+
+    def logits(self, requests: Any, candidates: pa.Table) -> Floats: ...
+
+
+class TrainedModel:
+    """The retriever and the ranker behind the `Model` interface. Safe to call from several threads."""
+
+    def __init__(
+        self,
+        version: str,
+        blueprint: Blueprint,
+        encoder: Encoder,
+        retriever: Retriever,
+        ranker: Ranker | None,
+    ) -> None:
+        self.version, self.blueprint = version, blueprint
+        self.encoder, self.retriever, self.ranker = encoder, retriever.eval(), ranker and ranker.eval()
+        self.reference = TorchNetworks(encoder, retriever, ranker)
+        self.dim, self.experts = retriever.settings.dim, retriever.settings.experts
+        self.mean_click_rate, self.features = blueprint.mean_click_rate, blueprint.features
+        self.expert_names = retriever.expert_names
+        heads = blueprint.click, blueprint.conversion or Calibration(shift=math.nan)
+        self._scales = np.array([[head.scale] for head in heads], np.float32)
+        self._shifts = np.array([[head.shift] for head in heads], np.float32)
+
+    @classmethod
+    def from_bytes(cls, version: str, blueprint: Blueprint, data: bytes, device: str) -> "TrainedModel":
+        tensors = safetensors.torch.load(data)
+        encoder = _filled(Encoder(blueprint.fields, blueprint.ids, blueprint.ads), tensors, "encoder.")
+        retriever = Retriever(encoder, RetrieverSettings(**blueprint.retriever))
+        ranker = Ranker(encoder, RankerSettings(**blueprint.ranker)) if blueprint.ranker else None
+        _filled(retriever, tensors, "retriever.").to(device)
+        if ranker is not None:
+            _filled(ranker, tensors, "ranker.").to(device)
+        return cls(version, blueprint, encoder.to(device), retriever, ranker)
+
+    def to_bytes(self) -> bytes:
+        parts = {"encoder": self.encoder, "retriever": self.retriever, "ranker": self.ranker}
+        tensors = nn.ModuleDict({name: part for name, part in parts.items() if part}).state_dict()
+        # Cloned, because the parts share the encoder's scales.
+        return safetensors.torch.save({name: t.cpu().contiguous().clone() for name, t in tensors.items()})
+
+    @cached_property
+    def networks(self) -> Networks:
+        """What serves. On a CPU that is a compiled copy of the weights, made on first use."""
+        return CompiledNetworks(self.reference) if self.encoder.keys.is_cpu else self.reference
+
+    def warm(self) -> None:
+        """Compile or load the kernels, so that no request waits for that."""
+        nobody = pa.table({AD_IDS: [""]})
+        self.read(nobody).rank(nobody)
+
+    def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
+        return self.networks.embed_ads(ads)
+
+    def read(self, request: pa.Table, describe: Describe | None = None) -> "TrainedReading":
+        return TrainedReading(self, self.networks.encode(request, describe))
+
+    def calibrated(self, logits_n2: Floats) -> Floats:
+        """Both heads' probabilities, [2, n]. That of a head which was not trained is NaN."""
+        logits = np.ascontiguousarray(logits_n2.T) * self._scales + self._shifts
+        odds = np.exp(np.minimum(logits, _LARGEST_EXPONENT))
+        probabilities: Floats = odds / (1 + odds)
+        return probabilities
+
+
+class TrainedReading(NamedTuple):
+    model: TrainedModel
+    encoded: Any  # in the form that the model's networks take
+
+    def query(self) -> ExpertQuery:
+        return self.model.networks.query(self.encoded)
+
+    def rank(self, candidates: pa.Table) -> tuple[Floats, Floats]:
+        if not candidates.num_rows:
+            return np.empty(0, np.float32), np.empty(0, np.float32)
+        p_click, p_conversion = self.model.calibrated(self.model.networks.logits(self.encoded, candidates))
+        return p_click, p_conversion
+
+
+def _filled(module: Network, tensors: dict[str, Tensor], prefix: str) -> Network:
+    own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    resize_to(module, own)
+    module.load_state_dict(own)
+    return module

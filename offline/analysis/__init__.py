@@ -1,0 +1,1 @@
+"""Looking back: SQL views, the report, explanations and comparisons."""

@@ -1,0 +1,81 @@
+"""Explaining a past request: find its result, rebuild the state that it saw, and judge one ad in it."""
+
+import logging
+from typing import Any
+
+import msgspec
+import pyarrow.compute as pc
+
+from adloom.offline.analysis.verdicts import Stage, Verdict, judge
+from adloom.operators.answers import ranked_ads
+from adloom.schemas.errors import AdloomError, quoted
+from adloom.schemas.messages import RankedAd, ReleaseNumbers, Result
+from adloom.schemas.settings import Settings
+from adloom.storage.archive import Archive
+from adloom.storage.data_dir import Storage
+from adloom.streams.playback.rebuild import checked_request, rebuild
+
+log = logging.getLogger(__name__)
+
+
+class Explanation(msgspec.Struct):
+    """`reproduced` says whether the rebuilt state gave the served ads, scores and prices again."""
+
+    request_id: str
+    ad_id: str
+    timestamp: int
+    model_version: str
+    releases: ReleaseNumbers
+    reproduced: bool
+    stage: Stage
+    reason: str
+    details: dict[str, Any]
+
+
+def explain_request(settings: Settings, request_id: str, ad_id: str) -> Explanation:
+    result = find_result(Archive(Storage(settings)), request_id)
+    reproduced = True
+    if result.status != "ok":
+        reason = f"no ad was scored, as the request ended as {result.status}: {result.error}"
+        verdict = Verdict("unanswered", reason, {"status": result.status})
+    else:
+        engine = rebuild(settings, result)
+        request = checked_request(result, engine.settings)
+        if request.error:
+            raise AdloomError(f"request {quoted(request_id)} no longer reads as it did: {request.error}")
+        trace = engine.trace(request, result.timestamp)
+        verdict = judge(engine, trace, ad_id, result.timestamp)
+        reproduced = _priced(ranked_ads(trace, result.timestamp, engine.signer)) == _priced(result.ads)
+        if not reproduced:
+            log.warning("The rebuilt result differs from the served one, so this explanation is approximate.")
+    return Explanation(
+        request_id, ad_id, result.timestamp, result.model_version, result.releases, reproduced, *verdict
+    )
+
+
+def find_result(archive: Archive, request_id: str) -> Result:
+    """The request's latest result. A request that was sent or delivered twice has two."""
+    places = [
+        (row["timestamp"], partition, row["offset"])
+        for partition in archive.partitions("results")
+        for table in archive.read("results", partition, columns=["request_id", "timestamp", "offset"])
+        for row in table.filter(pc.field("request_id") == request_id).to_pylist()
+    ]
+    if not places:
+        raise AdloomError(
+            f"the archive has no result for request {quoted(request_id)}; check the id, "
+            "or give a running intake a few seconds to archive it."
+        )
+    if len(places) > 1:
+        log.warning("Request %s has %d results; this is the latest.", quoted(request_id), len(places))
+    _, partition, offset = max(places)
+    row = next(archive.read("results", partition, offset, offset + 1)).to_pylist()[0]
+    row["request"] = msgspec.json.decode(row["request"])
+    row["failed_features"] = row["failed_features"] or []
+    row["ads"] = [ad | {"features": None} for ad in row["ads"]]
+    return msgspec.convert(row, Result)
+
+
+def _priced(ads: list[RankedAd]) -> list[RankedAd]:
+    """Less the decision ids, since the key may have changed since."""
+    return [msgspec.structs.replace(ad, decision_id="") for ad in ads]

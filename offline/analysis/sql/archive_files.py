@@ -1,0 +1,231 @@
+"""The archive as a file system for DuckDB, where `adloom://DATASET/*` lists each row's file once.
+
+DuckDB lists again for every query, so a connection follows new files and compaction. Reading goes through
+`Storage`, so an object store needs no DuckDB extension.
+"""
+
+import io
+import threading
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+from fsspec import AbstractFileSystem
+
+from adloom.schemas import tables
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings import Settings
+from adloom.schemas.times import DAY_MS
+from adloom.storage import imports, releases
+from adloom.storage.archive import Archive, ArchiveFile, with_place
+from adloom.storage.archive.archive import regroup
+from adloom.storage.archive.files import utc_date
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
+
+PROTOCOL = "adloom"
+
+# Recent files this small may be merged and deleted while a query runs, so they are held in memory.
+_HELD_BYTES = 4 << 20
+_LISTINGS = 4
+_IMPORTED: dict[str, imports.Kind] = {"imported_events": "events", "imported_ads": "ads"}
+_RELEASE_SCHEMA = pa.schema(
+    {
+        "kind": pa.string(),
+        "number": pa.int64(),
+        "timestamp": pa.int64(),
+        "action": pa.string(),
+        "body": pa.string(),
+    }
+)
+
+Opener = Callable[[], pa.NativeFile]
+# A dataset's rows beyond the archived offset of each partition.
+Unarchived = Callable[[str, dict[int, int]], Iterable[pa.Table]]
+
+
+def dataset_schemas(settings: Settings) -> dict[str, pa.Schema]:
+    archived = {
+        "events": tables.event_schema(settings.attributes),
+        "ads": tables.ad_schema(settings.attributes),
+        "campaigns": tables.CAMPAIGN_SCHEMA,
+        "results": tables.RESULT_SCHEMA,
+        "served_features": tables.RESULT_SCHEMA,
+        "retrievals": tables.RETRIEVAL_SCHEMA,
+        "dead_letters": tables.DEAD_LETTER_SCHEMA,
+    }
+    return {
+        **{name: with_place(schema.empty_table(), 0, 0).schema for name, schema in archived.items()},
+        **{name: imports.stored_schema(kind, settings.attributes) for name, kind in _IMPORTED.items()},
+        "releases": _RELEASE_SCHEMA,
+    }
+
+
+class _SharedFile(io.RawIOBase):
+    """DuckDB's threads share a file and each seeks before it reads, so each needs its own position."""
+
+    def __init__(self, file: pa.NativeFile) -> None:
+        self._file = file
+        self._positions: dict[int, int] = {}
+
+    def tell(self) -> int:
+        return self._positions.get(threading.get_ident(), 0)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._positions[threading.get_ident()] = offset + (0, self.tell(), self._file.size())[whence]
+        return self.tell()
+
+    def read(self, size: int = -1) -> bytes:
+        data: bytes = self._file.read_at(size if size >= 0 else self._file.size(), self.tell())
+        self.seek(len(data), io.SEEK_CUR)
+        return data
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
+    protocol = PROTOCOL
+    cachable = False
+
+    def __init__(self, settings: Settings, scratch: Path, unarchived: Unarchived | None) -> None:
+        super().__init__()
+        self._storage, self._scratch = Storage(settings), scratch
+        self._archive, self._segments = Archive(self._storage), imports.Segments(self._storage)
+        self._releases = releases.Releases(self._storage)
+        self._archive.identity()  # a newer format is refused here, not inside a query
+        self._unarchived = unarchived
+        self._schemas = dataset_schemas(settings)
+        self._schemas_only = False
+        # A name always means the same bytes. One query may list a dataset many times.
+        self._listings: dict[str, deque[dict[str, Opener]]] = {
+            name: deque(maxlen=16) for name in self._schemas
+        }
+
+    @contextmanager
+    def schemas_only(self) -> Iterator[None]:
+        """Meanwhile every dataset is empty, so that making views reads nothing."""
+        self._schemas_only = True
+        try:
+            yield
+        finally:
+            self._schemas_only = False
+
+    def glob(self, path: str, *_: Any, **__: Any) -> list[str]:
+        dataset = self._strip_protocol(path).split("/")[0]
+        if dataset not in self._schemas:
+            return []
+        # The first file is empty, and has every column under today's types.
+        found = {"schema": self._in_memory(dataset, [])}
+        if not self._schemas_only:
+            found |= self._list(dataset)
+        self._listings[dataset].appendleft(found)
+        return [f"{PROTOCOL}://{dataset}/{name}" for name in found]
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        with self._opener(path)() as file:
+            return {"name": path, "size": file.size(), "type": "file"}
+
+    def modified(self, path: str) -> datetime:
+        return datetime.fromtimestamp(0, UTC)
+
+    def _open(self, path: str, *_: Any, **__: Any) -> _SharedFile:
+        return _SharedFile(self._opener(path)())
+
+    def _opener(self, path: str) -> Opener:
+        dataset, _slash, name = self._strip_protocol(path).partition("/")
+        if (opener := self._listed(dataset, name)) is None:
+            raise FileNotFoundError(path)
+        return opener
+
+    def _listed(self, dataset: str, name: str) -> Opener | None:
+        return next((each[name] for each in list(self._listings.get(dataset, [])) if name in each), None)
+
+    def _list(self, dataset: str) -> dict[str, Opener]:
+        if dataset == "releases":
+            history = [each for kind in get_args(releases.Kind) for each in self._releases.history(kind)]
+            rows = [
+                msgspec.structs.asdict(each) | {"body": msgspec.json.encode(each.body)} for each in history
+            ]
+            return {str(len(rows)): self._in_memory(dataset, [pa.Table.from_pylist(rows, _RELEASE_SCHEMA)])}
+        if dataset in _IMPORTED:
+            parts = [part for segment in self._segments.select(_IMPORTED[dataset]) for part in segment.parts]
+            return dict(
+                self._stored(dataset, part.path, partial(self._segments.read, [part])) for part in parts
+            )
+        for _ in range(_LISTINGS):
+            try:
+                return self._list_archived(dataset)
+            except FileNotFoundError:  # merged into another since the listing
+                continue
+        raise AdloomError(f"Files of archive/{dataset} keep vanishing; stop whatever else deletes them.")
+
+    def _list_archived(self, dataset: str) -> dict[str, Opener]:
+        files = self._archive.files(dataset)
+        found = dict(self._archived(dataset, file) for file in files)
+        if self._unarchived:
+            unarchived = self._unarchived(dataset, {file.partition: file.end for file in files})
+            found[uuid.uuid4().hex] = self._in_memory(dataset, unarchived)
+        return found
+
+    def _archived(self, dataset: str, file: ArchiveFile) -> tuple[str, Opener]:
+        read = partial(self._archive.read_file, file)
+        if file.trimmed:
+            name = f"{_name(file.path)}-from-{file.start}"
+            return name, self._listed(dataset, name) or self._on_disk(dataset, read())
+        is_recent = file.date >= utc_date(now_ms() - DAY_MS)
+        return self._stored(dataset, file.path, read, hold=is_recent and file.size <= _HELD_BYTES)
+
+    def _stored(
+        self, dataset: str, path: str, read: Callable[[], Iterable[pa.Table]], hold: bool = False
+    ) -> tuple[str, Opener]:
+        """The file as it is, unless an attribute's type has changed since it was written."""
+        if listed := self._listed(dataset, _name(path)):
+            return _name(path), listed
+        opener = (
+            partial(pa.BufferReader, self._storage.read(path)) if hold else partial(self._storage.open, path)
+        )
+        try:
+            with opener() as file:
+                written = pq.read_schema(file)
+        except pa.ArrowInvalid as error:
+            raise AdloomError(f"{path} in data_dir is damaged ({error}); restore it from a backup.") from None
+        declared = (
+            field for field in self._schemas[dataset] if field.metadata and field.name in written.names
+        )
+        if any(
+            (written.field(field.name).metadata or {}).get(b"type") != field.metadata[b"type"]
+            for field in declared
+        ):
+            return _name(path), self._on_disk(dataset, read())
+        return _name(path), opener
+
+    def _in_memory(self, dataset: str, rows: Iterable[pa.Table]) -> Opener:
+        sink = pa.BufferOutputStream()
+        self._write(dataset, rows, sink)
+        return partial(pa.BufferReader, sink.getvalue())
+
+    def _on_disk(self, dataset: str, rows: Iterable[pa.Table]) -> Opener:
+        path = str(self._scratch / uuid.uuid4().hex)
+        self._write(dataset, rows, path)
+        return partial(pa.OSFile, path)
+
+    def _write(self, dataset: str, rows: Iterable[pa.Table], sink: str | pa.NativeFile) -> None:
+        schema = self._schemas[dataset]
+        with pq.ParquetWriter(sink, schema) as writer:
+            for table in regroup(tables.conform(table, schema) for table in rows):
+                writer.write_table(table)
+
+
+def _name(path: str) -> str:
+    """A file's name without the marks that DuckDB would read as a partition."""
+    return path.replace("/", "-").replace("=", "-")

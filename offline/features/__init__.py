@@ -1,0 +1,1 @@
+"""Features outside a worker: their releases, and their values in the past."""

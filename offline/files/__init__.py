@@ -1,7 +1,0 @@
-"""Reading people's files as messages: any usual format, through a mapping or by column names."""
-
-from adloom.offline.files.mapped import Refused as Refused
-from adloom.offline.files.mapping import Mapping as Mapping
-from adloom.offline.files.mapping import load_mapping as load_mapping
-from adloom.offline.files.messages import read_encoded as read_encoded
-from adloom.offline.files.messages import read_messages as read_messages

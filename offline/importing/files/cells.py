@@ -1,0 +1,157 @@
+"""Text cells to typed values: a whole column at once where it is clean, else each distinct cell in turn."""
+
+import ast
+import json
+import re
+import unicodedata
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from adloom.offline.importing.files.mapping import Column, Mapping
+from adloom.offline.importing.files.numbers import Numbers
+from adloom.offline.importing.files.timestamps import Moments
+from adloom.schemas.errors import quoted
+
+_TRUTH = dict.fromkeys(["true", "t", "yes", "y"], True) | dict.fromkeys(["false", "f", "no", "n"], False)
+_KEYWORDS = {"impression", "click", "conversion", "active", "paused", "deleted", "cpc", "cpm"}
+# An id that went through a float: pandas writes 12.0, and a spreadsheet 1.23457E+15.
+_FLOAT_ID = r"^(\d+)\.0$|^\d(\.\d+)?[eE]\+\d+$"
+_PLAIN_WHOLE, _PLAIN_REAL = r"^-?\d{1,18}$", r"^-?\d{1,30}(\.\d+)?$"
+
+Converted = tuple[pa.Array, pa.Array]  # values, and for each cell why it has none
+
+
+class Cells:
+    """Reads one file's cells, in the conventions that its mapping sets or its cells prove."""
+
+    def __init__(self, mapping: Mapping, separator: str | None) -> None:
+        self._numbers = Numbers(mapping.file.decimal, separator)
+        self._moments = Moments(mapping.time)
+
+    def learn(self, cells: pa.Array, type_: str) -> None:
+        if type_ == "time":
+            self._moments.learn(cells)
+        elif type_ in ("int", "bid", "float"):
+            self._numbers.learn(cells)
+
+    def convert(self, cells: pa.Array, type_: str, column: Column) -> Converted:
+        if column.item:
+            cells, _ = _each_distinct(
+                cells, partial(_item, number=column.item, split=column.split), pa.string()
+            )
+        if column.values:
+            known, meant = pa.array(list(column.values)), pa.array(list(column.values.values()))
+            cells = pc.coalesce(meant.take(pc.index_in(cells, known)), cells)
+        if type_ != "string":
+            cells = pc.if_else(pc.equal(cells, ""), None, cells)
+        if (values := self._read_plain(cells, type_, column)) is not None:
+            return values, pa.nulls(len(cells), pa.string())
+        return _each_distinct(cells, *self._reader(type_, column))
+
+    def _read_plain(self, cells: pa.Array, type_: str, column: Column) -> pa.Array | None:
+        match type_:
+            case "string":
+                return cells
+            case "id" if not pc.match_substring_regex(cells, _FLOAT_ID).true_count:
+                return cells
+            case "time":
+                return self._moments.read_plain(cells)
+            case "int" | "bid" if column.scale == 1 and _all_match(cells, _PLAIN_WHOLE):
+                return cells.cast(pa.int64())
+            case "float" if self._numbers.is_plain and _all_match(cells, _PLAIN_REAL):
+                return pc.multiply(cells.cast(pa.float64()), float(column.scale))
+        return None
+
+    def _reader(self, type_: str, column: Column) -> tuple[Callable[[str], Any], pa.DataType]:
+        readers: dict[str, tuple[Callable[[str], Any], pa.DataType]] = {
+            "id": (_id, pa.string()),
+            "word": (_word, pa.string()),
+            "json": (_object, pa.string()),
+            "time": (self._moments.read, pa.int64()),
+            "int": (partial(self._numbers.whole, scale=column.scale), pa.int64()),
+            "bid": (partial(self._bid, scale=column.scale), pa.int64()),
+            "float": (partial(self._numbers.real, scale=column.scale), pa.float64()),
+            "bool": (self._flag, pa.bool_()),
+            "string[]": (partial(_items, split=column.split), pa.list_(pa.string())),
+            "vector": (partial(_vector, split=column.split), pa.list_(pa.float64())),
+        }
+        return readers[type_]
+
+    def _bid(self, cell: str, scale: float) -> int:
+        """Elsewhere "n/a" is no value, but here that would quietly mean the default bid."""
+        if (micros := self._numbers.whole(cell, scale)) is None:
+            raise ValueError(f"{quoted(cell)} is not a bid; write a number, or leave it empty for 1.00")
+        return micros
+
+    def _flag(self, cell: str) -> bool | None:
+        if (word := cell.strip().lower()) in _TRUTH:
+            return _TRUTH[word]
+        try:
+            number = self._numbers.exact(cell)
+        except ValueError:
+            raise ValueError(f"{quoted(cell)} is neither true nor false; write 1 or 0") from None
+        return None if number is None else number > 0
+
+
+def _all_match(cells: pa.Array, pattern: str) -> bool:
+    return not pc.match_substring_regex(cells, pattern).false_count
+
+
+def _each_distinct(cells: pa.Array, read: Callable[[str], Any], type_: pa.DataType) -> Converted:
+    encoded = cells.dictionary_encode()
+    values: list[Any] = [None] * len(encoded.dictionary)
+    reasons: list[str | None] = [None] * len(values)
+    for index, cell in enumerate(encoded.dictionary.to_pylist()):
+        try:
+            values[index] = read(cell)
+        except ValueError as error:
+            reasons[index] = str(error)
+    return pa.array(values, type_).take(encoded.indices), pa.array(reasons, pa.string()).take(encoded.indices)
+
+
+def _id(cell: str) -> str:
+    match = re.match(_FLOAT_ID, cell)
+    if match and not match[1]:
+        raise ValueError(f"{quoted(cell)} is an id that has lost digits; export the column as text")
+    return match[1] if match else cell
+
+
+def _word(cell: str) -> str:
+    """One of adloom's own words in any letter case; any other word stays as it is."""
+    folded = unicodedata.normalize("NFKC", cell).lower().strip(" .")
+    return folded if folded in _KEYWORDS else cell
+
+
+def _object(cell: str) -> str:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(cell, parse_constant=lambda _: None), dict):
+            return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+    raise ValueError(f"{quoted(cell)} is not a JSON object; write one, or leave it empty")
+
+
+def _items(cell: str, split: str | None) -> list[str]:
+    """A list as JSON or Python writes it, else split at the mapping's mark or the first usual one."""
+    if cell.startswith("[") and cell.endswith("]"):
+        for parse in (partial(json.loads, parse_float=str), ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return [str(item).encode().decode() for item in parse(cell) if item is not None]
+        cell = cell[1:-1]
+    mark = split or next((mark for mark in "|;," if mark in cell), ",")
+    return [item for item in map(str.strip, cell.split(mark)) if item]
+
+
+def _item(cell: str, number: int, split: str | None) -> str | None:
+    items = _items(cell, split)
+    return items[number - 1] if number <= len(items) else None
+
+
+def _vector(cell: str, split: str | None) -> list[float]:
+    try:
+        return [float(number) for item in _items(cell, split) for number in item.split()]
+    except ValueError:
+        raise ValueError(f"{quoted(cell)} is not a list of numbers; write it like [0.5, 1.5]") from None

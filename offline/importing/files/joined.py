@@ -1,0 +1,136 @@
+"""A file of any format as one table of text cells, with its side tables joined on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import duckdb
+import pyarrow as pa
+
+from adloom.offline.duck import sql_text
+from adloom.offline.importing.files.delimited import DelimitedRows
+from adloom.offline.importing.files.json_rows import JsonRows, looks_like_json, pointer
+from adloom.offline.importing.files.mapping import FileOptions, Join, Mapping
+from adloom.offline.importing.files.names import find_column, plain
+from adloom.offline.importing.files.parquet_rows import MAGIC, ParquetRows
+from adloom.offline.importing.files.rows import Batch, Rows
+from adloom.offline.importing.files.sources import SourceFile, marked_encoding, matching_files
+from adloom.schemas.errors import AdloomError, UsageError, quoted, suggestion
+
+# 12.0 is the id 12, after a trip through a float.
+_KEY = r"regexp_replace({}, '^(\d+)\.0$', '\1')"
+
+
+def open_rows(
+    file: SourceFile, options: FileOptions, expected: set[str], connection: duckdb.DuckDBPyConnection
+) -> Rows:
+    """The reader that the file's content calls for."""
+    head = file.head()
+    if head.startswith(MAGIC):
+        return ParquetRows(file, connection)
+    start = head.decode(options.encoding or marked_encoding(head) or "utf-8", errors="replace")
+    # By name as well, since the first line may be a bad one.
+    named_json = {".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in file.path.suffixes[-2:]}
+    if looks_like_json(start) or (named_json and ("{" in start or not start.strip())):
+        return JsonRows(file, options, connection)
+    return DelimitedRows(file, options, expected)
+
+
+@dataclass(frozen=True)
+class _Side:
+    join: Join
+    file: SourceFile
+    rows: Rows
+
+
+class JoinedRows:
+    """A name means the file's own column before a side table's; `a.b` is `b` inside the object `a`."""
+
+    def __init__(
+        self, file: SourceFile, mapping: Mapping, expected: set[str], connection: duckdb.DuckDBPyConnection
+    ) -> None:
+        self._file, self._connection = file, connection
+        self.own = open_rows(file, mapping.file, expected, connection)
+        self._sides = []
+        for join in mapping.join:
+            side = _find_side(join, file, mapping)
+            options = FileOptions(null=mapping.file.null, encoding=join.encoding)
+            rows = open_rows(side, options, expected | {plain(join.key or join.on)}, connection)
+            self._sides.append(_Side(join, side, rows))
+        self.side_files = [side.file for side in self._sides]
+        self.columns = [*self.own.columns, *(name for side in self._sides for name in side.rows.columns)]
+
+    def batches(self, wanted: Sequence[str]) -> Iterator[Batch]:
+        places = [self._locate(name) for name in wanted]
+        columns = list(dict.fromkeys(column for column, _ in places))
+        keys = [_required(side.join.on, self.own.columns, self._file) for side in self._sides]
+        added, joined = [], set(self.own.columns)
+        for number, side in enumerate(self._sides):
+            added.append([name for name in columns if name in side.rows.columns and name not in joined])
+            joined.update(side.rows.columns)
+            self._load(number, side, added[-1])
+        own = [name for name in dict.fromkeys(columns + keys) if not any(name in names for names in added)]
+        for batch in self.own.batches(own):
+            cells = dict(zip(own, batch.cells, strict=True))
+            for number, names in enumerate(added):
+                if names:
+                    cells.update(zip(names, self._look_up(number, cells[keys[number]]), strict=True))
+            yield replace(batch, cells=[self._inside(cells[column], path) for column, path in places])
+
+    def _locate(self, name: str) -> tuple[str, list[str]]:
+        outer, *inner = name.split(".")
+        if inner and all(inner) and name not in self.columns and (column := find_column(outer, self.columns)):
+            return column, inner
+        if self.own.open_ended and not find_column(name, self.columns):
+            return outer, inner
+        return _required(name, self.columns, self._file), []
+
+    def _inside(self, cells: pa.Array, path: list[str]) -> pa.Array:
+        if not path:
+            return cells
+        self._connection.register("cells", pa.table({"cell": cells}))
+        query = f"SELECT CASE WHEN json_valid(cell) THEN cell ->> {sql_text(pointer(path))} END FROM cells"
+        return self._connection.sql(query).to_arrow_table().column(0).combine_chunks()
+
+    def _load(self, number: int, side: _Side, columns: list[str]) -> None:
+        key = _required(side.join.key or side.join.on, side.rows.columns, side.file)
+        names, run = ["key", *(f"c{index}" for index in range(len(columns)))], self._connection.execute
+        run(f"CREATE OR REPLACE TABLE side_rows ({', '.join(f'{name} VARCHAR' for name in names)})")
+        for batch in side.rows.batches([key, *columns]):
+            if batch.problems.null_count < len(batch.problems):
+                line = batch.lines.filter(batch.problems.is_valid())[0]
+                raise AdloomError(
+                    f"{side.file.name}, {side.rows.unit} {line}: {batch.problems.drop_null()[0]}"
+                )
+            self._connection.register("cells", pa.table(batch.cells, names))
+            run(f"INSERT INTO side_rows SELECT * REPLACE ({_KEY.format('key')} AS key) FROM cells")
+        run(f"CREATE OR REPLACE TABLE side{number} AS SELECT DISTINCT * FROM side_rows WHERE key <> ''")
+        run("DROP TABLE side_rows")
+        if twice := run(f"SELECT key FROM side{number} GROUP BY key HAVING count(*) > 1 LIMIT 1").fetchone():
+            raise AdloomError(f"{side.file.name} has different rows for {key} {quoted(twice[0])}; keep one.")
+
+    def _look_up(self, number: int, keys: pa.Array) -> list[pa.Array]:
+        distinct = keys.dictionary_encode(null_encoding="encode")
+        places = pa.array(range(len(distinct.dictionary)), pa.int32())
+        self._connection.register("keys", pa.table({"key": distinct.dictionary, "place": places}))
+        found = self._connection.sql(
+            f"SELECT side.* EXCLUDE (key) FROM keys LEFT JOIN side{number} side "
+            f"ON side.key = {_KEY.format('keys.key')} ORDER BY place"
+        ).to_arrow_table()
+        return [column.combine_chunks().take(distinct.indices) for column in found.columns]
+
+
+def _required(name: str, columns: Sequence[str], file: SourceFile) -> str:
+    if column := find_column(name, columns):
+        return column
+    hint = suggestion(name, columns) or f"; its columns are {quoted(', '.join(columns), 300)}."
+    raise UsageError(f"{file.name} has no column {name!r}{hint}")
+
+
+def _find_side(join: Join, file: SourceFile, mapping: Mapping) -> SourceFile:
+    for folder in (file.path.parent, mapping.folder):
+        found = [path for path in matching_files(join.file, folder) if not path.samefile(file.path)]
+        if len(found) > 1:
+            raise UsageError(f"the side table {join.file} matches {found[0]} and {found[1]}; name one file.")
+        if found:
+            return SourceFile(found[0], str(found[0]))
+    raise UsageError(f"the side table {join.file} is not beside {file.name} or the mapping; check [[join]].")

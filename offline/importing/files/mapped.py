@@ -1,0 +1,204 @@
+"""One file read through its mapping: each row as a JSON message, or with the reason why it is not one."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from adloom.offline.duck import sql_text
+from adloom.offline.importing.files.cells import Cells
+from adloom.offline.importing.files.joined import JoinedRows
+from adloom.offline.importing.files.json_rows import JsonRows
+from adloom.offline.importing.files.mapping import Column, Label, Mapping
+from adloom.offline.importing.files.names import (
+    FIELDS,
+    Kind,
+    declared_types,
+    expected_names,
+    find_column,
+    missing_field,
+    recognise,
+)
+from adloom.offline.importing.files.numbers import Ambiguous
+from adloom.offline.importing.files.rows import Batch
+from adloom.offline.importing.files.sources import SourceFile
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.errors import AdloomError, UsageError, quoted
+
+LABEL_TYPE = pa.struct([("happened", pa.bool_()), ("timestamp", pa.int64()), ("value", pa.float64())])
+_LABEL_PARTS = {"column": "bool", "timestamp": "time", "value": "float"}
+
+
+class Refused(NamedTuple):
+    """A row that is not a message. `place` is such as "line 7", and `text` is the row."""
+
+    file: str
+    place: str
+    reason: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.place}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class MappedBatch:
+    """`fields` and `attributes` have the typed values in `messages`; `labels` a LABEL_TYPE array by type."""
+
+    rows: Batch
+    messages: pa.Array
+    fields: dict[str, pa.Array]
+    attributes: dict[str, pa.Array]
+    labels: dict[str, pa.Array]
+    others: dict[str, pa.Array]  # for queries, the text of the columns that no field takes
+
+
+class _Target(NamedTuple):
+    section: str  # "columns", "attributes" or a part of a label
+    name: str
+    type: str
+    source: Column
+
+
+class MappedFile:
+    def __init__(
+        self,
+        file: SourceFile,
+        kind: Kind,
+        attributes: Attributes,
+        mapping: Mapping,
+        connection: duckdb.DuckDBPyConnection,
+    ) -> None:
+        self.file, self._kind, self._connection = file, kind, connection
+        self.table = JoinedRows(file, mapping, expected_names(kind, mapping, attributes), connection)
+        self.mapping = recognise(kind, mapping, self.table.columns, attributes)
+        self._types = {name: type_.kind for name, type_ in declared_types(kind, attributes).items()}
+        self._cells = Cells(mapping, self.table.own.separator)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the rows are JSON messages as they stand."""
+        unchanged = all(source == Column(column=(name,)) for name, source in self.mapping.columns.items())
+        return isinstance(self.table.own, JsonRows) and unchanged and not self.mapping.attributes
+
+    @property
+    def attribute_types(self) -> dict[str, str]:
+        """How each mapped attribute is read. An undeclared one is text, or a list where it is split."""
+        return {
+            name: self._types.get(name) or ("string[]" if source.split and not source.item else "string")
+            for name, source in self.mapping.attributes.items()
+        }
+
+    def require(self, field: str | None) -> None:
+        if field and field not in self.mapping.columns and self.table.columns:
+            columns = quoted(", ".join(self.table.columns), 300)
+            raise UsageError(
+                f"{self.file.name} has no column for {field} among {columns}; "
+                "name one under [columns] in a mapping, which `adloom import --suggest` starts."
+            )
+
+    def batches(self) -> Iterator[MappedBatch]:
+        if not self.is_native:
+            self.require(missing_field(self._kind, self.mapping))
+        targets = self._targets()
+        names = list(dict.fromkeys(name for target in targets for name in target.source.column or ()))
+        others = self.unused_columns() if self._kind == "queries" else []
+        names = list(dict.fromkeys(names + others))
+        if not self.table.columns and not isinstance(self.table.own, JsonRows):
+            return
+        for batch in self.table.batches(names):
+            cells = dict(zip(names, batch.cells, strict=True))
+            texts = [_text(target, cells, len(batch.lines)) for target in targets]
+            yield replace(self._mapped(batch, targets, texts), others={name: cells[name] for name in others})
+
+    def unused_columns(self) -> list[str]:
+        columns = self.table.own.columns
+        names = [*self.mapping.named_columns(), *(join.on for join in self.mapping.join)]
+        used = {find_column(name, columns) or find_column(name.split(".")[0], columns) for name in names}
+        return [column for column in columns if column not in used and columns.count(column) == 1]
+
+    def refused(self, batch: Batch, index: int, reason: str) -> Refused:
+        text = batch.text(index).encode(errors="surrogateescape").decode(errors="backslashreplace")
+        return Refused(self.file.name, f"{self.table.own.unit} {batch.lines[index]}", reason, text)
+
+    def _targets(self) -> list[_Target]:
+        fields, mapping = FIELDS[self._kind], self.mapping
+        # A field that the first rows lack may still come later.
+        unseen = {name: Column(column=(name,)) for name in fields if self.table.own.open_ended}
+        targets = [
+            _Target("columns", n, fields[n], source) for n, source in (unseen | mapping.columns).items()
+        ]
+        targets += [
+            _Target("attributes", n, t, mapping.attributes[n]) for n, t in self.attribute_types.items()
+        ]
+        for name, label in mapping.labels.items():
+            for part, type_ in _LABEL_PARTS.items():
+                if column := getattr(label, part):
+                    targets.append(_Target(part, name, type_, Column(column=(column,))))
+        return targets
+
+    def _mapped(self, batch: Batch, targets: list[_Target], texts: list[pa.Array]) -> MappedBatch:
+        for target, text in zip(targets, texts, strict=True):
+            if target.source.column:
+                self._cells.learn(text, target.type)
+        values: dict[str, dict[str, pa.Array]] = {key: {} for key in ("columns", "attributes", *_LABEL_PARTS)}
+        problems = batch.problems
+        for target, text in zip(targets, texts, strict=True):
+            values[target.section][target.name], reasons = self._convert(batch, target, text)
+            if reasons.null_count < len(reasons):
+                name = " and ".join(target.source.column or [target.name])
+                problems = pc.coalesce(problems, pc.binary_join_element_wise(f"{name}: ", reasons, ".", ""))
+        labels = {name: _label(name, label, values) for name, label in self.mapping.labels.items()}
+        fields, attributes = values["columns"], values["attributes"]
+        messages = self._encode(batch, fields, attributes)
+        return MappedBatch(replace(batch, problems=problems), messages, fields, attributes, labels, {})
+
+    def _convert(self, batch: Batch, target: _Target, text: pa.Array) -> tuple[pa.Array, pa.Array]:
+        # A constant is written in TOML, whatever the file's conventions are.
+        cells = self._cells if target.source.column else Cells(Mapping(), None)
+        try:
+            return cells.convert(pc.if_else(batch.problems.is_null(), text, None), target.type, target.source)
+        except Ambiguous as error:
+            cell, cure = error.args
+            index = max(pc.index(text, cell).as_py(), 0)
+            reason = f"{quoted(cell)} can be read in two ways; {cure}."
+            raise AdloomError(str(self.refused(batch, index, reason))) from None
+
+    def _encode(self, batch: Batch, fields: dict[str, pa.Array], attributes: dict[str, pa.Array]) -> pa.Array:
+        columns = {"line": batch.lines} | {f"a{i}": values for i, values in enumerate(attributes.values())}
+        self._connection.register("typed", pa.table(columns | fields))
+        types = FIELDS[self._kind]
+        members = {name: f'"{name}"::JSON' if types[name] == "json" else f'"{name}"' for name in fields}
+        if attributes:
+            # A merge drops the nulls, so an empty cell is an attribute that the row lacks.
+            base = "coalesce(attributes, '{}')" if "attributes" in fields else "'{}'"
+            mapped = _json_object({name: f"a{index}" for index, name in enumerate(attributes)})
+            members["attributes"] = f"json_merge_patch({base}, {mapped})"
+        query = f"SELECT encode({_json_object(members)}::VARCHAR) FROM typed"
+        return self._connection.sql(query).to_arrow_table().column(0).combine_chunks()
+
+
+def _json_object(members: dict[str, str]) -> str:
+    return f"json_object({', '.join(f'{sql_text(name)}, {value}' for name, value in members.items())})"
+
+
+def _text(target: _Target, cells: dict[str, pa.Array], rows: int) -> pa.Array:
+    names, value = target.source.column, target.source.value
+    if names is None:
+        text = json.dumps(value, default=str) if isinstance(value, list | dict) else str(value)
+        return pa.repeat(pa.scalar(text, pa.string()), rows)
+    if len(names) == 1:
+        return cells[names[0]]
+    mark = {"time": " ", "vector": ","}.get(target.type, "|")
+    joined = pc.binary_join_element_wise(*(cells[name] for name in names), mark, null_handling="replace")
+    return pc.if_else(pc.equal(joined, mark * (len(names) - 1)), None, joined)
+
+
+def _label(name: str, label: Label, values: dict[str, dict[str, pa.Array]]) -> pa.Array:
+    happened = values["column"][name] if label.column else values["timestamp"][name].is_valid()
+    rest = [values[f.name].get(name, pa.nulls(len(happened), f.type)) for f in list(LABEL_TYPE)[1:]]
+    return pa.StructArray.from_arrays([happened.fill_null(False), *rest], fields=list(LABEL_TYPE))

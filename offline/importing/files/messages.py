@@ -1,0 +1,105 @@
+"""Files as messages, in the order of their rows."""
+
+import json
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from adloom.offline.duck import open_duckdb
+from adloom.offline.importing.files.json_rows import JsonRows
+from adloom.offline.importing.files.mapped import MappedBatch, MappedFile, Refused
+from adloom.offline.importing.files.mapping import MappingLike, load_mapping
+from adloom.offline.importing.files.names import Kind
+from adloom.offline.importing.files.sources import Paths, source_files
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.errors import AdloomError
+
+Message = dict[str, Any]
+OnRefusal = Callable[[Refused], None] | None
+
+
+def read_messages(
+    paths: Paths,
+    kind: Kind,
+    attributes: Attributes,
+    mapping: MappingLike = None,
+    on_refusal: OnRefusal = None,
+) -> Iterator[list[Message]]:
+    """Batches of messages, with times in epoch milliseconds and ids as text.
+
+    A row that cannot be read goes to `on_refusal`, and without one raises AdloomError.
+    """
+    for file in mapped_files(paths, kind, attributes, mapping):
+        for batch in file.batches():
+            yield _messages(file, batch, on_refusal)
+
+
+def read_encoded(
+    paths: Paths,
+    kind: Kind,
+    attributes: Attributes,
+    mapping: MappingLike = None,
+    on_refusal: OnRefusal = None,
+) -> Iterator[list[bytes]]:
+    """`read_messages` as JSON. Rows that are messages already pass unchanged, for intake to judge."""
+    for file in mapped_files(paths, kind, attributes, mapping):
+        if mapping is None and file.is_native and isinstance(rows := file.table.own, JsonRows):
+            for _, texts in rows.chunks():
+                yield [text.encode(errors="surrogateescape") for text in texts]
+        else:
+            for batch in file.batches():
+                yield [msgspec.json.encode(message) for message in _messages(file, batch, on_refusal)]
+
+
+def mapped_files(
+    paths: Paths, kind: Kind, attributes: Attributes, mapping: MappingLike
+) -> Generator[MappedFile, None, None]:
+    """Each file in turn; one can be read only until the next is taken."""
+    loaded = load_mapping(mapping)
+    with source_files(paths) as files, open_duckdb() as connection:
+        for file in files:
+            yield MappedFile(file, kind, attributes, loaded, connection)
+
+
+def _messages(file: MappedFile, batch: MappedBatch, on_refusal: OnRefusal) -> list[Message]:
+    labels = {type_: label.to_pylist() for type_, label in batch.labels.items()}
+    messages = []
+    rows = zip(batch.messages.to_pylist(), batch.rows.problems.to_pylist(), strict=True)
+    for index, (encoded, problem) in enumerate(rows):
+        if problem is not None:
+            refused = file.refused(batch.rows, index, problem)
+            if on_refusal is None:
+                raise AdloomError(str(refused))
+            on_refusal(refused)
+            continue
+        message = _without_nulls(msgspec.json.decode(encoded))
+        messages.append(_others(file, batch, index) | message if batch.others else message)
+        messages += [
+            _labelled(message, t, each[index]) for t, each in labels.items() if each[index]["happened"]
+        ]
+    return messages
+
+
+def _others(file: MappedFile, batch: MappedBatch, index: int) -> Message:
+    """A query's other columns, such as its label. Only CSV has no types to keep."""
+    if not file.table.own.separator:
+        with suppress(ValueError):  # DuckDB reads a little more than strict JSON
+            row = json.loads(batch.rows.text(index))
+            return {name: row[name] for name in batch.others if name in row}
+    return {name: cells[index].as_py() for name, cells in batch.others.items()}
+
+
+def _labelled(row: Message, type_: str, label: Message) -> Message:
+    own = {
+        "type": type_,
+        "event_id": f"{row['event_id']}:{type_}" if "event_id" in row else None,
+        "timestamp": label["timestamp"] or row.get("timestamp"),
+        "value": label["value"],
+    }
+    return _without_nulls(row | own)
+
+
+def _without_nulls(message: Message) -> Message:
+    return {name: value for name, value in message.items() if value is not None}

@@ -1,0 +1,182 @@
+"""The fields of each kind of message, and recognising them by the names that columns usually have."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from adloom.offline.importing.files.mapping import Column, Label, Mapping
+from adloom.schemas.attributes import Attributes, AttributeType
+from adloom.schemas.errors import UsageError, suggestion
+
+Kind = Literal["ads", "campaigns", "events", "requests", "queries"]
+
+# Each field with how its cells are read: an attribute's type, or id, word, bid, time or json.
+FIELDS: dict[Kind, dict[str, str]] = {
+    "ads": {
+        "ad_id": "id",
+        "campaign_id": "id",
+        "advertiser_id": "id",
+        "status": "word",
+        "bid_micros": "bid",
+        "bid_type": "word",
+        "starts_at": "time",
+        "ends_at": "time",
+        "targeting": "json",
+        "frequency_cap": "json",
+        "timestamp": "time",
+        "attributes": "json",
+    },
+    "campaigns": {
+        "campaign_id": "id",
+        "status": "word",
+        "daily_budget_micros": "int",
+        "lifetime_budget_micros": "int",
+        "timezone": "string",
+        "timestamp": "time",
+    },
+    "events": {
+        "type": "word",
+        "user_id": "id",
+        "ad_id": "id",
+        "event_id": "id",
+        "decision_id": "string",
+        "timestamp": "time",
+        "position": "int",
+        "value": "float",
+        "attributes": "json",
+    },
+    "requests": {
+        "request_id": "id",
+        "user_id": "id",
+        "slots": "int",
+        "candidates": "string[]",
+        "exclude": "string[]",
+        "floor_micros": "int",
+        "debug": "bool",
+        "attributes": "json",
+    },
+    "queries": {"timestamp": "time", "user_id": "id", "ad_id": "id", "attributes": "json"},
+}
+
+# Best first. A bare `id` is never an event's: row numbers start again in each file.
+_USUAL = {
+    "type": "event_type event event_name action",
+    "user_id": "user uid customer_id visitor_id member_id",
+    "ad_id": "ad creative_id item_id item product_id listing_id video_id sku",
+    "campaign_id": "campaign",
+    "advertiser_id": "advertiser seller_id merchant_id",
+    "position": "rank slot",
+    "value": "revenue amount conversion_value",
+}
+_EVENT_TIMES = "timestamp_ms time_ms event_time event_timestamp occurred_at ts datetime time created_at date"
+_CATALOG_TIMES = "timestamp_ms updated_at"
+# Money in whole units, under the field's name without its unit.
+_MICROS = "_micros"
+_LABELS = {
+    "click": "is_click clicked click is_clicked",
+    "conversion": "is_conversion converted conversion is_converted purchased",
+}
+_REQUIRED: dict[Kind, list[tuple[str, ...]]] = {
+    "ads": [("ad_id",)],
+    "campaigns": [("campaign_id",)],
+    "events": [("type",), ("user_id", "ad_id")],
+}
+
+
+def plain(name: str) -> str:
+    """A name without its case, spaces and punctuation, so that "User ID" is user_id."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def declared_types(kind: Kind, attributes: Attributes) -> dict[str, AttributeType]:
+    if kind == "campaigns":
+        return {}
+    return attributes.ad_types if kind == "ads" else attributes.context_types
+
+
+def expected_names(kind: Kind, mapping: Mapping, attributes: Attributes) -> set[str]:
+    """The plain names that a header is likely to have."""
+    names = [*mapping.named_columns(), *declared_types(kind, attributes), *" ".join(_LABELS.values()).split()]
+    for field in FIELDS[kind]:
+        names += [field, *_usual_names(kind, field)]
+    return set(map(plain, names))
+
+
+def find_column(name: str, columns: Iterable[str]) -> str | None:
+    """The column of that name, else the first that differs only in case and punctuation."""
+    columns = list(columns)
+    if name in columns:
+        return name
+    return next((column for column in columns if plain(column) == plain(name) != ""), None)
+
+
+def recognise(kind: Kind, mapping: Mapping, columns: Sequence[str], attributes: Attributes) -> Mapping:
+    """The mapping, completed from the columns' names. Usual names count only where it has no [columns]."""
+    _check_fields(kind, mapping)
+    taken = {find_column(name, columns) for name in mapping.named_columns()}
+    found = dict(mapping.attributes)
+    for name in declared_types(kind, attributes):
+        if name not in found and (column := find_column(name, columns)):
+            found[name] = Column(column=(column,))
+            taken.add(column)
+    free = [column for column in columns if column not in taken]
+
+    fields = dict(mapping.columns)
+    for field in FIELDS[kind]:
+        usual = [] if mapping.columns else _usual_names(kind, field)
+        if field not in fields and (column := find_column(field, columns) or _first(usual, free)):
+            in_units = field.endswith(_MICROS) and plain(column) != plain(field)
+            fields[field] = Column(column=(column,), scale=1_000_000 if in_units else 1)
+    if "timestamp" not in mapping.columns:
+        _join_date_and_time(fields, free)
+
+    labels = dict(mapping.labels)
+    if kind == "events" and "type" not in fields:
+        labels = labels or _usual_labels(free, fields, move_value="value" not in mapping.columns)
+        if labels:
+            fields["type"] = Column(value="impression")
+    return mapping.model_copy(update={"columns": fields, "attributes": found, "labels": labels})
+
+
+def missing_field(kind: Kind, mapping: Mapping) -> str | None:
+    """A field that every message needs and the mapping does not give."""
+    return next(
+        (any_of[0] for any_of in _REQUIRED.get(kind, []) if not mapping.columns.keys() & any_of), None
+    )
+
+
+def _usual_names(kind: Kind, field: str) -> list[str]:
+    if field == "timestamp":
+        return (_CATALOG_TIMES if kind in ("ads", "campaigns") else _EVENT_TIMES).split()
+    if field.endswith(_MICROS):
+        return [field.removesuffix(_MICROS)]
+    return _USUAL.get(field, "").split() + (["id"] if kind != "events" and f"{kind[:-1]}_id" == field else [])
+
+
+def _first(names: Iterable[str], columns: Sequence[str]) -> str | None:
+    return next(filter(None, (find_column(name, columns) for name in names)), None)
+
+
+def _join_date_and_time(fields: dict[str, Column], columns: Sequence[str]) -> None:
+    date, time = find_column("date", columns), find_column("time", columns)
+    if date and time and fields.get("timestamp") == Column(column=(time,)):
+        fields["timestamp"] = Column(column=(date, time))
+
+
+def _usual_labels(columns: Sequence[str], fields: dict[str, Column], move_value: bool) -> dict[str, Label]:
+    found = {type_: _first(names.split(), columns) for type_, names in _LABELS.items()}
+    labels = {type_: Label(column=column) for type_, column in found.items() if column}
+    # Beside a conversion flag, an amount is the conversion's and not the impression's.
+    if "conversion" in labels and move_value and (value := fields.pop("value", None)) and value.column:
+        labels["conversion"] = Label(column=found["conversion"], value=value.column[0])
+    return labels
+
+
+def _check_fields(kind: Kind, mapping: Mapping) -> None:
+    for field in mapping.columns:
+        if field not in FIELDS[kind]:
+            hint = suggestion(field, FIELDS[kind]) or "; an attribute goes under [attributes]."
+            raise UsageError(f"the mapping's columns.{field} is not a field of {kind}{hint}")
+    if mapping.labels and kind != "events":
+        raise UsageError(f"the mapping has [labels], which make events; remove them to read {kind}.")

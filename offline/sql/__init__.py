@@ -1,3 +1,0 @@
-"""The archive as DuckDB views."""
-
-from adloom.offline.sql.connection import connect as connect

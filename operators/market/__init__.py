@@ -1,0 +1,1 @@
+"""The auction, budgets and frequency caps."""

@@ -1,0 +1,78 @@
+"""The ledger: budgets and frequency caps, as integer folds that stand apart from features."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from adloom.operators.market.campaigns import Campaigns
+from adloom.operators.market.frequency_caps import FrequencyCaps
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings.auction import AuctionSettings
+from adloom.schemas.times import parse_duration
+
+log = logging.getLogger(__name__)
+
+
+class Blocked(NamedTuple):
+    campaigns: frozenset[str]
+    ads: list[str]
+
+
+class Ledger:
+    """Says what a request may not be shown. A fold that misses an event blocks all that it guards."""
+
+    def __init__(self, settings: AuctionSettings) -> None:
+        self.campaigns = Campaigns(parse_duration(settings.decision_lifetime))
+        self.caps = FrequencyCaps(parse_duration(settings.cap_memory))
+        self.failed: set[str] = set()
+
+    @property
+    def nbytes(self) -> int:
+        return self.campaigns.nbytes + self.caps.nbytes
+
+    def fold_events(self, events: pa.Table) -> None:
+        for name, fold in (("budgets", self.campaigns.fold_events), ("caps", self.caps.fold_events)):
+            try:
+                if name not in self.failed:
+                    fold(events)
+            except Exception:
+                log.exception("counting %s failed; their ads are not served until a restart", name)
+                self.failed.add(name)
+
+    def fold_ads(self, ads: pa.Table, accepted: pa.Table) -> None:
+        """`ads` is a batch as logged, and `accepted` those of its rows that the catalogue took."""
+        self.caps.fold_ads(ads, accepted)
+
+    def fold_campaigns(self, campaigns: pa.Table) -> None:
+        self.campaigns.fold_campaigns(campaigns)
+
+    def blocked(self, user_id: str | None, now: int) -> Blocked:
+        return Blocked(
+            self.campaigns.limited() if "budgets" in self.failed else self.campaigns.stopped(now),
+            self.caps.capped_ads() if "caps" in self.failed else self.caps.reached(user_id, now),
+        )
+
+    def charged_micros(self) -> dict[str, int]:
+        """Each campaign's lifetime charges, not capped at its budget. "" holds the ads with no campaign."""
+        return self.campaigns.charged_micros()
+
+    def evict(self, now: int, caught_up: bool = True) -> None:
+        """Free some of what no query from `now` on can need. The catalogue must be current."""
+        self.caps.evict(now)
+        # A partition that is behind may still repeat an old decision.
+        if caught_up:
+            self.campaigns.evict(now)
+
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        if self.failed:
+            raise AdloomError(
+                f"counting {min(self.failed)} failed, so no snapshot is kept; restart the worker."
+            )
+        return self.campaigns.snapshot() | self.caps.snapshot()
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        self.campaigns.restore(arrays)
+        self.caps.restore(arrays)

@@ -1,0 +1,1 @@
+"""The in-memory tables that other operators are built on."""

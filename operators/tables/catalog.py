@@ -1,0 +1,165 @@
+"""The current version of every ad, in columns addressed by slot."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from adloom.kernels.hashing import as_strings
+from adloom.operators.tables.columns import Arrays, Texts, column_for, grown, nested, unnested
+from adloom.operators.tables.keys import KeyTable
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.errors import check_format
+from adloom.schemas.tables import ad_schema, conform
+
+EARLIEST = np.iinfo(np.int64).min
+
+_FORMAT = 1
+_BATCH = 16_384  # rows read at a time, so that no text column outgrows Arrow's 32-bit offsets
+
+
+class Change(NamedTuple):
+    """What one `apply` did."""
+
+    slots: np.ndarray  # written, with the rows of `accepted` that are not deletions, in order
+    removed: np.ndarray  # freed; none of them is in `slots`
+    accepted: pa.Table  # the winning row of each ad, deletions included
+
+
+class Catalog:
+    def __init__(self, attributes: Attributes) -> None:
+        self.attributes = attributes
+        self.schema = ad_schema(attributes)
+        self._names = tuple(self.schema.names)
+        self.version = 0  # counts calls of `apply`
+        self._schemas: dict[tuple[str, ...], pa.Schema] = {}  # of the few choices of columns that are taken
+        self._ids = KeyTable()
+        self._columns = {field.name: column_for(field) for field in self.schema if field.name != "ad_id"}
+        # A deleted ad leaves its id and time, so that a late, older message cannot bring it back.
+        self._deleted = KeyTable()
+        self._deleted_at = np.zeros(1, np.int64)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    @property
+    def capacity(self) -> int:
+        """Every slot is below this."""
+        return self._ids.capacity
+
+    @property
+    def nbytes(self) -> int:
+        deleted = self._deleted.nbytes + self._deleted_at.nbytes
+        return self._ids.nbytes + deleted + sum(column.nbytes for column in self._columns.values())
+
+    @property
+    def attribute_nbytes(self) -> int:
+        """The part of `nbytes` that declared attributes take."""
+        return sum(self._columns[field.name].nbytes for field in self.attributes.ad_fields())
+
+    def apply(self, ads: pa.Table) -> Change:
+        """Take in ad messages in order. One loses only to a newer timestamp for the same ad."""
+        accepted = self._winners(conform(ads, self.schema))
+        deletion = pc.equal(accepted["status"], "deleted").fill_null(False)
+        deletions = accepted.filter(deletion)
+        written = accepted.filter(pc.invert(deletion)) if len(deletions) else accepted
+        slots = self._ids.insert(written["ad_id"])
+        self._deleted.remove(written["ad_id"])
+        removed = self._delete(deletions)
+        blanks = written.take(pa.nulls(len(removed), pa.int64()))
+        self._write(np.concatenate([slots, removed]), pa.concat_tables([written, blanks]))
+        self.version += 1
+        return Change(slots, removed, accepted)
+
+    def lookup(self, ad_ids: pa.Array | pa.ChunkedArray | Sequence[str | None]) -> np.ndarray:
+        """Each ad's slot, or -1."""
+        return self._ids.lookup(pa.array(ad_ids, pa.string()) if isinstance(ad_ids, Sequence) else ad_ids)
+
+    def slots(self) -> np.ndarray:
+        return self._ids.slots()
+
+    def take(self, slots: np.ndarray | Sequence[int], columns: Sequence[str] | None = None) -> pa.Table:
+        """The ads in these slots, with a row of nulls for -1 or a free slot."""
+        names, wanted = self._names if columns is None else tuple(columns), np.asarray(slots, np.int64)
+        if len(wanted) > _BATCH:
+            starts = range(0, len(wanted), _BATCH)
+            return pa.concat_tables(self.take(wanted[start : start + _BATCH], names) for start in starts)
+        if (schema := self._schemas.get(names)) is None:
+            schema = self._schemas[names] = pa.schema([self.schema.field(name) for name in names])
+        return pa.Table.from_arrays([self._read(name, wanted) for name in names], schema=schema)
+
+    def describe(self, hashes: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        """The ads whose ids have these hashes, with those of the columns that are declared."""
+        return self.take(self._ids.lookup_hashes(hashes), [name for name in columns if name in self._names])
+
+    def table(self) -> pa.Table:
+        return self.take(self.slots())
+
+    def texts(self, name: str) -> Texts:
+        """A text column as dictionary codes. Slot s is at row s + 1."""
+        column = self._columns[name]
+        assert isinstance(column, Texts)
+        return column
+
+    def snapshot(self) -> Arrays:
+        arrays = {
+            "format": np.array([_FORMAT]),
+            "attributes": np.frombuffer(self.attributes.model_dump_json().encode(), np.uint8),
+            "deleted_at": self._deleted_at.copy(),
+            **nested("ids", self._ids.snapshot()),
+            **nested("deleted", self._deleted.snapshot()),
+        }
+        for name, column in self._columns.items():
+            arrays |= nested(name, column.snapshot())
+        return arrays
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Fill an empty catalogue, slot for slot. Attributes may have been declared since the snapshot."""
+        check_format("The catalogue's snapshot", int(arrays["format"][0]), _FORMAT)
+        self._ids = KeyTable.restore(unnested("ids", arrays))
+        self._deleted = KeyTable.restore(unnested("deleted", arrays))
+        self._deleted_at = np.array(arrays["deleted_at"])
+        declared = Attributes.model_validate_json(arrays["attributes"].tobytes())
+        if declared.ad == self.attributes.ad:
+            for name, column in self._columns.items():
+                column.restore(unnested(name, arrays))
+            return
+        earlier = Catalog(declared)
+        earlier.restore(arrays)
+        for slots in np.array_split(self.slots(), len(self) // _BATCH + 1):
+            self._write(slots, conform(earlier.take(slots), self.schema))
+
+    def _winners(self, ads: pa.Table) -> pa.Table:
+        if ads["ad_id"].null_count:
+            ads = ads.filter(ads["ad_id"].is_valid())
+        ids, times = as_strings(ads["ad_id"]), _times(ads["timestamp"])
+        groups = ids.dictionary_encode().indices.to_numpy()
+        order = np.lexsort((times, groups))  # stable, so the later of two equal times comes last
+        wins = np.zeros(len(ads), np.bool_)
+        wins[order[np.diff(groups[order], append=-1) != 0]] = True
+        wins &= times >= _times(self._read("timestamp", self._ids.lookup(ids)))
+        graves = self._deleted.lookup(ids)
+        wins &= (graves < 0) | (times >= self._deleted_at[graves])
+        return ads if wins.all() else ads.filter(wins)
+
+    def _delete(self, deletions: pa.Table) -> np.ndarray:
+        graves = self._deleted.insert(deletions["ad_id"])
+        self._deleted_at = grown(self._deleted_at, self._deleted.capacity)
+        self._deleted_at[graves] = _times(deletions["timestamp"])
+        freed = self._ids.remove(deletions["ad_id"])
+        return freed[freed >= 0]
+
+    def _write(self, slots: np.ndarray, ads: pa.Table) -> None:
+        if len(slots):
+            for name, column in self._columns.items():
+                column.write(slots + 1, ads[name].combine_chunks(), self.capacity + 1)
+
+    def _read(self, name: str, slots: np.ndarray) -> pa.Array:
+        return self._ids.take(slots) if name == "ad_id" else self._columns[name].take(slots + 1)
+
+
+def _times(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    times: np.ndarray = column.fill_null(EARLIEST).to_numpy()
+    return times

@@ -1,0 +1,250 @@
+"""Arrow columns that are written in place and read by slot, in time that does not grow with their length."""
+
+import math
+import mmap
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from adloom.kernels.arrays import list_array, null_mask, number_array, string_array
+from adloom.kernels.hashing import string_buffers
+from adloom.operators.tables.keys import KeyTable
+from adloom.schemas.attributes import parse_type
+
+Arrays = dict[str, np.ndarray]
+
+_CACHE_LINE = 64
+_HUGE_PAGE = 2**21
+_HEADROOM = 4
+_SEPARATOR = b"\xff"  # never part of UTF-8
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + _CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % _CACHE_LINE
+    return np.ndarray(shape, dtype, raw, start)
+
+
+def grown(array: np.ndarray, rows: int, unit: int = 1) -> np.ndarray:
+    """The array with zeros added, until it has `rows` and is a multiple of `unit` long.
+
+    It grows into address space that was set aside, and that takes no memory until it is written. So it
+    seldom has to be copied, which requests would wait for.
+    """
+    if rows <= len(array):
+        return array
+    shape = (-(-rows // unit) * unit, *array.shape[1:])
+    size = math.prod(shape) * array.itemsize
+    if isinstance(array.base, mmap.mmap) and size <= len(array.base):
+        return np.ndarray(shape, array.dtype, array.base)
+    larger = np.ndarray(shape, array.dtype, _set_aside(size))
+    larger[: len(array)] = array
+    return larger
+
+
+def _set_aside(size: int) -> mmap.mmap:
+    try:
+        space = mmap.mmap(-1, _HEADROOM * size, access=mmap.ACCESS_COPY)
+    except OSError:  # Linux refuses a mapping that is larger than the machine's memory
+        space = mmap.mmap(-1, size * 5 // 4, access=mmap.ACCESS_COPY)
+    if len(space) >= 4 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # the kernel has none
+            space.madvise(mmap.MADV_HUGEPAGE)
+    return space
+
+
+def _holding(array: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The array, widened if its integers are too narrow for `values`."""
+    if array.dtype.kind != "i" or array.itemsize == 8 or not len(values):
+        return array
+    needed = np.min_scalar_type(min(int(values.min()), -1 - int(values.max())))
+    return array.astype(np.promote_types(array.dtype, needed), copy=False)
+
+
+def nested(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def unnested(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+    return {name[len(prefix) + 1 :]: arrays[name] for name in arrays if name.startswith(f"{prefix}/")}
+
+
+class Acquired(NamedTuple):
+    codes: np.ndarray
+    new: np.ndarray  # for each text that was not held before, the first row that has it
+
+
+class Dictionary:
+    """Each distinct text once, under a small code that is reused when its last user lets go. Null is 0."""
+
+    def __init__(self) -> None:
+        self._keys = KeyTable()
+        self._users = np.zeros(1, np.int64)
+
+    @property
+    def size(self) -> int:
+        """Every code is below this."""
+        return self._keys.capacity + 1
+
+    @property
+    def nbytes(self) -> int:
+        return self._keys.nbytes + self._users.nbytes
+
+    def lookup(self, texts: pa.Array) -> np.ndarray:
+        """Each text's code; 0 if it is not held."""
+        return self._keys.lookup(texts) + 1
+
+    def take(self, codes: np.ndarray) -> pa.Array:
+        return self._keys.take(codes - 1)
+
+    def acquire(self, texts: pa.Array) -> Acquired:
+        # The key table makes room for all that it is given, so it gets each text once.
+        encoded = texts.dictionary_encode(null_encoding="encode")
+        distinct, rows = self._keys.insert(encoded.dictionary) + 1, encoded.indices.to_numpy()
+        self._users = grown(self._users, self.size)
+        first = np.empty(len(distinct), np.int64)
+        first[rows[::-1]] = np.arange(len(rows))[::-1]
+        new = first[(self._users[distinct] == 0) & (distinct > 0)]
+        self._users[distinct] += np.bincount(rows, minlength=len(distinct))
+        return Acquired(distinct[rows], new)
+
+    def release(self, codes: np.ndarray) -> np.ndarray:
+        """Let go of one use of each code, and return those that are now free."""
+        codes = codes[codes > 0]
+        np.subtract.at(self._users, codes, 1)
+        if len(unused := np.unique(codes[self._users[codes] == 0])):
+            self._keys.remove(self.take(unused))
+        return unused
+
+    def snapshot(self) -> Arrays:
+        return {"users": self._users[: self.size].copy(), **nested("keys", self._keys.snapshot())}
+
+    def restore(self, arrays: Arrays) -> None:
+        self._keys, self._users = KeyTable.restore(unnested("keys", arrays)), np.array(arrays["users"])
+
+
+class Column(Protocol):
+    """Row 0 is always null, so a caller that shifts its slots by one reads null for slot -1."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def write(self, rows: np.ndarray, values: pa.Array, length: int) -> None:
+        """Set distinct rows, all below `length`."""
+
+    def take(self, rows: np.ndarray) -> pa.Array: ...
+
+    def snapshot(self) -> Arrays: ...
+
+    def restore(self, arrays: Arrays) -> None: ...
+
+
+def column_for(field: pa.Field) -> Column:
+    if pa.types.is_string(field.type):
+        return Texts()
+    if not pa.types.is_list(field.type):
+        return Numbers(field.type)
+    size = parse_type(field.metadata[b"type"].decode()).size
+    return Vectors(size) if size else TextLists()
+
+
+class Numbers:
+    """Takes no memory until it holds a value, since most catalogues leave several fields unused."""
+
+    def __init__(self, kind: pa.DataType, shape: tuple[int, ...] = ()) -> None:
+        self._type = kind
+        self._dtype = pa.array([], kind).to_numpy(zero_copy_only=False).dtype
+        self._values = np.zeros((1, *shape), np.int8 if self._dtype.kind == "i" else self._dtype)
+        self._valid = np.zeros(1, np.bool_)
+
+    @property
+    def nbytes(self) -> int:
+        return self._values.nbytes + self._valid.nbytes
+
+    def write(self, rows: np.ndarray, values: pa.Array, length: int) -> None:
+        valid = ~null_mask(values)
+        if len(self._valid) == 1 and not valid.any():
+            return
+        given = self._to_numpy(values.drop_null() if values.null_count else values)
+        self._values, self._valid = grown(_holding(self._values, given), length), grown(self._valid, length)
+        self._values[rows[valid]], self._valid[rows] = given, valid
+
+    def take(self, rows: np.ndarray) -> pa.Array:
+        if len(self._valid) == 1:
+            rows = np.zeros_like(rows)
+        return self._to_arrow(self._values[rows], self._valid[rows])
+
+    def snapshot(self) -> Arrays:
+        return {"values": self._values.copy(), "valid": self._valid.copy()}
+
+    def restore(self, arrays: Arrays) -> None:
+        self._values, self._valid = np.array(arrays["values"]), np.array(arrays["valid"])
+
+    def _to_numpy(self, values: pa.Array) -> Any:
+        return values.to_numpy(zero_copy_only=False)
+
+    def _to_arrow(self, values: np.ndarray, valid: np.ndarray) -> pa.Array:
+        return number_array(self._type, values.astype(self._dtype, copy=False), valid)
+
+
+class Vectors(Numbers):
+    def __init__(self, size: int) -> None:
+        super().__init__(pa.float32(), (size,))
+        self._size = size
+
+    def _to_numpy(self, values: pa.Array) -> Any:
+        return values.flatten().to_numpy(zero_copy_only=False).reshape(-1, self._size)
+
+    def _to_arrow(self, values: np.ndarray, valid: np.ndarray) -> pa.Array:
+        return list_array(np.append(0, valid.cumsum() * self._size), pa.array(values[valid].ravel()), valid)
+
+
+class Texts:
+    def __init__(self) -> None:
+        self.dictionary = Dictionary()
+        self.codes = np.zeros(1, np.int8)
+
+    @property
+    def nbytes(self) -> int:
+        return self.dictionary.nbytes + self.codes.nbytes
+
+    def write(self, rows: np.ndarray, values: pa.Array, length: int) -> None:
+        # New texts come in before old ones go, so that a code never changes meaning within one write.
+        new = self.dictionary.acquire(values).codes
+        self.codes = grown(_holding(self.codes, new), length)
+        self.dictionary.release(self.codes[rows])
+        self.codes[rows] = new
+
+    def take(self, rows: np.ndarray) -> pa.Array:
+        return self.dictionary.take(self.codes[rows])
+
+    def snapshot(self) -> Arrays:
+        return {"codes": self.codes.copy(), **self.dictionary.snapshot()}
+
+    def restore(self, arrays: Arrays) -> None:
+        self.codes = np.array(arrays["codes"])
+        self.dictionary.restore(arrays)
+
+
+class TextLists(Texts):
+    """A list is held as one text, with a separator before each item."""
+
+    def write(self, rows: np.ndarray, values: pa.Array, length: int) -> None:
+        items, nothing = values.values.fill_null("").view(pa.binary()), pa.scalar(b"")
+        marked = pc.binary_join_element_wise(nothing, items, pa.scalar(_SEPARATOR))
+        offsets = pa.array(values.offsets.to_numpy())
+        lists = pa.ListArray.from_arrays(offsets, marked, mask=values.is_null())
+        super().write(rows, pc.binary_join(lists, nothing).view(pa.string()), length)
+
+    def take(self, rows: np.ndarray) -> pa.Array:
+        joined = super().take(rows)
+        bounds, text = string_buffers(joined)
+        marks = text == _SEPARATOR[0]
+        (starts,) = marks.nonzero()
+        items = string_array(np.append(starts, len(text)) - np.arange(len(starts) + 1), text[~marks])
+        return list_array(starts.searchsorted(bounds), items, ~null_mask(joined))

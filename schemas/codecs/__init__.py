@@ -1,0 +1,1 @@
+"""Between bytes and checked rows: the input formats, and the log's records."""

@@ -1,0 +1,303 @@
+"""Ads, campaigns and events, from a message's bytes to checked rows.
+
+Each message is parsed by itself, so a bad one is refused alone and every row keeps its offset. Most events
+are plain enough for `PlainEvents`, and only the others are parsed here.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+from zoneinfo import available_timezones
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike, NDArray
+
+from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
+from adloom.schemas.codecs.columns import Columns
+from adloom.schemas.codecs.formats import MAX_MESSAGE_BYTES, Formats, Refused, Value, encode_row, is_arrow
+from adloom.schemas.codecs.plain import Plain, PlainEvents
+from adloom.schemas.errors import AdloomError, quoted, suggestion
+from adloom.schemas.messages import INPUTS, FrequencyCap, InputKind
+from adloom.schemas.settings.intake import IntakeSettings
+from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, event_schema
+from adloom.schemas.targeting import check_targeting
+from adloom.schemas.times import parse_duration
+
+Indices = NDArray[np.int64]
+
+_PARSERS = {kind: msgspec.json.Decoder(type_).decode for kind, type_ in INPUTS.items()}
+_NOT_PARSED = (ValueError, msgspec.DecodeError, RecursionError)
+_MAX_REASON = 500
+
+
+class Refusal(NamedTuple):
+    """A refused message, by its index. For one row of an Arrow batch, `value` is that row as JSON."""
+
+    index: int  # type: ignore[assignment]
+    code: str
+    reason: str
+    value: bytes | None
+
+
+@dataclass(frozen=True)
+class Decoded:
+    table: pa.Table
+    sources: Indices
+    """The index of the message that each row came from."""
+    refusals: list[Refusal]
+    original: Callable[[int], bytes | None]
+    """The bytes that a row came from."""
+
+    def without(self, faults: Mapping[int, tuple[str, str]]) -> "Decoded":
+        """Turn rows into refusals, each given as (code, reason)."""
+        if not faults:
+            return self
+        refused = [
+            Refusal(int(self.sources[row]), code, reason[:_MAX_REASON], self.original(row))
+            for row, (code, reason) in sorted(faults.items())
+        ]
+        kept = np.delete(np.arange(len(self.table)), list(faults))
+        refusals = sorted([*self.refusals, *refused], key=lambda refusal: refusal.index)
+        return Decoded(
+            self.table.take(kept), self.sources[kept], refusals, lambda row: self.original(kept[row])
+        )
+
+
+class _Parsed:
+    """The messages that parsed, with where each came from."""
+
+    def __init__(self, values: Sequence[Value]) -> None:
+        self.values = values
+        self.messages: list[Any] = []
+        self.refusals: list[Refusal] = []
+        self.counts = np.ones(len(values), np.int64)  # rows by message
+        self.batch_rows: dict[tuple[int, int], bytes] = {}  # an Arrow message's rows, by it and their place
+
+    def refuse(self, index: int, error: Refused, value: Any) -> None:
+        self.refusals.append(Refusal(index, error.code, str(error)[:_MAX_REASON], _as_bytes(value)))
+
+
+class Decoder:
+    def __init__(self, attributes: Attributes, settings: IntakeSettings | None = None) -> None:
+        self._attributes = attributes
+        self._settings = settings or IntakeSettings()
+        self._formats = Formats(self._settings)
+        self._plain_events = PlainEvents(attributes)
+        self._tolerance_ms = parse_duration(self._settings.future_tolerance)
+
+    def decode(
+        self,
+        kind: InputKind,
+        values: Sequence[Value],
+        received_at: ArrayLike,
+        *,
+        keys: Sequence[bytes | None] | None = None,
+        partitions: int | Iterable[Any] = 0,
+        offsets: Iterable[Any] | None = None,
+    ) -> Decoded:
+        """Rows in the messages' order. Tombstones need `keys`, and events with no id their places."""
+        plain = self._read_plain(kind, values)
+        parsed = self._parse(kind, values, keys, np.flatnonzero(~plain.taken).tolist())
+        sources = np.repeat(np.arange(len(values)), parsed.counts)
+
+        def by_row(per_message: ArrayLike) -> Indices:
+            return np.broadcast_to(np.asarray(per_message, np.int64), len(values))[sources]
+
+        columns = Columns(parsed.messages)
+        schema, built = self._build(kind, columns)
+        built["timestamp"] = columns.times("timestamp")
+        built = columns.interleave(built, plain.columns, plain.taken[sources])
+        built |= self._times(columns, built["timestamp"], by_row(received_at))
+        if kind == "events" and built["event_id"].null_count:
+            places = (
+                by_row(partitions if isinstance(partitions, int) else list(partitions)),
+                sources if offsets is None else by_row(list(offsets)),
+            )
+            built["event_id"] = pc.coalesce(built["event_id"], _generated_ids(*places, sources))
+        nulls = {
+            type_: pa.nulls(len(sources), type_) for type_ in {f.type for f in schema if f.name not in built}
+        }
+        arrays = [built[f.name] if f.name in built else nulls[f.type] for f in schema]
+
+        def original(row: int) -> bytes | None:
+            index = int(sources[row])
+            within = row - int(sources.searchsorted(index))
+            return _as_bytes(parsed.batch_rows.get((index, within), values[index]))
+
+        decoded = Decoded(pa.Table.from_arrays(arrays, schema=schema), sources, parsed.refusals, original)
+        return decoded.without(columns.faults)
+
+    def _read_plain(self, kind: InputKind, values: Sequence[Value]) -> Plain:
+        if kind == "events" and kind not in self._formats.mappings:
+            return self._plain_events.read(values)
+        return Plain(np.zeros(len(values), np.bool_), {})
+
+    def _parse(
+        self,
+        kind: InputKind,
+        values: Sequence[Value],
+        keys: Sequence[bytes | None] | None,
+        indices: list[int],
+    ) -> _Parsed:
+        parsed = _Parsed(values)
+        parse, append = _PARSERS[kind], parsed.messages.append
+        limit = self._plain_limit(kind)
+        for index in indices:
+            value = values[index]
+            if type(value) is bytes and len(value) <= limit:
+                try:
+                    append(parse(value))
+                    continue
+                except _NOT_PARSED:
+                    pass
+            before = len(parsed.messages)
+            self._parse_other(kind, parsed, index, keys[index] if keys and value is None else None)
+            parsed.counts[index] = len(parsed.messages) - before
+        return parsed
+
+    def _parse_other(self, kind: InputKind, parsed: _Parsed, index: int, key: bytes | None) -> None:
+        """One message that is not plain, valid JSON."""
+        value = parsed.values[index]
+        try:
+            if value is None:
+                parsed.messages.append(_validated(kind, self._formats.deletion(kind, key)))
+                return
+            rows = self._formats.unpack(value)
+        except Refused as error:
+            parsed.refuse(index, error, value)
+            return
+        batch, first = is_arrow(value), len(parsed.messages)
+        for row in rows:
+            try:
+                message = self._parse_row(kind, row)
+            except Refused as error:
+                parsed.refuse(index, error, row if batch else value)
+                continue
+            if batch:
+                parsed.batch_rows[index, len(parsed.messages) - first] = row
+            parsed.messages.append(message)
+
+    def _parse_row(self, kind: InputKind, row: Any) -> Any:
+        if type(row) is bytes and len(row) <= self._plain_limit(kind):
+            with suppress(*_NOT_PARSED):
+                return _PARSERS[kind](row)
+        return _validated(kind, self._formats.to_json(kind, row))
+
+    def _plain_limit(self, kind: InputKind) -> int:
+        """The size up to which JSON is parsed just as it stands."""
+        return -1 if kind in self._formats.mappings else MAX_MESSAGE_BYTES
+
+    def _build(self, kind: InputKind, columns: Columns) -> tuple[pa.Schema, dict[str, pa.Array]]:
+        if kind == "events":
+            return event_schema(self._attributes), _event_columns(columns, self._attributes)
+        if kind == "ads":
+            return ad_schema(self._attributes), _ad_columns(columns, self._attributes)
+        return CAMPAIGN_SCHEMA, _campaign_columns(columns)
+
+    def _times(self, columns: Columns, sent: pa.Array, received_at: Indices) -> dict[str, pa.Array]:
+        arrival = pa.array(received_at)
+        timestamp = pc.coalesce(sent, arrival)
+        times = timestamp.to_numpy()
+        columns.refuse(
+            times > received_at + self._tolerance_ms,
+            "future",
+            lambda row: (
+                f"timestamp {times[row]} is in the future: over {self._settings.future_tolerance} after the "
+                f"message arrived, at {received_at[row]}; check the producer's clock."
+            ),
+        )
+        columns.refuse(
+            times < 0,
+            "time",
+            lambda row: f"timestamp {times[row]} is before 1970; check the producer's clock.",
+        )
+        return {"timestamp": timestamp, "received_at": arrival, "logged_at": arrival}
+
+
+def _event_columns(columns: Columns, attributes: Attributes) -> dict[str, pa.Array]:
+    built = {name: columns.ids(name) for name in ("event_id", "user_id", "ad_id")}
+    if built["user_id"].null_count and built["ad_id"].null_count:
+        nobody = pc.and_(built["user_id"].is_null(), built["ad_id"].is_null()).to_numpy(zero_copy_only=False)
+        columns.refuse(nobody, "field", lambda _: "the event has no user_id and no ad_id; send at least one.")
+    return built | {
+        "type": columns.plain("type", pa.string()),
+        "decision_id": columns.plain("decision_id", pa.string()),
+        "position": columns.plain("position", pa.int32()),
+        "value": columns.plain("value", pa.float64()),
+        **columns.attributes(CONTEXT_PREFIX, "context_extra", attributes.context_types),
+    }
+
+
+def _ad_columns(columns: Columns, attributes: Attributes) -> dict[str, pa.Array]:
+    targeting = columns.checked("targeting", "targeting", lambda tree: check_targeting(tree, attributes))
+    caps = columns.checked("frequency_cap", "field", _cap)
+    return {
+        **{name: columns.ids(name) for name in ("ad_id", "campaign_id", "advertiser_id")},
+        **{name: columns.times(name) for name in ("starts_at", "ends_at")},
+        "status": columns.plain("status", pa.string(), "active"),
+        "bid_micros": columns.plain("bid_micros", pa.int64(), 1_000_000),
+        "bid_type": columns.plain("bid_type", pa.string(), "cpc"),
+        "targeting": pa.array(targeting, pa.string()),
+        "cap_impressions": pa.array([cap and cap[0] for cap in caps], pa.int64()),
+        "cap_window_ms": pa.array([cap and cap[1] for cap in caps], pa.int64()),
+        **columns.attributes(AD_PREFIX, "ad_extra", attributes.ad_types),
+    }
+
+
+def _campaign_columns(columns: Columns) -> dict[str, pa.Array]:
+    return {
+        "campaign_id": columns.ids("campaign_id"),
+        "status": columns.plain("status", pa.string(), "active"),
+        "daily_budget_micros": columns.plain("daily_budget_micros", pa.int64()),
+        "lifetime_budget_micros": columns.plain("lifetime_budget_micros", pa.int64()),
+        "timezone": pa.array(columns.checked("timezone", "field", _zone), pa.string()).fill_null("UTC"),
+    }
+
+
+def _cap(cap: FrequencyCap) -> tuple[int, int]:
+    if not (window_ms := parse_duration(cap.window)):
+        raise AdloomError('the window is zero; give a duration such as "1d".')
+    return cap.impressions, window_ms
+
+
+@cache
+def _zones() -> set[str]:
+    return available_timezones() - {"localtime"}
+
+
+def _zone(name: str) -> str:
+    if name != "UTC" and name not in _zones():
+        cure = suggestion(name[:64], _zones()) or '; use an IANA name such as "Europe/Berlin".'
+        raise AdloomError(f"{quoted(name)} is not a time zone{cure}")
+    return name
+
+
+def _generated_ids(partitions: Indices, offsets: Indices, sources: Indices) -> pa.Array:
+    """Ids that sort as the rows arrived, since ties in time break by id."""
+    rows = np.arange(len(sources)) - np.searchsorted(sources, sources)
+    parts = [
+        pc.ascii_lpad(pa.array(numbers).cast(pa.string()), width, "0")
+        for numbers, width in ((partitions, 1), (offsets, 12), (rows, 5))
+    ]
+    return pc.binary_join_element_wise("auto", *parts, "-")
+
+
+def _validated(kind: InputKind, data: bytes) -> Any:
+    try:
+        return _PARSERS[kind](data)
+    except _NOT_PARSED as error:
+        raise Refused("field", f"{error}; see the fields of {kind} in docs/messages.md.") from None
+
+
+def _as_bytes(value: Any) -> bytes | None:
+    if value is None or isinstance(value, bytes):
+        return value
+    try:
+        return encode_row(value)
+    except Refused:
+        return quoted(value, MAX_MESSAGE_BYTES).encode(errors="replace")

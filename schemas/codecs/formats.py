@@ -1,0 +1,161 @@
+"""Every input that is not plain JSON, turned into plain JSON, so that one set of checks serves all."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from adloom.schemas.codecs.avro import FRAME_BYTES, Registry
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.mapping import apply_mapping
+from adloom.schemas.messages import InputKind, parse_json
+from adloom.schemas.settings.intake import IntakeSettings
+
+MAX_MESSAGE_BYTES = 256 << 10
+MAX_ARROW_ROWS = 100_000
+MAX_ARROW_BYTES = 64 << 20
+
+_ARROW_STREAM, _ARROW_FILE = b"\xff\xff\xff\xff", b"ARROW1"
+_ARROW_STEP = 256
+_TOMBSTONE_IDS = {"ads": "ad_id", "campaigns": "campaign_id"}
+_COUNTS = ("position", "bid_micros", "daily_budget_micros", "lifetime_budget_micros")
+_ENCODER = msgspec.json.Encoder(decimal_format="number")
+
+Value = bytes | dict[str, Any] | None
+
+
+class Refused(AdloomError):
+    """Why a message is a dead letter, with a short code for counting such reasons."""
+
+    def __init__(self, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+class Formats:
+    def __init__(self, settings: IntakeSettings) -> None:
+        self.mappings = settings.mapping
+        self._registry = Registry(settings.schema_registry) if settings.schema_registry else None
+
+    def unpack(self, value: bytes | dict[str, Any]) -> list[Any]:
+        """The rows that one message holds, each as JSON bytes or Python values."""
+        if not isinstance(value, bytes):
+            return [value]
+        if is_arrow(value):
+            return _arrow_rows(value)
+        _check_size(value)
+        return [self._unframed(value) if _is_framed(value) else value]
+
+    def to_json(self, kind: InputKind, row: Any) -> bytes:
+        """One row as strict JSON under adloom's field names. NaN and infinity become null."""
+        fields = _parse(row) if isinstance(row, bytes) else row
+        if not isinstance(fields, dict):
+            raise Refused("format", "the message is not an object; send one JSON object a message.")
+        if kind in self.mappings:
+            fields = apply_mapping(self.mappings[kind], fields)
+        return _check_size(encode_row(fields | _whole_numbers(fields)))
+
+    def deletion(self, kind: InputKind, key: bytes | None) -> bytes:
+        """The message that a tombstone stands for."""
+        if kind not in _TOMBSTONE_IDS:
+            raise Refused("format", "the value is null (a tombstone); events cannot be deleted.")
+        name: Any = self._unframed(key) if key and _is_framed(key) else key
+        try:
+            name = name.decode() if isinstance(name, bytes) else name
+        except UnicodeDecodeError:
+            name = None
+        if type(name) not in (str, int):
+            raise Refused("field", f"a tombstone needs its {_TOMBSTONE_IDS[kind]} as the key, in UTF-8.")
+        return encode_row({_TOMBSTONE_IDS[kind]: name, "status": "deleted"})
+
+    def _unframed(self, data: bytes) -> Any:
+        if self._registry is None:
+            schema_id = int.from_bytes(data[1:FRAME_BYTES], "big")
+            raise Refused(
+                "framing",
+                f"the bytes have a schema registry's framing (schema {schema_id}); "
+                "set intake.schema_registry.url.",
+            )
+        try:
+            return self._registry.read(data)
+        except AdloomError as error:
+            raise Refused("framing", str(error)) from None
+
+
+def is_arrow(value: Value) -> bool:
+    return isinstance(value, bytes) and value.startswith((_ARROW_STREAM, _ARROW_FILE))
+
+
+def encode_row(fields: Any) -> bytes:
+    try:
+        return _ENCODER.encode(fields)
+    except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+        raise Refused("format", f"the message holds what JSON cannot ({error}); send plain values.") from None
+
+
+def _whole_numbers(fields: dict[str, Any]) -> dict[str, int]:
+    """A data frame turns an integer column that has a gap into floats."""
+    floats = ((name, fields[name]) for name in _COUNTS if type(fields.get(name)) is float)
+    return {name: int(value) for name, value in floats if value.is_integer()}
+
+
+def _is_framed(data: bytes) -> bool:
+    return len(data) >= FRAME_BYTES and data[0] == 0
+
+
+def _check_size(data: bytes) -> bytes:
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise Refused("size", f"the message has {len(data)} bytes; send at most {MAX_MESSAGE_BYTES}.")
+    return data
+
+
+def _parse(data: bytes) -> Any:
+    if not data.strip():
+        raise Refused("format", "the message is empty; send one JSON object a message.")
+    try:
+        return parse_json(data)
+    except (ValueError, RecursionError) as error:
+        raise Refused(
+            "format", f"the message is not JSON in UTF-8 ({error}); send one JSON object a message."
+        ) from None
+
+
+def _arrow_rows(data: bytes) -> list[bytes]:
+    rows: list[bytes] = []
+    size = 0
+    try:
+        for batch in _arrow_batches(data):
+            _check_arrow_size(len(rows) + len(batch), batch.nbytes)
+            batch.validate(full=True)
+            batch = pa.record_batch([_times_as_ms(column) for column in batch.columns], batch.schema.names)
+            # A few rows at a time, because a dictionary column can be far larger once it is spelled out.
+            for start in range(0, len(batch), _ARROW_STEP):
+                fields = batch.slice(start, _ARROW_STEP).to_pylist(maps_as_pydicts="strict")
+                rows += (encoded := list(map(encode_row, fields)))
+                _check_arrow_size(len(rows), size := size + sum(map(len, encoded)))
+    except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
+        raise Refused(
+            "format", f"the message is not a whole Arrow IPC batch ({error}); send it again."
+        ) from None
+    return rows
+
+
+def _arrow_batches(data: bytes) -> Iterator[pa.RecordBatch]:
+    if data.startswith(_ARROW_FILE):
+        file = pa.ipc.open_file(data)
+        return map(file.get_batch, range(file.num_record_batches))
+    return (batch for batch in pa.ipc.open_stream(data))
+
+
+def _check_arrow_size(rows: int, size: int) -> None:
+    if rows > MAX_ARROW_ROWS or size > MAX_ARROW_BYTES:
+        limits = f"{MAX_ARROW_ROWS} rows, and {MAX_ARROW_BYTES >> 20} MB once unpacked"
+        raise Refused("size", f"the Arrow batch is too large; send at most {limits}.")
+
+
+def _times_as_ms(column: pa.Array) -> pa.Array:
+    """Python's times cannot hold nanoseconds."""
+    if pa.types.is_timestamp(column.type):
+        return column.cast(pa.timestamp("ms"), safe=False)
+    return column

@@ -1,0 +1,273 @@
+"""Reading and writing archive files. Every read goes through one cover, so each row comes once."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby, pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import ArrayLike
+from pyarrow import fs
+
+from adloom.schemas.errors import AdloomError, check_format
+from adloom.schemas.messages import Positions
+from adloom.storage.archive.files import ROOT, ArchiveFile, choose_cover, file_path, parse_path, utc_date
+from adloom.storage.data_dir import Storage
+from adloom.streams.kafka.identity import LogIdentity
+
+FORMAT = 1
+CATALOG_DATASETS = ("ads", "campaigns")
+LOG_DATASETS = ("events", *CATALOG_DATASETS)
+DATASETS = (*LOG_DATASETS, "results", "retrievals", "served_features", "dead_letters")
+ROW_GROUP_ROWS = 65_536
+ROW_GROUP_BYTES = 32 << 20
+
+_IDENTITY = f"{ROOT}/log.json"
+_LISTINGS = 8
+_RISING = ("timestamp", "received_at", "row")
+_DISTINCT = ("event_id", "user_id", "decision_id", "request_id")
+
+
+def with_place(table: pa.Table, partition: int, offset: ArrayLike) -> pa.Table:
+    """Add the place in Kafka: `offset` is that of the one record that held all rows, or one for each row."""
+    one_record = np.ndim(offset) == 0
+    rows = np.arange(len(table), dtype=np.int32) if one_record else np.zeros(len(table), np.int32)
+    return (
+        table.append_column("partition", pa.array(np.full(len(table), partition, np.int32)))
+        .append_column("offset", pa.array(np.full(len(table), offset, np.int64)))
+        .append_column("row", pa.array(rows))
+    )
+
+
+def regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Join neighbours that have one schema into tables the size of a row group."""
+    return (table.combine_chunks() for table in _row_groups(tables))
+
+
+def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    run: list[pa.Table] = []
+    rows = size = 0
+    for table in tables:
+        full = rows + len(table) > ROW_GROUP_ROWS or size >= ROW_GROUP_BYTES
+        if run and (full or not table.schema.equals(run[0].schema, check_metadata=True)):
+            yield pa.concat_tables(run)
+            run, rows, size = [], 0, 0
+        run.append(table)
+        rows, size = rows + len(table), size + _size(table)
+    if run:
+        yield pa.concat_tables(run)
+
+
+def _size(table: pa.Table) -> int:
+    """The quick count includes all of a slice's parent, so a large one is checked."""
+    size: int = table.get_total_buffer_size()
+    return size if size < ROW_GROUP_BYTES // 16 else int(table.nbytes)
+
+
+class Archive:
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+
+    def identity(self) -> LogIdentity | None:
+        """The log that this is the archive of, or None before intake has run."""
+        if not self.storage.exists(_IDENTITY):
+            return None
+        try:
+            fields = msgspec.json.decode(self.storage.read(_IDENTITY), type=dict)
+            check_format("The archive", fields.get("format"), FORMAT)
+            return LogIdentity(fields["uuid"], fields["partitions"])
+        except (msgspec.DecodeError, KeyError):
+            raise AdloomError(f"{_IDENTITY} in data_dir is damaged; restore it from a backup.") from None
+
+    def adopt(self, log: LogIdentity) -> None:
+        """Tie the archive to this log, or refuse if it belongs to another."""
+        if self.identity() is None:
+            self.storage.create(_IDENTITY, msgspec.json.encode({"format": FORMAT, **log._asdict()}))
+        if (held := self.identity()) and held != log:
+            raise AdloomError(
+                f"data_dir belongs to the log {held.uuid} ({held.partitions} partitions), but Kafka "
+                f"holds the log {log.uuid} ({log.partitions}); use the brokers and prefix "
+                "that it was made with, or a new data_dir."
+            )
+
+    def all_files(self, dataset: str) -> list[ArchiveFile]:
+        """Every file, superseded ones too."""
+        folder = self.storage.locate(f"{ROOT}/{dataset}")
+        selector = fs.FileSelector(folder, recursive=True, allow_not_found=True)
+        skipped = len(self.storage.root) + 1
+        found = (
+            parse_path(info.path[skipped:], info.size)
+            for info in self.storage.fs.get_file_info(selector)
+            if info.is_file
+        )
+        return [file for file in found if file]
+
+    def files(self, dataset: str, partition: int | None = None) -> list[ArchiveFile]:
+        """One cover, by partition and offset."""
+        self.identity()  # refuses a newer format
+        cover = choose_cover(self.all_files(dataset))
+        return [file for file in cover if partition in (None, file.partition)]
+
+    def partitions(self, dataset: str) -> list[int]:
+        return list(self.ends(dataset))
+
+    def ends(self, dataset: str) -> dict[int, int]:
+        """The next offset of each partition that has files."""
+        return {file.partition: file.end for file in self.files(dataset)}
+
+    def positions(self) -> Positions:
+        """How far into the log the archive reaches."""
+        ends, log = self.ends("events"), self.identity()
+        partitions = log.partitions if log else max(ends, default=-1) + 1
+        catalog = min(self.ends(dataset).get(0, 0) for dataset in CATALOG_DATASETS)
+        return Positions(catalog, tuple(ends.get(partition, 0) for partition in range(partitions)))
+
+    def read(
+        self,
+        dataset: str,
+        partition: int,
+        start: int | None = None,
+        end: int | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> Iterator[pa.Table]:
+        """The rows of offsets `start` up to `end`, in order. Asking for a gap in the log is an error."""
+        files = self.files(dataset, partition)
+        if dataset in LOG_DATASETS:
+            _check_covered(dataset, partition, files, start, end)
+        at = start or 0
+        if end is None:
+            end = files[-1].end if files else 0
+        for _ in range(_LISTINGS):
+            try:
+                for file in files:
+                    if max(at, file.start) < min(end, file.end):
+                        yield from self.read_file(file, at, end, columns)
+                        at = file.end
+                return
+            except FileNotFoundError:  # merged into another since the listing
+                files = self.files(dataset, partition)
+                if dataset in LOG_DATASETS:
+                    _check_covered(dataset, partition, files, at or start, end)
+        raise AdloomError(f"Files of {ROOT}/{dataset} keep vanishing; stop whatever else deletes them.")
+
+    def read_file(
+        self, file: ArchiveFile, start: int = 0, end: int | None = None, columns: Sequence[str] | None = None
+    ) -> Iterator[pa.Table]:
+        """The file's part of the cover, from `start` up to `end`, a row group at a time."""
+        start, end = max(start, file.start), file.end if end is None else end
+        with self._parquet(file) as parquet:
+            held = parquet.schema_arrow.names
+            names = held if columns is None else [name for name in columns if name in held]
+            for group in _groups(parquet.metadata, start, end):
+                table = parquet.read_row_group(group, list({*names, "offset"}), use_threads=False)
+                first, last = np.searchsorted(table["offset"].to_numpy(), (start, end))
+                if first < last:
+                    yield table.slice(first, last - first).select(names).replace_schema_metadata(None)
+
+    def schema(self, file: ArchiveFile) -> pa.Schema:
+        with self._parquet(file) as parquet:
+            return parquet.schema_arrow.remove_metadata()
+
+    def catalog(self, start: int | None = None, end: int | None = None) -> Iterator[tuple[str, pa.Table]]:
+        """Ads and campaigns as (kind, rows), in the order of the log."""
+        if end is None:
+            end = self.positions().catalog
+        streams = [_records(kind, self.read(kind, 0, start, end)) for kind in CATALOG_DATASETS]
+        records = heapq.merge(*streams, key=lambda record: record[0])
+        for kind, run in groupby(records, key=lambda record: record[1]):
+            for table in regroup(record[2] for record in run):
+                yield kind, table
+
+    def write(
+        self, dataset: str, partition: int, start: int, end: int, table: pa.Table, time_ms: int
+    ) -> None:
+        """Store all rows of offsets `start` up to `end`, which may be none, under the date of `time_ms`."""
+        self.write_file(file_path(dataset, utc_date(time_ms), partition, start, end), table.schema, [table])
+
+    def write_file(self, path: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+        sink = pa.BufferOutputStream()
+        with pq.ParquetWriter(sink, schema, **_parquet_options(schema)) as writer:
+            for table in _row_groups(tables):
+                writer.write_table(table, ROW_GROUP_ROWS)
+        self.storage.write(path, sink.getvalue())
+
+    @contextmanager
+    def _parquet(self, file: ArchiveFile) -> Iterator[pq.ParquetFile]:
+        # An open file outlives its deletion, but an object does not.
+        storage = self.storage
+        with (
+            storage.open(file.path)
+            if storage.is_local
+            else pa.BufferReader(storage.read(file.path)) as source
+        ):
+            try:
+                yield pq.ParquetFile(source, page_checksum_verification=True)
+            except (pa.ArrowInvalid, OSError) as error:  # a bad page is an OSError
+                raise AdloomError(
+                    f"{file.path} in data_dir is damaged ({str(error).strip()}); restore it from a backup."
+                ) from None
+
+
+def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
+    """Trying a dictionary on values that rarely repeat would cost a third of the time, and of the size."""
+    leaves = [leaf for field in schema for leaf in _leaves(field.name, field.type)]
+    return {
+        "compression": "zstd",
+        "write_batch_size": 8192,
+        "write_page_checksum": True,
+        "use_compliant_nested_type": False,  # so that a schema reads back equal to the one written
+        "use_dictionary": [leaf for leaf in leaves if leaf not in _RISING and leaf not in _DISTINCT],
+        "column_encoding": {leaf: "DELTA_BINARY_PACKED" for leaf in leaves if leaf in _RISING},
+        "write_statistics": [leaf for leaf in leaves if leaf in (*_RISING, "logged_at", "offset")],
+    }
+
+
+def _leaves(path: str, type_: pa.DataType) -> Iterator[str]:
+    """Parquet's names for the columns that hold a field."""
+    if pa.types.is_list(type_):
+        yield from _leaves(f"{path}.list.item", type_.value_type)
+    elif pa.types.is_struct(type_):
+        for field in type_:
+            yield from _leaves(f"{path}.{field.name}", field.type)
+    else:
+        yield path
+
+
+def _groups(metadata: pq.FileMetaData, start: int, end: int) -> Iterator[int]:
+    """The row groups that may hold those offsets."""
+    column = next(i for i in range(metadata.num_columns) if metadata.schema.column(i).path == "offset")
+    for group in range(metadata.num_row_groups):
+        if metadata.row_group(group).num_rows:
+            offsets = metadata.row_group(group).column(column).statistics
+            if offsets is None or (offsets.max >= start and offsets.min < end):
+                yield group
+
+
+def _records(kind: str, tables: Iterable[pa.Table]) -> Iterator[tuple[int, str, pa.Table]]:
+    for table in tables:
+        offsets = table["offset"].to_numpy()
+        for first, last in pairwise([0, *(np.flatnonzero(np.diff(offsets)) + 1), len(table)]):
+            yield int(offsets[first]), kind, table.slice(first, last - first)
+
+
+def _check_covered(
+    dataset: str, partition: int, files: list[ArchiveFile], start: int | None, end: int | None
+) -> None:
+    at = start if start is not None else files[0].start if files else 0
+    wanted = end if end is not None else files[-1].end if files else at
+    following = wanted
+    for file in files:
+        if file.start > at:
+            following = min(file.start, wanted)
+            break
+        at = max(at, file.end)
+    if at < wanted:
+        raise AdloomError(
+            f"The archive lacks offsets {at} to {following - 1} of {dataset}, partition {partition}: "
+            "they have expired or are not archived yet; check that intake is running and that data_dir "
+            "is the right one."
+        )

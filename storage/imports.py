@@ -1,0 +1,254 @@
+"""Imported history: numbered, immutable segments of events or ads, folded before the log.
+
+A segment is Parquet files under `imports/KIND/date=.../` and a manifest that names them. The manifest is
+written last, so an import that stops halfway leaves nothing that a reader sees.
+"""
+
+import itertools
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from msgspec import Struct
+
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.errors import AdloomError, check_format
+from adloom.schemas.tables import ad_schema, conform, event_schema
+from adloom.schemas.times import DAY_MS, format_time
+from adloom.storage.ad_history import AdHistory
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
+
+FORMAT = 1
+BATCH_ROWS = 65_536
+FILE_BYTES = 64 << 20
+
+Kind = Literal["events", "ads"]
+_DISTINCT = ("event_id", "decision_id", "timestamp", "received_at", "logged_at")
+_EVENT_ORDER = [("timestamp", "ascending"), ("event_id", "ascending")]
+
+
+class Source(Struct, frozen=True):
+    """An imported file: digests of its bytes and of how it was read. Rows name it in `source`."""
+
+    name: str
+    digest: str
+    mapping: str
+
+
+class Part(Struct, frozen=True):
+    """One Parquet file, within one UTC day, and its first and last timestamps."""
+
+    path: str
+    rows: int
+    start: int
+    end: int
+
+
+class Segment(Struct, frozen=True):
+    """Parts are in time order; events are sorted by (timestamp, event_id)."""
+
+    format: int
+    number: int
+    kind: Kind
+    imported_at: int
+    sources: list[Source]
+    parts: list[Part]
+    supersedes: list[int]
+
+
+def stored_schema(kind: Kind, attributes: Attributes) -> pa.Schema:
+    """A segment's columns. Events are joined to their ads when read, so they have no ad columns."""
+    if kind == "ads":
+        fields = list(ad_schema(attributes))
+    else:
+        own = ["event_id", "type", "user_id", "ad_id", "position", "value", "decision_id", "context_extra"]
+        fields = [
+            event_schema(attributes).field(name) for name in (*own, "timestamp", "received_at", "logged_at")
+        ]
+        fields += attributes.context_fields()
+    return pa.schema([*fields, ("source", pa.string())])
+
+
+class Segments:
+    """`numbers` is always a set of segments as `live` once gave it; None means those live now."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._read: list[Segment] = []
+
+    def history(self) -> list[Segment]:
+        """Every segment, superseded ones too. When nothing is new this costs one look at a path."""
+        segments = list(self._read)
+        while self._storage.exists(path := _manifest(len(segments) + 1)):
+            segments.append(self._load(path))
+        self._read = segments
+        return list(segments)
+
+    def live(self) -> tuple[int, ...]:
+        segments = self.history()
+        superseded = {number for segment in segments for number in segment.supersedes}
+        return tuple(segment.number for segment in segments if segment.number not in superseded)
+
+    def select(self, kind: Kind, numbers: Sequence[int] | None = None) -> list[Segment]:
+        wanted = sorted(self.live() if numbers is None else numbers)
+        segments = self.history()
+        for number in wanted:
+            if not 1 <= number <= len(segments):
+                raise AdloomError(
+                    f"{_manifest(number)} is not in data_dir; check that data_dir is the right one."
+                )
+        return [segments[number - 1] for number in wanted if segments[number - 1].kind == kind]
+
+    def cutover(self) -> int | None:
+        """The newest imported event's time."""
+        return max((part.end for segment in self.select("events") for part in segment.parts), default=None)
+
+    def events(
+        self, attributes: Attributes, numbers: Sequence[int] | None = None, since: int | None = None
+    ) -> Iterator[pa.Table]:
+        """`event_schema` tables in (timestamp, event_id) order, each event with its ad as of then.
+
+        Files that end before `since` are skipped, so only some earlier events are given.
+        """
+        numbers = self.live() if numbers is None else numbers
+        segments = self.select("events", numbers)
+        if not segments:
+            return
+        ads, schema = self.ad_history(attributes, numbers), event_schema(attributes)
+        for table in _rebatched(self._merged(segments, schema, since or 0)):
+            yield ads.join(table)
+
+    def ads(self, attributes: Attributes, numbers: Sequence[int] | None = None) -> pa.Table:
+        """Every imported version of every ad, oldest first; on equal times the later import is later."""
+        schema = ad_schema(attributes)
+        parts = [part for segment in self.select("ads", numbers) for part in segment.parts]
+        tables = [conform(table, schema) for table in self.read(parts)]
+        return pa.concat_tables([schema.empty_table(), *tables]).sort_by("timestamp")
+
+    def ad_history(self, attributes: Attributes, numbers: Sequence[int] | None = None) -> AdHistory:
+        """The imported ads, to be looked up as of given times."""
+        return AdHistory(self.ads(attributes, numbers))
+
+    def read(self, parts: Iterable[Part], columns: list[str] | None = None) -> Iterator[pa.Table]:
+        """The parts' rows as stored: not joined, and with the attributes declared when they were imported."""
+        for part in parts:
+            try:
+                with self._storage.open(part.path) as file:
+                    for batch in pq.ParquetFile(file).iter_batches(BATCH_ROWS, columns=columns):
+                        yield pa.Table.from_batches([batch])
+            except (OSError, pa.ArrowInvalid) as error:
+                raise AdloomError(
+                    f"{part.path} in data_dir cannot be read ({error}); restore it from a backup."
+                ) from None
+
+    def add(
+        self,
+        number: int,
+        kind: Kind,
+        tables: Iterable[pa.Table],
+        sources: Sequence[Source],
+        supersedes: Sequence[int] = (),
+    ) -> Segment:
+        """Store sorted tables as segment `number`, or nothing if another import has taken that number."""
+        parts: list[Part] = []
+        try:
+            for table in _files(tables):
+                parts.append(self._write(kind, number, table))
+            segment = Segment(FORMAT, number, kind, now_ms(), list(sources), parts, list(supersedes))
+            if not self._storage.create(_manifest(number), msgspec.json.encode(segment)):
+                raise AdloomError("another import finished first, so nothing was imported; run it again.")
+        except BaseException:
+            # An interrupt may come just after the manifest is written, and its files must then stay.
+            named = {part.path for held in self.history() for part in held.parts}
+            for path in {part.path for part in parts} - named:
+                self._storage.delete(path)
+            raise
+        return segment
+
+    def _write(self, kind: Kind, number: int, table: pa.Table) -> Part:
+        start, end = table["timestamp"][0].as_py(), table["timestamp"][-1].as_py()
+        path = f"imports/{kind}/date={format_time(start)[:10]}/{number:08d}-{uuid.uuid4().hex[:12]}.parquet"
+        sink = pa.BufferOutputStream()
+        # A dictionary of values that hardly repeat is built only to be given up.
+        repeating = [name for name in table.column_names if name not in _DISTINCT]
+        pq.write_table(table, sink, compression="zstd", row_group_size=BATCH_ROWS, use_dictionary=repeating)
+        self._storage.write(path, sink.getvalue())
+        return Part(path, len(table), start, end)
+
+    def _merged(self, segments: list[Segment], schema: pa.Schema, since: int) -> Iterator[pa.Table]:
+        # Day by day, so that only the segments that share a day are open together.
+        days: dict[int, dict[int, list[Part]]] = {}
+        for segment in segments:
+            for part in (part for part in segment.parts if part.end >= since):
+                days.setdefault(part.start // DAY_MS, {}).setdefault(segment.number, []).append(part)
+        for day in sorted(days):
+            yield from _merge([(conform(t, schema) for t in self.read(run)) for run in days[day].values()])
+
+    def _load(self, path: str) -> Segment:
+        try:
+            fields = msgspec.json.decode(self._storage.read(path), type=dict)
+            check_format(path, fields.get("format"), FORMAT)
+            return msgspec.convert(fields, Segment)
+        except msgspec.DecodeError as error:
+            raise AdloomError(f"{path} in data_dir is damaged ({error}); restore it from a backup.") from None
+
+
+def _manifest(number: int) -> str:
+    return f"imports/segments/{number:08d}.json"
+
+
+def _merge(runs: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:
+    """Merge sorted runs, holding one table of each."""
+    heads = {run: table for run in runs if (table := next(run, None)) is not None}
+    while len(heads) > 1:
+        # No run can still bring a row that sorts before the smallest of the heads' last rows.
+        moment, event_id = min(
+            (t["timestamp"][-1].as_py(), t["event_id"][-1].as_py()) for t in heads.values()
+        )
+        at, named = pc.field("timestamp"), pc.field("event_id")
+        is_ready = (at < moment) | ((at == moment) & (named <= event_id))
+        ready = {run: table.filter(is_ready) for run, table in heads.items()}
+        yield pa.concat_tables(ready.values()).sort_by(_EVENT_ORDER)
+        for run, taken in ready.items():
+            rest = heads.pop(run).slice(len(taken)) or next(run, None)
+            if rest is not None:
+                heads[run] = rest
+    for run, table in heads.items():
+        yield table
+        yield from run
+
+
+def _rebatched(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Join small tables, so that sparse history does not cost a batch for each day."""
+    held: list[pa.Table] = []
+    rows = 0
+    for table in tables:
+        held.append(table)
+        rows += len(table)
+        if rows >= BATCH_ROWS:
+            yield pa.concat_tables(held).combine_chunks()
+            held, rows = [], 0
+    if rows:
+        yield pa.concat_tables(held).combine_chunks()
+
+
+def _files(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Regroup tables in time order so that each lies within a day and is of a bounded size."""
+    held: list[pa.Table] = []
+    held_day = size = 0
+    for table in filter(len, tables):
+        days = table["timestamp"].to_numpy() // DAY_MS
+        for start, end in itertools.pairwise([0, *(np.flatnonzero(np.diff(days)) + 1), len(table)]):
+            if held and (days[start] != held_day or size >= FILE_BYTES):
+                yield pa.concat_tables(held)
+                held, size = [], 0
+            held.append(table.slice(start, end - start))
+            held_day, size = days[start], size + held[-1].nbytes
+    if held:
+        yield pa.concat_tables(held)

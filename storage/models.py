@@ -1,0 +1,161 @@
+"""Trained models in `data_dir`: `models/VERSION/` holds safetensors and a JSON card, and never changes.
+
+A release has the card's checksum, and the card has the weights'. Torch is imported only to load a model.
+"""
+
+import hashlib
+import itertools
+import logging
+import re
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from adloom.models.interface import BASELINE, Model
+from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
+from adloom.schemas.errors import AdloomError, check_format, quoted
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
+from adloom.storage.releases import Release
+
+if TYPE_CHECKING:
+    from adloom.models.runtime.trained import TrainedModel
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+_VERSION = re.compile(r"v[1-9][0-9]{0,8}")
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """How a model was made. A time split fits before `fitted_until` and tunes before `test_from`."""
+
+    settings: dict[str, Any]
+    fitted_until: int | None
+    test_from: int | None
+    warm_start: str | None
+
+
+class Card(msgspec.Struct, frozen=True):
+    format: int
+    version: str
+    trained_at: int
+    weights_sha256: str
+    origin: Origin
+    report: dict[str, Any]
+    blueprint: dict[str, Any]
+
+    def mismatch(self, attributes: Attributes) -> str | None:
+        """Says which attributes the model can no longer read as it did in training, if any."""
+        sections = [("ad", AD_PREFIX, attributes.ad), ("context", CONTEXT_PREFIX, attributes.context)]
+        changes = [
+            f"attributes.{section}.{name} as {field['dtype']}, "
+            f"and it is now {declared.get(name, 'not declared')}"
+            for section, prefix, declared in sections
+            for field in self.blueprint["fields"]
+            if field["column"].startswith(prefix)
+            and declared.get(name := field["column"].removeprefix(prefix)) != field["dtype"]
+        ]
+        return f"model {self.version} was trained with {'; with '.join(changes)}" if changes else None
+
+
+class ModelStore:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def versions(self) -> list[str]:
+        """Oldest first. A model exists once its card does."""
+        folders = (
+            path.split("/")[1] for path in self._storage.list("models") if path.endswith("/model.json")
+        )
+        return sorted(filter(_VERSION.fullmatch, folders), key=lambda version: int(version[1:]))
+
+    def newest(self) -> str:
+        if not (versions := self.versions()):
+            raise AdloomError("no model has been trained yet; run `adloom train`.")
+        return versions[-1]
+
+    def add(self, model: "TrainedModel", origin: Origin, report: dict[str, Any]) -> str:
+        """Store a model under the next free version, and return that."""
+        weights = model.to_bytes()
+        first = max((int(version[1:]) for version in self.versions()), default=0) + 1
+        names = (f"v{number}" for number in itertools.count(first))
+        version = next(name for name in names if self._storage.create(_weights(name), weights))
+        now, blueprint = now_ms(), msgspec.to_builtins(model.blueprint)
+        card = Card(FORMAT, version, now, _sha256(weights), origin, report, blueprint)
+        self._storage.write(_card(version), msgspec.json.encode(card))
+        return version
+
+    def card(self, version: str, checksum: str | None = None) -> Card:
+        if not _VERSION.fullmatch(version) or not self._storage.exists(_card(version)):
+            raise AdloomError(f"there is no model {quoted(version)} in data_dir; see `adloom models list`.")
+        data = self._read(_card(version), checksum)
+        try:
+            fields = msgspec.json.decode(data, type=dict)
+            check_format(_card(version), fields.get("format"), FORMAT)
+            return msgspec.convert(fields, Card)
+        except msgspec.DecodeError as error:
+            raise _damaged(_card(version), str(error)) from None
+
+    def load(self, version: str, device: str = "cpu", checksum: str | None = None) -> "TrainedModel":
+        from adloom.models.runtime.trained import Blueprint, TrainedModel
+
+        card = self.card(version, checksum)
+        weights = self._read(_weights(version), card.weights_sha256)
+        try:
+            return TrainedModel.from_bytes(
+                version, msgspec.convert(card.blueprint, Blueprint), weights, device
+            )
+        except (ValueError, KeyError) as error:
+            raise _damaged(_card(version), quoted(error)) from None
+
+    def warn_of_mismatch(self, version: str, attributes: Attributes) -> None:
+        if version != BASELINE and (mismatch := self.card(version).mismatch(attributes)):
+            log.warning("%s; its scores suffer until you train again.", mismatch)
+
+    def release_body(self, version: str) -> dict[str, Any]:
+        """What a release of this model records, once its files are known to be whole."""
+        if version == BASELINE:
+            return {"version": BASELINE}
+        card = self.card(version)
+        self._read(_weights(version), card.weights_sha256)
+        checksum = _sha256(self._storage.read(_card(version)))
+        features = card.blueprint["features"]
+        return {"version": version, "path": _card(version), "checksum": checksum, "features": features}
+
+    def _read(self, path: str, checksum: str | None) -> bytes:
+        try:
+            data = self._storage.read(path)
+        except FileNotFoundError:
+            raise _damaged(path, "it is missing") from None
+        if checksum not in (None, _sha256(data)):
+            raise _damaged(path, "its checksum is wrong")
+        return data
+
+
+def load_model(storage: Storage, release: Release | None, device: str = "cpu") -> Model:
+    """The model that a release names, checked and ready to serve. With no release, the baseline."""
+    if release is None or release.body["version"] == BASELINE:
+        from adloom.operators.baseline import Baseline
+
+        return Baseline()
+    model = ModelStore(storage).load(release.body["version"], device, release.body["checksum"])
+    model.warm()
+    return model
+
+
+def _card(version: str) -> str:
+    return f"models/{version}/model.json"
+
+
+def _weights(version: str) -> str:
+    return f"models/{version}/weights.safetensors"
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _damaged(path: str, reason: str) -> AdloomError:
+    return AdloomError(f"{path} in data_dir is damaged ({reason}); restore it from a backup, or train again.")

@@ -1,0 +1,142 @@
+"""Releases: numbered, immutable JSON records in `data_dir`, one sequence for each kind.
+
+They live beside the models, not in Kafka, so that a release needs no broker and never expires.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, get_args
+
+import msgspec
+from msgspec import Struct
+
+from adloom.schemas.errors import AdloomError, check_format
+from adloom.schemas.settings import Settings
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
+
+FORMAT = 1
+
+Kind = Literal["features", "model", "settings"]
+GraphJson = dict[str, Any]
+
+
+class Release(Struct, frozen=True):
+    """One change.
+
+    features: `body` maps a name to its graph, or to null where it is retired; other names stay as they were.
+    model:    `body` has `version`, and all that loading the model needs; "baseline" needs nothing.
+    settings: `body` has the sections that affect a result.
+    """
+
+    format: int
+    kind: Kind
+    number: int
+    timestamp: int
+    action: str
+    body: dict[str, Any]
+
+
+class FeatureVersion(Struct, frozen=True):
+    """A graph that was released under a name, and the time when another replaced it."""
+
+    graph: GraphJson
+    release: int
+    replaced_at: int | None = None
+
+
+class Releases:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._read: dict[Kind, list[Release]] = {kind: [] for kind in get_args(Kind)}
+
+    def history(self, kind: Kind) -> list[Release]:
+        """Every release of a kind, oldest first. When nothing is new this costs one look at a path."""
+        releases = list(self._read[kind])
+        while self._storage.exists(path := _path(kind, len(releases) + 1)):
+            releases.append(self._load(path))
+        self._read[kind] = releases
+        return list(releases)
+
+    def latest(self, kind: Kind) -> Release | None:
+        releases = self.history(kind)
+        return releases[-1] if releases else None
+
+    def get(self, kind: Kind, number: int) -> Release:
+        releases = self.history(kind)
+        if not 1 <= number <= len(releases):
+            raise AdloomError(
+                f"{_path(kind, number)} is not in data_dir; check that data_dir is the right one."
+            )
+        return releases[number - 1]
+
+    def publish(
+        self,
+        kind: Kind,
+        body: Mapping[str, Any],
+        action: str = "release",
+        check: Callable[[], None] | None = None,
+    ) -> Release:
+        """Append a release. `check` may refuse it, and runs again if another writer got in first."""
+        while True:
+            number = len(self.history(kind)) + 1
+            if check:
+                check()
+            release = Release(FORMAT, kind, number, now_ms(), action, dict(body))
+            if self._storage.create(_path(kind, number), msgspec.json.encode(release)):
+                return release
+
+    def feature_versions(self, number: int | None = None) -> dict[str, list[FeatureVersion]]:
+        """Each name's versions up to a release, oldest first. A live one is last and was never replaced."""
+        versions: dict[str, list[FeatureVersion]] = {}
+        for release in self._features_up_to(number):
+            for name, graph in release.body.items():
+                held = versions.setdefault(name, [])
+                if held and held[-1].replaced_at is None:
+                    held[-1] = msgspec.structs.replace(held[-1], replaced_at=release.timestamp)
+                if graph is not None:
+                    held.append(FeatureVersion(graph, release.number))
+        return versions
+
+    def features(self, number: int | None = None) -> dict[str, GraphJson]:
+        """The graph of each feature that is live after a release (by default, the latest)."""
+        graphs: dict[str, GraphJson | None] = {}
+        for release in self._features_up_to(number):
+            graphs |= release.body
+        return {name: graph for name, graph in graphs.items() if graph is not None}
+
+    def record_settings(self, settings: Settings) -> int:
+        """The number of the release that holds these settings, published now if it is not the latest."""
+        # Every kernel and thread count gives the same bits, so those may differ between machines.
+        affecting: dict[str, Any] = {"attributes": True, "auction": True, "retrieval": {"k", "bid_weight"}}
+        body = settings.model_dump(mode="json", include=affecting)
+        latest = self.latest("settings")
+        return (latest if latest and latest.body == body else self.publish("settings", body)).number
+
+    def settings_at(self, number: int, settings: Settings) -> Settings:
+        """`settings` with the sections that affect a result as they were in a release."""
+        if number == 0:
+            return settings
+        body = self.get("settings", number).body
+        sections = {}
+        for name, recorded in body.items():
+            # Secrets are never recorded, so they stay as they are now.
+            section = getattr(settings, name)
+            sections[name] = type(section).model_validate(dict(section) | recorded)
+        return settings.model_copy(update=sections)
+
+    def _features_up_to(self, number: int | None) -> Iterable[Release]:
+        if number:
+            self.get("features", number)
+        return self.history("features")[:number]
+
+    def _load(self, path: str) -> Release:
+        try:
+            fields = msgspec.json.decode(self._storage.read(path), type=dict)
+            check_format(path, fields.get("format"), FORMAT)
+            return msgspec.convert(fields, Release)
+        except msgspec.DecodeError as error:
+            raise AdloomError(f"{path} in data_dir is damaged ({error}); restore it from a backup.") from None
+
+
+def _path(kind: Kind, number: int) -> str:
+    return f"releases/{kind}/{number:08d}.json"

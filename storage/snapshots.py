@@ -1,0 +1,131 @@
+"""Snapshots: serving state and the positions that it covers, as one checksummed .npz file.
+
+A snapshot is a cache, except for the base: events may expire behind it, so it is never pruned.
+"""
+
+import io
+import logging
+import uuid
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from adloom.schemas.errors import AdloomError, check_format
+from adloom.schemas.messages import Positions
+from adloom.storage.data_dir import Storage
+
+FORMAT = 1
+_RECENT, _BASE = "snapshots/recent", "snapshots/base"
+_KEEP = 3
+_HEADER = "header"
+
+log = logging.getLogger(__name__)
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    log_uuid: str
+    positions: Positions
+    timestamp: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    path: str
+    header: Header
+    arrays: dict[str, NDArray[Any]]
+
+    @property
+    def is_base(self) -> bool:
+        return self.path.startswith(_BASE)
+
+
+def write_snapshot(storage: Storage, header: Header, arrays: Mapping[str, NDArray[Any]]) -> str:
+    """Store a snapshot, then prune all but the newest few."""
+    encoded = np.frombuffer(msgspec.json.encode(header), np.uint8)
+    parts = _npz_parts({_HEADER: encoded, **arrays})
+    path = f"{_RECENT}/{header.timestamp:015d}-{uuid.uuid4().hex[:8]}.npz"
+    storage.delete_abandoned()
+    storage.write(path, *parts)
+    for old in storage.list(_RECENT)[:-_KEEP]:
+        storage.delete(old)
+    return path
+
+
+def read_snapshots(storage: Storage) -> Iterator[Snapshot]:
+    """The snapshots that are whole, newest first and the base last."""
+    for path in [*reversed(storage.list(_RECENT)), *reversed(storage.list(_BASE))]:
+        try:
+            snapshot = _read(storage, path)
+        except FileNotFoundError:
+            continue  # pruned by another worker
+        except (
+            AdloomError,
+            OSError,
+            EOFError,
+            KeyError,
+            ValueError,
+            RuntimeError,
+            zipfile.BadZipFile,
+        ) as error:
+            log.warning("Snapshot %s is unusable and is passed over: %s", path, error)
+            continue
+        yield snapshot
+
+
+def has_base(storage: Storage) -> bool:
+    return bool(storage.list(_BASE))
+
+
+def keep_base(storage: Storage) -> Positions | None:
+    """Make the newest whole snapshot the base, and give the positions behind which events may expire."""
+    for snapshot in read_snapshots(storage):
+        if snapshot.is_base:
+            return snapshot.header.positions
+        with suppress(FileNotFoundError):
+            path = snapshot.path.replace(_RECENT, _BASE)
+            storage.write(path, storage.read(snapshot.path))
+            for old in storage.list(_BASE):
+                if old < path:
+                    storage.delete(old)
+            return snapshot.header.positions
+    return None
+
+
+class _Parts(io.RawIOBase):
+    """A file that only notes what is written to it."""
+
+    def __init__(self) -> None:
+        self.written: list[memoryview] = []
+
+    def write(self, data: Any) -> int:
+        self.written.append(memoryview(data))
+        return len(data)
+
+
+def _npz_parts(arrays: Mapping[str, NDArray[Any]]) -> list[memoryview]:
+    """The pieces of an .npz file, as views of the arrays. `np.savez` would copy the whole state again."""
+    parts = _Parts()
+    with zipfile.ZipFile(parts, "w") as archive:
+        for name, array in arrays.items():
+            array = np.asarray(array, order="C")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array_header_1_0(member, npy.header_data_from_array_1_0(array))
+                member.write(array.reshape(-1).view(np.uint8).data)
+    return parts.written
+
+
+def _read(storage: Storage, path: str) -> Snapshot:
+    # The zip format checks each array's CRC as it is read.
+    with storage.open(path) as file, np.load(file, allow_pickle=False) as archive:
+        fields = msgspec.json.decode(archive[_HEADER].tobytes(), type=dict)
+        check_format(path, fields.get("format"), FORMAT)
+        arrays = {name: archive[name] for name in archive.files if name != _HEADER}
+    return Snapshot(path, msgspec.convert(fields, Header), arrays)

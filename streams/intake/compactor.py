@@ -1,0 +1,94 @@
+"""Keeping the archive tidy, in a thread of its own so that a long merge never delays a flush."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.messages import Positions
+from adloom.schemas.settings.intake import ArchiveSettings
+from adloom.schemas.times import parse_duration
+from adloom.storage.archive import Archive, ArchiveFile
+from adloom.storage.archive.archive import CATALOG_DATASETS
+from adloom.storage.archive.compaction import behind, compact, expired
+from adloom.storage.archive.files import choose_cover, superseded
+from adloom.storage.clock import now_ms
+from adloom.storage.snapshots import keep_base
+from adloom.streams.intake import metrics
+
+log = logging.getLogger(__name__)
+
+_ROUND_S = 30.0
+_GRACE_S = 10.0  # for readers that listed the files before a merge
+_BASE_AGE_S = 3600.0
+
+
+@contextmanager
+def _tried_again_later() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, AdloomError) as error:
+        metrics.ARCHIVE_FAILURES.inc()
+        log.warning("The archive could not be compacted, and will be later: %s", error)
+
+
+class Keeper:
+    def __init__(
+        self, archive: Archive, settings: ArchiveSettings, owned: Callable[[], list[tuple[str, int]]]
+    ):
+        self._archive = archive
+        self._settings = settings
+        self._owned = owned
+        self._base: Positions | None = None
+        self._base_at = time.monotonic() - _BASE_AGE_S
+
+    def run(self, stop: threading.Event) -> None:
+        while not stop.wait(_ROUND_S - _GRACE_S):
+            with _tried_again_later():
+                self.tidy(now_ms(), stop)
+
+    def tidy(self, now: int, stop: threading.Event, grace_s: float = _GRACE_S) -> None:
+        owned: dict[str, set[int]] = defaultdict(set)
+        for dataset, partition in self._owned():
+            owned[dataset].add(partition)
+        for dataset, partitions in owned.items():
+            for files in self._listed(dataset, partitions):
+                with _tried_again_later():  # a full disk or a damaged file must not stop the deleting
+                    cover = self._expire(dataset, files, now)
+                    if not stop.is_set():
+                        compact(self._archive, dataset, cover, now)
+        spare = [
+            file
+            for dataset, partitions in owned.items()
+            for files in self._listed(dataset, partitions)
+            for file in superseded(files)
+        ]
+        stop.wait(grace_s)
+        for file in spare:
+            self._archive.storage.delete(file.path)
+
+    def _listed(self, dataset: str, partitions: set[int]) -> list[list[ArchiveFile]]:
+        files = self._archive.all_files(dataset)
+        return [[file for file in files if file.partition == partition] for partition in partitions]
+
+    def _expire(self, dataset: str, files: list[ArchiveFile], now: int) -> list[ArchiveFile]:
+        """Delete what is past its retention, oldest first, and return the rest of the cover."""
+        cover = choose_cover(files)
+        retention = self._settings.event_retention if dataset == "events" else self._settings.output_retention
+        if retention is None or dataset in CATALOG_DATASETS:
+            return cover
+        old = expired(cover, parse_duration(retention), now)
+        if dataset == "events":
+            old = self._behind_base(old)
+        for file in sorted(files, key=lambda file: file.end):
+            if old and file.end <= old[-1].end:
+                self._archive.storage.delete(file.path)
+        return cover[len(old) :]
+
+    def _behind_base(self, old: list[ArchiveFile]) -> list[ArchiveFile]:
+        if behind(old, self._base) != old and time.monotonic() - self._base_at >= _BASE_AGE_S:
+            self._base, self._base_at = keep_base(self._archive.storage), time.monotonic()
+        return behind(old, self._base)

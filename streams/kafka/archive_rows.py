@@ -1,0 +1,95 @@
+"""Kafka records as archive rows."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+from confluent_kafka import Message
+
+from adloom.schemas.codecs.log import decode_batch
+from adloom.schemas.messages import DeadLetter, Result, Retrieval
+from adloom.schemas.tables import DEAD_LETTER_SCHEMA, RESULT_SCHEMA, RETRIEVAL_SCHEMA
+from adloom.storage.archive.archive import CATALOG_DATASETS, with_place
+from adloom.streams.kafka.topics import Topics
+
+log = logging.getLogger(__name__)
+
+_UNREADABLE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError, pa.ArrowException)
+
+
+class _Output(NamedTuple):
+    decoder: msgspec.json.Decoder[Any]
+    schema: pa.Schema
+    row: Callable[[Any], dict[str, Any]]
+
+
+def datasets_by_topic(topics: Topics) -> dict[str, tuple[str, ...]]:
+    return {
+        topics.log_events: ("events",),
+        topics.log_catalog: CATALOG_DATASETS,
+        **{topics.named(dataset): (dataset,) for dataset in _OUTPUTS},
+    }
+
+
+def record_rows(datasets: Sequence[str], messages: Sequence[Message]) -> Iterator[tuple[str, pa.Table]]:
+    """(dataset, rows) for messages of one partition, in order. `datasets` are those of its topic."""
+    if datasets[0] in _OUTPUTS:
+        for table in _output_rows(_OUTPUTS[datasets[0]], messages):
+            yield datasets[0], table
+        return
+    for message in messages:
+        kind, table = decode_batch(message.value() or b"")
+        if len(table):
+            yield kind, with_place(table, message.partition() or 0, message.offset() or 0)
+
+
+def empty_rows(dataset: str) -> pa.Table | None:
+    """A table with no rows, for a dataset whose columns do not depend on the project."""
+    return with_place(_OUTPUTS[dataset].schema.empty_table(), 0, 0) if dataset in _OUTPUTS else None
+
+
+def _output_rows(output: _Output, messages: Sequence[Message]) -> Iterator[pa.Table]:
+    if not messages:
+        return
+    try:
+        rows = [
+            output.row(output.decoder.decode(message.value() or b"")) | {"logged_at": message.timestamp()[1]}
+            for message in messages
+        ]
+        table = pa.Table.from_pylist(rows, output.schema)
+    except _UNREADABLE as error:
+        if len(messages) > 1:
+            for message in messages:
+                yield from _output_rows(output, [message])
+        else:
+            place = messages[0].topic(), messages[0].partition(), messages[0].offset()
+            log.warning("%s, partition %s, offset %s is not adloom's and is not archived: %s", *place, error)
+        return
+    yield with_place(table, messages[0].partition() or 0, [message.offset() or 0 for message in messages])
+
+
+def _result_row(result: Result) -> dict[str, Any]:
+    row: dict[str, Any] = msgspec.to_builtins(result)
+    row["request"] = msgspec.json.encode(result.request)
+    for ad in row["ads"]:
+        if "features" in ad:
+            ad["features"] = msgspec.json.encode(ad["features"])
+    return row
+
+
+def _dead_letter_row(letter: DeadLetter) -> dict[str, Any]:
+    return msgspec.structs.asdict(letter) | {
+        "source_partition": letter.partition,
+        "source_offset": letter.offset,
+    }
+
+
+_RESULTS = _Output(msgspec.json.Decoder(Result), RESULT_SCHEMA, _result_row)
+_OUTPUTS = {
+    "results": _RESULTS,
+    "served_features": _RESULTS,
+    "retrievals": _Output(msgspec.json.Decoder(Retrieval), RETRIEVAL_SCHEMA, msgspec.to_builtins),
+    "dead_letters": _Output(msgspec.json.Decoder(DeadLetter), DEAD_LETTER_SCHEMA, _dead_letter_row),
+}

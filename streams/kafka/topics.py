@@ -1,0 +1,242 @@
+"""adloom's topics: their names, their creation, and what they must be like if they exist."""
+
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import astuple, dataclass
+from typing import Self
+
+from confluent_kafka import (
+    KafkaError,
+    KafkaException,
+    Node,
+    TopicCollection,
+    TopicPartition,
+    TopicPartitionInfo,
+    Uuid,
+)
+from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, TopicDescription
+from confluent_kafka.cimpl import NewTopic
+
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings import Settings
+from adloom.schemas.settings.kafka import TOPICS, KafkaSettings
+from adloom.streams.kafka.config import (
+    MAX_RECORD_BYTES,
+    REQUEST_TIMEOUT_S,
+    await_leaders,
+    client_config,
+    explain,
+    is_in_memory,
+    kafka_errors,
+)
+from adloom.streams.kafka.identity import LogIdentity as LogIdentity
+from adloom.streams.kafka.identity import claim_identity
+
+
+@dataclass(frozen=True)
+class Topics:
+    """Each topic's name on the cluster."""
+
+    ads: str
+    campaigns: str
+    events: str
+    requests: str
+    retrievals: str
+    results: str
+    dead_letters: str
+    served_features: str
+    log_staged: str
+    log_events: str
+    log_catalog: str
+    log_identity: str
+
+    @classmethod
+    def of(cls, kafka: KafkaSettings) -> Self:
+        return cls(**{_field(topic): kafka.topic_name(topic) for topic in TOPICS})
+
+    def named(self, topic: str) -> str:
+        return str(getattr(self, _field(topic)))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(astuple(self))
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.ads, self.campaigns, self.events, self.requests
+
+    @property
+    def log(self) -> tuple[str, ...]:
+        return self.log_staged, self.log_events, self.log_catalog, self.log_identity
+
+    @property
+    def permanent(self) -> tuple[str, ...]:
+        """The topics that have one partition and never expire."""
+        return self.log_catalog, self.log_identity
+
+
+def _field(topic: str) -> str:
+    return topic.replace("-", "_").replace(".", "_")
+
+
+class TopicAdmin:
+    """Creates missing topics and inspects existing ones. It never alters or deletes any."""
+
+    def __init__(self, kafka: KafkaSettings) -> None:
+        self.kafka = kafka
+        self.topics = Topics.of(kafka)
+        self.in_memory = is_in_memory(kafka)
+        self.admin = AdminClient(client_config(kafka))
+
+    def describe(self, names: Collection[str]) -> dict[str, TopicDescription]:
+        """The topics among `names` that exist."""
+        if self.in_memory:
+            return {name: self._describe_in_memory(name) for name in names}
+        futures = self.admin.describe_topics(
+            TopicCollection(list(names)),
+            include_authorized_operations=True,
+            request_timeout=REQUEST_TIMEOUT_S,
+        )
+        found = {}
+        for name, future in futures.items():
+            try:
+                found[name] = future.result()
+            except KafkaException as exception:
+                if exception.args[0].code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    raise explain(f"describe the topic {name}", exception.args[0]) from exception
+        return found
+
+    def ensure(self, names: Collection[str]) -> dict[str, TopicDescription]:
+        """Creates those of `names` that are missing, and describes them all."""
+        found = self.describe(names)
+        if missing := [name for name in names if name not in found]:
+            self._create(missing, found)
+        deadline = time.monotonic() + REQUEST_TIMEOUT_S
+        while len(found) < len(names):  # brokers learn of a new topic a moment after it is made
+            if time.monotonic() > deadline:
+                raise AdloomError(f"The new topics {', '.join(missing)} did not appear: check the cluster.")
+            time.sleep(0.02)
+            found = self.describe(names)
+        self.ends(found)  # returns once every partition is being served
+        return found
+
+    def ends(self, found: dict[str, TopicDescription]) -> dict[tuple[str, int], int]:
+        return self.offsets(found, OffsetSpec.latest())
+
+    def offsets(self, found: dict[str, TopicDescription], which: OffsetSpec) -> dict[tuple[str, int], int]:
+        """The earliest or latest offset of each partition of the topics `found`."""
+        wanted = {
+            TopicPartition(name, p.id): which for name, topic in found.items() for p in topic.partitions
+        }
+
+        def ask() -> dict[tuple[str, int], int]:
+            answers = self.admin.list_offsets(wanted, request_timeout=REQUEST_TIMEOUT_S)
+            return {
+                (place.topic, place.partition): answer.result().offset for place, answer in answers.items()
+            }
+
+        return await_leaders("read the topics' offsets", ask) if wanted else {}
+
+    def members(self, group: str) -> int:
+        """How many processes are in one of adloom's consumer groups."""
+        if self.in_memory:
+            return 0
+        group_id = self.kafka.prefix + group
+        asked = self.admin.describe_consumer_groups([group_id], request_timeout=REQUEST_TIMEOUT_S)
+        try:
+            return len(asked[group_id].result().members)
+        except KafkaException as exception:
+            if exception.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
+                return 0
+            raise explain(f"describe the group {group_id}", exception.args[0]) from exception
+
+    def problems(self, found: dict[str, TopicDescription]) -> list[str]:
+        """A sentence for each way in which the log's topics could lose or misplace records."""
+        if self.in_memory:
+            return []
+        topics = self.topics
+        counts = {name: len(found[name].partitions) for name in topics.log if name in found}
+        problems = [
+            f"The topic {name} has {counts[name]} partitions: create it again with 1."
+            for name in topics.permanent
+            if counts.get(name, 1) != 1
+        ]
+        staged, logged = counts.get(topics.log_staged), counts.get(topics.log_events)
+        if staged and logged and staged != logged:
+            problems.append(
+                f"The topic {topics.log_staged} has {staged} partitions, {topics.log_events} {logged}: "
+                "create them again with the same number, or choose a new kafka.prefix."
+            )
+        for name, config in self._configs([name for name in found if self._required_config(name)]).items():
+            problems += self._config_problems(name, config)
+        return problems
+
+    def _describe_in_memory(self, name: str) -> TopicDescription:
+        # The in-memory cluster takes no admin requests, but makes any topic that it is asked about.
+        topic = self.admin.list_topics(name, timeout=REQUEST_TIMEOUT_S).topics[name]
+        leader = Node(0, "", 0)
+        partitions = [TopicPartitionInfo(partition, leader, [], []) for partition in topic.partitions]
+        return TopicDescription(name, Uuid(0, 0), False, partitions)
+
+    def _config_problems(self, name: str, config: dict[str, str]) -> Iterator[str]:
+        for key, needed in self._required_config(name).items():
+            held = config.get(key, needed)
+            if int(held) < int(needed) if key == "max.message.bytes" else held != needed:
+                yield f"The topic {name} has {key}={held}, so records could be lost: set it to {needed}."
+
+    def _configs(self, names: Collection[str]) -> dict[str, dict[str, str]]:
+        if not names:
+            return {}
+        resources = [ConfigResource(ConfigResource.Type.TOPIC, name) for name in names]
+        configs = {}
+        for resource, future in self.admin.describe_configs(
+            resources, request_timeout=REQUEST_TIMEOUT_S
+        ).items():
+            with kafka_errors(f"read the settings of the topic {resource.name}"):
+                configs[resource.name] = {key: entry.value for key, entry in future.result().items()}
+        return configs
+
+    def _required_config(self, name: str) -> dict[str, str]:
+        config = {}
+        if name not in (*self.topics.inputs, self.topics.log_identity):
+            config["max.message.bytes"] = str(MAX_RECORD_BYTES)
+        if name in self.topics.log:
+            config["cleanup.policy"] = "delete"
+        if name in self.topics.permanent:
+            config |= {"retention.ms": "-1", "retention.bytes": "-1"}
+        return config
+
+    def _create(self, names: list[str], found: dict[str, TopicDescription]) -> None:
+        new = [
+            NewTopic(
+                name,
+                self._partitions(name, found),
+                self.kafka.replication or -1,
+                config={**self.kafka.topic_config, **self._required_config(name)},
+            )
+            for name in names
+        ]
+        for name, future in self.admin.create_topics(new, request_timeout=2 * REQUEST_TIMEOUT_S).items():
+            try:
+                future.result()
+            except KafkaException as exception:
+                if exception.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                    raise explain(f"create the topic {name}", exception.args[0]) from exception
+
+    def _partitions(self, name: str, found: dict[str, TopicDescription]) -> int:
+        pair = (self.topics.log_staged, self.topics.log_events)
+        if name in self.topics.permanent:
+            return 1
+        if name in pair:
+            return next(
+                (len(found[twin].partitions) for twin in pair if twin in found), self.kafka.partitions
+            )
+        return self.kafka.partitions
+
+
+def ensure_topics(settings: Settings) -> LogIdentity:
+    """Connects, creates the missing topics, checks the others and returns the log's identity."""
+    admin = TopicAdmin(settings.kafka)
+    found = admin.ensure(list(admin.topics))
+    if problems := admin.problems(found):
+        raise AdloomError(problems[0])
+    return claim_identity(settings.kafka, found)

@@ -1,0 +1,1 @@
+"""A broker and a pipeline as child processes, on loopback."""

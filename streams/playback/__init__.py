@@ -1,0 +1,1 @@
+"""Running past traffic again: recordings, replay, and the state behind a past result."""

@@ -1,0 +1,230 @@
+"""Between Kafka and a recording: taking the input topics down, and sending them again."""
+
+import gzip
+import heapq
+import math
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+import msgspec
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, Message, TopicPartition
+
+from adloom.schemas.errors import AdloomError, UsageError
+from adloom.schemas.settings import Settings
+from adloom.schemas.times import parse_time
+from adloom.streams.kafka.config import (
+    REQUEST_TIMEOUT_S,
+    Sender,
+    await_leaders,
+    check_connection,
+    consumer_config,
+    explain,
+    kafka_errors,
+)
+from adloom.streams.kafka.topics import Topics, ensure_topics
+from adloom.streams.playback.recording import INPUT_TOPICS, Recorded, encode_line, read_recording
+
+Progress = Callable[[int], None]
+
+_TIME_FIELDS = ("timestamp", "starts_at", "ends_at")
+_TIME_WIDTH = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Span:
+    """Which messages of each partition, by Kafka's timestamp and by offset. The ends are exclusive."""
+
+    since: int | None = None
+    until: int | None = None
+    from_offset: int = 0
+    to_offset: int | None = None
+
+    def holds(self, message: Message) -> bool:
+        arrived_at = message.timestamp()[1]
+        return (self.since is None or arrived_at >= self.since) and (
+            self.until is None or arrived_at < self.until
+        )
+
+
+def record(
+    settings: Settings,
+    file: Path,
+    topics: Sequence[str] = INPUT_TOPICS,
+    span: Span | None = None,
+    progress: Progress | None = None,
+) -> dict[str, int]:
+    """Write what the topics hold now to `file`, whole or not at all; gives the count of each topic."""
+    check_connection(settings.kafka)
+    counts = {topic: 0 for topic in INPUT_TOPICS if topic in topics}
+    draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
+    with ExitStack() as stack:
+        stack.callback(draft.unlink, missing_ok=True)
+        # Partitions are fetched in any order, so each is spooled and the spools are merged by time.
+        spools: dict[tuple[int, str, int], IO[bytes]] = {}
+        for rank, topic in enumerate(counts):
+            for message, key, value in _inputs(settings, topic, span or Span()):
+                place = rank, message.topic() or "", message.partition() or 0
+                if place not in spools:
+                    spools[place] = stack.enter_context(TemporaryFile(dir=file.parent))
+                arrived_at = max(message.timestamp()[1], 0)
+                line = encode_line(topic, value, key, arrived_at)
+                spools[place].write(b"%0*d%s" % (_TIME_WIDTH, arrived_at, line))
+                counts[topic] += 1
+                if progress and counts[topic] % 10_000 == 0:
+                    progress(sum(counts.values()))
+        _merge([spools[place] for place in sorted(spools)], draft, packed=file.suffix == ".gz")
+        draft.replace(file)
+    return counts
+
+
+def _merge(spools: list[IO[bytes]], file: Path, packed: bool) -> None:
+    for spool in spools:
+        spool.seek(0)
+    with gzip.open(file, "wb", compresslevel=3) if packed else file.open("wb") as output:
+        for line in heapq.merge(*spools, key=lambda line: line[:_TIME_WIDTH]):
+            output.write(line[_TIME_WIDTH:])
+
+
+def _inputs(
+    settings: Settings, topic: str, span: Span
+) -> Iterator[tuple[Message, bytes | None, bytes | None]]:
+    """Each input's key and value, after the message that gives its place and time."""
+    asked = set()
+    for message in _messages(settings, topic, span):
+        if topic == "requests":
+            fields = _fields(message.value())
+            asked.add(_request_id(fields) or f"request-{message.partition()}-{message.offset()}")
+            if settings.rank_on and "after" in fields:
+                continue  # intake made it from an event, and will again
+        yield message, message.key(), message.value()
+    if topic == "requests" and not span.from_offset and span.to_offset is None:
+        # One that came by HTTP is in no input topic, but its result has it.
+        for message in _messages(settings, "results", span):
+            result = _fields(message.value())
+            request = _fields(bytes(result.get("request", b"")))
+            is_sound = bytes(result.get("status", b"")) not in (b"", b'"invalid"')
+            if is_sound and "after" not in request and _request_id(result) not in asked:
+                yield message, None, msgspec.json.encode(request | {"request_id": _request_id(result)})
+
+
+def _messages(settings: Settings, topic: str, span: Span) -> Iterator[Message]:
+    name = Topics.of(settings.kafka).named(topic)
+    own = {"enable.partition.eof": True, "auto.offset.reset": "earliest"}
+    with (
+        closing(Consumer(consumer_config(settings.kafka, own=own))) as consumer,
+        kafka_errors(f"read {name}"),
+    ):
+        ranges = _ranges(consumer, name, span)
+        consumer.assign([TopicPartition(name, p, offsets.start) for p, offsets in ranges.items()])
+        while ranges:
+            if (message := consumer.poll(REQUEST_TIMEOUT_S)) is None:
+                check_connection(settings.kafka)
+                continue
+            error, partition = message.error(), message.partition() or 0
+            if error and error.code() != KafkaError._PARTITION_EOF:
+                raise explain(f"read {name}", error)
+            if partition not in ranges:
+                continue
+            # The last offset may be a transaction's marker, so only the end of the partition is sure to come.
+            if error or message.offset() not in ranges[partition]:
+                consumer.pause([TopicPartition(name, partition)])
+                del ranges[partition]
+            elif span.holds(message):
+                yield message
+
+
+def _ranges(consumer: Consumer, name: str, span: Span) -> dict[int, range]:
+    found = consumer.list_topics(name, timeout=REQUEST_TIMEOUT_S).topics[name]
+    if found.error:
+        raise explain(f"read {name}", found.error)
+
+    def offsets(moment: int) -> dict[int, int]:
+        asked = [TopicPartition(name, partition, moment) for partition in found.partitions]
+        places = await_leaders(
+            f"find the offsets of {name}",
+            lambda: consumer.offsets_for_times(asked, timeout=REQUEST_TIMEOUT_S),
+        )
+        return {place.partition: place.offset for place in places}
+
+    starts, ends = offsets(OFFSET_BEGINNING if span.since is None else span.since), offsets(OFFSET_END)
+    ranges = {
+        p: range(
+            max(start, span.from_offset), ends[p] if span.to_offset is None else min(ends[p], span.to_offset)
+        )
+        for p, start in starts.items()
+        if start >= 0  # else the partition has nothing that late
+    }
+    return {partition: offsets for partition, offsets in ranges.items() if offsets}
+
+
+def send_recording(
+    settings: Settings, file: Path, speed: float = 1.0, progress: Progress | None = None
+) -> dict[str, int]:
+    """Send a recording at `speed` times its own pace, which may be infinite; gives the count of each topic.
+
+    Every time in it moves by one amount, so that order and intervals hold: as late as leaves no message's
+    arrival in the future.
+    """
+    if not speed > 0:
+        raise UsageError(f"the speed is {speed}; give a number above 0, or inf for no waiting.")
+    first, last = _time_span(file)
+    ensure_topics(settings)
+    sender, topics = Sender(settings.kafka), Topics.of(settings.kafka)
+    counts = dict.fromkeys(INPUT_TOPICS, 0)
+    started = time.time()
+    shift = math.floor(started * 1000 + min(-first, (last - first) / speed - last))
+    for sent, message in enumerate(read_recording(file), start=1):
+        if message.arrived_at is not None:
+            wait_s = started + (message.arrived_at - first) / speed / 1000 - time.time()
+            if wait_s > 0.001:
+                time.sleep(wait_s)
+        sender.send(topics.named(message.topic), _shifted(message, shift), message.key)
+        counts[message.topic] += 1
+        if progress:
+            progress(sent)
+    sender.flush()
+    return counts
+
+
+def _time_span(file: Path) -> tuple[int, int]:
+    """From the first event or request to the last arrival. A bad line is found before anything is sent."""
+    first, last = None, 0
+    for message in read_recording(file):
+        if message.error:
+            raise AdloomError(f"{file}, line {message.line}: {message.error}")
+        if message.arrived_at is not None:
+            last = max(last, message.arrived_at)
+            # Ads may have been made months before the traffic, and nobody wants to wait that out.
+            if first is None and message.topic in ("events", "requests"):
+                first = message.arrived_at
+    return last if first is None else first, last
+
+
+def _shifted(message: Recorded, shift: int) -> bytes | None:
+    """The message with its times moved and all else as it was. One that is not sound is sent as it is."""
+    fields = _fields(message.value)
+    changed = message.topic == "requests" and fields.pop("after", None) is not None
+    for name in fields.keys() & _TIME_FIELDS:
+        with suppress(AdloomError, ValueError, msgspec.DecodeError):
+            fields[name] = msgspec.Raw(b"%d" % (parse_time(msgspec.json.decode(fields[name])) + shift))
+            changed = True
+    return msgspec.json.encode(fields) if changed else message.value
+
+
+def _request_id(fields: dict[str, msgspec.Raw]) -> str | None:
+    with suppress(KeyError, ValueError, msgspec.DecodeError):
+        return str(msgspec.json.decode(fields["request_id"], type=str | int))
+    return None
+
+
+def _fields(value: bytes | None) -> dict[str, msgspec.Raw]:
+    try:
+        return msgspec.json.decode(value or b"", type=dict[str, msgspec.Raw])
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return {}

@@ -1,0 +1,185 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from adloom.offline.analysis.verdicts import judge
+from adloom.operators.engine import Engine
+from adloom.operators.intake import admit
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.codecs.decoder import Decoder
+from adloom.schemas.decisions import Signer
+from adloom.schemas.requests import check_request
+from adloom.schemas.settings import Settings
+
+T, HOUR = 1_767_268_800_000, 3_600_000
+ATTRIBUTES = Attributes(context={"country": "string", "age": "int"})
+GERMANS = {"all": [{"attribute": "age", "range": [18, None]}, {"attribute": "country", "in": ["DE"]}]}
+
+
+class Market:
+    """Intake's checks and an engine with the baseline model, whose click rates start at 5%."""
+
+    def __init__(self, k=200, **auction):
+        self.settings = Settings(
+            attributes=ATTRIBUTES, retrieval={"k": k, "threads": 1}, auction=auction, device="cpu"
+        )
+        self.engine = Engine(self.settings, signer=Signer(["k" * 32]))
+
+    def send(self, kind, *messages):
+        decoded = Decoder(ATTRIBUTES).decode(kind, list(messages), np.full(len(messages), T))
+        assert not decoded.refusals
+        if kind == "events":
+            self.engine.fold_events(admit(decoded, self.engine.catalog, 0, self.engine.signer, None).table)
+        else:
+            self.engine.fold_catalog(kind, decoded.table)
+
+    def request(self, **fields):
+        return check_request({"user_id": "u"} | fields, "r", ATTRIBUTES, self.settings.retrieval.k)
+
+    def rank(self, now=T, **fields):
+        return self.engine.answer([self.request(**fields)], now)[0].result
+
+    def judge(self, ad_id, now=T, **fields):
+        return judge(self.engine, self.engine.trace(self.request(**fields), now), ad_id, now)
+
+    def click(self, ad_id):
+        (shown,) = self.rank(candidates=[ad_id], slots=1, floor_micros=1_000_000).ads
+        self.send("events", {"type": "click", "ad_id": ad_id, "decision_id": shown.decision_id})
+        return shown.price_micros
+
+
+def test_the_first_stage_that_drops_an_ad_is_named():
+    market = Market()
+    faults = {
+        "paused": {"status": "paused"},
+        "schedule": {"ends_at": T},
+        "targeting": {"targeting": GERMANS},
+        "budget": {"campaign_id": "spent"},
+        "cap": {"frequency_cap": {"impressions": 1, "window": "1d"}},
+        "below_floor": {"bid_micros": 1},
+    }
+    market.send("campaigns", {"campaign_id": "spent", "daily_budget_micros": 0})
+    market.send("events", {"type": "impression", "user_id": "u", "ad_id": "a"})
+    request = {"attributes": {"country": "FR", "age": 30}, "floor_micros": 1000}
+    assert market.judge("a").stage == "unknown"
+    for stage in list(faults):
+        market.send(
+            "ads",
+            {"ad_id": "a"} | {name: value for fault in faults.values() for name, value in fault.items()},
+        )
+        assert market.judge("a", **request).stage == stage
+        del faults[stage]
+    market.send("ads", {"ad_id": "a"})
+    assert market.judge("a", **request).stage == "shown"
+    assert market.judge("a", exclude=["a"]).stage == market.judge("a", candidates=[]).stage == "excluded"
+
+
+def test_targeting_names_the_clause_and_the_requests_value():
+    market = Market()
+    market.send("ads", {"ad_id": "a", "targeting": GERMANS})
+    verdict = market.judge("a", attributes={"country": "FR", "age": 30})
+    assert verdict.details == {"clause": GERMANS["all"][1], "values": {"country": "FR"}}
+    assert 'the request had country "FR"' in verdict.reason
+    assert "the request had no age" in market.judge("a").reason
+
+
+def test_an_ad_that_was_not_retrieved_has_its_score_and_the_cut_off():
+    market = Market(k=2)
+    market.send("ads", *({"ad_id": f"a{bid}", "bid_micros": bid * 1000} for bid in (1, 2, 4)))
+    verdict = market.judge("a1")
+    assert verdict.stage == "not_retrieved"
+    assert verdict.details["cutoff"] == market.rank().ads[-1].retrieval_score
+    assert verdict.details["cutoff"] - verdict.details["score"] == pytest.approx(np.log(2), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("limit", "slots", "words"), [(None, 1, "an eCPM of 7,777,777"), (1, 3, "advertiser's own ads")]
+)
+def test_the_bid_that_would_have_won_does_win_and_one_less_does_not(limit, slots, words):
+    market = Market(slots_per_advertiser=limit)
+    loser = {"ad_id": "loser", "advertiser_id": "x", "bid_micros": 100}
+    market.send(
+        "ads", loser, {"ad_id": "winner", "advertiser_id": "x", "bid_type": "cpm", "bid_micros": 7_777_777}
+    )
+    verdict = market.judge("loser", slots=slots)
+    assert verdict.stage == "outbid" and words in verdict.reason
+    for short, stage in ((1, "outbid"), (0, "shown")):
+        market.send("ads", loser | {"bid_micros": verdict.details["winning_bid_micros"] - short})
+        assert market.judge("loser", slots=slots).stage == stage
+
+
+AD = st.fixed_dictionaries(
+    {"campaign_id": st.sampled_from([None, "c0", "c1", "c2"]), "bid_micros": st.integers(100_000, 10**7)},
+    optional={
+        "status": st.sampled_from(["active", "active", "paused", "deleted"]),
+        "starts_at": st.sampled_from([T, T + 1]),
+        "targeting": st.just(GERMANS),
+        "ends_at": st.sampled_from([T + HOUR, T + 99 * HOUR]),
+        "frequency_cap": st.builds(dict, impressions=st.integers(1, 2), window=st.sampled_from(["1h", "1d"])),
+    },
+)
+CAMPAIGN = st.fixed_dictionaries(
+    {},
+    optional={
+        "status": st.sampled_from(["active", "paused"]),
+        "daily_budget_micros": st.integers(0, 50_000),
+        "lifetime_budget_micros": st.integers(0, 50_000),
+    },
+)
+IDS = st.lists(st.integers(0, 15).map(str), max_size=12)
+REQUEST = st.fixed_dictionaries(
+    {
+        "now": st.sampled_from([T, T + HOUR, T + 12 * HOUR]),
+        "user_id": st.sampled_from(["u", "other", None]),
+        "attributes": st.sampled_from([{}, {"country": "DE", "age": 18}, {"country": "DE", "age": 17}]),
+        "exclude": IDS,
+        "candidates": st.none() | IDS,
+    }
+)
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(AD, min_size=16, max_size=16),
+    st.lists(CAMPAIGN, min_size=3, max_size=3),
+    IDS,
+    IDS,
+    st.lists(REQUEST, min_size=4, max_size=4),
+)
+def test_no_ineligible_ad_is_returned_and_the_eligible_fill_the_slots(drawn, terms, seen, clicked, requests):
+    market = Market(k=3)
+    ads = {str(n): ad | {"ad_id": str(n)} for n, ad in enumerate(drawn)}
+    campaigns = {f"c{n}": campaign | {"campaign_id": f"c{n}"} for n, campaign in enumerate(terms)}
+    spent = dict.fromkeys([None, *campaigns], 0)
+    for ad_id in set(clicked):
+        market.send("ads", {name: ads[ad_id][name] for name in ("ad_id", "campaign_id", "bid_micros")})
+        spent[ads[ad_id]["campaign_id"]] += market.click(ad_id)
+    market.send("ads", *ads.values())
+    market.send("campaigns", *campaigns.values())
+    market.send("events", *({"type": "impression", "user_id": "u", "ad_id": ad_id} for ad_id in seen))
+
+    def is_eligible(ad, now, user_id, attributes, exclude, candidates):
+        campaign, cap = campaigns.get(ad["campaign_id"], {}), ad.get("frequency_cap")
+        capped = cap and user_id == "u" and seen.count(ad["ad_id"]) >= cap["impressions"]
+        return (
+            ad.get("status", "active") == campaign.get("status", "active") == "active"
+            and ad.get("starts_at", 0) <= now < ad.get("ends_at", np.inf)
+            and ("targeting" not in ad or attributes.get("age") == 18)
+            and ad["ad_id"] not in exclude
+            and (candidates is None or ad["ad_id"] in candidates)
+            and spent[ad["campaign_id"]] < campaign.get("lifetime_budget_micros", np.inf)
+            and spent[ad["campaign_id"]] * (now < T + 12 * HOUR) < campaign.get("daily_budget_micros", np.inf)
+            and not (capped and (cap["window"] == "1d" or now < T + HOUR))
+        )
+
+    for request in requests:
+        eligible = {ad_id for ad_id, ad in ads.items() if is_eligible(ad, **request)}
+        result = market.rank(**request)
+        shown = {ad.ad_id for ad in result.ads}
+        assert shown <= eligible
+        assert (len(shown), result.counts.eligible) == (min(3, len(eligible)), len(eligible))
+        trace = market.engine.trace(market.request(**request), request["now"])
+        stages = {ad_id: judge(market.engine, trace, ad_id, request["now"]).stage for ad_id in ads}
+        assert {ad_id for ad_id in ads if stages[ad_id] == "shown"} == shown
+        assert {ad_id for ad_id in ads if stages[ad_id] == "not_retrieved"} == eligible - shown

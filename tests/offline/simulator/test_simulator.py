@@ -1,0 +1,122 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+from adloom.offline.simulator import ATTRIBUTES, FEATURES, Simulator, make_project, messages
+from adloom.schemas.codecs.decoder import Decoder
+from adloom.schemas.decisions import Signer
+from adloom.schemas.errors import UsageError
+from adloom.schemas.targeting import failing_clause
+from adloom.storage.data_dir import Storage
+from adloom.storage.definitions import load_features
+from adloom.storage.imports import Segments
+
+SIM = Simulator(seed=3, users=300, ads=400, budgeted=0.5)
+
+
+@pytest.fixture(scope="module")
+def history():
+    return pa.concat_tables(SIM.history(30_000, batch=7_000))
+
+
+def of_type(events, name):
+    return events.filter(pc.field("type") == name)
+
+
+def numbers(ids):
+    return np.array([int(text.rpartition("-")[2]) for text in ids.to_pylist()])
+
+
+def test_the_seed_fixes_everything():
+    def draw(seed):
+        sim = Simulator(seed, users=50, ads=60)
+        return sim.ads(), sim.events(500), sim.requests(20)
+
+    assert draw(1) == draw(1)
+    assert all(one != other for one, other in zip(draw(1), draw(2), strict=True))
+    assert SIM.ads(100, 130) == SIM.ads().slice(100, 30)
+
+
+def test_messages_decode_to_the_same_tables(history):
+    decoder = Decoder(ATTRIBUTES)
+    events = history.slice(0, 2000)
+    for kind, table in (("ads", SIM.ads()), ("campaigns", SIM.campaigns()), ("events", events)):
+        decoded = decoder.decode(kind, messages(table), table["timestamp"].to_numpy())
+        joined = ("campaign_id", "advertiser_id", "known_ad", "ad__") if kind == "events" else ()
+        names = [name for name in table.column_names if not name.startswith(joined)]
+        assert not decoded.refusals
+        assert decoded.table.select(names).to_pylist() == table.select(names).to_pylist()
+
+
+def test_history_is_in_order_and_shows_only_ads_that_existed_and_fitted(history):
+    times = history["timestamp"].to_numpy()
+    assert SIM.start <= times[0] and times[-1] < SIM.end and (np.diff(times) >= 0).all()
+    assert len(history["event_id"].unique()) == len(history)
+    assert len(of_type(history, "impression")) == 30_000
+    ads = {ad["ad_id"]: ad for ad in SIM.ads().to_pylist()}
+    shown = set()
+    for event in messages(history.slice(0, 3000)):
+        ad, pair = ads[event["ad_id"]], (event["user_id"], event["ad_id"])
+        assert ad["timestamp"] <= event["timestamp"]
+        assert failing_clause(ad["targeting"], event["attributes"]) is None
+        assert event["type"] == "impression" or pair in shown
+        shown.add(pair)
+
+
+def test_clicks_follow_the_stated_truth(history):
+    for position in (1, 5):
+        events = history.filter(
+            (pc.field("position") == position) & (pc.field("context__placement") == "home")
+        )
+        shown = of_type(events, "impression")
+        truth = SIM.click_probability(
+            numbers(shown["user_id"]), numbers(shown["ad_id"]), shown["timestamp"].to_numpy(), position
+        )
+        assert abs(len(of_type(events, "click")) - truth.sum()) < 3 * np.sqrt(truth.sum())
+
+
+def test_interests_drift_and_decide_what_is_clicked():
+    ads = np.arange(SIM.ad_count)
+    liked = pc.is_in(SIM.ads()["ad__category"], pa.array(SIM.interests(7, SIM.end))).to_numpy()
+    truth = SIM.click_probability(7, ads, SIM.end)
+    assert truth[liked].mean() > 3 * truth[~liked].mean()
+    assert sum(SIM.interests(user, SIM.start) != SIM.interests(user, SIM.end) for user in range(50)) > 40
+
+
+def test_full_targeting_leaves_about_a_tenth():
+    sim = Simulator(ads=300, targeted=1)
+    trees = [ad["targeting"] for ad in messages(sim.ads())]
+    fits = [
+        failing_clause(tree, request["attributes"]) is None for request in sim.requests(100) for tree in trees
+    ]
+    assert 0.07 < np.mean(fits) < 0.13
+
+
+def test_reactions_echo_decisions_and_come_in_order():
+    sim = Simulator(seed=1)
+    request = sim.request(5)
+    ads = [{"rank": 1 + n % 3, "ad_id": f"ad-{n}", "decision_id": f"d{n}"} for n in range(600)]
+    events = sim.react(request | {"request": request, "timestamp": sim.end, "ads": ads}, delayed=True)
+    times = {(event["decision_id"], event["type"]): event["timestamp"] for event in events}
+    cause = {"click": "impression", "conversion": "click"}
+    assert {kind for _, kind in times} == {"impression", "click", "conversion"}
+    assert all(
+        time > times.get((decision, cause.get(kind)), sim.end) for (decision, kind), time in times.items()
+    )
+    assert all((decision, cause[kind]) in times for decision, kind in times if kind in cause)
+
+
+def test_a_project_comes_with_features_a_key_and_imported_history(tmp_path):
+    settings = make_project(tmp_path, SIM, 500)
+    assert settings.attributes == ATTRIBUTES
+    assert Signer.from_settings(settings).has_key
+    assert {definition.error for definition in load_features(FEATURES, ATTRIBUTES)} == {None}
+    imported = pa.concat_tables(Segments(Storage(settings)).events(ATTRIBUTES))
+    names = ["event_id", "timestamp", "user_id", "campaign_id", "ad__tags", "context__age", "value"]
+    assert (
+        imported.select(names).sort_by("event_id").to_pylist()
+        == SIM.events(500).select(names).sort_by("event_id").to_pylist()
+    )
+    with pytest.raises(UsageError, match="exists already"):
+        make_project(tmp_path)

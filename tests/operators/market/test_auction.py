@@ -1,0 +1,122 @@
+from fractions import Fraction
+
+import numpy as np
+import pyarrow as pa
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from adloom.kernels.hashing import hash_string
+from adloom.operators.market.auction import run_auction
+from adloom.schemas.messages import MAX_MICROS
+from adloom.schemas.settings.auction import AuctionSettings
+
+SCHEMA = pa.schema(
+    [(name, pa.string()) for name in ("ad_id", "campaign_id", "advertiser_id", "bid_type")]
+    + [("bid_micros", pa.int64())]
+)
+
+
+def bidder(ad_id, bid, p, bid_type="cpc", advertiser=None, campaign=None):
+    return {
+        "ad_id": ad_id,
+        "bid_micros": bid,
+        "p": p,
+        "bid_type": bid_type,
+        "advertiser_id": advertiser,
+        "campaign_id": campaign,
+    }
+
+
+def auction(bidders, slots=10, floor=0, dtype=np.float32, **rules):
+    p_click = np.array([b["p"] for b in bidders], dtype)
+    outcome = run_auction(
+        pa.Table.from_pylist(bidders, SCHEMA), p_click, slots, floor, AuctionSettings(**rules)
+    )
+    return [(bidders[row]["ad_id"], ecpm, price) for row, ecpm, price in zip(*outcome, strict=True)]
+
+
+A, B = bidder("A", 1_000_000, 0.02), bidder("B", 3_000_000, 0.005)
+
+
+def test_the_winner_pays_what_would_just_have_won():
+    assert auction([B, A]) == [("A", 20_000_000, 750_000), ("B", 15_000_000, 0)]
+    assert auction([B, A], slots=1) == [("A", 20_000_000, 750_000)]
+
+
+def test_first_price_is_the_bid():
+    assert [price for *_, price in auction([A, B], pricing="first")] == [1_000_000, 3_000_000]
+
+
+def test_a_lone_bidder_pays_the_floor_in_its_own_unit():
+    assert auction([A, B], floor=16_000_000) == [("A", 20_000_000, 800_000)]
+    assert auction([bidder("M", 9_000, 0.5, "cpm")], floor=7_000) == [("M", 9_000, 7_000)]
+
+
+def test_an_advertisers_own_ads_never_set_its_price():
+    own = [A | {"advertiser_id": "x"}, B | {"advertiser_id": "x"}, bidder("C", 2_000_000, 0, "cpm")]
+    assert [price for *_, price in auction(own)] == [100_000, 400_000, 0]
+
+
+def test_an_ad_past_its_advertisers_limit_neither_wins_nor_sets_a_price():
+    bids = [("x1", 40, "x"), ("y", 30, "y"), ("x2", 20, "x"), ("z", 10, "z")]
+    bidders = [bidder(name, bid, 0, "cpm", owner) for name, bid, owner in bids]
+    assert auction(bidders, slots_per_advertiser=1) == [("x1", 40, 30), ("y", 30, 10), ("z", 10, 0)]
+
+
+def test_no_bidders_and_broken_probabilities():
+    assert auction([]) == []
+    assert auction([bidder("nan", 5, np.nan), bidder("inf", 5, np.inf)]) == [("inf", 5000, 0), ("nan", 0, 0)]
+
+
+def reference(bidders, slots, floor, pricing, slots_per_advertiser):
+    """Exact fractions, and each price found by searching for the least bid that holds the place."""
+
+    def ecpm(b, bid):
+        return bid if b["bid_type"] == "cpm" else int(bid * Fraction(b["ppb"], 10**9) * 1000)
+
+    def owner(b):
+        return next((key, b[key]) for key in ("advertiser_id", "campaign_id", "ad_id") if b[key])
+
+    line = []
+    for b in sorted(bidders, key=lambda b: (-ecpm(b, b["bid_micros"]), hash_string(b["ad_id"]))):
+        taken = sum(owner(other) == owner(b) for other in line)
+        if ecpm(b, b["bid_micros"]) >= floor and taken < (slots_per_advertiser or len(bidders)):
+            line.append(b)
+    for place, b in enumerate(line[:slots]):
+        rivals = [ecpm(other, other["bid_micros"]) for other in line[place:] if owner(other) != owner(b)]
+        low, high = 0, b["bid_micros"]
+        while pricing == "second" and low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if ecpm(b, middle) >= max([floor, *rivals]) else (middle + 1, high)
+        assert ecpm(b, high) >= floor
+        yield b["ad_id"], ecpm(b, b["bid_micros"]), high
+
+
+MONEY = (
+    st.sampled_from([0, 1, 1000, 1_000_000, MAX_MICROS]) | st.integers(0, 10**7) | st.integers(0, MAX_MICROS)
+)
+BIDDER = st.fixed_dictionaries(
+    {
+        "bid_micros": MONEY,
+        "bid_type": st.sampled_from(["cpc", "cpm"]),
+        "ppb": st.sampled_from([0, 1, 10**6, 10**9]) | st.integers(0, 10**9),
+        "advertiser_id": st.sampled_from([None, "x", "y", "z"]),
+        "campaign_id": st.sampled_from([None, "x", "c"]),
+    }
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(BIDDER, max_size=12),
+    st.integers(1, 8),
+    st.just(0) | MONEY,
+    st.sampled_from(["second", "first"]),
+    st.sampled_from([None, 1, 2]),
+    st.randoms(),
+)
+def test_equals_brute_force_in_any_order(drawn, slots, floor, pricing, limit, random):
+    bidders = [b | {"ad_id": f"ad-{n}", "p": b["ppb"] / 1e9} for n, b in enumerate(drawn)]
+    expected = list(reference(bidders, slots, floor, pricing, limit))
+    random.shuffle(bidders)
+    assert auction(bidders, slots, floor, np.float64, pricing=pricing, slots_per_advertiser=limit) == expected

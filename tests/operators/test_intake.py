@@ -1,0 +1,72 @@
+import random
+
+import pyarrow as pa
+import pytest
+
+from adloom.operators.intake import admit, by_partition, partition_of
+from adloom.operators.tables.catalog import Catalog
+from adloom.operators.tables.deduplicator import Deduplicator
+from adloom.schemas.codecs.decoder import Decoder
+from adloom.schemas.decisions import Decision, Signer, new_key
+
+T = 1767268800000
+
+
+def ids_at(ids, time):
+    return pa.table(
+        {"event_id": pa.array(ids, pa.string()), "logged_at": pa.array([time] * len(ids), pa.int64())}
+    )
+
+
+@pytest.mark.parametrize("horizon", [0, 1, 40, 10**6])
+def test_repeats_are_dropped_as_a_dictionary_would(horizon):
+    draw, seen, logged, now = random.Random(horizon), Deduplicator(horizon), {}, T
+    for _ in range(150):
+        now += draw.randrange(3)
+        ids = [str(draw.randrange(20_000)) for _ in range(draw.randrange(400))]
+        expected = []
+        for each in ids:
+            if each not in logged or now - logged[each] >= horizon:
+                logged[each] = now
+                expected.append(each)
+        assert seen.fresh(ids_at(ids, now))["event_id"].to_pylist() == expected
+
+
+def test_ids_past_the_horizon_free_their_memory():
+    seen = Deduplicator(5)
+    for step in range(200):
+        seen.fresh(ids_at([f"{step}-{number}" for number in range(1000)], T + step))
+    assert seen.nbytes <= 32 * 6000
+
+
+def test_admit_cuts_over_verifies_and_joins(attributes):
+    decoder, catalog, signer = Decoder(attributes), Catalog(attributes), Signer([new_key()], 1000)
+    catalog.apply(decoder.decode("ads", [{"ad_id": "a", "attributes": {"tags": ["x"]}}], T).table)
+    decision = signer.sign(Decision(T, "r", "u", "a", None, 1, "cpc", 5))
+    values = [
+        {"type": "click", "user_id": "u", "timestamp": T - 1},
+        b"bad",
+        {"type": "click", "user_id": "u", "decision_id": decision},
+        {"type": "click", "ad_id": "other", "decision_id": "forged"},
+    ]
+    admitted = admit(decoder.decode("events", values, T), catalog, 9, signer, cutover=T)
+
+    assert [(refusal.index, refusal.code) for refusal in admitted.refusals] == [(0, "cutover"), (1, "format")]
+    assert admitted.sources.tolist() == [2, 3]
+    names = ["ad_id", "decision_status", "known_ad", "ad__tags", "catalog_offset"]
+    assert [tuple(row.values()) for row in admitted.table.select(names).to_pylist()] == [
+        ("a", "valid", True, ["x"], 9),
+        ("other", "forged", False, None, 9),
+    ]
+
+
+def test_events_are_split_by_user_or_else_by_ad_and_keep_their_order():
+    keys = [f"k{number % 13}" for number in range(200)]
+    users = [key if number % 2 else None for number, key in enumerate(keys)]
+    ads = ["same" if number % 2 else key for number, key in enumerate(keys)]
+    events = pa.table({"user_id": users, "ad_id": ads, "number": range(200)})
+    targets = partition_of(pa.table({"user_id": keys, "ad_id": keys}), 4).tolist()
+    assert {partition: rows["number"].to_pylist() for partition, rows in by_partition(events, 4)} == {
+        partition: [number for number in range(200) if targets[number] == partition]
+        for partition in set(targets)
+    }

@@ -1,0 +1,92 @@
+import base64
+
+import pytest
+
+from adloom.schemas.codecs import avro
+from adloom.schemas.codecs.avro import RegistryUnavailable
+from adloom.schemas.codecs.decoder import Decoder
+from adloom.schemas.settings import load_settings
+from adloom.schemas.settings.intake import IntakeSettings
+from tests.schemas.codecs.registry_server import avro_event, registry_server
+
+T = 1767268800000
+
+
+@pytest.fixture
+def registry():
+    with registry_server() as server:
+        yield server
+
+
+def decoder(attributes, registry, **options):
+    return Decoder(attributes, IntakeSettings(schema_registry={"url": registry.url, **options}))
+
+
+def test_avro_framed_json_and_plain_json_share_a_topic(attributes, registry, monkeypatch):
+    monkeypatch.setenv("REGISTRY_PASSWORD", "secret")
+    plain = b'{"type":"click","user_id":"j"}'
+    values = [avro_event(2**62, T - 1), b"\0\0\0\0\7" + plain, plain, avro_event(5, T)]
+    reader = decoder(attributes, registry, username="me", password={"env": "REGISTRY_PASSWORD"})
+    table = reader.decode("events", values, T).table
+    assert [
+        tuple(row.values()) for row in table.select(["user_id", "timestamp", "context__country"]).to_pylist()
+    ] == [
+        (str(2**62), T - 1, "DE"),
+        ("j", T, None),
+        ("j", T, None),
+        ("5", T, "DE"),
+    ]
+    login = "Basic " + base64.b64encode(b"me:secret").decode()
+    paths = ["/schemas/ids/1", "/subjects/geo/versions/1", "/schemas/ids/7"]
+    assert registry.calls == [(path, login) for path in paths]
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (avro_event(1, T)[:-2], "not Avro of schema 1"),
+        (avro_event(1, T) + b"\0", "bytes follow"),
+        (avro_event(None, T), "no user_id"),
+        (b"\0\0\0\0\3\2a", "not an object"),
+        (b"\0\0\0\0\x08", "PROTOBUF"),
+        (b"\0\0\0\0\x09{}", "has no schema 9"),
+    ],
+)
+def test_a_bad_framed_message_is_refused_with_its_bytes(attributes, registry, value, words):
+    [refusal] = decoder(attributes, registry).decode("events", [value], T).refusals
+    assert words in refusal.reason
+    assert refusal.value == value
+
+
+def test_a_tombstone_may_have_an_avro_key(attributes, registry):
+    table = decoder(attributes, registry).decode("ads", [None], T, keys=[b"\0\0\0\0\3\2a"]).table
+    assert table.select(["ad_id", "status"]).to_pylist() == [{"ad_id": "a", "status": "deleted"}]
+
+
+def test_an_outage_refuses_nothing(attributes, registry):
+    reader = decoder(attributes, registry)
+    registry.down = True
+    with pytest.raises(RegistryUnavailable):
+        reader.decode("events", [avro_event(1, T)], T)
+    registry.down = False
+    assert len(reader.decode("events", [avro_event(1, T)], T).table) == 1
+
+
+def test_the_password_may_come_from_a_file_in_the_project(attributes, registry, tmp_path):
+    (tmp_path / "secret.txt").write_text("secret\n")
+    (tmp_path / "adloom.toml").write_text(
+        f'[intake.schema_registry]\nurl = "{registry.url}"\n'
+        'username = "me"\npassword = { file = "secret.txt" }\n'
+    )
+    Decoder(attributes, load_settings(tmp_path).intake).decode("events", [avro_event(1, T)], T)
+    assert {login for _, login in registry.calls} == {"Basic " + base64.b64encode(b"me:secret").decode()}
+
+
+def test_an_unknown_schema_is_not_asked_for_with_every_message(attributes, registry, monkeypatch):
+    reader, unknown = decoder(attributes, registry), [b"\0\0\0\0\x09{}"] * 50
+    monkeypatch.setattr(avro, "_ASK_AGAIN_S", 3600)
+    assert len(reader.decode("events", unknown, T).refusals) == 50
+    assert len(registry.calls) == 1
+    monkeypatch.setattr(avro, "_ASK_AGAIN_S", -1)
+    reader.decode("events", unknown[:1], T)
+    assert len(registry.calls) == 2

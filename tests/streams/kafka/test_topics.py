@@ -1,0 +1,81 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from confluent_kafka.admin import NewPartitions, NewTopic
+
+from adloom.schemas.errors import AdloomError
+from adloom.streams.kafka.topics import TopicAdmin, ensure_topics
+
+pytestmark = pytest.mark.usefixtures("real_kafka")
+
+
+@pytest.fixture
+def cluster(kafka_settings):
+    return TopicAdmin(kafka_settings.kafka)
+
+
+def done(futures):
+    for future in futures.values():
+        future.result()
+
+
+def test_processes_that_start_together_agree_on_the_identity(kafka_settings):
+    with ThreadPoolExecutor(4) as pool:
+        (identity,) = set(pool.map(ensure_topics, [kafka_settings] * 4))
+    assert identity.partitions == 2
+
+
+def test_existing_topics_are_left_as_they_are(kafka_settings, cluster):
+    topics = cluster.topics
+    done(cluster.admin.create_topics([NewTopic(topics.events, 5)]))
+    done(
+        cluster.admin.create_topics(
+            [NewTopic(topics.log_events, 3, config={"max.message.bytes": "20000000"})]
+        )
+    )
+    cluster.ensure([topics.events, topics.log_events])
+
+    assert ensure_topics(kafka_settings).partitions == 3
+    counts = {name: len(topic.partitions) for name, topic in cluster.describe(list(topics)).items()}
+    assert [counts[name] for name in (topics.events, topics.log_staged, topics.log_catalog, topics.ads)] == [
+        5,
+        3,
+        1,
+        2,
+    ]
+
+
+def test_a_catalog_that_could_lose_records_is_refused(kafka_settings, cluster):
+    catalog = cluster.topics.log_catalog
+    done(cluster.admin.create_topics([NewTopic(catalog, 2, config={"cleanup.policy": "compact"})]))
+    with pytest.raises(AdloomError, match=f"{catalog} has 2 partitions"):
+        ensure_topics(kafka_settings)
+    problems = " ".join(cluster.problems(cluster.describe([catalog])))
+    for setting in ("cleanup.policy=compact", "retention.ms=", "max.message.bytes="):
+        assert setting in problems
+
+
+def test_a_log_made_again_is_refused(kafka_settings, cluster):
+    ensure_topics(kafka_settings)
+    done(cluster.admin.delete_topics([cluster.topics.log_events]))
+    while cluster.describe([cluster.topics.log_events]):
+        pass
+    with pytest.raises(AdloomError, match="not the one that this log began with"):
+        ensure_topics(kafka_settings)
+
+
+def test_a_log_with_added_partitions_is_refused(kafka_settings, cluster):
+    ensure_topics(kafka_settings)
+    pair = [cluster.topics.log_staged, cluster.topics.log_events]
+    done(cluster.admin.create_partitions([NewPartitions(name, 3) for name in pair]))
+    while any(len(topic.partitions) < 3 for topic in cluster.describe(pair).values()):
+        pass
+    with pytest.raises(AdloomError, match="began with 2 partitions and now has 3"):
+        ensure_topics(kafka_settings)
+
+
+def test_an_output_topic_too_small_for_its_messages_is_refused(kafka_settings, cluster):
+    name = kafka_settings.kafka.topic_name("dead-letters")
+    cluster.admin.create_topics([NewTopic(name, 1)])[name].result()
+    with pytest.raises(AdloomError, match=r"dead-letters has max\.message\.bytes"):
+        ensure_topics(kafka_settings)

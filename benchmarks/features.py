@@ -26,8 +26,8 @@ from adloom.schemas.requests import check_request
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.features import FeatureSettings
 from adloom.storage.data_dir import Storage
-from adloom.streams.worker.backfill import History
-from adloom.streams.worker.release_loader import Published
+from adloom.streams.worker.backfill import Backfill
+from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.state import ServingState
 from adloom.streams.worker.updates import POLL_S, Updater
 from benchmarks import features_workload as workload
@@ -233,11 +233,11 @@ def one_more_feature(graphs: list[Graph], folder: Path) -> float:
     """Seconds from a release until a debug result has it, through a worker's own updater."""
     settings = Settings(data_dir=str(folder), attributes=workload.ATTRIBUTES)
     storage = Storage(settings)
-    published = Published(settings, storage, "cpu")
+    published = ReleaseLoader(settings, storage, "cpu")
     published.releases.publish("features", {graph.name: graph.to_json() for graph in graphs})
     engine = Engine(settings, published.features().live)
     state = ServingState(engine, Positions(), ReleaseNumbers(features=1))
-    updater = Updater(state, History(settings, storage, threading.Event()), published)
+    updater = Updater(state, Backfill(settings, storage, threading.Event()), published)
     engine.fold_ads(workload.one_ad())
     request = check_request({"user_id": "user-1", "debug": True}, "r", settings.attributes, 200)
     state.answer([request])

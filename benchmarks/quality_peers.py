@@ -21,8 +21,8 @@ from adloom.models.inputs.fields import SIDES
 from adloom.models.runtime.trained import TrainedModel
 from adloom.models.training.metrics import RankingMetrics, log_loss, ranking_metrics
 from adloom.offline.training.evaluation import graphs_of, workspace
-from adloom.offline.training.labels import Labels, Part
-from adloom.offline.training.rows import Rows
+from adloom.offline.training.labels import Labels, Split
+from adloom.offline.training.rows import FeatureRows
 from adloom.schemas.settings import Settings
 
 _TREE_GRID = [
@@ -44,8 +44,8 @@ def matrices(settings: Settings, model: TrainedModel) -> list[Matrix]:
     """The train, validation and test rows."""
     graphs = graphs_of([model])
     with workspace() as folder, closing(Labels(settings, folder)) as labels:
-        rows = Rows(settings, labels, graphs, folder)
-        tables = [pa.concat_tables(rows.tables(part, graphs)) for part in Part]
+        rows = FeatureRows(settings, labels, graphs, folder)
+        tables = [pa.concat_tables(rows.tables(part, graphs)) for part in Split]
     found = []
     for table in tables:
         sides = [model.encoder.encode(table, side) for side in SIDES]

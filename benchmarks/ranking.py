@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from adloom.models.runtime.trained import TrainedModel, TrainedReading
+from adloom.models.runtime.trained import TrainedModel, TrainedRequestScorer
 from adloom.offline.features.point_in_time import features_at
 from adloom.offline.simulator import Simulator, make_project
 from adloom.offline.training import train
@@ -66,7 +66,7 @@ class Case:
         self.history = self.catalog.describe(hashes, columns)
         return self.history
 
-    def read(self, look_up: bool = False) -> TrainedReading:
+    def read(self, look_up: bool = False) -> TrainedRequestScorer:
         return self.model.read(self.request, self.catalog.describe if look_up else lambda *_: self.history)
 
     def shared(self, look_up: bool = False) -> np.ndarray:
@@ -74,9 +74,9 @@ class Case:
 
     def unshared(self, look_up: bool = False) -> np.ndarray:
         """The request is still read out of Arrow once, but the kernel works on it for every candidate."""
-        reading, each = self.read(look_up), np.zeros(len(self.candidates), np.int64)
-        repeated = {name: getattr(reading.encoded, name)[each] for name in ("ids", "floats", "history")}
-        return reading._replace(encoded=reading.encoded._replace(**repeated)).rank(self.candidates)[0]
+        scorer, each = self.read(look_up), np.zeros(len(self.candidates), np.int64)
+        repeated = {name: getattr(scorer.encoded, name)[each] for name in ("ids", "floats", "history")}
+        return scorer._replace(encoded=scorer.encoded._replace(**repeated)).rank(self.candidates)[0]
 
     def as_pairs(self) -> np.ndarray:
         return self.model.read(self.candidates, self.catalog.describe).rank(self.candidates)[0]
@@ -127,7 +127,7 @@ def main() -> None:
         "rank_with_bias": biased.shared,
     }
     seconds = time_in_turns(contenders, options.rounds, shuffle=True)
-    counted = collectives(dense.model.blueprint.fields, dense.candidates)
+    counted = collectives(dense.model.config.fields, dense.candidates)
     figures = {f"{name}_ms": 1000 * value for name, value in seconds.items()}
     figures["long_history_ads"] = len(long.request["feature__recent_clicks"][0])
     for name, ranker in {"dense": dense.model.ranker, "pruned": pruned.model.ranker}.items():

@@ -14,7 +14,7 @@ from adloom.models.inputs.fields import SIDES, Field
 from adloom.models.nn.ranker import Ranker
 from adloom.models.training.fitting import Fitter
 from adloom.models.training.objectives import RankingObjective
-from adloom.models.training.sharding import Team, join_team
+from adloom.models.training.sharding import ProcessGroup, join_process_group
 from adloom.offline.training.evaluation import workspace
 from adloom.offline.training.shards import Shards
 from adloom.schemas.settings.training import TrainingSettings
@@ -54,12 +54,12 @@ def _process(rank: int, port: int, fields: list[Field], rows: pa.Table, queue) -
     batch |= {name: torch.zeros(len(rows)) for name in ("clicked", "converted")}
     batch["position"] = torch.ones(len(rows), dtype=torch.int64)
     figures = {}
-    with join_team("cpu", 0), workspace() as folder:
+    with join_process_group("cpu", 0), workspace() as folder:
         examples = Shards(folder / "rows")
         examples.add(batch, torch.ones(len(rows), dtype=torch.bool))
         for name, above in {"delegated": settings.shard_above, "all_sharded": 0}.items():
-            team, ranker = Team("cpu", rank, PROCESSES, above), Ranker(encoder, settings.ranker)
-            fitter = Fitter(ranker, RankingObjective(batch, 1), examples, settings.ranker, 0, team)
+            group, ranker = ProcessGroup("cpu", rank, PROCESSES, above), Ranker(encoder, settings.ranker)
+            fitter = Fitter(ranker, RankingObjective(batch, 1), examples, settings.ranker, 0, group)
             fitter.learn(batch)
             with _Count() as count:
                 fitter.learn(batch)

@@ -36,7 +36,7 @@ def list_models(as_json: Json = False) -> None:
             "version": card.version,
             "live": card.version == live,
             "trained_at": card.trained_at,
-            "features": {graph["name"]: graph["id"] for graph in card.blueprint["features"]},
+            "features": {graph["name"]: graph["id"] for graph in card.config["features"]},
             **{name: card.report[name] for name in ("rows", "ranking", "retrieval")},
         }
         for card in cards

@@ -25,7 +25,7 @@ class ExpertQuery(NamedTuple):
     offsets: Floats  # [2E]
 
 
-class Reading(Protocol):
+class RequestScorer(Protocol):
     """A request as a model has read it, once for both retrieval and ranking."""
 
     def query(self) -> ExpertQuery: ...
@@ -63,6 +63,6 @@ class Model(Protocol):
         """Vectors [n, d] and biases [n]. A row's result does not depend on the rest of its batch."""
         ...
 
-    def read(self, request: pa.Table, describe: Describe | None = None) -> Reading:
+    def read(self, request: pa.Table, describe: Describe | None = None) -> RequestScorer:
         """`describe` tells of the ads in the user's histories. Several requests rank a candidate each."""
         ...

@@ -22,7 +22,7 @@ from adloom.schemas.settings import Settings
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.storage.clock import now_ms
 from adloom.streams.client import Client
-from adloom.streams.kafka.config import check_connection
+from adloom.streams.kafka.connection import check_connection
 from adloom.streams.local.broker import temporary_broker
 from adloom.streams.local.pipeline import Pipeline
 
@@ -43,7 +43,7 @@ SELECT position, count(*) AS impressions,
        round(avg(p_click), 3) AS predicted, round(avg(clicked::INT), 3) AS observed
 FROM impressions WHERE decision_id IS NOT NULL GROUP BY 1 ORDER BY 1"""
 
-Result = dict[str, Any]
+ResultFields = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -201,17 +201,17 @@ class _Tour:
             "latency_ms": {"p50": round(p50, 1), "p99": round(p99, 1)},
         }
 
-    def _rank(self, request: dict[str, Any]) -> Result:
+    def _rank(self, request: dict[str, Any]) -> ResultFields:
         self._requests += 1
         return self._counted(self._client.rank(request, timeout=_PATIENCE_S))
 
-    def _counted(self, result: Result) -> Result:
+    def _counted(self, result: ResultFields) -> ResultFields:
         if result["status"] != "ok":
             raise AdloomError(f"A request of the demo ended as {result['status']}: {result.get('error')}")
         self._answered.add(result["request_id"])
         return result
 
-    def _result_where(self, wanted: Callable[[Result], bool]) -> Result:
+    def _result_where(self, wanted: Callable[[ResultFields], bool]) -> ResultFields:
         for result in self._client.results(timeout=_PATIENCE_S):
             if wanted(result):
                 return result
@@ -220,7 +220,7 @@ class _Tour:
     def _category(self, ad: dict[str, Any]) -> str:
         return str(self._ads[ad["ad_id"]]["attributes"]["category"])
 
-    def _show(self, title: str, result: Result) -> None:
+    def _show(self, title: str, result: ResultFields) -> None:
         self._narrator.say(f"\n{title}")
         rows = [
             (
@@ -247,7 +247,7 @@ def _query(settings: Settings, narrator: Narrator, impressions: int) -> None:
         narrator.table(answer.columns, rows)
 
 
-def _top(result: Result) -> list[str]:
+def _top(result: ResultFields) -> list[str]:
     return [ad["ad_id"] for ad in result["ads"][:5]]
 
 

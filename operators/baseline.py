@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.models.interface import BASELINE, Describe, ExpertQuery, Floats, Reading
+from adloom.models.interface import BASELINE, Describe, ExpertQuery, Floats, RequestScorer
 from adloom.operators.features import ad, event, events, feature
 from adloom.operators.features.compiler import compile_feature
 from adloom.schemas.attributes import FEATURE_PREFIX, Attributes
@@ -36,7 +36,7 @@ class Baseline:
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
         return np.zeros((len(ads), 1), np.float32), np.zeros(len(ads), np.float32)
 
-    def read(self, request: pa.Table, describe: Describe | None = None) -> Reading:
+    def read(self, request: pa.Table, describe: Describe | None = None) -> RequestScorer:
         return self  # every request is alike to it
 
     def query(self) -> ExpertQuery:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from adloom.kernels.hashing import hash_string
-from adloom.models.interface import BASELINE, ExpertQuery, Model, Reading
+from adloom.models.interface import BASELINE, ExpertQuery, Model, RequestScorer
 from adloom.operators.answers import Answer, Stamp, Trace, ranked_ads, retrieval_message
 from adloom.operators.baseline import Baseline
 from adloom.operators.features.engine import FeatureEngine
@@ -171,14 +171,14 @@ class Engine:
         self._refresh_rates(now)
         rows = [self._request_row(request, now) for request in requests]
         self.stopwatch.lap("features")
-        readings = [self.model.read(row, self.catalog.describe) for row in rows]
-        queries = [reading.query() for reading in readings]
+        scorers = [self.model.read(row, self.catalog.describe) for row in rows]
+        queries = [scorer.query() for scorer in scorers]
         blocked = [self.ledger.blocked(request.user_id, now) for request in requests]
         found = self.index.search(
             [self._search(*each, now) for each in zip(requests, queries, blocked, strict=True)]
         )
         self.stopwatch.lap("retrieval")
-        stages = zip(requests, rows, readings, queries, blocked, found, strict=True)
+        stages = zip(requests, rows, scorers, queries, blocked, found, strict=True)
         return [self._rank(*each) for each in stages]
 
     def _request_row(self, request: CheckedRequest, now: int) -> pa.Table:
@@ -204,7 +204,7 @@ class Engine:
         self,
         request: CheckedRequest,
         row: pa.Table,
-        reading: Reading,
+        scorer: RequestScorer,
         query: ExpertQuery,
         blocked: Blocked,
         found: Found,
@@ -216,7 +216,7 @@ class Engine:
             values = self.features.serve(row, candidates, list(wanted.values()))
             candidates = _beside(candidates, values.table(wanted))
             self.stopwatch.lap("features")
-            p_click, p_conversion = reading.rank(candidates)
+            p_click, p_conversion = scorer.rank(candidates)
             self.stopwatch.lap("ranking")
         auction = self.settings.auction
         floor = auction.floor_micros if request.floor_micros is None else request.floor_micros

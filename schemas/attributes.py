@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 
 from adloom.schemas.errors import AdloomError, quoted
 
-Kind = Literal["string", "int", "float", "bool", "string[]", "vector"]
+AttributeKind = Literal["string", "int", "float", "bool", "string[]", "vector"]
 
 AD_PREFIX = "ad__"
 CONTEXT_PREFIX = "context__"
@@ -35,7 +35,7 @@ _FLOAT32_MAX = 3.4e38
 
 @dataclass(frozen=True)
 class AttributeType:
-    kind: Kind
+    kind: AttributeKind
     size: int = 0  # the N of float[N]
 
     def __str__(self) -> str:
@@ -80,7 +80,7 @@ def _text(value: object) -> str:
 @cache
 def parse_type(text: str) -> AttributeType:
     if text in _ARROW and text != "vector":
-        return AttributeType(cast(Kind, text))
+        return AttributeType(cast(AttributeKind, text))
     match = re.fullmatch(r"float\[(\d+)\]", text)
     if match and 1 <= int(match[1]) <= MAX_VECTOR_SIZE:
         return AttributeType("vector", int(match[1]))

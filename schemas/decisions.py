@@ -23,7 +23,7 @@ from adloom.schemas.settings import Settings
 from adloom.schemas.settings.auction import KEY_FILE
 from adloom.schemas.times import DAY_MS, MAX_TIME_MS, parse_duration
 
-Status = Literal["valid", "expired", "mismatched", "unsigned", "forged"]
+DecisionStatus = Literal["valid", "expired", "mismatched", "unsigned", "forged"]
 
 _FORMAT = "1"
 _MIN_KEY_LENGTH = 32
@@ -87,7 +87,7 @@ class Signer:
 
     def check(
         self, decision_id: str, received_at: int, ad_id: str | None = None
-    ) -> tuple[Status, Decision | None]:
+    ) -> tuple[DecisionStatus, Decision | None]:
         """The verdict on an id that arrived in an event for `ad_id`, and its fields unless it is forged."""
         decision = self._open(decision_id)
         if decision is None:

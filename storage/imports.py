@@ -28,7 +28,7 @@ FORMAT = 1
 BATCH_ROWS = 65_536
 FILE_BYTES = 64 << 20
 
-Kind = Literal["events", "ads"]
+SegmentKind = Literal["events", "ads"]
 _DISTINCT = ("event_id", "decision_id", "timestamp", "received_at", "logged_at")
 _EVENT_ORDER = [("timestamp", "ascending"), ("event_id", "ascending")]
 
@@ -55,14 +55,14 @@ class Segment(Struct, frozen=True):
 
     format: int
     number: int
-    kind: Kind
+    kind: SegmentKind
     imported_at: int
     sources: list[Source]
     parts: list[Part]
     supersedes: list[int]
 
 
-def stored_schema(kind: Kind, attributes: Attributes) -> pa.Schema:
+def stored_schema(kind: SegmentKind, attributes: Attributes) -> pa.Schema:
     """A segment's columns. Events are joined to their ads when read, so they have no ad columns."""
     if kind == "ads":
         fields = list(ad_schema(attributes))
@@ -95,7 +95,7 @@ class Segments:
         superseded = {number for segment in segments for number in segment.supersedes}
         return tuple(segment.number for segment in segments if segment.number not in superseded)
 
-    def select(self, kind: Kind, numbers: Sequence[int] | None = None) -> list[Segment]:
+    def select(self, kind: SegmentKind, numbers: Sequence[int] | None = None) -> list[Segment]:
         wanted = sorted(self.live() if numbers is None else numbers)
         segments = self.history()
         for number in wanted:
@@ -150,7 +150,7 @@ class Segments:
     def add(
         self,
         number: int,
-        kind: Kind,
+        kind: SegmentKind,
         tables: Iterable[pa.Table],
         sources: Sequence[Source],
         supersedes: Sequence[int] = (),
@@ -171,7 +171,7 @@ class Segments:
             raise
         return segment
 
-    def _write(self, kind: Kind, number: int, table: pa.Table) -> Part:
+    def _write(self, kind: SegmentKind, number: int, table: pa.Table) -> Part:
         start, end = table["timestamp"][0].as_py(), table["timestamp"][-1].as_py()
         path = f"imports/{kind}/date={format_time(start)[:10]}/{number:08d}-{uuid.uuid4().hex[:12]}.parquet"
         sink = pa.BufferOutputStream()

@@ -44,7 +44,7 @@ class Card(msgspec.Struct, frozen=True):
     weights_sha256: str
     origin: Origin
     report: dict[str, Any]
-    blueprint: dict[str, Any]
+    config: dict[str, Any] = msgspec.field(name="blueprint")  # its key in format 1
 
     def mismatch(self, attributes: Attributes) -> str | None:
         """Says which attributes the model can no longer read as it did in training, if any."""
@@ -53,7 +53,7 @@ class Card(msgspec.Struct, frozen=True):
             f"attributes.{section}.{name} as {field['dtype']}, "
             f"and it is now {declared.get(name, 'not declared')}"
             for section, prefix, declared in sections
-            for field in self.blueprint["fields"]
+            for field in self.config["fields"]
             if field["column"].startswith(prefix)
             and declared.get(name := field["column"].removeprefix(prefix)) != field["dtype"]
         ]
@@ -82,8 +82,8 @@ class ModelStore:
         first = max((int(version[1:]) for version in self.versions()), default=0) + 1
         names = (f"v{number}" for number in itertools.count(first))
         version = next(name for name in names if self._storage.create(_weights(name), weights))
-        now, blueprint = now_ms(), msgspec.to_builtins(model.blueprint)
-        card = Card(FORMAT, version, now, _sha256(weights), origin, report, blueprint)
+        now, config = now_ms(), msgspec.to_builtins(model.config)
+        card = Card(FORMAT, version, now, _sha256(weights), origin, report, config)
         self._storage.write(_card(version), msgspec.json.encode(card))
         return version
 
@@ -99,13 +99,13 @@ class ModelStore:
             raise _damaged(_card(version), str(error)) from None
 
     def load(self, version: str, device: str = "cpu", checksum: str | None = None) -> "TrainedModel":
-        from adloom.models.runtime.trained import Blueprint, TrainedModel
+        from adloom.models.runtime.trained import ModelConfig, TrainedModel
 
         card = self.card(version, checksum)
         weights = self._read(_weights(version), card.weights_sha256)
         try:
             return TrainedModel.from_bytes(
-                version, msgspec.convert(card.blueprint, Blueprint), weights, device
+                version, msgspec.convert(card.config, ModelConfig), weights, device
             )
         except (ValueError, KeyError) as error:
             raise _damaged(_card(version), quoted(error)) from None
@@ -121,7 +121,7 @@ class ModelStore:
         card = self.card(version)
         self._read(_weights(version), card.weights_sha256)
         checksum = _sha256(self._storage.read(_card(version)))
-        features = card.blueprint["features"]
+        features = card.config["features"]
         return {"version": version, "path": _card(version), "checksum": checksum, "features": features}
 
     def _read(self, path: str, checksum: str | None) -> bytes:

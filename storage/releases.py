@@ -16,7 +16,7 @@ from adloom.storage.data_dir import Storage
 
 FORMAT = 1
 
-Kind = Literal["features", "model", "settings"]
+ReleaseKind = Literal["features", "model", "settings"]
 GraphJson = dict[str, Any]
 
 
@@ -29,7 +29,7 @@ class Release(Struct, frozen=True):
     """
 
     format: int
-    kind: Kind
+    kind: ReleaseKind
     number: int
     timestamp: int
     action: str
@@ -47,9 +47,9 @@ class FeatureVersion(Struct, frozen=True):
 class Releases:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._read: dict[Kind, list[Release]] = {kind: [] for kind in get_args(Kind)}
+        self._read: dict[ReleaseKind, list[Release]] = {kind: [] for kind in get_args(ReleaseKind)}
 
-    def history(self, kind: Kind) -> list[Release]:
+    def history(self, kind: ReleaseKind) -> list[Release]:
         """Every release of a kind, oldest first. When nothing is new this costs one look at a path."""
         releases = list(self._read[kind])
         while self._storage.exists(path := _path(kind, len(releases) + 1)):
@@ -57,11 +57,11 @@ class Releases:
         self._read[kind] = releases
         return list(releases)
 
-    def latest(self, kind: Kind) -> Release | None:
+    def latest(self, kind: ReleaseKind) -> Release | None:
         releases = self.history(kind)
         return releases[-1] if releases else None
 
-    def get(self, kind: Kind, number: int) -> Release:
+    def get(self, kind: ReleaseKind, number: int) -> Release:
         releases = self.history(kind)
         if not 1 <= number <= len(releases):
             raise AdloomError(
@@ -71,7 +71,7 @@ class Releases:
 
     def publish(
         self,
-        kind: Kind,
+        kind: ReleaseKind,
         body: Mapping[str, Any],
         action: str = "release",
         check: Callable[[], None] | None = None,
@@ -138,5 +138,5 @@ class Releases:
             raise AdloomError(f"{path} in data_dir is damaged ({error}); restore it from a backup.") from None
 
 
-def _path(kind: Kind, number: int) -> str:
+def _path(kind: ReleaseKind, number: int) -> str:
     return f"releases/{kind}/{number:08d}.json"

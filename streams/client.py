@@ -13,8 +13,8 @@ from confluent_kafka.admin import TopicDescription
 
 from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.settings import Settings, load_settings
-from adloom.streams.kafka.config import Sender
 from adloom.streams.kafka.reader import TopicReader
+from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import TopicAdmin
 
 Messages: TypeAlias = Mapping[str, Any] | Iterable[Mapping[str, Any]] | pa.Table | pa.RecordBatch

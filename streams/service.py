@@ -14,7 +14,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.streams.http import Probes, add_common_routes, choose_address, url
 from adloom.streams.local.pipeline import Pipeline, Role
-from adloom.streams.settings_warnings import cautions
+from adloom.streams.settings_warnings import settings_warnings
 from adloom.streams.startup import join_log
 
 log = logging.getLogger("adloom.streams.service")
@@ -57,8 +57,8 @@ async def _run_intake(settings: Settings, stop: threading.Event, announce: bool)
 
 def _run_worker(settings: Settings, stop: threading.Event, announce: bool, with_intake: bool) -> None:
     identity = join_log(settings)
-    for caution in cautions(settings):
-        log.warning("%s", caution)
+    for warning in settings_warnings(settings):
+        log.warning("%s", warning)
     with ExitStack() as stack:
         intake = None
         if with_intake:

@@ -13,7 +13,7 @@ _LOST = {
 }
 
 
-def cautions(settings: Settings) -> Iterator[str]:
+def settings_warnings(settings: Settings) -> Iterator[str]:
     """What to tell whoever starts a worker with these settings."""
     if not Signer.from_settings(settings).has_key:
         yield "There is no signing key, so nothing is charged and no budget holds; set ADLOOM_AUCTION_KEY."

@@ -3,14 +3,15 @@
 import logging
 import time
 
+from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
 from adloom.streams.kafka.config import consumer_config
-from adloom.streams.kafka.topics import LogIdentity, TopicAdmin, ensure_topics
+from adloom.streams.kafka.topics import TopicAdmin, ensure_topics
 
-STRANGER = (
+OTHER_DATA_DIR = (
     "Other adloom processes use these topics with another data_dir: "
     "share their data_dir, or choose another kafka.prefix."
 )
@@ -26,16 +27,16 @@ def join_log(settings: Settings) -> LogIdentity:
         # Processes that were just killed stay in their groups for a session.
         session_s = int(consumer_config(settings.kafka).get("session.timeout.ms", 45_000)) / 1000
         deadline = time.monotonic() + session_s + 2
-        if is_stranger(cluster, archive):
+        if has_other_data_dir(cluster, archive):
             log.warning("data_dir is new, but its topics are in use; waiting to see if they stay so.")
-        while is_stranger(cluster, archive):
+        while has_other_data_dir(cluster, archive):
             if time.monotonic() > deadline:
-                raise AdloomError(STRANGER)
+                raise AdloomError(OTHER_DATA_DIR)
             time.sleep(0.25)
     archive.adopt(identity)
     return identity
 
 
-def is_stranger(cluster: TopicAdmin, archive: Archive) -> bool:
+def has_other_data_dir(cluster: TopicAdmin, archive: Archive) -> bool:
     """A process marks its data_dir before it joins a group, so the groups are asked first."""
     return any(map(cluster.members, ("intake", "workers"))) and archive.identity() is None

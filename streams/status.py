@@ -12,11 +12,12 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
-from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, kafka_errors, producer_config
+from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, producer_config
+from adloom.streams.kafka.errors import kafka_errors
 from adloom.streams.kafka.identity import read_identity
 from adloom.streams.kafka.topics import TopicAdmin
-from adloom.streams.settings_warnings import cautions
-from adloom.streams.startup import STRANGER, is_stranger
+from adloom.streams.settings_warnings import settings_warnings
+from adloom.streams.startup import OTHER_DATA_DIR, has_other_data_dir
 
 
 class _Group(NamedTuple):
@@ -69,7 +70,7 @@ def check_status(settings: Settings) -> Status:
         checks, lag = list(inspection.run()), inspection.lag
     checks.append(_check_storage(settings))
     try:
-        checks += [Check("project", "warning", caution) for caution in cautions(settings)]
+        checks += [Check("project", "warning", warning) for warning in settings_warnings(settings)]
     except (AdloomError, OSError) as error:
         checks.append(Check("project", "failed", str(error)))
     return Status(all(check.state != "failed" for check in checks), checks, lag)
@@ -184,8 +185,8 @@ class _Inspection:
                 f"data_dir holds the archive of another log ({archived.uuid}): "
                 "set kafka.brokers and kafka.prefix back, or choose a new data_dir."
             )
-        if archived is None and is_stranger(self.cluster, archive):
-            yield Check("log", "warning", STRANGER)
+        if archived is None and has_other_data_dir(self.cluster, archive):
+            yield Check("log", "warning", OTHER_DATA_DIR)
         elif identity is not None:
             yield Check("log", "ok", f"Log {identity.uuid} has {identity.partitions} partitions.")
 

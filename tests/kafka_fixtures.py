@@ -11,7 +11,8 @@ from confluent_kafka.admin import AdminClient
 import docker
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.kafka.config import client_config, is_in_memory
+from adloom.streams.kafka.config import client_config
+from adloom.streams.kafka.connection import is_in_memory
 from adloom.streams.local.broker import temporary_broker
 from adloom.streams.local.broker_jars import KAFKA_VERSION, KafkaUnavailable, find_jars, find_java
 from adloom.streams.local.processes import free_port

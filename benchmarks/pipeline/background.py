@@ -11,7 +11,8 @@ from pathlib import Path
 from confluent_kafka import Consumer, Producer
 
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.kafka.config import Sender, consumer_config, producer_config
+from adloom.streams.kafka.config import consumer_config, producer_config
+from adloom.streams.kafka.sender import Sender
 
 
 def events(kafka: KafkaSettings, topic: str, file: str, rate: str) -> None:

@@ -19,7 +19,7 @@ from adloom.schemas.settings import Settings
 from adloom.storage.archive import Archive
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
-from adloom.streams.kafka.config import Sender
+from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import TopicAdmin, ensure_topics
 from adloom.streams.local.processes import Child
 from benchmarks.deployment import Deployment, Node

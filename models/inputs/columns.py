@@ -33,14 +33,14 @@ class Read(NamedTuple):
     floats: Floats  # the other fields' values; NaN where there is none
 
 
-class _Plan(NamedTuple):
+class _ColumnLayout(NamedTuple):
     schema: pa.Schema
     columns: list[int]
     casts: dict[int, pa.DataType]  # by place in `columns`
     steps: Keys  # for each: its kind, whether it is a list, a hash seed, and its part of a matrix
 
 
-class Columns:
+class ColumnReader:
     """Reads these fields from any table. A column that is absent, or is text for a number, is missing."""
 
     def __init__(self, fields: Sequence[Field]) -> None:
@@ -64,7 +64,7 @@ class Columns:
             done += len(batch)
         return Read(keys, floats)
 
-    def _planned(self, schema: pa.Schema) -> _Plan:
+    def _planned(self, schema: pa.Schema) -> _ColumnLayout:
         columns: list[int] = []
         casts, steps, stops = {}, [], {True: 0, False: 0}
         for field in self.fields:
@@ -83,7 +83,7 @@ class Columns:
             columns.append(column)
             start = stops[field.has_ids] - field.width
             steps.append([_KINDS[item], is_list, seed_of(field.namespace), start, field.width])
-        return _Plan(schema, columns, casts, np.array(steps, np.int64).reshape(-1, 5))
+        return _ColumnLayout(schema, columns, casts, np.array(steps, np.int64).reshape(-1, 5))
 
 
 @cache

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from adloom.models.inputs.fields import SIDES, Field, Side, select, width_of
-from adloom.models.inputs.reader import Reader
+from adloom.models.inputs.reader import InputReader
 from adloom.models.interface import Describe
 
 BINS = 12
@@ -100,7 +100,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.fields = tuple(fields)
         self.ids, self.ads = ids, ads
-        self.reader = Reader(fields)
+        self.reader = InputReader(fields)
         self._scalers = nn.ModuleList(
             Scaler(width_of(select(fields, side, "number")), width_of(select(fields, side, "vector")))
             for side in SIDES

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import torch
 
-from adloom.models.inputs.columns import Columns, Keys
+from adloom.models.inputs.columns import ColumnReader, Keys
 from adloom.models.inputs.encoder import BINS, Encoder, Scaler
 from adloom.models.inputs.fields import AD_IDS, SIDES, Field, longest_list, select
 
@@ -38,7 +38,7 @@ class FrequentKeys:
         return self.keys[kept[self.counts[kept] >= min_count]]
 
 
-class Survey:
+class EncoderBuilder:
     """Finds the lists' widths, the `max_ids` most frequent ids, and the spread of every number."""
 
     def __init__(self, fields: Sequence[Field], max_ids: int, seed: int) -> None:
@@ -52,8 +52,8 @@ class Survey:
     def add(self, table: pa.Table) -> None:
         self._fields = [_widen(field, table) for field in self._fields]
         ids = [field for field in self._fields if field.has_ids]
-        self._ads.add(Columns([f for f in ids if f.namespace == AD_IDS]).read(table).keys)
-        self._others.add(Columns([f for f in ids if f.namespace != AD_IDS]).read(table).keys)
+        self._ads.add(ColumnReader([f for f in ids if f.namespace == AD_IDS]).read(table).keys)
+        self._others.add(ColumnReader([f for f in ids if f.namespace != AD_IDS]).read(table).keys)
         self._draw(table.select([field.column for field in self._fields if not field.has_ids]))
 
     def encoder(self, scales_of: Encoder | None = None) -> Encoder:
@@ -70,8 +70,8 @@ class Survey:
             if scales_of:
                 scaler.load_state_dict(scales_of.scaler(side).state_dict())
             elif scaler.width:
-                _fit_numbers(scaler, Columns(select(fields, side, "number")).read(self._sample).floats)
-                _fit_vectors(scaler, Columns(select(fields, side, "vector")).read(self._sample).floats)
+                _fit_numbers(scaler, ColumnReader(select(fields, side, "number")).read(self._sample).floats)
+                _fit_vectors(scaler, ColumnReader(select(fields, side, "vector")).read(self._sample).floats)
         return encoder
 
     def _draw(self, table: pa.Table) -> None:

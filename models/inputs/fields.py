@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 # `ad` inputs are the ad's own, so the index can hold them. `pair` inputs are per-candidate features.
 Side = Literal["request", "ad", "pair"]
-Kind = Literal["id", "history", "number", "vector"]
+FieldKind = Literal["id", "history", "number", "vector"]
 SIDES: tuple[Side, ...] = ("request", "ad", "pair")
 
 AD_IDS = "ad_id"
@@ -21,7 +21,7 @@ class Field(msgspec.Struct, frozen=True):
 
     column: str
     side: Side
-    kind: Kind
+    kind: FieldKind
     width: int = 1
     namespace: str = ""
     dtype: str = ""  # as declared
@@ -39,11 +39,11 @@ def field_of(
         return Field(column, side, "vector", int(size[1]), dtype=dtype)
     if not categorical and not dtype.startswith("string"):
         return Field(column, side, "number", dtype=dtype)
-    kind: Kind = "history" if side == "request" and holds == AD_IDS else "id"
+    kind: FieldKind = "history" if side == "request" and holds == AD_IDS else "id"
     return Field(column, side, kind, namespace=holds or column, dtype=dtype)
 
 
-def select(fields: Sequence[Field], side: Side, kind: Kind) -> list[Field]:
+def select(fields: Sequence[Field], side: Side, kind: FieldKind) -> list[Field]:
     return [field for field in fields if field.side == side and field.kind == kind]
 
 

@@ -8,29 +8,29 @@ import numpy.typing as npt
 import pyarrow as pa
 from msgspec.structs import replace
 
-from adloom.models.inputs.columns import Columns, Keys, Read
-from adloom.models.inputs.fields import SIDES, Field, Kind, Side, select, width_of
+from adloom.models.inputs.columns import ColumnReader, Keys, Read
+from adloom.models.inputs.fields import SIDES, Field, FieldKind, Side, select, width_of
 from adloom.models.interface import Describe
 
 
-class Requests(NamedTuple):
+class RequestInputs(NamedTuple):
     own: Read
     history: npt.NDArray[np.int32]  # rows of the two below, whose row 0 is no ad
     ad_keys: Keys  # of each ad's id fields
     undescribed: npt.NDArray[np.bool_]  # the ads of which only the id is known
 
 
-class Reader:
+class InputReader:
     def __init__(self, fields: Sequence[Field]) -> None:
         def of(side: Side) -> list[Field]:
-            return [field for kind in get_args(Kind) for field in select(fields, side, kind)]
+            return [field for kind in get_args(FieldKind) for field in select(fields, side, kind)]
 
         lists = select(fields, "request", "history")
-        self._sides = {side: Columns(of(side)) for side in SIDES}
-        self._candidates = Columns(of("ad") + of("pair"))
+        self._sides = {side: ColumnReader(of(side)) for side in SIDES}
+        self._candidates = ColumnReader(of("ad") + of("pair"))
         # The model knows an ad by its key, and the catalogue by its plain hash.
-        self._requests = Columns([*of("request"), *(replace(field, namespace="") for field in lists)])
-        self._ads = Columns(select(fields, "ad", "id"))
+        self._requests = ColumnReader([*of("request"), *(replace(field, namespace="") for field in lists)])
+        self._ads = ColumnReader(select(fields, "ad", "id"))
         self._ids, self._listed = width_of(select(fields, "request", "id")), width_of(lists)
 
     def read(self, table: pa.Table, side: Side) -> Read:
@@ -41,7 +41,7 @@ class Reader:
         """The ads' side, and then the pairs'."""
         return self._candidates.read(table)
 
-    def requests(self, table: pa.Table, describe: Describe | None) -> Requests:
+    def requests(self, table: pa.Table, describe: Describe | None) -> RequestInputs:
         (keys, floats), end = self._requests.read(table), self._ids + self._listed
         listed, fields = keys[:, self._ids : end], self._ads.fields
         if describe and listed.any():
@@ -52,4 +52,4 @@ class Reader:
         undescribed = ad_keys[:, 0] == 0
         ad_keys[1:, 0] = listed.ravel()
         history = np.arange(1, len(ad_keys), dtype=np.int32).reshape(listed.shape)
-        return Requests(Read(keys[:, : self._ids], floats), history, ad_keys, undescribed)
+        return RequestInputs(Read(keys[:, : self._ids], floats), history, ad_keys, undescribed)

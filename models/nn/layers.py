@@ -52,7 +52,7 @@ class FieldPool(nn.Module):
         return (sums / sizes.clamp(min=1).unsqueeze(1)).view(shape)
 
 
-class History(nn.Module):
+class HistoryEmbedding(nn.Module):
     """The ads in a user's history lists, each as the sum of its id's and its attributes' embeddings."""
 
     ads: Tensor

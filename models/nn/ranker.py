@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from adloom.models.inputs.encoder import Encoder, Inputs
 from adloom.models.inputs.fields import Side, select
-from adloom.models.nn.layers import FieldPool, History, Mlp
+from adloom.models.nn.layers import FieldPool, HistoryEmbedding, Mlp
 from adloom.models.nn.wukong import CrossLayerAttention, Layer
 from adloom.schemas.settings.training import RankerSettings
 
@@ -36,7 +36,7 @@ class HistoryAttention(nn.Module):
 
     def __init__(self, encoder: Encoder, settings: RankerSettings) -> None:
         super().__init__()
-        self.history = History(encoder, settings.history)
+        self.history = HistoryEmbedding(encoder, settings.history)
         self.places = nn.Parameter(torch.zeros(self.history.slots, settings.dim))
         self.encode = Mlp(settings.dim, 2 * settings.dim, settings.dim)
         self.query = nn.Linear(settings.dim, settings.dim)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from adloom.models.inputs.encoder import Encoder, Inputs
 from adloom.models.inputs.fields import select
-from adloom.models.nn.layers import FieldPool, History, Mlp
+from adloom.models.nn.layers import FieldPool, HistoryEmbedding, Mlp
 from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.settings.training import RetrieverSettings
 
@@ -24,7 +24,7 @@ CONTEXT_RANK = 4
 ABSENT = -1e4  # the score of an empty place in a history
 
 
-class Queries(NamedTuple):
+class UserVectors(NamedTuple):
     weights: Tensor  # [b, 2E, d]
     offsets: Tensor  # [b, 2E]
 
@@ -34,7 +34,7 @@ class AdVectors(NamedTuple):
     biases: Tensor  # [n]
 
 
-def score_all(queries: Queries, ads: AdVectors) -> Tensor:
+def score_all(queries: UserVectors, ads: AdVectors) -> Tensor:
     """Every ad's score for every request: [b, n]."""
     # The offsets ride in the product as one more dimension, which saves a pass over [b, 2E, n].
     rows = torch.cat([queries.weights, queries.offsets.unsqueeze(-1)], -1)
@@ -43,7 +43,7 @@ def score_all(queries: Queries, ads: AdVectors) -> Tensor:
     return (gates.softmax(1) * logits).sum(1) + ads.biases
 
 
-def score_pairs(queries: Queries, ads: AdVectors) -> tuple[Tensor, Tensor]:
+def score_pairs(queries: UserVectors, ads: AdVectors) -> tuple[Tensor, Tensor]:
     """The score [b] and the gate's shares [b, E] of request i with ad i."""
     logits, gates = ((queries.weights * ads.vectors.unsqueeze(1)).sum(-1) + queries.offsets).chunk(2, 1)
     shares = gates.softmax(1)
@@ -93,11 +93,11 @@ class ContextMap(nn.Module):
         self.p = nn.Parameter(torch.randn(dim, CONTEXT_RANK) / dim**0.5)
         self.q = nn.Parameter(torch.randn(dim, CONTEXT_RANK) / dim**0.5)
 
-    def forward(self, context_bd: Tensor, rows_bed: Tensor) -> Queries:
+    def forward(self, context_bd: Tensor, rows_bed: Tensor) -> UserVectors:
         """For each row v, the w and o with <v, x> = <w, a> + o."""
         dim = context_bd.shape[1]
         m, beta, s = self.linear(context_bd).unsqueeze(1).split([dim, dim, CONTEXT_RANK], -1)
-        return Queries(rows_bed * (1 + m) + (rows_bed @ self.p * s) @ self.q.T, (rows_bed * beta).sum(-1))
+        return UserVectors(rows_bed * (1 + m) + (rows_bed @ self.p * s) @ self.q.T, (rows_bed * beta).sum(-1))
 
 
 class Retriever(nn.Module):
@@ -122,7 +122,7 @@ class Retriever(nn.Module):
         self.register_buffer("from_features", torch.tensor(from_features, dtype=torch.bool), persistent=False)
         self.scaler = encoder.scaler("request")
         self.pool_request = FieldPool(request_ids)
-        self.history = History(encoder, settings.history)
+        self.history = HistoryEmbedding(encoder, settings.history)
         self.recent = RecentTower(self.history.ages, dim) if self.history.slots else None
         self.cohort = _projection(self.scaler.number_width, dim)
         self.outside = _projection(self.scaler.vector_width, dim)
@@ -142,7 +142,7 @@ class Retriever(nn.Module):
     def expert_names(self) -> list[str]:
         return ["+".join(towers) for towers in self.assignment]
 
-    def forward(self, request: Inputs, ads: Inputs) -> tuple[Queries, AdVectors]:
+    def forward(self, request: Inputs, ads: Inputs) -> tuple[UserVectors, AdVectors]:
         return self.encode_requests(request), self.embed_ads(ads)
 
     def embed_ads(self, ads: Inputs) -> AdVectors:
@@ -156,7 +156,7 @@ class Retriever(nn.Module):
         biases = self.ad_bias(hidden).squeeze(-1) + self.popularity[ids[:, 0]]
         return AdVectors(F.normalize(hidden, dim=-1), biases)
 
-    def encode_requests(self, request: Inputs, history_ads: Tensor | None = None) -> Queries:
+    def encode_requests(self, request: Inputs, history_ads: Tensor | None = None) -> UserVectors:
         towers = self._towers(request, history_ads)
         outputs = [
             expert(sum(towers[name] for name in names))
@@ -168,7 +168,7 @@ class Retriever(nn.Module):
         logits = values / self.settings.temperature
         gates = keys / self.settings.dim**0.5 + self.sharpness * logits
         weights, offsets = self.context(towers["cohort"], torch.cat([logits, gates], 1))
-        return Queries(weights, offsets + F.pad(priors, (len(self.experts), 0)))
+        return UserVectors(weights, offsets + F.pad(priors, (len(self.experts), 0)))
 
     def _towers(self, request: Inputs, history_ads: Tensor | None = None) -> dict[str, Tensor]:
         tokens = self.pool_request(self.table, request.ids)

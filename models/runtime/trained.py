@@ -25,7 +25,7 @@ from adloom.schemas.settings.training import RankerSettings, RetrieverSettings
 _LARGEST_EXPONENT = 80  # that a float32 can hold
 
 
-class Blueprint(msgspec.Struct, frozen=True):
+class ModelConfig(msgspec.Struct, frozen=True):
     """Everything about a model but its tensors. `ranker` is None where the log had no impressions."""
 
     fields: list[Field]
@@ -55,31 +55,31 @@ class TrainedModel:
     def __init__(
         self,
         version: str,
-        blueprint: Blueprint,
+        config: ModelConfig,
         encoder: Encoder,
         retriever: Retriever,
         ranker: Ranker | None,
     ) -> None:
-        self.version, self.blueprint = version, blueprint
+        self.version, self.config = version, config
         self.encoder, self.retriever, self.ranker = encoder, retriever.eval(), ranker and ranker.eval()
         self.reference = TorchNetworks(encoder, retriever, ranker)
         self.dim, self.experts = retriever.settings.dim, retriever.settings.experts
-        self.mean_click_rate, self.features = blueprint.mean_click_rate, blueprint.features
+        self.mean_click_rate, self.features = config.mean_click_rate, config.features
         self.expert_names = retriever.expert_names
-        heads = blueprint.click, blueprint.conversion or Calibration(shift=math.nan)
+        heads = config.click, config.conversion or Calibration(shift=math.nan)
         self._scales = np.array([[head.scale] for head in heads], np.float32)
         self._shifts = np.array([[head.shift] for head in heads], np.float32)
 
     @classmethod
-    def from_bytes(cls, version: str, blueprint: Blueprint, data: bytes, device: str) -> "TrainedModel":
+    def from_bytes(cls, version: str, config: ModelConfig, data: bytes, device: str) -> "TrainedModel":
         tensors = safetensors.torch.load(data)
-        encoder = _filled(Encoder(blueprint.fields, blueprint.ids, blueprint.ads), tensors, "encoder.")
-        retriever = Retriever(encoder, RetrieverSettings(**blueprint.retriever))
-        ranker = Ranker(encoder, RankerSettings(**blueprint.ranker)) if blueprint.ranker else None
+        encoder = _filled(Encoder(config.fields, config.ids, config.ads), tensors, "encoder.")
+        retriever = Retriever(encoder, RetrieverSettings(**config.retriever))
+        ranker = Ranker(encoder, RankerSettings(**config.ranker)) if config.ranker else None
         _filled(retriever, tensors, "retriever.").to(device)
         if ranker is not None:
             _filled(ranker, tensors, "ranker.").to(device)
-        return cls(version, blueprint, encoder.to(device), retriever, ranker)
+        return cls(version, config, encoder.to(device), retriever, ranker)
 
     def to_bytes(self) -> bytes:
         parts = {"encoder": self.encoder, "retriever": self.retriever, "ranker": self.ranker}
@@ -100,8 +100,8 @@ class TrainedModel:
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
         return self.networks.embed_ads(ads)
 
-    def read(self, request: pa.Table, describe: Describe | None = None) -> "TrainedReading":
-        return TrainedReading(self, self.networks.encode(request, describe))
+    def read(self, request: pa.Table, describe: Describe | None = None) -> "TrainedRequestScorer":
+        return TrainedRequestScorer(self, self.networks.encode(request, describe))
 
     def calibrated(self, logits_n2: Floats) -> Floats:
         """Both heads' probabilities, [2, n]. That of a head which was not trained is NaN."""
@@ -111,7 +111,7 @@ class TrainedModel:
         return probabilities
 
 
-class TrainedReading(NamedTuple):
+class TrainedRequestScorer(NamedTuple):
     model: TrainedModel
     encoded: Any  # in the form that the model's networks take
 

@@ -9,11 +9,11 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from adloom.models.training.sharding import Team, local, placed_like, whole
+from adloom.models.training.sharding import ProcessGroup, local, placed_like, whole
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.training import FitSettings
 
-Batch = dict[str, Tensor]
+TensorBatch = dict[str, Tensor]
 Network = TypeVar("Network", bound=nn.Module)
 Seen = TypeVar("Seen", bound=nn.Module, contravariant=True)
 
@@ -24,11 +24,11 @@ PATIENCE = 3  # checks without a better validation score
 MAX_GRADIENT_NORM = 5.0
 
 
-class Examples(Protocol):
+class BatchSource(Protocol):
     @property
     def rows(self) -> int: ...
 
-    def batches(self, size: int, seed: int) -> Iterator[Batch]:
+    def batches(self, size: int, seed: int) -> Iterator[TensorBatch]:
         """Every row once, shuffled by the seed. Only the last batch may be short."""
         ...
 
@@ -36,7 +36,7 @@ class Examples(Protocol):
 class Objective(Protocol[Seen]):
     """What a network should learn."""
 
-    def loss(self, network: Seen, batch: Batch) -> Tensor: ...
+    def loss(self, network: Seen, batch: TensorBatch) -> Tensor: ...
 
     def score(self, network: Seen) -> float:
         """Quality on the validation rows; higher is better."""
@@ -46,7 +46,7 @@ class Objective(Protocol[Seen]):
 class Fitter(Generic[Network]):
     """Fits `network`, which is left with the averaged weights that validated best.
 
-    A copy takes the steps, sharded across the team. All randomness follows from the seed and the step's
+    A copy takes the steps, sharded across the processes. All randomness follows from the seed and the step's
     number, so a resumed run ends with the same weights as one that was never stopped.
     """
 
@@ -54,15 +54,15 @@ class Fitter(Generic[Network]):
         self,
         network: Network,
         objective: Objective[Network],
-        examples: Examples,
+        examples: BatchSource,
         settings: FitSettings,
         seed: int,
-        team: Team,
+        group: ProcessGroup,
     ) -> None:
-        self._network, self._objective, self._examples = network.to(team.device).eval(), objective, examples
-        self._settings, self._seed, self._team = settings, seed * 1_000_003, team
+        self._network, self._objective, self._examples = network.to(group.device).eval(), objective, examples
+        self._settings, self._seed, self._group = settings, seed * 1_000_003, group
         self._learner = copy.deepcopy(network).train()
-        team.shard(self._learner)
+        group.shard(self._learner)
         self._weights: list[Tensor] = list(self._learner.parameters())
         self._table = [name for name, _ in network.named_parameters()].index("table")
         # Each list lies like the weights: sharded where they are.
@@ -90,21 +90,23 @@ class Fitter(Generic[Network]):
                 on_check()
         self._set_network(self._best)
 
-    def learn(self, batch: Batch) -> None:
+    def learn(self, batch: TensorBatch) -> None:
         """One step on a whole batch, of which this process takes its part."""
-        team, rows = self._team, len(next(iter(batch.values())))
+        group, rows = self._group, len(next(iter(batch.values())))
         torch.manual_seed(self._seed + self.step)
         # A process with no row of a short batch must still join the collectives, with no weight.
-        own = len(range(team.rank, rows, team.size))
-        part = {name: values[team.rank % rows :: team.size].to(team.device) for name, values in batch.items()}
+        own = len(range(group.rank, rows, group.size))
+        part = {
+            name: values[group.rank % rows :: group.size].to(group.device) for name, values in batch.items()
+        }
         loss = self._objective.loss(self._learner, part)
-        (loss * (own * team.size / rows)).backward()
-        team.reduce_and_clip(self._weights, MAX_GRADIENT_NORM)
+        (loss * (own * group.size / rows)).backward()
+        group.reduce_and_clip(self._weights, MAX_GRADIENT_NORM)
         self._update()
         self._learner.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
-        """All that resuming needs, unsharded, so that the team's size may change."""
+        """All that resuming needs, unsharded, so that the number of processes may change."""
         lists = {name: [whole(tensor) for tensor in tensors] for name, tensors in self._held.items()}
         state = {
             f"{name}.{index}": tensor.cpu().contiguous()
@@ -122,7 +124,7 @@ class Fitter(Generic[Network]):
         step, stale, self._best_score = state["progress"].tolist()
         self.step, self._stale = int(step), int(stale)
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[TensorBatch]:
         first, done = divmod(self.step, self._epoch_steps)
         epochs = (
             self._examples.batches(self._settings.batch_size, seed)
@@ -139,7 +141,7 @@ class Fitter(Generic[Network]):
         # A Gaussian prior on the embeddings, which holds rare ids near zero and lets frequent ones move.
         gradients[self._table].add_(weights[self._table], alpha=self._settings.id_prior / self._examples.rows)
         self.step += 1
-        counts = [torch.tensor(float(self.step), device=self._team.device)] * len(weights)
+        counts = [torch.tensor(float(self.step), device=self._group.device)] * len(weights)
         torch.ops.aten._fused_adamw_(
             weights, gradients, momenta, variances, [], counts, amsgrad=False, maximize=False,
             lr=self._settings.learning_rate * min(self.step / WARM_UP_STEPS, 1),
@@ -151,7 +153,7 @@ class Fitter(Generic[Network]):
     def _check(self) -> None:
         self._set_network([whole(average) for average in self._held["average"]])
         with torch.no_grad():
-            score = self._team.share(self._objective.score(self._network))
+            score = self._group.broadcast(self._objective.score(self._network))
         if not math.isfinite(score):
             name = type(self._network).__name__.lower()
             raise AdloomError(f"the {name}'s training diverged; lower training.{name}.learning_rate.")

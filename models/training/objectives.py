@@ -11,7 +11,7 @@ from adloom.models.inputs.encoder import Inputs
 from adloom.models.inputs.fields import SIDES
 from adloom.models.nn.ranker import Ranker
 from adloom.models.nn.retriever import AdVectors, Retriever, score_all, score_pairs
-from adloom.models.training.fitting import Batch
+from adloom.models.training.fitting import TensorBatch
 from adloom.models.training.metrics import Calibration, calibrate
 
 CONVERSION_WEIGHT = 0.5
@@ -19,7 +19,7 @@ VALIDATION_NEGATIVES = 1024
 _CHUNK = 512
 
 
-def chunks(batch: Batch, device: torch.device) -> Iterator[Batch]:
+def chunks(batch: TensorBatch, device: torch.device) -> Iterator[TensorBatch]:
     for start in range(0, len(batch["clicked"]), _CHUNK):
         yield {name: values[start : start + _CHUNK].to(device) for name, values in batch.items()}
 
@@ -27,12 +27,12 @@ def chunks(batch: Batch, device: torch.device) -> Iterator[Batch]:
 class RankingObjective:
     """Log loss of clicks, and of conversions among the clicks whose window has closed (NaN elsewhere)."""
 
-    def __init__(self, validation: Batch, keep_negatives: float) -> None:
+    def __init__(self, validation: TensorBatch, keep_negatives: float) -> None:
         self._validation = validation
         # Keeping a share of the negatives multiplies the odds; adding that here keeps it out of the weights.
         self._sampling_shift = -math.log(keep_negatives)
 
-    def loss(self, network: Ranker, batch: Batch) -> Tensor:
+    def loss(self, network: Ranker, batch: TensorBatch) -> Tensor:
         clicks, conversions = network(*_sides(batch), batch["position"]).unbind(1)
         click_loss = F.binary_cross_entropy_with_logits(clicks + self._sampling_shift, batch["clicked"])
         converted = batch["converted"]
@@ -68,11 +68,11 @@ class RankingObjective:
 class Distillation(RankingObjective):
     """Learn another ranker's probabilities. One more pass over the labels themselves would overfit."""
 
-    def __init__(self, validation: Batch, teacher: Ranker) -> None:
+    def __init__(self, validation: TensorBatch, teacher: Ranker) -> None:
         super().__init__(validation, keep_negatives=1)
         self._teacher = teacher
 
-    def loss(self, network: Ranker, batch: Batch) -> Tensor:
+    def loss(self, network: Ranker, batch: TensorBatch) -> Tensor:
         with torch.no_grad():
             clicks, conversions = self._teacher(*_sides(batch), batch["position"]).sigmoid().unbind(1)
         known = batch["converted"].isfinite()
@@ -87,13 +87,13 @@ class RetrievalObjective:
     Row i of `pool` is the ad with embedding row i, and `weights` say how often to draw it.
     """
 
-    def __init__(self, validation: Batch, pool: Inputs, weights: Tensor, repeat_clicks: bool) -> None:
+    def __init__(self, validation: TensorBatch, pool: Inputs, weights: Tensor, repeat_clicks: bool) -> None:
         self._validation, self._pool, self._repeat_clicks = validation, pool, repeat_clicks
         self._ads = weights.nonzero().squeeze(1)
         self._chances = (weights / weights.sum()).double()
         self._cumulative = self._chances[self._ads].cumsum(0)
 
-    def loss(self, network: Retriever, batch: Batch) -> Tensor:
+    def loss(self, network: Retriever, batch: TensorBatch) -> Tensor:
         settings = network.settings
         surprise, shares = self._surprise(network, batch, *self._draw(settings.negatives))
         # Mutual information between rows and experts (arXiv:2407.15462): decisive gates, used evenly.
@@ -122,7 +122,7 @@ class RetrievalObjective:
         return drawn, (1 - (1 - self._chances[drawn]) ** count).log().float()
 
     def _surprise(
-        self, network: Retriever, batch: Batch, drawn: Tensor, log_q: Tensor
+        self, network: Retriever, batch: TensorBatch, drawn: Tensor, log_q: Tensor
     ) -> tuple[Tensor, Tensor]:
         request, clicked = Inputs.of(batch, "request"), Inputs.of(batch, "ad")
         rows, device = len(clicked.ids), clicked.ids.device
@@ -143,7 +143,7 @@ def _among(own_bw: Tensor, drawn: Tensor) -> Tensor:
     return own_bw.new_zeros((len(own_bw), len(drawn) + 1), dtype=torch.bool).scatter_(1, places, True)[:, :-1]
 
 
-def _sides(batch: Batch) -> list[Inputs]:
+def _sides(batch: TensorBatch) -> list[Inputs]:
     return [Inputs.of(batch, side) for side in SIDES]
 
 

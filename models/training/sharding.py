@@ -26,7 +26,7 @@ _PATIENCE = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """This process's place among those that train together."""
 
     device: str = "cpu"
@@ -38,7 +38,7 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """The first process's value, in every process."""
         box = [value]
         if self.size > 1:
@@ -53,7 +53,7 @@ class Team:
                 outcome = work()
             except AdloomError as error:
                 outcome = error
-        outcome = self.share(outcome)
+        outcome = self.broadcast(outcome)
         if isinstance(outcome, AdloomError):
             raise outcome
         return cast(T, outcome)
@@ -94,10 +94,10 @@ class Team:
 
 
 @contextmanager
-def join_team(device: str, shard_above: int) -> Iterator[Team]:
-    """The team that torchrun started, or a team of one."""
+def join_process_group(device: str, shard_above: int) -> Iterator[ProcessGroup]:
+    """The process group that torchrun started, or a group of one."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Team(device)
+        yield ProcessGroup(device)
         return
     if os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]) != os.environ["WORLD_SIZE"]:
         raise AdloomError("the processes share their rows through local files; run torchrun on one machine.")
@@ -106,7 +106,7 @@ def join_team(device: str, shard_above: int) -> Iterator[Team]:
         torch.cuda.set_device(device)
     dist.init_process_group("gloo" if device == "cpu" else "nccl", timeout=_PATIENCE)
     try:
-        yield Team(device, dist.get_rank(), dist.get_world_size(), shard_above)
+        yield ProcessGroup(device, dist.get_rank(), dist.get_world_size(), shard_above)
     finally:
         dist.destroy_process_group()
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 Action = Literal["new", "changed", "unchanged", "failed", "rolled back", "retired"]
 
 
-class Change(Struct):
+class FeatureChange(Struct):
     """What happened, or would happen, to one name."""
 
     name: str
@@ -32,7 +32,7 @@ class Change(Struct):
 
 class ReleaseReport(Struct):
     number: int | None  # of the release that was published, if anything changed
-    features: list[Change]
+    features: list[FeatureChange]
 
     @property
     def ok(self) -> bool:
@@ -121,7 +121,7 @@ def roll_back_features(settings: Settings, names: Sequence[str]) -> ReleaseRepor
     number = releases.publish("features", earlier, "rollback", is_current).number
     cold = "no longer warm, so workers backfill it first"
     changes = [
-        Change(name, "rolled back", graph["id"], note=None if graph["id"] in held else cold)
+        FeatureChange(name, "rolled back", graph["id"], note=None if graph["id"] in held else cold)
         for name, graph in earlier.items()
     ]
     return ReleaseReport(number, changes)
@@ -143,7 +143,7 @@ def retire_features(settings: Settings, names: Sequence[str]) -> ReleaseReport:
 
     body = dict.fromkeys(names)
     number = releases.publish("features", body, "retire", is_unpinned).number
-    return ReleaseReport(number, [Change(name, "retired", live[name]["id"]) for name in body])
+    return ReleaseReport(number, [FeatureChange(name, "retired", live[name]["id"]) for name in body])
 
 
 def chosen_definitions(settings: Settings, names: Sequence[str] | None) -> list[Definition]:
@@ -184,13 +184,13 @@ def _release(
     return ReleaseReport(number, list(changes.values()))
 
 
-def change_of(definition: Definition, live: dict[str, GraphJson]) -> Change:
+def change_of(definition: Definition, live: dict[str, GraphJson]) -> FeatureChange:
     name, graph = definition.name, definition.graph
     if graph is None:
-        return Change(name, "failed", error=definition.error)
+        return FeatureChange(name, "failed", error=definition.error)
     if name not in live:
-        return Change(name, "new", graph.id)
-    return Change(name, "unchanged" if live[name]["id"] == graph.id else "changed", graph.id)
+        return FeatureChange(name, "new", graph.id)
+    return FeatureChange(name, "unchanged" if live[name]["id"] == graph.id else "changed", graph.id)
 
 
 def _warn_of_unreleased(settings: Settings, releases: Releases) -> None:

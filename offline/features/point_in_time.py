@@ -50,7 +50,7 @@ def features_at(
     more than `delay_ms` before it. One with `positions` sees exactly what a result with those saw instead.
     `fill_ads` sets the ad's columns from `ad_id`, as the ad was then.
     """
-    history = _History(settings, graphs, delay_ms, fill_ads)
+    history = _Timelines(settings, graphs, delay_ms, fill_ads)
     latest = -END
     for table in queries:
         if table["timestamp"].null_count:
@@ -69,7 +69,7 @@ def _beside(left: pa.Table, right: pa.Table) -> pa.Table:
     return pa.Table.from_arrays(left.columns + right.columns, schema=pa.schema([*left.schema, *right.schema]))
 
 
-class _History:
+class _Timelines:
     """Shares queries out among timelines.
 
     A worker's positions only grow, but two workers' are not ordered against each other: one may be ahead in
@@ -158,7 +158,7 @@ class _History:
 class _Timeline:
     """One forward pass over history, whose log is read by `clock`: `logged_at` or `offset`."""
 
-    def __init__(self, history: _History, imports: Sequence[int], clock: str) -> None:
+    def __init__(self, history: _Timelines, imports: Sequence[int], clock: str) -> None:
         attributes = history.settings.attributes
         self._history = history
         imported = history.segments.events(attributes, imports)
@@ -173,8 +173,8 @@ class _Timeline:
         return FeatureEngine(self._history.graphs, self._history.settings.feature_store)
 
     @cached_property
-    def _ads(self) -> "_Ads":
-        return _Ads(self._history, self._imports, self._clock)
+    def _ads(self) -> "_AdTimeline":
+        return _AdTimeline(self._history, self._imports, self._clock)
 
     def answer(self, queries: pa.Table, limits: Mapping[int, Ints], catalog_limits: Ints) -> pa.Table:
         """The new columns. Query i sees the rows of a source whose clock is below limits[source][i]."""
@@ -228,10 +228,10 @@ def _take(sources: list[tuple[Cursor, Ints]], query: int) -> tuple[pa.Table, Int
     return events.take(order), first[order]
 
 
-class _Ads:
+class _AdTimeline:
     """Ads as they were: in the log's catalogue, or else as imported."""
 
-    def __init__(self, history: _History, imports: Sequence[int], clock: str) -> None:
+    def __init__(self, history: _Timelines, imports: Sequence[int], clock: str) -> None:
         attributes = history.settings.attributes
         self.columns = ["campaign_id", "advertiser_id", *(field.name for field in attributes.ad_fields())]
         self._imported: AdHistory = history.segments.ad_history(attributes, imports)

@@ -26,7 +26,7 @@ class Sample:
     total_events: int  # in all of history; estimated from file sizes for the log
 
 
-class Verdict(NamedTuple):
+class TrialResult(NamedTuple):
     error: str | None = None
     note: str | None = None
 
@@ -38,7 +38,7 @@ def sample_history(settings: Settings) -> Sample:
     return Sample(pa.concat_tables([imported, logged]).sort_by("timestamp"), logged_total + imported_total)
 
 
-def try_features(settings: Settings, graphs: Sequence[Graph], sample: Sample) -> dict[str, Verdict]:
+def try_features(settings: Settings, graphs: Sequence[Graph], sample: Sample) -> dict[str, TrialResult]:
     """Fold the sample and ask for each feature at some of its events; gives a verdict for each name."""
     if not graphs:
         return {}
@@ -46,29 +46,29 @@ def try_features(settings: Settings, graphs: Sequence[Graph], sample: Sample) ->
         return _try_together(settings, graphs, sample.events)
     except Exception as error:
         if len(graphs) == 1:
-            return {graphs[0].name: Verdict(error=_failure(graphs[0], repr(error)))}
+            return {graphs[0].name: TrialResult(error=_failure(graphs[0], repr(error)))}
     # Halving finds the one at fault without running thousands alone.
     middle = len(graphs) // 2
     return try_features(settings, graphs[:middle], sample) | try_features(settings, graphs[middle:], sample)
 
 
-def _try_together(settings: Settings, graphs: Sequence[Graph], events: pa.Table) -> dict[str, Verdict]:
+def _try_together(settings: Settings, graphs: Sequence[Graph], events: pa.Table) -> dict[str, TrialResult]:
     engine = FeatureEngine(graphs, settings.feature_store)
     if not len(events):
-        return dict.fromkeys((graph.name for graph in graphs), Verdict())
+        return dict.fromkeys((graph.name for graph in graphs), TrialResult())
     rows = np.unique(np.linspace(0, len(events) - 1, _QUERIES).astype(np.int64))
     values = engine.fold_and_query(events, events.take(rows), rows + 1, [graph.id for graph in graphs])
     reasons = {**values.failed, **engine.stopped()}
     verdicts = {}
     for graph in graphs:
         if graph.id in reasons:
-            verdicts[graph.name] = Verdict(error=_failure(graph, reasons[graph.id]))
+            verdicts[graph.name] = TrialResult(error=_failure(graph, reasons[graph.id]))
         elif (column := values.column(graph.id)).null_count == len(rows):
-            verdicts[graph.name] = Verdict(note=f"always null on {len(events):,} recent events")
+            verdicts[graph.name] = TrialResult(note=f"always null on {len(events):,} recent events")
         elif len(rows) == _QUERIES and column[1:].equals(column[:-1]):
-            verdicts[graph.name] = Verdict(note=f"always {quoted(column[0].as_py())} on recent events")
+            verdicts[graph.name] = TrialResult(note=f"always {quoted(column[0].as_py())} on recent events")
         else:
-            verdicts[graph.name] = Verdict()
+            verdicts[graph.name] = TrialResult()
     return verdicts
 
 

@@ -31,7 +31,7 @@ from adloom.schemas.settings import Settings
 from adloom.schemas.tables import conform
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
-from adloom.storage.imports import Kind, Segment, Segments, Source, stored_schema
+from adloom.storage.imports import Segment, SegmentKind, Segments, Source, stored_schema
 
 # DuckDB spills to the scratch folder beyond this. Each of its threads needs a share, hence their limit.
 SORT_MEMORY = "512MB"
@@ -40,7 +40,7 @@ SORT_THREADS = 2
 
 def import_files(
     settings: Settings,
-    kind: Kind,
+    kind: SegmentKind,
     paths: Paths,
     mapping: MappingLike = None,
     *,
@@ -70,7 +70,9 @@ def import_files(
 
 
 class _Import:
-    def __init__(self, settings: Settings, kind: Kind, scratch: Path, database: duckdb.DuckDBPyConnection):
+    def __init__(
+        self, settings: Settings, kind: SegmentKind, scratch: Path, database: duckdb.DuckDBPyConnection
+    ):
         self._settings, self._kind, self._scratch, self._database = settings, kind, scratch, database
         self._storage = Storage(settings)
         self._segments = Segments(self._storage)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from adloom.offline.duck import sql_name, sql_text
 from adloom.offline.importing.report import ImportReport
-from adloom.storage.imports import BATCH_ROWS, Kind
+from adloom.storage.imports import BATCH_ROWS, SegmentKind
 
 HELD_EVENT_COLUMNS = ["event_id", "type", "user_id", "ad_id", "timestamp", "source"]
 
@@ -84,7 +84,7 @@ def hold_latest_ads(connection: duckdb.DuckDBPyConnection, superseded: list[int]
     )
 
 
-def drop_repeats(connection: duckdb.DuckDBPyConnection, kind: Kind, schema: pa.Schema) -> int:
+def drop_repeats(connection: duckdb.DuckDBPyConnection, kind: SegmentKind, schema: pa.Schema) -> int:
     """Make the view `added`, of what the staged rows add. Returns how many of those rows are new."""
     if kind == "ads":
         connection.execute(f"CREATE TABLE fresh AS {_fresh_ads(schema)}; CREATE VIEW added AS {_ADS}")
@@ -104,7 +104,9 @@ def _count(connection: duckdb.DuckDBPyConnection, table: str) -> int:
     return int(connection.sql(f"SELECT count(*) FROM {table}").fetchall()[0][0])
 
 
-def sorted_rows(connection: duckdb.DuckDBPyConnection, kind: Kind, schema: pa.Schema) -> Iterator[pa.Table]:
+def sorted_rows(
+    connection: duckdb.DuckDBPyConnection, kind: SegmentKind, schema: pa.Schema
+) -> Iterator[pa.Table]:
     """The new segment's rows, in its order."""
     columns = ", ".join(map(sql_name, schema.names))
     kept = "carried" if kind == "events" else "carried ANTI JOIN added USING (ad_id, timestamp)"

@@ -20,7 +20,7 @@ from adloom.schemas.times import MAX_TIME_MS, format_time
 from adloom.storage.archive import Archive
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
-from adloom.storage.imports import Kind, Source, stored_schema
+from adloom.storage.imports import SegmentKind, Source, stored_schema
 
 _Item = TypeVar("_Item")
 
@@ -42,7 +42,9 @@ def source_of(file: MappedFile) -> Source:
 class Stager:
     """Turns files into checked rows, counting them in the report and writing refused ones to `refused`."""
 
-    def __init__(self, settings: Settings, kind: Kind, report: ImportReport, refused: IO[bytes]) -> None:
+    def __init__(
+        self, settings: Settings, kind: SegmentKind, report: ImportReport, refused: IO[bytes]
+    ) -> None:
         self._kind, self._report, self._refused = kind, report, refused
         self._decoder = Decoder(settings.attributes)
         self._now = now_ms()

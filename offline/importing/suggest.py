@@ -5,9 +5,9 @@ import re
 from contextlib import closing
 
 from adloom.offline.importing.files.mapped import MappedFile
-from adloom.offline.importing.files.mapping import Column, Label, MappingLike
+from adloom.offline.importing.files.mapping import FieldSource, Label, MappingLike
 from adloom.offline.importing.files.messages import mapped_files
-from adloom.offline.importing.files.names import FIELDS, Kind
+from adloom.offline.importing.files.names import FIELDS, MessageKind
 from adloom.offline.importing.files.sources import Paths
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import quoted
@@ -25,13 +25,15 @@ _OPTIONS = """
 """
 
 
-def suggest_mapping(paths: Paths, kind: Kind, attributes: Attributes, mapping: MappingLike = None) -> str:
+def suggest_mapping(
+    paths: Paths, kind: MessageKind, attributes: Attributes, mapping: MappingLike = None
+) -> str:
     """TOML that says how the first file is read now, with its other columns as lines to uncomment."""
     with closing(mapped_files(paths, kind, attributes, mapping)) as files:
         return _suggestion(next(files), kind)
 
 
-def _suggestion(file: MappedFile, kind: Kind) -> str:
+def _suggestion(file: MappedFile, kind: MessageKind) -> str:
     mapping = file.mapping
     lines = [f"# How adloom reads {quoted(file.file.name)} as {kind}.", "", "[columns]"]
     lines += [_entry(field, source) for field, source in mapping.columns.items()]
@@ -69,7 +71,7 @@ def _unused(file: MappedFile) -> dict[str, str | None]:
     return dict(zip(unused, examples, strict=True))
 
 
-def _entry(name: str, source: Column | Label) -> str:
+def _entry(name: str, source: FieldSource | Label) -> str:
     values = source.model_dump(exclude_defaults=True)
     if isinstance(names := values.get("column"), tuple) and len(names) == 1:
         values["column"] = names[0]

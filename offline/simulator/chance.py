@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
+Doubles = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 
@@ -17,7 +17,7 @@ class Traits:
     def __init__(self, seed: int) -> None:
         self._seed = seed
 
-    def uniform(self, trait: str, index: Ints) -> Floats:
+    def uniform(self, trait: str, index: Ints) -> Doubles:
         """In (0, 1), by SplitMix64."""
         salt = zlib.crc32(f"{self._seed}:{trait}".encode()) << 32
         x = (index.astype(np.uint64) + np.uint64(salt)) * np.uint64(0x9E3779B97F4A7C15)
@@ -25,7 +25,7 @@ class Traits:
         x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         return np.asarray(((x >> np.uint64(12)).view(np.int64) + 0.5) / 2.0**52)
 
-    def bell(self, trait: str, index: Ints) -> Floats:
+    def bell(self, trait: str, index: Ints) -> Doubles:
         """Logistic, with mean 0 and variance 1."""
         u = self.uniform(trait, index)
         return np.asarray(np.log(u / (1 - u)) * (np.sqrt(3) / np.pi))
@@ -34,7 +34,7 @@ class Traits:
         return skewed(self.uniform(trait, index), choices, skew)
 
 
-def skewed(uniform: Floats, choices: int | Ints, skew: float) -> Ints:
+def skewed(uniform: Doubles, choices: int | Ints, skew: float) -> Ints:
     """A choice for each draw. A skew above 1 favours the first."""
     return (uniform**skew * choices).astype(np.int64)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from adloom.offline.simulator.chance import Floats, Ints, Traits, numbered, word_lists, words
+from adloom.offline.simulator.chance import Doubles, Ints, Traits, numbered, word_lists, words
 from adloom.offline.simulator.people import People
 from adloom.offline.simulator.vocabulary import BRANDS, BRANDS_PER_CATEGORY, CATEGORIES, TAGS
 
@@ -55,7 +55,7 @@ class Inventory:
 
     def click_probability(
         self, people: People, time: int | Ints, position: int | Ints, placement: int | Ints
-    ) -> Floats:
+    ) -> Doubles:
         """The chance that the user looks at that position, times the chance that the ad then tempts."""
         log_odds = (
             -3.2
@@ -68,7 +68,7 @@ class Inventory:
         )
         return np.asarray(np.power(position, -0.4) / (1 + np.exp(-log_odds)))
 
-    def conversion_probability(self, people: People) -> Floats:
+    def conversion_probability(self, people: People) -> Doubles:
         """Given a click: cheap things sell, and so do those of a lasting interest."""
         log_odds = -2.2 - 0.6 * self.dearness + 1.0 * (people.lasting_interest == self.category)
         return np.asarray(1 / (1 + np.exp(-log_odds)))

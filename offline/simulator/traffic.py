@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from adloom.offline.simulator.audiences import EVERYONE, POOL, Audiences
-from adloom.offline.simulator.chance import Floats, Ints, Traits, numbered, skewed, words
+from adloom.offline.simulator.chance import Doubles, Ints, Traits, numbered, skewed, words
 from adloom.offline.simulator.inventory import Inventory, campaign_of
 from adloom.offline.simulator.people import People
 from adloom.offline.simulator.vocabulary import ATTRIBUTES, CATEGORIES, PLACEMENTS
@@ -138,7 +138,7 @@ class Simulator:
         time: int | Ints,
         position: int | Ints = 1,
         placement: str = "home",
-    ) -> Floats:
+    ) -> Doubles:
         """The truth, for pairs of indices, or for one user and many ads."""
         people = People(self._traits, np.atleast_1d(np.asarray(users, np.int64)))
         inventory = Inventory(self._traits, np.atleast_1d(np.asarray(ads, np.int64)))
@@ -229,7 +229,7 @@ class Simulator:
         ]
 
 
-def _outcomes(random: np.random.Generator, clicking: Floats, converting: Floats) -> tuple[Ints, Ints, Ints]:
+def _outcomes(random: np.random.Generator, clicking: Doubles, converting: Doubles) -> tuple[Ints, Ints, Ints]:
     """The events that impressions lead to: each one's impression, its type and its delay."""
     shown = np.arange(len(clicking))
     clicked = np.flatnonzero(random.random(len(shown)) < clicking)

@@ -10,9 +10,9 @@ import torch
 
 from adloom.models.interface import BASELINE, Model
 from adloom.models.training.metrics import RankingMetrics
-from adloom.offline.training.labels import Labels, Part
-from adloom.offline.training.rows import Progress, Rows, no_progress
-from adloom.offline.training.scoring import Judge, Scores
+from adloom.offline.training.labels import Labels, Split
+from adloom.offline.training.rows import FeatureRows, Progress, no_progress
+from adloom.offline.training.scoring import Evaluator, Scores
 from adloom.operators.baseline import Baseline
 from adloom.operators.features.graph import Graph
 from adloom.schemas.errors import AdloomError
@@ -37,14 +37,14 @@ class Report(Scores, frozen=True):
 class HeldOut:
     """Test rows on which any model whose features they have can be scored."""
 
-    def __init__(self, labels: Labels, rows: Rows) -> None:
+    def __init__(self, labels: Labels, rows: FeatureRows) -> None:
         self._rows = rows
-        self._counts = {part.name.lower(): labels.count(part=part) for part in Part}
+        self._counts = {part.name.lower(): labels.count(part=part) for part in Split}
         self.ads = labels.ads()
-        self._judge = Judge(self.ads, labels.count("clicked", Part.TEST))
+        self._evaluator = Evaluator(self.ads, labels.count("clicked", Split.TEST))
 
     def scores(self, model: Model) -> Scores:
-        return self._judge.model(model, self._rows.tables(Part.TEST, graphs_of([model])))
+        return self._evaluator.model(model, self._rows.tables(Split.TEST, graphs_of([model])))
 
     def report(self, model: Model) -> Report:
         return Report(
@@ -52,7 +52,7 @@ class HeldOut:
             version=model.version,
             rows=self._counts,
             baseline=self.scores(Baseline()),
-            popularity=self._judge.popularity(self._rows.tables(Part.TEST, [])),
+            popularity=self._evaluator.popularity(self._rows.tables(Split.TEST, [])),
         )
 
 
@@ -88,11 +88,11 @@ def held_out(
         workspace() as folder,
         closing(Labels(settings, folder, test_from=test_from)) as labels,
     ):
-        if not labels.count("clicked", Part.TEST):
+        if not labels.count("clicked", Split.TEST):
             raise AdloomError(
                 "the held-out rows have no clicks to evaluate on; collect or import more events."
             )
-        rows = Rows(settings, labels, graphs_of([*models, Baseline()]), folder, Part.TEST, progress)
+        rows = FeatureRows(settings, labels, graphs_of([*models, Baseline()]), folder, Split.TEST, progress)
         yield HeldOut(labels, rows), models
 
 

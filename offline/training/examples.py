@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from adloom.models.inputs.encoder import Encoder, Inputs
-from adloom.models.inputs.encoder_builder import Survey
+from adloom.models.inputs.encoder_builder import EncoderBuilder
 from adloom.models.inputs.fields import SIDES, Field
-from adloom.models.training.fitting import Batch
-from adloom.offline.training.labels import Part
-from adloom.offline.training.rows import Rows
+from adloom.models.training.fitting import TensorBatch
+from adloom.offline.training.labels import Split
+from adloom.offline.training.rows import FeatureRows
 from adloom.offline.training.shards import Shards
 from adloom.operators.features.graph import Graph
 from adloom.schemas.settings.training import TrainingSettings
@@ -25,27 +25,27 @@ class Examples:
     """`clicks` train the retriever and `impressions` the ranker. Row i of `ads` has embedding row i."""
 
     encoder: Encoder
-    clicks: dict[Part, Shards]
-    impressions: dict[Part, Shards]
+    clicks: dict[Split, Shards]
+    impressions: dict[Split, Shards]
     ads: Inputs
     ad_weights: Tensor  # how often to draw each ad as a negative
 
 
-def survey(
-    rows: Rows,
+def builder(
+    rows: FeatureRows,
     graphs: Sequence[Graph],
     fields: Sequence[Field],
     settings: TrainingSettings,
     base: Encoder | None,
 ) -> Encoder:
-    found = Survey(fields, settings.max_ids, settings.seed)
-    for table in rows.tables(Part.TRAIN, graphs):
+    found = EncoderBuilder(fields, settings.max_ids, settings.seed)
+    for table in rows.tables(Split.TRAIN, graphs):
         found.add(table)
     return found.encoder(base)
 
 
 def encode(
-    rows: Rows,
+    rows: FeatureRows,
     graphs: Sequence[Graph],
     encoder: Encoder,
     settings: TrainingSettings,
@@ -53,7 +53,7 @@ def encode(
     since: int,
 ) -> Examples:
     """Rows before `since`, which a warm start has learnt already, only describe ads."""
-    parts = (Part.TRAIN, Part.VALIDATION)
+    parts = (Split.TRAIN, Split.VALIDATION)
     clicks = {part: Shards(folder / f"clicks-{part.name}") for part in parts}
     impressions = {part: Shards(folder / f"impressions-{part.name}") for part in parts}
     ads = _AdPool(encoder.ads)
@@ -63,7 +63,7 @@ def encode(
             batch = _tensors(table, encoder)
             clicked, shown = batch["clicked"] > 0, _floats(table["shown"]) > 0
             wanted = torch.ones_like(shown)
-            if part is Part.TRAIN:
+            if part is Split.TRAIN:
                 ads.add(Inputs.of(batch, "ad"), clicked)
                 wanted = torch.tensor(table["timestamp"].to_numpy() >= since)
                 shown &= clicked | (torch.rand(len(table), generator=random) < settings.keep_negatives)
@@ -102,7 +102,7 @@ class _AdPool:
         return (self._clicks + 1).sqrt() * (self.latest.ids[:, 0] > 0)
 
 
-def _tensors(table: pa.Table, encoder: Encoder) -> Batch:
+def _tensors(table: pa.Table, encoder: Encoder) -> TensorBatch:
     batch = {name: part for side in SIDES for name, part in encoder.encode(table, side).named(side).items()}
     labels = {name: _floats(table[name]) for name in ("clicked", "converted")}
     return batch | labels | {"position": torch.tensor(table["position"].fill_null(-1).to_numpy()).long()}

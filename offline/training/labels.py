@@ -30,7 +30,7 @@ _TYPES = ["impression", "click", "conversion"]
 _RESULT_COLUMNS = ["timestamp", "user_id", "positions", "request", "ads"]
 
 
-class Part(IntEnum):
+class Split(IntEnum):
     TRAIN = 0
     VALIDATION = 1
     TEST = 2
@@ -75,7 +75,7 @@ class Labels:
     def close(self) -> None:
         self._db.close()
 
-    def count(self, condition: str = "true", part: Part | None = None) -> int:
+    def count(self, condition: str = "true", part: Split | None = None) -> int:
         parts = "true" if part is None else f"part = {part.value}"
         return self._one(f"SELECT count(*) FROM rows WHERE {condition} AND {parts}") or 0
 
@@ -87,7 +87,7 @@ class Labels:
         late = self._one(f"SELECT count(*) FROM events WHERE logged_at - timestamp > {DAY_MS}") or 0
         return late / (self._one("SELECT count(*) FROM events") or 1)
 
-    def tables(self, first: Part = Part.TRAIN) -> Iterator[pa.Table]:
+    def tables(self, first: Split = Split.TRAIN) -> Iterator[pa.Table]:
         """The rows of part `first` and those after it, in time order.
 
         Without `repeat_clicks`, a test click lists in `clicked_before` the ads that its user had clicked.

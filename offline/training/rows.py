@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.offline.features.point_in_time import features_at
-from adloom.offline.training.labels import Labels, Part
+from adloom.offline.training.labels import Labels, Split
 from adloom.operators.features.graph import Graph
 from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.settings import Settings
@@ -22,7 +22,7 @@ def no_progress(completed: float, total: float, description: str) -> None:
     """For callers that show none."""
 
 
-class Rows:
+class FeatureRows:
     """The parts from `first` on, with the values of `graphs`, where one name may have several versions."""
 
     def __init__(
@@ -31,21 +31,21 @@ class Rows:
         labels: Labels,
         graphs: Sequence[Graph],
         folder: Path,
-        first: Part = Part.TRAIN,
+        first: Split = Split.TRAIN,
         progress: Progress = no_progress,
     ) -> None:
-        self._paths: dict[Part, list[Path]] = {part: [] for part in Part}
+        self._paths: dict[Split, list[Path]] = {part: [] for part in Split}
         distinct = {_label(graph): replace(graph, name=_label(graph)) for graph in graphs}
         delay_ms = parse_duration(settings.training.delay)
         done, total = 0, labels.count(f"part >= {first.value}")
         for table in features_at(settings, list(distinct.values()), labels.tables(first), delay_ms):
-            for part in Part:
+            for part in Split:
                 if rows := table.filter(pc.equal(table["part"], part.value)):
                     self._paths[part].append(_write(rows, folder / f"{part.name}-{done}.arrow"))
             done += len(table)
             progress(done, total, "Computing features")
 
-    def tables(self, part: Part, graphs: Sequence[Graph]) -> Iterator[pa.Table]:
+    def tables(self, part: Split, graphs: Sequence[Graph]) -> Iterator[pa.Table]:
         """In time order, with a `feature__NAME` column for each of these graphs."""
         names = {FEATURE_PREFIX + _label(graph): FEATURE_PREFIX + graph.name for graph in graphs}
         for path in self._paths[part]:

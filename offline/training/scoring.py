@@ -54,7 +54,7 @@ class Scores(Slice, frozen=True):
     gate_shares: dict[str, float]
 
 
-class Judge:
+class Evaluator:
     """Scores models against one catalogue: `ads` as `Labels.ads` gives them, with `clicks` test clicks."""
 
     def __init__(self, ads: pa.Table, clicks: int) -> None:
@@ -65,20 +65,20 @@ class Judge:
         self._stride = max(math.ceil(clicks / max(_MAX_SCORES // len(ads), _MIN_CLICKS)), 1)
 
     def popularity(self, tables: Iterable[pa.Table]) -> Scores:
-        return self._judge(tables, None, _fixed(self._ads["clicks"].to_numpy()))
+        return self._evaluator(tables, None, _fixed(self._ads["clicks"].to_numpy()))
 
     @torch.inference_mode()
     def model(self, model: Model, tables: Iterable[pa.Table]) -> Scores:
         if not isinstance(model, TrainedModel):
             clicks, impressions = self._ads["clicks"].to_numpy(), self._ads["impressions"].to_numpy()
-            return self._judge(
+            return self._evaluator(
                 tables, model, _fixed((clicks + PRIOR_CLICKS) / (impressions + PRIOR_IMPRESSIONS))
             )
         experts = _Experts(model, self._ads, self._describe)
-        scores = self._judge(tables, model if model.ranker else None, experts)
+        scores = self._evaluator(tables, model if model.ranker else None, experts)
         return msgspec.structs.replace(scores, gate_shares=experts.shares())
 
-    def _judge(self, tables: Iterable[pa.Table], ranker: Model | None, scorer: Scorer) -> Scores:
+    def _evaluator(self, tables: Iterable[pa.Table], ranker: Model | None, scorer: Scorer) -> Scores:
         predictions, ranks = [np.empty((0, 5), np.float32)], [np.empty((0, 2))]
         for table in tables:
             if ranker is not None:

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from adloom.models.training.fitting import Batch
+from adloom.models.training.fitting import TensorBatch
 
 SHARD_ROWS = 4096
 BUFFER_BYTES = 128 << 20
@@ -21,23 +21,23 @@ class Shards:
         self._paths: list[Path] = []
         self.rows = 0
 
-    def add(self, batch: Batch, wanted: Tensor) -> None:
+    def add(self, batch: TensorBatch, wanted: Tensor) -> None:
         """Keep the rows where `wanted` is true."""
         for rows in filter(len, wanted.nonzero().squeeze(1).split(SHARD_ROWS)):
             self._paths.append(self._folder / f"{len(self._paths)}.safetensors")
             safetensors.torch.save_file(_take(batch, rows), self._paths[-1])
             self.rows += len(rows)
 
-    def sample(self, limit: int) -> Batch:
+    def sample(self, limit: int) -> TensorBatch:
         """At most about `limit` rows, evenly spread."""
         stride = math.ceil(self.rows / limit)
         shards = map(safetensors.torch.load_file, self._paths)
         return _join({name: values[::stride].clone() for name, values in shard.items()} for shard in shards)
 
-    def batches(self, size: int, seed: int) -> Iterator[Batch]:
+    def batches(self, size: int, seed: int) -> Iterator[TensorBatch]:
         random = torch.Generator().manual_seed(seed)
         waiting = [self._paths[index] for index in torch.randperm(len(self._paths), generator=random)]
-        held: list[Batch] = []
+        held: list[TensorBatch] = []
         while waiting:
             room = BUFFER_BYTES
             while waiting and room > 0:
@@ -51,10 +51,10 @@ class Shards:
                     yield _take(buffer, rows)
 
 
-def _take(batch: Batch, rows: Tensor) -> Batch:
+def _take(batch: TensorBatch, rows: Tensor) -> TensorBatch:
     return {name: values.index_select(0, rows) for name, values in batch.items()}
 
 
-def _join(batches: Iterable[Batch]) -> Batch:
+def _join(batches: Iterable[TensorBatch]) -> TensorBatch:
     parts = list(batches)
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -12,14 +12,14 @@ import torch
 from adloom.models.nn.pruning import prune
 from adloom.models.nn.ranker import Ranker
 from adloom.models.nn.retriever import Retriever
-from adloom.models.runtime.trained import Blueprint, TrainedModel
+from adloom.models.runtime.trained import ModelConfig, TrainedModel
 from adloom.models.training.fitting import Fitter, Network, Objective
 from adloom.models.training.metrics import Calibration
 from adloom.models.training.objectives import Distillation, RankingObjective, RetrievalObjective
-from adloom.models.training.sharding import Team
+from adloom.models.training.sharding import ProcessGroup
 from adloom.offline.training.checkpoints import Checkpoints
 from adloom.offline.training.examples import Examples
-from adloom.offline.training.labels import Part
+from adloom.offline.training.labels import Split
 from adloom.offline.training.rows import Progress
 from adloom.offline.training.shards import Shards
 from adloom.offline.training.warm_start import inherit
@@ -34,28 +34,28 @@ PRUNING_ROWS = 8192
 FINE_TUNING_RATE = 0.2  # of the learning rate
 
 
-class Outcome(NamedTuple):
+class FitResult(NamedTuple):
     model: TrainedModel
     unpruned: TrainedModel | None = None  # the same before pruning, to tell what that cost
 
 
 @dataclass
 class Stages:
-    """Every process of a team runs these alike. `base` is the model to start from, if any."""
+    """Every training process runs these alike. `base` is the model to start from, if any."""
 
     settings: TrainingSettings
     examples: Examples
     base: TrainedModel | None
-    team: Team
+    group: ProcessGroup
     checkpoints: Checkpoints
     progress: Progress
 
-    def run(self, features: list[dict[str, Any]], click_rate: float, has_conversions: bool) -> Outcome:
+    def run(self, features: list[dict[str, Any]], click_rate: float, has_conversions: bool) -> FitResult:
         encoder = self.examples.encoder
         retriever, clicked_score = self._retriever()
 
         def model(ranker: Ranker | None, click: Calibration, conversion: Calibration | None) -> TrainedModel:
-            blueprint = Blueprint(
+            config = ModelConfig(
                 fields=list(encoder.fields),
                 features=features,
                 ids=encoder.ids,
@@ -66,23 +66,23 @@ class Stages:
                 click=click,
                 conversion=conversion if has_conversions else None,
             )
-            return TrainedModel("unsaved", blueprint, encoder.to(self.team.device), retriever, ranker)
+            return TrainedModel("unsaved", config, encoder.to(self.group.device), retriever, ranker)
 
-        if not self.examples.impressions[Part.TRAIN].rows:
+        if not self.examples.impressions[Split.TRAIN].rows:
             # Nothing says how likely a click is, so a typical clicked ad gets `click_rate`.
             shift = math.log(click_rate / (1 - click_rate)) - clicked_score
-            return Outcome(model(None, Calibration(shift=shift), None))
-        validation = self.examples.impressions[Part.VALIDATION].sample(VALIDATION_IMPRESSIONS)
+            return FitResult(model(None, Calibration(shift=shift), None))
+        validation = self.examples.impressions[Split.VALIDATION].sample(VALIDATION_IMPRESSIONS)
         objective = RankingObjective(validation, self.settings.keep_negatives)
         ranker = self._ranker(objective)
         dense = model(ranker, *objective.calibrations(ranker))
         if not self.settings.ranker.prune:
-            return Outcome(dense)
+            return FitResult(dense)
         pruned = self._pruned(copy.deepcopy(ranker), Distillation(validation, ranker))
         if pruned is None:
             log.info("training.ranker.prune leaves no layer narrower than it is, so nothing was pruned.")
-            return Outcome(dense)
-        return Outcome(model(pruned, *objective.calibrations(pruned)), unpruned=dense)
+            return FitResult(dense)
+        return FitResult(model(pruned, *objective.calibrations(pruned)), unpruned=dense)
 
     def _retriever(self) -> tuple[Retriever, float]:
         examples, settings = self.examples, self.settings
@@ -90,9 +90,9 @@ class Stages:
         retriever = Retriever(examples.encoder, settings.retriever)
         if self.base:
             inherit(retriever, examples.encoder, self.base.retriever, self.base.encoder)
-        validation = examples.clicks[Part.VALIDATION].sample(VALIDATION_CLICKS)
+        validation = examples.clicks[Split.VALIDATION].sample(VALIDATION_CLICKS)
         objective = RetrievalObjective(validation, examples.ads, examples.ad_weights, settings.repeat_clicks)
-        self._fit("retriever", retriever, objective, examples.clicks[Part.TRAIN], settings.retriever)
+        self._fit("retriever", retriever, objective, examples.clicks[Split.TRAIN], settings.retriever)
         return retriever, objective.mean_clicked_score(retriever)
 
     def _ranker(self, objective: RankingObjective) -> Ranker:
@@ -101,14 +101,14 @@ class Stages:
         ranker = Ranker(examples.encoder, settings)
         if self.base and self.base.ranker:
             inherit(ranker, examples.encoder, self.base.ranker, self.base.encoder)
-        self._fit("ranker", ranker, objective, examples.impressions[Part.TRAIN], settings)
+        self._fit("ranker", ranker, objective, examples.impressions[Split.TRAIN], settings)
         return ranker
 
     def _pruned(self, ranker: Ranker, objective: Distillation) -> Ranker | None:
-        settings, shards = self.settings.ranker, self.examples.impressions[Part.TRAIN]
+        settings, shards = self.settings.ranker, self.examples.impressions[Split.TRAIN]
         if not prune(ranker, settings.prune, lambda: objective.logits(ranker, PRUNING_ROWS)):
             return None
-        ranker = self.team.share(ranker.cpu())
+        ranker = self.group.broadcast(ranker.cpu())
         gentle = {"epochs": 1, "learning_rate": settings.learning_rate * FINE_TUNING_RATE}
         self._fit("pruned ranker", ranker, objective, shards, settings.model_copy(update=gentle))
         return ranker
@@ -121,7 +121,7 @@ class Stages:
         shards: Shards,
         settings: FitSettings,
     ) -> None:
-        fitter = Fitter(network, objective, shards, settings, self.settings.seed, self.team)
+        fitter = Fitter(network, objective, shards, settings, self.settings.seed, self.group)
         if state := self.checkpoints.load(stage):
             fitter.restore(state)
         interval = parse_duration(self.settings.checkpoint_every) / 1000
@@ -129,9 +129,9 @@ class Stages:
 
         def checkpoint() -> None:
             nonlocal due
-            if self.team.share(time.monotonic() >= due):
+            if self.group.broadcast(time.monotonic() >= due):
                 state = fitter.state()
-                if self.team.leads:
+                if self.group.leads:
                     self.checkpoints.save(stage, state)
                 due = time.monotonic() + interval
 

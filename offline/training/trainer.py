@@ -7,13 +7,13 @@ from typing import NamedTuple
 import msgspec
 
 from adloom.models.runtime.trained import TrainedModel
-from adloom.models.training.sharding import Team, join_team
+from adloom.models.training.sharding import ProcessGroup, join_process_group
 from adloom.offline.training.checkpoints import Checkpoints, Run
 from adloom.offline.training.evaluation import HeldOut, Report, device_of, graphs_of, torch_threads, workspace
-from adloom.offline.training.examples import Examples, encode, survey
-from adloom.offline.training.labels import Labels, Part
-from adloom.offline.training.rows import Progress, Rows, no_progress
-from adloom.offline.training.stages import Outcome, Stages
+from adloom.offline.training.examples import Examples, builder, encode
+from adloom.offline.training.labels import Labels, Split
+from adloom.offline.training.rows import FeatureRows, Progress, no_progress
+from adloom.offline.training.stages import FitResult, Stages
 from adloom.offline.training.warm_start import misfit
 from adloom.offline.training.wiring import wire
 from adloom.operators.baseline import Baseline
@@ -26,13 +26,13 @@ from adloom.storage.models import ModelStore, Origin
 
 log = logging.getLogger(__name__)
 
-MIN_CLICKS = {Part.TRAIN: 20, Part.VALIDATION: 3, Part.TEST: 3}
+MIN_CLICKS = {Split.TRAIN: 20, Split.VALIDATION: 3, Split.TEST: 3}
 BACKDATED_SHARE = 0.1
 ASSUMED_CLICK_RATE = 0.01  # where the log has no impressions
 
 
-class _Job(NamedTuple):
-    """What the first process prepares for all of its team."""
+class _TrainingJob(NamedTuple):
+    """What the first process prepares for all the others."""
 
     examples: Examples
     base: TrainedModel | None
@@ -58,13 +58,15 @@ def train(
     checkpoints = Checkpoints(Storage(settings), recipe)
     with ExitStack() as stack:
         stack.enter_context(torch_threads(settings.training.threads))
-        team: Team = stack.enter_context(join_team(device_of(settings), settings.training.shard_above))
+        group: ProcessGroup = stack.enter_context(
+            join_process_group(device_of(settings), settings.training.shard_above)
+        )
         leader = _Leader(settings, graphs, stack, progress)
-        job = team.lead(lambda: leader.prepare(checkpoints, resume, warm_start))
-        stages = Stages(settings.training, job.examples, job.base, team, checkpoints, progress)
+        job = group.lead(lambda: leader.prepare(checkpoints, resume, warm_start))
+        stages = Stages(settings.training, job.examples, job.base, group, checkpoints, progress)
         outcome = stages.run(features, job.click_rate, job.has_conversions)
-        report = team.lead(lambda: leader.finish(outcome, job.base))
-        if team.leads:
+        report = group.lead(lambda: leader.finish(outcome, job.base))
+        if group.leads:
             checkpoints.clear()
         return report
 
@@ -77,7 +79,7 @@ class _Leader:
         self._store = ModelStore(Storage(settings))
         self._fields = wire(settings.attributes, graphs)
 
-    def prepare(self, checkpoints: Checkpoints, resume: bool, warm_start: bool) -> _Job:
+    def prepare(self, checkpoints: Checkpoints, resume: bool, warm_start: bool) -> _TrainingJob:
         settings, graphs = self._settings, self._graphs
         earlier = checkpoints.interrupted() if resume else None
         base_version = earlier.warm_start if earlier else self._store.newest() if warm_start else None
@@ -101,17 +103,19 @@ class _Leader:
         elif earlier != run:
             raise AdloomError("the archive's rows have changed since the checkpoint; train without --resume.")
 
-        rows = Rows(settings, labels, [*graphs, *graphs_of([Baseline()])], folder, progress=self._progress)
+        rows = FeatureRows(
+            settings, labels, [*graphs, *graphs_of([Baseline()])], folder, progress=self._progress
+        )
         self._labels, self._held_out = labels, HeldOut(labels, rows)
         self._progress(0, 1, "Encoding rows")
-        encoder = survey(rows, graphs, self._fields, settings.training, base.encoder if base else None)
+        encoder = builder(rows, graphs, self._fields, settings.training, base.encoder if base else None)
         encoder.meet(self._held_out.ads)
         examples = encode(rows, graphs, encoder, settings.training, folder, since)
-        shown, clicked = labels.count("shown", Part.TRAIN), labels.count("shown AND clicked", Part.TRAIN)
+        shown, clicked = labels.count("shown", Split.TRAIN), labels.count("shown AND clicked", Split.TRAIN)
         click_rate = clicked / shown if shown else ASSUMED_CLICK_RATE
-        return _Job(examples, base, click_rate, labels.count("converted", Part.TRAIN) > 0)
+        return _TrainingJob(examples, base, click_rate, labels.count("converted", Split.TRAIN) > 0)
 
-    def finish(self, outcome: Outcome, base: TrainedModel | None) -> Report:
+    def finish(self, outcome: FitResult, base: TrainedModel | None) -> Report:
         self._progress(0, 1, "Evaluating")
         model, unpruned = outcome
         report = self._held_out.report(model)
@@ -143,7 +147,7 @@ def _require_enough(labels: Labels, settings: Settings, since: int) -> None:
         )
     if not labels.count("clicked"):
         raise AdloomError(f"the {labels.count():,} labelled rows have no clicks to learn from; {cure}.")
-    has_impressions = labels.count("shown", Part.TRAIN) > 0
+    has_impressions = labels.count("shown", Split.TRAIN) > 0
     wanted = {"clicks": "clicked"}
     if has_impressions:
         wanted = {"clicked impressions": "shown AND clicked", "impressions with no click": "NOT clicked"}

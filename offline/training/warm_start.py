@@ -22,17 +22,17 @@ def misfit(
     base: TrainedModel, fields: Sequence[Field], feature_ids: Mapping[str, str], settings: TrainingSettings
 ) -> str | None:
     """What differs so that `base`'s weights do not fit, if anything does."""
-    if list(map(_unsized, base.blueprint.fields)) != list(map(_unsized, fields)):
+    if list(map(_unsized, base.config.fields)) != list(map(_unsized, fields)):
         return "its attributes or features differ"
     for graph in base.features:
         if feature_ids[graph["name"]] != graph["id"]:
             return f"feature {graph['name']!r} has changed"
     for section, names in _SHAPES.items():
-        then, now = getattr(base.blueprint, section), getattr(settings, section).model_dump()
+        then, now = getattr(base.config, section), getattr(settings, section).model_dump()
         for name in names:
             if then and then.get(name) != now[name]:
                 return f"it has training.{section}.{name} = {then.get(name)}"
-    if (ranker := base.blueprint.ranker) and ranker["prune"] > settings.ranker.prune:
+    if (ranker := base.config.ranker) and ranker["prune"] > settings.ranker.prune:
         return f"it has training.ranker.prune = {ranker['prune']}, and pruned units do not grow back"
     return None
 

@@ -15,7 +15,7 @@ from adloom.operators.features.kernels.advance import CURSOR_WORDS, JOB, advance
 from adloom.operators.features.kernels.words import LOWEST, NULL, Words, address
 from adloom.operators.features.plan import Plan, Query
 from adloom.operators.features.program import TIME, Frame, dependants
-from adloom.operators.features.state import State
+from adloom.operators.features.state import PlanState
 from adloom.operators.features.store import FOREVER, Store, window_of
 from adloom.operators.features.values import Values
 from adloom.operators.tables.keys import KeyTable
@@ -30,7 +30,7 @@ class FeatureEngine:
 
     def __init__(self, graphs: Iterable[Graph], settings: FeatureSettings) -> None:
         self._settings = settings
-        self._state = State(Plan(graphs), settings.memory_limit_mb, {}, KeyTable(), LOWEST)
+        self._state = PlanState(Plan(graphs), settings.memory_limit_mb, {}, KeyTable(), LOWEST)
 
     @property
     def graphs(self) -> Mapping[str, Graph]:
@@ -105,7 +105,7 @@ class FeatureEngine:
         if not cold:
             return None
         engine = FeatureEngine((), self._settings)
-        engine._state = State(
+        engine._state = PlanState(
             plan.only(cold), self._settings.memory_limit_mb, {}, KeyTable(), self._state.horizon
         )
         return engine
@@ -125,7 +125,7 @@ class FeatureEngine:
                 kept.too_long, kept.problem = min(old.too_long, store.too_long), store.problem or old.problem
             state.texts.insert(new.texts.take(new.texts.slots()))
             horizon = max(horizon, new.horizon)
-        self._state = State(_planned(graphs), state.limit_mb, stores, state.texts, horizon)
+        self._state = PlanState(_planned(graphs), state.limit_mb, stores, state.texts, horizon)
 
     def bytes_in_use(self) -> dict[str, int]:
         """By stateful node, the bytes that its keys and cells take, apart from when its arrays last grew."""

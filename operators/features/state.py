@@ -18,7 +18,7 @@ _MIN_TEXTS = 4096  # fewer are not worth collecting
 _NOT_BACKFILLED = "its history has not been backfilled"
 
 
-class State:
+class PlanState:
     def __init__(
         self, plan: Plan, limit_mb: float, stores: Mapping[str, Store], texts: KeyTable, horizon: int
     ) -> None:
@@ -85,7 +85,7 @@ class State:
         arrays = {f"{part}.{name}": array for part, named in parts.items() for name, array in named.items()}
         return {"format": np.array([_FORMAT, self.horizon], np.int64), **arrays}
 
-    def restored(self, arrays: Mapping[str, NDArray[Any]]) -> "State":
+    def restored(self, arrays: Mapping[str, NDArray[Any]]) -> "PlanState":
         """The same plan with a snapshot's state. Nodes that it lacks are stopped until backfilled."""
         version, horizon = arrays["format"].tolist()
         check_format("The snapshot of features", version, _FORMAT)
@@ -99,7 +99,7 @@ class State:
         for id_ in self.plan.spans.keys() - stores.keys():
             stores[id_] = Store(self.plan.nodes[id_], 0)
             stores[id_].give_up(0, _NOT_BACKFILLED)
-        return State(self.plan, self.limit_mb, stores, texts, horizon)
+        return PlanState(self.plan, self.limit_mb, stores, texts, horizon)
 
     def _fits(self, store: Store) -> bool:
         return store.nbytes <= self._limit_bytes and store.addressable

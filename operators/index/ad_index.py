@@ -18,7 +18,7 @@ from adloom.operators.index.layout import EARLIEST, LATEST, TILE, Ads, Found
 from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.rules import Rules
 from adloom.operators.index.search import Search, Terms
-from adloom.operators.tables.catalog import Catalog, Change
+from adloom.operators.tables.catalog import Catalog, CatalogChange
 from adloom.operators.tables.columns import grown
 from adloom.schemas.settings.retrieval import RetrievalSettings
 
@@ -95,7 +95,7 @@ class AdIndex:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (self._live, self._rules, self._scanner, *self._terms))
 
-    def update(self, change: Change) -> None:
+    def update(self, change: CatalogChange) -> None:
         """Follow the catalogue's latest `apply`. The written ads get the model's own bias again."""
         if self._catalog.version != self._version + 1:
             raise RuntimeError("AdIndex.update must be called once after each Catalog.apply")

@@ -11,7 +11,7 @@ from adloom.operators.index.layout import TILE, WORD, Ads, Found, Queries, best_
 from adloom.operators.index.masks import Masks
 from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.rules import Rules
-from adloom.operators.index.scan import LIST, Heaps, Requests, Scratch, scan
+from adloom.operators.index.scan import LIST, Heaps, PackedQueries, Scratch, scan
 from adloom.operators.index.search import Search, Terms
 from adloom.operators.index.threads import Threads
 from adloom.operators.tables.columns import Dictionary, aligned_zeros
@@ -66,7 +66,7 @@ def top_k(
     starts = queries.codes.sum(axis=-1, dtype=np.int32).ravel() * np.int32(-spec.offset)
     weights, scales, offsets = spec.arrange(queries.codes), queries.scales.ravel(), queries.offsets.ravel()
     sizes = np.array([max(each, 1) for each in k], np.int64)
-    requests = Requests(weights, starts, scales, offsets, queries.experts, masks, sizes)
+    requests = PackedQueries(weights, starts, scales, offsets, queries.experts, masks, sizes)
     order = scattered(masks.shape[1] * WORD // TILE)
     kept: list[Heaps] = []
 

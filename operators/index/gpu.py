@@ -12,10 +12,10 @@ from adloom.operators.index import gpu_kernels
 from adloom.operators.index.layout import TILE, Ads, Found, Queries, round_up, scattered
 from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.rules import Rules
-from adloom.operators.index.search import BlockedCampaigns, Search, Slots, Terms, known
+from adloom.operators.index.search import BlockedCampaigns, Search, SlotList, Terms, known
 from adloom.operators.tables.columns import Dictionary
 
-Columns = list[Tensor]
+DeviceColumns = list[Tensor]
 
 GROUP = 8  # requests that share a program, and the width of a tensor core's product
 RULES_AT_ONCE = 256
@@ -31,9 +31,9 @@ class GpuScanner:
         self._rules, self._device = rules, device
         self._blocked = BlockedCampaigns(campaigns)
         self._flags = self._send(self._blocked.flags.view(np.uint8))
-        self._terms: Columns = []
-        self._spans: Columns = []
-        self._steps: Columns = []
+        self._terms: DeviceColumns = []
+        self._spans: DeviceColumns = []
+        self._steps: DeviceColumns = []
         self._steps_sent, self._compactions = 0, -1
 
     @property
@@ -56,13 +56,13 @@ class GpuScanner:
         self._steps = self._mirror([steps.conditions, steps.links], appended, self._steps)
         self._steps_sent = len(steps.rules)
 
-    def place(self, ads: Ads, slots: np.ndarray, placed: Columns | None) -> Columns:
+    def place(self, ads: Ads, slots: np.ndarray, placed: DeviceColumns | None) -> DeviceColumns:
         return self._mirror(ads, slots, placed or [])
 
     def eligible(self, terms: Terms, search: Search) -> np.ndarray:
         return self._masks([search], terms)[0].cpu().numpy().view(np.uint64)
 
-    def search(self, placed: Columns, terms: Terms, searches: Sequence[Search]) -> list[Found]:
+    def search(self, placed: DeviceColumns, terms: Terms, searches: Sequence[Search]) -> list[Found]:
         queries = quantize_queries([search.query for search in searches])
         return top_k(placed, queries, self._masks(searches, terms), [search.k for search in searches])
 
@@ -96,12 +96,12 @@ class GpuScanner:
         )
         return verdicts
 
-    def _bitmap(self, slots: Slots, words: int) -> Tensor:
+    def _bitmap(self, slots: SlotList, words: int) -> Tensor:
         word, bit = np.divmod(np.unique(known(slots, 32 * words)), 32)
         bitmap = torch.zeros(words, dtype=torch.int32, device=self._device)
         return bitmap.index_add_(0, self._send(word), self._send((1 << bit).astype(np.int32)))
 
-    def _mirror(self, columns: Sequence[np.ndarray], rows: np.ndarray, held: Columns) -> Columns:
+    def _mirror(self, columns: Sequence[np.ndarray], rows: np.ndarray, held: DeviceColumns) -> DeviceColumns:
         """Copy some rows to the device, into columns that are a whole number of tiles long."""
         if not held or len(held[0]) < len(columns[0]):
             length = round_up(len(columns[0]) * 5 // 4 + 1, TILE)
@@ -119,7 +119,7 @@ class GpuScanner:
 
 
 def top_k(
-    ads: Columns, queries: Queries, masks: Tensor, k: Sequence[int], spare: int | None = None
+    ads: DeviceColumns, queries: Queries, masks: Tensor, k: Sequence[int], spare: int | None = None
 ) -> list[Found]:
     """Each request's best `k` ads among those in its bitmap.
 
@@ -178,7 +178,7 @@ def _block_order(blocks: int, device: torch.device) -> Tensor:
     return torch.tensor(scattered(blocks), device=device)
 
 
-def _keep_best(kept: Columns, k: int) -> None:
+def _keep_best(kept: DeviceColumns, k: int) -> None:
     scores, ties, _ = kept
     by_tie = ties.argsort(dim=1)
     best = by_tie.gather(1, scores.gather(1, by_tie).argsort(dim=1, descending=True, stable=True)[:, :k])

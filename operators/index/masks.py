@@ -8,7 +8,7 @@ from adloom.kernels.intrinsics import bit_plane, fetch_add
 from adloom.kernels.jit import compiled
 from adloom.operators.index.layout import EARLIEST, LATEST, WORD
 from adloom.operators.index.rules import FIRST_STEP, NO, UNTARGETED, YES, Rules, Steps
-from adloom.operators.index.search import GROUP, BlockedCampaigns, Search, Slots, Terms, known
+from adloom.operators.index.search import GROUP, BlockedCampaigns, Search, SlotList, Terms, known
 from adloom.operators.index.threads import Threads
 from adloom.operators.tables.columns import Dictionary, grown
 
@@ -90,7 +90,7 @@ class Masks:
         )
 
 
-def _bits(slots: Slots, words: int) -> tuple[np.ndarray, np.ndarray]:
+def _bits(slots: SlotList, words: int) -> tuple[np.ndarray, np.ndarray]:
     """Each slot's word, and its bit there."""
     places, bits = np.divmod(known(slots, words * WORD), WORD)
     return places, np.uint64(1) << bits.astype(np.uint64)

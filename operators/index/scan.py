@@ -24,7 +24,7 @@ _EVERY, _ELIGIBLE, _SURVIVING = 0, LIST, 2 * LIST
 _at = np.uint64
 
 
-class Requests(NamedTuple):
+class PackedQueries(NamedTuple):
     """`Queries` as one kernel wants them, with each request's bitmap and k."""
 
     weights: np.ndarray
@@ -61,7 +61,7 @@ class Scratch(NamedTuple):
 
 @compiled
 def scan(
-    ads: Ads, requests: Requests, order: np.ndarray, taken: np.ndarray, heaps: Heaps, scratch: Scratch
+    ads: Ads, requests: PackedQueries, order: np.ndarray, taken: np.ndarray, heaps: Heaps, scratch: Scratch
 ) -> None:
     """Take tiles in `order`, counting them in `taken` with the other threads, until none is left."""
     turn = fetch_add(taken)
@@ -111,7 +111,7 @@ def _admit(masks: np.ndarray, first: int, following: int, eligible: np.ndarray, 
 @inlined
 def _screen(
     ads: Ads,
-    requests: Requests,
+    requests: PackedQueries,
     first: int,
     following: int,
     start: int,
@@ -164,7 +164,7 @@ def _screen(
 @inlined
 def _finish(
     ads: Ads,
-    requests: Requests,
+    requests: PackedQueries,
     first: int,
     start: int,
     size: int,
@@ -217,7 +217,7 @@ def _gather(ads: Ads, first: int, at: int, stop: int, scratch: Scratch) -> tuple
 
 
 @inlined
-def _scaled(products: Any, scale: Any, requests: Requests, row: int) -> Any:
+def _scaled(products: Any, scale: Any, requests: PackedQueries, row: int) -> Any:
     return products * splat(requests.scales[_at(row)]) * scale + splat(requests.offsets[_at(row)])
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from adloom.models.interface import ExpertQuery
 from adloom.operators.tables.columns import Dictionary, grown
 
-Slots = np.ndarray | Sequence[int]
+SlotList = np.ndarray | Sequence[int]
 
 GROUP = 8  # requests whose targeting is evaluated together, one bit of a byte each
 
@@ -23,8 +23,8 @@ class Search:
     now: int
     k: int
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    candidates: Slots | None = None
-    exclude: Slots = ()
+    candidates: SlotList | None = None
+    exclude: SlotList = ()
     blocked_campaigns: frozenset[str] = frozenset()
 
 
@@ -41,7 +41,7 @@ class Terms(NamedTuple):
         return cls(*(np.zeros(0, dtype) for dtype in (np.int64, np.int64, np.int32, np.int32)))
 
 
-def known(slots: Slots, capacity: int) -> np.ndarray:
+def known(slots: SlotList, capacity: int) -> np.ndarray:
     given = np.asarray(slots, np.int64)
     return given[(given >= 0) & (given < capacity)]
 

@@ -34,7 +34,7 @@ def run_auction(
     rates = charge_rates(candidates, p_click)
     ecpm = ecpm_micros(bids, rates)
     order = np.lexsort((hash_strings(candidates["ad_id"]), -ecpm))
-    line = _Line(candidates, order[ecpm[order] >= floor_micros], settings.slots_per_advertiser)
+    line = _Bidders(candidates, order[ecpm[order] >= floor_micros], settings.slots_per_advertiser)
 
     outcome = Outcome([], [], [])
     while len(outcome.rows) < slots and (row := line.at(len(outcome.rows))) is not None:
@@ -72,7 +72,7 @@ def _cpc() -> np.uint64:
     return np.uint64(hash_string("cpc"))
 
 
-class _Line:
+class _Bidders:
     """Bidders from best to worst, less those past their advertiser's limit. Read only as far as needed."""
 
     def __init__(self, candidates: pa.Table, order: NDArray[np.intp], limit: int | None) -> None:

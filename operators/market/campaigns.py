@@ -28,7 +28,7 @@ _SLACK_MS = UNIT_MS["h"]
 _CHARGE = ("decision_campaign_id", "decision_time", "bid_type", "price_micros")
 
 
-class _Terms(msgspec.Struct, array_like=True, gc=False):
+class _CampaignTerms(msgspec.Struct, array_like=True, gc=False):
     timestamp: int
     status: str
     daily_budget_micros: int | None
@@ -37,7 +37,7 @@ class _Terms(msgspec.Struct, array_like=True, gc=False):
 
 
 class _Saved(msgspec.Struct):
-    terms: dict[str, _Terms]
+    terms: dict[str, _CampaignTerms]
     lifetime: dict[str, int]
     quarters: dict[str, dict[int, int]]
     latest: int
@@ -65,7 +65,7 @@ class Campaigns:
         self._decision_lifetime_ms = decision_lifetime_ms
         self._charged = SortedRuns(2)  # decision id, its time
         self._latest = 0
-        self._terms: dict[str, _Terms] = {}
+        self._terms: dict[str, _CampaignTerms] = {}
         self._lifetime: Counter[str] = Counter()
         self._quarters: defaultdict[str, Counter[int]] = defaultdict(Counter)
 
@@ -83,7 +83,7 @@ class Campaigns:
         for row in campaigns.to_pylist():
             held = self._terms.get(row["campaign_id"])
             if held is None or row["timestamp"] >= held.timestamp:
-                self._terms[row["campaign_id"]] = _Terms(
+                self._terms[row["campaign_id"]] = _CampaignTerms(
                     row["timestamp"],
                     row["status"] or "active",
                     row["daily_budget_micros"],

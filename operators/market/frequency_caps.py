@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from adloom.operators.tables.columns import nested, unnested
-from adloom.operators.tables.sorted_runs import Rows, SortedRuns, key_of, keys_of
+from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, key_of, keys_of
 from adloom.schemas.times import UNIT_MS
 
 # An impression outlives its use by this much, so that a cap still on its way finds it.
@@ -73,7 +73,7 @@ class FrequencyCaps:
         return [self._ad_ids[slot] for slot in np.flatnonzero(self._caps["limit"]).tolist()]
 
     def evict(self, now: int) -> None:
-        def wanted(rows: Rows) -> NDArray[np.bool_]:
+        def wanted(rows: IntRows) -> NDArray[np.bool_]:
             age = now - _SLACK_MS - rows[3]
             keep: NDArray[np.bool_] = age <= self._memory_ms
             if self._ad_ids:

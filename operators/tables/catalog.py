@@ -20,7 +20,7 @@ _FORMAT = 1
 _BATCH = 16_384  # rows read at a time, so that no text column outgrows Arrow's 32-bit offsets
 
 
-class Change(NamedTuple):
+class CatalogChange(NamedTuple):
     """What one `apply` did."""
 
     slots: np.ndarray  # written, with the rows of `accepted` that are not deletions, in order
@@ -59,7 +59,7 @@ class Catalog:
         """The part of `nbytes` that declared attributes take."""
         return sum(self._columns[field.name].nbytes for field in self.attributes.ad_fields())
 
-    def apply(self, ads: pa.Table) -> Change:
+    def apply(self, ads: pa.Table) -> CatalogChange:
         """Take in ad messages in order. One loses only to a newer timestamp for the same ad."""
         accepted = self._winners(conform(ads, self.schema))
         deletion = pc.equal(accepted["status"], "deleted").fill_null(False)
@@ -71,7 +71,7 @@ class Catalog:
         blanks = written.take(pa.nulls(len(removed), pa.int64()))
         self._write(np.concatenate([slots, removed]), pa.concat_tables([written, blanks]))
         self.version += 1
-        return Change(slots, removed, accepted)
+        return CatalogChange(slots, removed, accepted)
 
     def lookup(self, ad_ids: pa.Array | pa.ChunkedArray | Sequence[str | None]) -> np.ndarray:
         """Each ad's slot, or -1."""

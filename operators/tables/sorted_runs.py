@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from adloom.kernels.hashing import hash_string, hash_strings
 from adloom.kernels.jit import compiled
 
-Rows = NDArray[np.int64]
+IntRows = NDArray[np.int64]
 """Shape (columns, n). Column 0 is the key."""
 
 # These bound the pause that one insert or one sweep can cause.
@@ -29,7 +29,7 @@ class SortedRuns:
     """Immutable runs sorted by key. Small runs merge as they come, so a lookup searches only a few."""
 
     def __init__(self, columns: int) -> None:
-        self._runs: list[Rows] = []
+        self._runs: list[IntRows] = []
         self._empty = np.empty((columns, 0), np.int64)
         self._cursor = 0
 
@@ -45,7 +45,7 @@ class SortedRuns:
             runs.add(np.zeros((1, 1), np.int64))
         runs.lookup(np.zeros(1, np.int64), 0)
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: IntRows) -> None:
         if not rows.shape[1]:
             return
         run = np.ascontiguousarray(rows.take(rows[0].argsort(), axis=1), np.int64)
@@ -56,7 +56,7 @@ class SortedRuns:
             run = merged
         self._runs.append(run)
 
-    def find(self, key: int) -> Rows:
+    def find(self, key: int) -> IntRows:
         """Every row with this key."""
         found = [self._empty]
         for run in self._runs:
@@ -73,7 +73,7 @@ class SortedRuns:
             _lookup(run, keys, column, found)
         return found
 
-    def sweep(self, wanted: Callable[[Rows], NDArray[np.bool_]]) -> None:
+    def sweep(self, wanted: Callable[[IntRows], NDArray[np.bool_]]) -> None:
         """Drop unwanted rows from the next few runs. Repeated calls go round them all."""
         remnants, budget = [], _SWEPT_ROWS
         self._cursor = self._cursor if self._cursor < len(self._runs) else 0
@@ -89,19 +89,19 @@ class SortedRuns:
         for run in remnants:
             self.add(run)
 
-    def rows(self) -> Rows:
+    def rows(self) -> IntRows:
         return np.concatenate([self._empty, *self._runs], axis=1)
 
-    def snapshot(self) -> dict[str, Rows]:
+    def snapshot(self) -> dict[str, IntRows]:
         """The runs themselves. They never change, so even a day of impressions needs no copy."""
         return {str(place): run for place, run in enumerate(self._runs)}
 
-    def restore(self, runs: Mapping[str, Rows]) -> None:
+    def restore(self, runs: Mapping[str, IntRows]) -> None:
         self._runs = [runs[str(place)] for place in range(len(runs))]
 
 
 @compiled
-def _lookup(run: Rows, keys: NDArray[np.int64], column: int, found: NDArray[np.int64]) -> None:
+def _lookup(run: IntRows, keys: NDArray[np.int64], column: int, found: NDArray[np.int64]) -> None:
     for i, key in enumerate(keys):
         at, length = 0, run.shape[1]
         while length > 1:
@@ -112,7 +112,7 @@ def _lookup(run: Rows, keys: NDArray[np.int64], column: int, found: NDArray[np.i
 
 
 @compiled
-def _merge(first: Rows, second: Rows, merged: Rows, places: NDArray[np.uint32]) -> None:
+def _merge(first: IntRows, second: IntRows, merged: IntRows, places: NDArray[np.uint32]) -> None:
     """Find every row's place with no branch on the keys, which are random; then move a column at a time."""
     one, firsts, seconds = np.uint64(1), np.uint64(first.shape[1]), np.uint64(second.shape[1])
     i = j = np.uint64(0)

@@ -13,7 +13,7 @@ FRAME_BYTES = 5
 _TIMEOUT_S = 5
 _ASK_AGAIN_S = 1
 
-Reader = Callable[[bytes], Any]
+AvroReader = Callable[[bytes], Any]
 
 
 class RegistryUnavailable(Exception):
@@ -45,7 +45,7 @@ class Registry:
                 f"intake.schema_registry cannot be used ({error}); mend that setting."
             ) from None
         self._avro = fastavro
-        self._readers: dict[int, Reader] = {}
+        self._readers: dict[int, AvroReader] = {}
         # Schemas just found unusable, so that a flood of their messages is not a flood of requests.
         self._unusable: dict[int, str] = {}
         self._unusable_since = time.monotonic()
@@ -68,7 +68,7 @@ class Registry:
             self._unusable[schema_id] = str(error)
             raise
 
-    def _reader(self, schema_id: int) -> Reader:
+    def _reader(self, schema_id: int) -> AvroReader:
         schema = self._ask(f"schema {schema_id}", lambda: self._client.get_schema(schema_id))
         if schema.schema_type == "JSON":
             return bytes

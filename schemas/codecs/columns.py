@@ -28,7 +28,7 @@ _USUAL: dict[str, Any] = {
 }
 
 
-class Columns:
+class ColumnBuilder:
     """Builds the columns of some messages, and notes the first fault of each row as (code, reason)."""
 
     def __init__(self, messages: Sequence[Any]) -> None:

@@ -18,8 +18,8 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
-from adloom.schemas.codecs.columns import Columns
-from adloom.schemas.codecs.formats import MAX_MESSAGE_BYTES, Formats, Refused, Value, encode_row, is_arrow
+from adloom.schemas.codecs.columns import ColumnBuilder
+from adloom.schemas.codecs.formats import MAX_MESSAGE_BYTES, BadMessage, Formats, Value, encode_row, is_arrow
 from adloom.schemas.codecs.plain import Plain, PlainEvents
 from adloom.schemas.errors import AdloomError, quoted, suggestion
 from adloom.schemas.messages import INPUTS, FrequencyCap, InputKind
@@ -78,7 +78,7 @@ class _Parsed:
         self.counts = np.ones(len(values), np.int64)  # rows by message
         self.batch_rows: dict[tuple[int, int], bytes] = {}  # an Arrow message's rows, by it and their place
 
-    def refuse(self, index: int, error: Refused, value: Any) -> None:
+    def refuse(self, index: int, error: BadMessage, value: Any) -> None:
         self.refusals.append(Refusal(index, error.code, str(error)[:_MAX_REASON], _as_bytes(value)))
 
 
@@ -108,7 +108,7 @@ class Decoder:
         def by_row(per_message: ArrayLike) -> Indices:
             return np.broadcast_to(np.asarray(per_message, np.int64), len(values))[sources]
 
-        columns = Columns(parsed.messages)
+        columns = ColumnBuilder(parsed.messages)
         schema, built = self._build(kind, columns)
         built["timestamp"] = columns.times("timestamp")
         built = columns.interleave(built, plain.columns, plain.taken[sources])
@@ -168,14 +168,14 @@ class Decoder:
                 parsed.messages.append(_validated(kind, self._formats.deletion(kind, key)))
                 return
             rows = self._formats.unpack(value)
-        except Refused as error:
+        except BadMessage as error:
             parsed.refuse(index, error, value)
             return
         batch, first = is_arrow(value), len(parsed.messages)
         for row in rows:
             try:
                 message = self._parse_row(kind, row)
-            except Refused as error:
+            except BadMessage as error:
                 parsed.refuse(index, error, row if batch else value)
                 continue
             if batch:
@@ -192,14 +192,14 @@ class Decoder:
         """The size up to which JSON is parsed just as it stands."""
         return -1 if kind in self._formats.mappings else MAX_MESSAGE_BYTES
 
-    def _build(self, kind: InputKind, columns: Columns) -> tuple[pa.Schema, dict[str, pa.Array]]:
+    def _build(self, kind: InputKind, columns: ColumnBuilder) -> tuple[pa.Schema, dict[str, pa.Array]]:
         if kind == "events":
             return event_schema(self._attributes), _event_columns(columns, self._attributes)
         if kind == "ads":
             return ad_schema(self._attributes), _ad_columns(columns, self._attributes)
         return CAMPAIGN_SCHEMA, _campaign_columns(columns)
 
-    def _times(self, columns: Columns, sent: pa.Array, received_at: Indices) -> dict[str, pa.Array]:
+    def _times(self, columns: ColumnBuilder, sent: pa.Array, received_at: Indices) -> dict[str, pa.Array]:
         arrival = pa.array(received_at)
         timestamp = pc.coalesce(sent, arrival)
         times = timestamp.to_numpy()
@@ -219,7 +219,7 @@ class Decoder:
         return {"timestamp": timestamp, "received_at": arrival, "logged_at": arrival}
 
 
-def _event_columns(columns: Columns, attributes: Attributes) -> dict[str, pa.Array]:
+def _event_columns(columns: ColumnBuilder, attributes: Attributes) -> dict[str, pa.Array]:
     built = {name: columns.ids(name) for name in ("event_id", "user_id", "ad_id")}
     if built["user_id"].null_count and built["ad_id"].null_count:
         nobody = pc.and_(built["user_id"].is_null(), built["ad_id"].is_null()).to_numpy(zero_copy_only=False)
@@ -233,7 +233,7 @@ def _event_columns(columns: Columns, attributes: Attributes) -> dict[str, pa.Arr
     }
 
 
-def _ad_columns(columns: Columns, attributes: Attributes) -> dict[str, pa.Array]:
+def _ad_columns(columns: ColumnBuilder, attributes: Attributes) -> dict[str, pa.Array]:
     targeting = columns.checked("targeting", "targeting", lambda tree: check_targeting(tree, attributes))
     caps = columns.checked("frequency_cap", "field", _cap)
     return {
@@ -249,7 +249,7 @@ def _ad_columns(columns: Columns, attributes: Attributes) -> dict[str, pa.Array]
     }
 
 
-def _campaign_columns(columns: Columns) -> dict[str, pa.Array]:
+def _campaign_columns(columns: ColumnBuilder) -> dict[str, pa.Array]:
     return {
         "campaign_id": columns.ids("campaign_id"),
         "status": columns.plain("status", pa.string(), "active"),
@@ -291,7 +291,7 @@ def _validated(kind: InputKind, data: bytes) -> Any:
     try:
         return _PARSERS[kind](data)
     except _NOT_PARSED as error:
-        raise Refused("field", f"{error}; see the fields of {kind} in docs/messages.md.") from None
+        raise BadMessage("field", f"{error}; see the fields of {kind} in docs/messages.md.") from None
 
 
 def _as_bytes(value: Any) -> bytes | None:
@@ -299,5 +299,5 @@ def _as_bytes(value: Any) -> bytes | None:
         return value
     try:
         return encode_row(value)
-    except Refused:
+    except BadMessage:
         return quoted(value, MAX_MESSAGE_BYTES).encode(errors="replace")

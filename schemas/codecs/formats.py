@@ -25,7 +25,7 @@ _ENCODER = msgspec.json.Encoder(decimal_format="number")
 Value = bytes | dict[str, Any] | None
 
 
-class Refused(AdloomError):
+class BadMessage(AdloomError):
     """Why a message is a dead letter, with a short code for counting such reasons."""
 
     def __init__(self, code: str, reason: str) -> None:
@@ -51,7 +51,7 @@ class Formats:
         """One row as strict JSON under adloom's field names. NaN and infinity become null."""
         fields = _parse(row) if isinstance(row, bytes) else row
         if not isinstance(fields, dict):
-            raise Refused("format", "the message is not an object; send one JSON object a message.")
+            raise BadMessage("format", "the message is not an object; send one JSON object a message.")
         if kind in self.mappings:
             fields = apply_mapping(self.mappings[kind], fields)
         return _check_size(encode_row(fields | _whole_numbers(fields)))
@@ -59,20 +59,20 @@ class Formats:
     def deletion(self, kind: InputKind, key: bytes | None) -> bytes:
         """The message that a tombstone stands for."""
         if kind not in _TOMBSTONE_IDS:
-            raise Refused("format", "the value is null (a tombstone); events cannot be deleted.")
+            raise BadMessage("format", "the value is null (a tombstone); events cannot be deleted.")
         name: Any = self._unframed(key) if key and _is_framed(key) else key
         try:
             name = name.decode() if isinstance(name, bytes) else name
         except UnicodeDecodeError:
             name = None
         if type(name) not in (str, int):
-            raise Refused("field", f"a tombstone needs its {_TOMBSTONE_IDS[kind]} as the key, in UTF-8.")
+            raise BadMessage("field", f"a tombstone needs its {_TOMBSTONE_IDS[kind]} as the key, in UTF-8.")
         return encode_row({_TOMBSTONE_IDS[kind]: name, "status": "deleted"})
 
     def _unframed(self, data: bytes) -> Any:
         if self._registry is None:
             schema_id = int.from_bytes(data[1:FRAME_BYTES], "big")
-            raise Refused(
+            raise BadMessage(
                 "framing",
                 f"the bytes have a schema registry's framing (schema {schema_id}); "
                 "set intake.schema_registry.url.",
@@ -80,7 +80,7 @@ class Formats:
         try:
             return self._registry.read(data)
         except AdloomError as error:
-            raise Refused("framing", str(error)) from None
+            raise BadMessage("framing", str(error)) from None
 
 
 def is_arrow(value: Value) -> bool:
@@ -91,7 +91,9 @@ def encode_row(fields: Any) -> bytes:
     try:
         return _ENCODER.encode(fields)
     except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
-        raise Refused("format", f"the message holds what JSON cannot ({error}); send plain values.") from None
+        raise BadMessage(
+            "format", f"the message holds what JSON cannot ({error}); send plain values."
+        ) from None
 
 
 def _whole_numbers(fields: dict[str, Any]) -> dict[str, int]:
@@ -106,17 +108,17 @@ def _is_framed(data: bytes) -> bool:
 
 def _check_size(data: bytes) -> bytes:
     if len(data) > MAX_MESSAGE_BYTES:
-        raise Refused("size", f"the message has {len(data)} bytes; send at most {MAX_MESSAGE_BYTES}.")
+        raise BadMessage("size", f"the message has {len(data)} bytes; send at most {MAX_MESSAGE_BYTES}.")
     return data
 
 
 def _parse(data: bytes) -> Any:
     if not data.strip():
-        raise Refused("format", "the message is empty; send one JSON object a message.")
+        raise BadMessage("format", "the message is empty; send one JSON object a message.")
     try:
         return parse_json(data)
     except (ValueError, RecursionError) as error:
-        raise Refused(
+        raise BadMessage(
             "format", f"the message is not JSON in UTF-8 ({error}); send one JSON object a message."
         ) from None
 
@@ -135,7 +137,7 @@ def _arrow_rows(data: bytes) -> list[bytes]:
                 rows += (encoded := list(map(encode_row, fields)))
                 _check_arrow_size(len(rows), size := size + sum(map(len, encoded)))
     except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
-        raise Refused(
+        raise BadMessage(
             "format", f"the message is not a whole Arrow IPC batch ({error}); send it again."
         ) from None
     return rows
@@ -151,7 +153,7 @@ def _arrow_batches(data: bytes) -> Iterator[pa.RecordBatch]:
 def _check_arrow_size(rows: int, size: int) -> None:
     if rows > MAX_ARROW_ROWS or size > MAX_ARROW_BYTES:
         limits = f"{MAX_ARROW_ROWS} rows, and {MAX_ARROW_BYTES >> 20} MB once unpacked"
-        raise Refused("size", f"the Arrow batch is too large; send at most {limits}.")
+        raise BadMessage("size", f"the Arrow batch is too large; send at most {limits}.")
 
 
 def _times_as_ms(column: pa.Array) -> pa.Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -69,3 +70,8 @@ def decode_batch(record: bytes) -> tuple[str, pa.Table]:
             "program; upgrade adloom."
         )
     return kind, table.replace_schema_metadata(None)
+
+
+class LogIdentity(NamedTuple):
+    uuid: str
+    partitions: int

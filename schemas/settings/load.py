@@ -21,7 +21,7 @@ _OTHER_VARIABLES = ("ADLOOM_TEST_", "ADLOOM_CACHE_DIR")
 
 log = logging.getLogger(__name__)
 
-Place = tuple[str, ...]
+SettingPath = tuple[str, ...]
 
 
 def load_settings(folder: str | Path = ".", overrides: Mapping[str, Any] | None = None) -> Settings:
@@ -34,7 +34,7 @@ def load_settings(folder: str | Path = ".", overrides: Mapping[str, Any] | None 
     if "root" in values:
         raise UsageError(f"{file}: unknown setting 'root'; choose the project's folder with -C.")
 
-    sources: dict[Place, str] = {}
+    sources: dict[SettingPath, str] = {}
     for variable, place, value in _from_environment():
         _put(values, place, value)
         sources[place] = variable
@@ -71,7 +71,7 @@ def read_toml(file: Path) -> dict[str, Any]:
         raise UsageError(f"{file} is not valid TOML: {error}{cure}.") from None
 
 
-def describe_error(error: ValidationError, model: type[BaseModel]) -> tuple[Place, str]:
+def describe_error(error: ValidationError, model: type[BaseModel]) -> tuple[SettingPath, str]:
     """The place of the first fault, and a sentence about it."""
     fault = error.errors()[0]
     place = tuple(str(part) for part in fault["loc"])
@@ -86,8 +86,8 @@ def describe_error(error: ValidationError, model: type[BaseModel]) -> tuple[Plac
 
 
 def _settings(
-    model: type[BaseModel], sections: bool = False, within: Place = ()
-) -> Iterator[tuple[Place, Any]]:
+    model: type[BaseModel], sections: bool = False, within: SettingPath = ()
+) -> Iterator[tuple[SettingPath, Any]]:
     for name, field in model.model_fields.items():
         place, annotation = (*within, field.alias or name), field.annotation
         is_section = isinstance(annotation, type) and issubclass(annotation, BaseModel)
@@ -97,7 +97,7 @@ def _settings(
             yield from _settings(annotation, sections, place)
 
 
-def _from_environment() -> Iterator[tuple[str, Place, Any]]:
+def _from_environment() -> Iterator[tuple[str, SettingPath, Any]]:
     known = {_PREFIX + "_".join(place).upper(): (place, type_) for place, type_ in _settings(Settings)}
     for variable, text in sorted(os.environ.items()):
         if not variable.startswith(_PREFIX) or variable.startswith(_OTHER_VARIABLES):
@@ -121,7 +121,7 @@ def _parse(variable: str, text: str, type_: Any) -> Any:
         raise UsageError(f"{variable} is not valid JSON; write a JSON list or object.") from None
 
 
-def _put(values: dict[str, Any], place: Place, value: Any) -> None:
+def _put(values: dict[str, Any], place: SettingPath, value: Any) -> None:
     for name in place[:-1]:
         values = values.setdefault(name, {})
         if not isinstance(values, dict):

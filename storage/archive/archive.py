@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 from pyarrow import fs
 
+from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.messages import Positions
 from adloom.storage.archive.files import ROOT, ArchiveFile, choose_cover, file_path, parse_path, utc_date
 from adloom.storage.data_dir import Storage
-from adloom.streams.kafka.identity import LogIdentity
 
 FORMAT = 1
 CATALOG_DATASETS = ("ads", "campaigns")

@@ -16,7 +16,7 @@ from adloom.storage.archive import Archive, with_place
 from adloom.storage.archive.pending import Pending
 from adloom.storage.clock import now_ms
 from adloom.streams.intake import metrics
-from adloom.streams.intake.assignment import Batch, Partition, place
+from adloom.streams.intake.assignment import MessageBatch, Partition, place
 from adloom.streams.intake.step import Step
 from adloom.streams.kafka.archive_rows import datasets_by_topic, empty_rows, record_rows
 from adloom.streams.kafka.topics import Topics
@@ -58,13 +58,13 @@ class ArchiveStep(Step[dict[str, Pending]]):
 
     def start_reading(self, partition: Partition, state: dict[str, Pending]) -> None:
         archived = min(pending.start for pending in state.values())
-        if archived and archived > self.share.ends([partition])[partition]:
+        if archived and archived > self.assignment.ends([partition])[partition]:
             raise AdloomError(
                 f"The archive reaches offset {archived} of {partition[0]}, partition {partition[1]}, "
                 "which is past the topic's end; if the topic was made anew, "
                 f"move archive/{min(state)} out of data_dir."
             )
-        first = self.share.read_from({partition: archived or OFFSET_BEGINNING})[partition]
+        first = self.assignment.read_from({partition: archived or OFFSET_BEGINNING})[partition]
         for pending in state.values():
             pending.start = max(pending.start, first)  # what Kafka lost stays a gap, which readers refuse
 
@@ -77,7 +77,7 @@ class ArchiveStep(Step[dict[str, Pending]]):
         self._flush()
         return False
 
-    def process(self, batch: Batch) -> None:
+    def process(self, batch: MessageBatch) -> None:
         by_partition: dict[Partition, list[Message]] = defaultdict(list)
         for message in batch.messages:
             by_partition[place(message)].append(message)
@@ -96,7 +96,7 @@ class ArchiveStep(Step[dict[str, Pending]]):
         deadline = time.monotonic() + _DRAIN_S
         quiet_turns = 0
         while self.states and not self._failing and quiet_turns < 3 and time.monotonic() < deadline:
-            batch = self.share.read(self.read_limit, 0.1)
+            batch = self.assignment.read(self.read_limit, 0.1)
             self.process(batch)
             quiet_turns = 0 if batch.offsets else quiet_turns + 1
         self._flush()
@@ -120,12 +120,12 @@ class ArchiveStep(Step[dict[str, Pending]]):
             metrics.ARCHIVE_DELAY.set(0)
 
     def _flush_partition(self, partition: Partition, state: dict[str, Pending]) -> None:
-        end = self.share.positions[partition]
+        end = self.assignment.positions[partition]
         if any(pending.start < end for pending in state.values()):
             for pending in state.values():
                 for rows in pending.flush(self._archive, end, now_ms()):
                     metrics.ARCHIVED.labels(pending.dataset).inc(rows)
-            self.share.commit({partition: end})
+            self.assignment.commit({partition: end})
 
     def _empty(self, dataset: str) -> pa.Table:
         attributes = self.settings.attributes

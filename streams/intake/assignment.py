@@ -17,7 +17,8 @@ from confluent_kafka import (
 )
 
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.kafka.config import consumer_config, explain
+from adloom.streams.kafka.config import consumer_config
+from adloom.streams.kafka.errors import explain
 
 log = logging.getLogger(__name__)
 
@@ -38,23 +39,23 @@ Partition = tuple[str, int]
 Offsets = dict[Partition, int]
 
 
-class Batch(NamedTuple):
+class MessageBatch(NamedTuple):
     messages: list[Message]
     offsets: Offsets
     """The next offset of each partition that moved, past any transaction markers at its end."""
 
-    def split(self, max_bytes: int) -> Iterator["Batch"]:
+    def split(self, max_bytes: int) -> Iterator["MessageBatch"]:
         """Consecutive batches of about that many bytes at most."""
         start = size = 0
         if sum(map(len, self.messages)) > max_bytes:
             for end, message in enumerate(self.messages[:-1], 1):
                 if (size := size + len(message)) >= max_bytes:
-                    yield Batch(self.messages[start:end], _next_offsets(self.messages[start:end]))
+                    yield MessageBatch(self.messages[start:end], _next_offsets(self.messages[start:end]))
                     start, size = end, 0
-        yield Batch(self.messages[start:], self.offsets)
+        yield MessageBatch(self.messages[start:], self.offsets)
 
 
-class Share:
+class Assignment:
     """A group member that reads nothing, beside a reader that is in no group.
 
     A new owner must fence the old one, or look at the archive, before it knows where to start. Keeping
@@ -109,12 +110,12 @@ class Share:
         if stopped := {key: self.positions.pop(key) for key in list(partitions) if key in self.positions}:
             self._reader.incremental_unassign(as_list(stopped))
 
-    def read(self, limit: int, timeout_s: float) -> Batch:
+    def read(self, limit: int, timeout_s: float) -> MessageBatch:
         one_topic = len({topic for topic, _ in self.positions}) == 1
         messages, offsets = read_batch(self._reader, limit, timeout_s, one_topic)
         moved = {key: offset for key, offset in offsets.items() if offset > self.positions.get(key, offset)}
         self.positions |= moved
-        return Batch(messages, moved)
+        return MessageBatch(messages, moved)
 
     def lag(self) -> int:
         marks = (self._reader.get_watermark_offsets(each, cached=True) for each in as_list(self.positions))
@@ -179,7 +180,7 @@ def open_reader(kafka: KafkaSettings, own: Mapping[str, Any] | None = None) -> C
     return Consumer(consumer_config(kafka, own=own))
 
 
-def read_batch(reader: Consumer, limit: int, timeout_s: float, one_topic: bool = False) -> Batch:
+def read_batch(reader: Consumer, limit: int, timeout_s: float, one_topic: bool = False) -> MessageBatch:
     """Up to `limit` messages. Offsets come from the messages, since `position` can outlive an assignment."""
     messages = reader.consume(limit, timeout_s)
     errors = list(map(Message.error, messages))
@@ -192,7 +193,7 @@ def read_batch(reader: Consumer, limit: int, timeout_s: float, one_topic: bool =
         messages = list(compress(messages, map(not_, errors)))
     for key, offset in _next_offsets(messages, one_topic).items():
         ends[key] = max(ends.get(key, 0), offset)
-    return Batch(messages, ends)
+    return MessageBatch(messages, ends)
 
 
 def _next_offsets(messages: list[Message], one_topic: bool = False) -> Offsets:

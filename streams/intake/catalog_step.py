@@ -15,7 +15,7 @@ from adloom.schemas.messages import InputKind
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import ad_schema
 from adloom.storage.clock import now_ms
-from adloom.streams.intake.assignment import Batch, Offsets, Partition
+from adloom.streams.intake.assignment import MessageBatch, Offsets, Partition
 from adloom.streams.intake.catalog_copy import CatalogCopy, inputs_header
 from adloom.streams.intake.inputs import BATCH_BYTES, count_input, decode_messages, send_dead_letters
 from adloom.streams.intake.step import Step
@@ -56,26 +56,26 @@ class CatalogStep(Step[_Lease | None]):
         if state is None:
             return
         self._looked_at = time.monotonic()
-        known = [each for topic in self._kinds for each in self.share.partitions(topic)]
-        if new := [each for each in known if each not in self.share.positions]:
+        known = [each for topic in self._kinds for each in self.assignment.partitions(topic)]
+        if new := [each for each in known if each not in self.assignment.positions]:
             # Kafka expires the offsets of topics that a group does not subscribe to; the log's own stay.
             logged = {each: state.inputs.get(each, OFFSET_BEGINNING) for each in new}
-            starts = self.share.read_from(logged | self.share.committed(new))
+            starts = self.assignment.read_from(logged | self.assignment.committed(new))
             if skipped := {each: at for each, at in starts.items() if at != state.inputs.get(each, 0)}:
-                self._write(state, Batch([], skipped))
+                self._write(state, MessageBatch([], skipped))
 
     def release(self, partitions: Iterable[Partition]) -> None:
         partitions = list(partitions)
-        super().release([*partitions, *self.share.positions] if self._log in partitions else partitions)
+        super().release([*partitions, *self.assignment.positions] if self._log in partitions else partitions)
 
-    def process(self, batch: Batch) -> None:
+    def process(self, batch: MessageBatch) -> None:
         if lease := self.states.get(self._log):
             for part in batch.split(BATCH_BYTES) if batch.offsets else ():
                 self._write(lease, part)
             if time.monotonic() - self._looked_at > _LOOK_FOR_PARTITIONS_S:
                 self.start_reading(self._log, lease)
 
-    def _write(self, lease: _Lease, batch: Batch) -> None:
+    def _write(self, lease: _Lease, batch: MessageBatch) -> None:
         inputs = [
             (kind, messages, decode_messages(self._decoder, kind, messages))
             for topic, kind in self._kinds.items()
@@ -90,7 +90,7 @@ class CatalogStep(Step[_Lease | None]):
         records = [
             data for kind, table in tables for _, data in encode_records(kind, stamp(table, lease.logged_at))
         ]
-        with lease.writer.transaction(batch.offsets, self.share.as_sole_writer()):
+        with lease.writer.transaction(batch.offsets, self.assignment.as_sole_writer()):
             for data in records:
                 headers = inputs_header(batch.offsets) if data is records[-1] else []
                 lease.writer.send(self._log[0], data, partition=0, timestamp=lease.logged_at, headers=headers)

@@ -35,7 +35,7 @@ def _tried_again_later() -> Iterator[None]:
         log.warning("The archive could not be compacted, and will be later: %s", error)
 
 
-class Keeper:
+class Compactor:
     def __init__(
         self, archive: Archive, settings: ArchiveSettings, owned: Callable[[], list[tuple[str, int]]]
     ):

@@ -22,7 +22,14 @@ from adloom.schemas.times import parse_duration
 from adloom.storage.archive.archive import regroup
 from adloom.storage.clock import now_ms
 from adloom.streams.intake import metrics
-from adloom.streams.intake.assignment import Batch, Partition, as_list, find_offsets, open_reader, read_batch
+from adloom.streams.intake.assignment import (
+    MessageBatch,
+    Partition,
+    as_list,
+    find_offsets,
+    open_reader,
+    read_batch,
+)
 from adloom.streams.intake.step import Interrupted, Step
 from adloom.streams.intake.writer import Writer
 from adloom.streams.kafka.topics import Topics
@@ -61,13 +68,13 @@ class LogStep(Step[_Owner]):
     def start_reading(self, partition: Partition, state: _Owner) -> None:
         self.resume(partition, self.topics.log_events)
 
-    def process(self, batch: Batch) -> None:
+    def process(self, batch: MessageBatch) -> None:
         if not batch.offsets:
             return
         staged: dict[int | None, list[bytes]] = {partition: [] for _, partition in batch.offsets}
         for message in batch.messages:
             staged[message.partition()].append(message.value() or b"")
-        group = self.share.as_sole_writer()
+        group = self.assignment.as_sole_writer()
         # A commit is mostly waiting, so the partitions wait together.
         commits = [
             self._commits.submit(self._append, partition, staged[partition[1]], offset, group)

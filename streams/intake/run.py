@@ -22,7 +22,7 @@ from adloom.storage.data_dir import Storage
 from adloom.streams.intake.archive_step import ArchiveStep
 from adloom.streams.intake.catalog_copy import CatalogCopy
 from adloom.streams.intake.catalog_step import CatalogStep
-from adloom.streams.intake.compactor import Keeper
+from adloom.streams.intake.compactor import Compactor
 from adloom.streams.intake.log_step import LogStep
 from adloom.streams.intake.stage_step import StageStep
 from adloom.streams.intake.step import Step
@@ -84,12 +84,12 @@ def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event
             LogStep(settings, stop_log),
         ]
         archiver = ArchiveStep(settings, stop_archive, archive)
-        keeper = Keeper(archive, settings.intake.archive, archiver.owned)
+        compactor = Compactor(archive, settings.intake.archive, archiver.owned)
         logging = [pool.submit(step.run) for step in steps]
         running: list[Future[None]] = [
             *logging,
             pool.submit(archiver.run),
-            pool.submit(keeper.run, stop_archive),
+            pool.submit(compactor.run, stop_archive),
         ]
         try:
             while not stop.wait(_WATCH_S) and not any(future.done() for future in running):

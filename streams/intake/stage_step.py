@@ -14,7 +14,7 @@ from adloom.schemas.decisions import Signer
 from adloom.schemas.settings import Settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.imports import Segments
-from adloom.streams.intake.assignment import Batch, Partition
+from adloom.streams.intake.assignment import MessageBatch, Partition
 from adloom.streams.intake.catalog_copy import CatalogCopy
 from adloom.streams.intake.inputs import BATCH_BYTES, count_input, decode_messages, send_dead_letters
 from adloom.streams.intake.step import Step
@@ -51,19 +51,19 @@ class StageStep(Step[Writer]):
         reset = self.settings.kafka.resolved_client().get("auto.offset.reset")
         self.resume(partition, self.topics.log_staged, at_end=reset in ("latest", "largest", "end"))
 
-    def process(self, batch: Batch) -> None:
+    def process(self, batch: MessageBatch) -> None:
         self._copy.advance()
         for part in batch.split(BATCH_BYTES) if batch.offsets else ():
             self._stage(part)
 
-    def _stage(self, batch: Batch) -> None:
+    def _stage(self, batch: MessageBatch) -> None:
         decoded = decode_messages(self._decoder, "events", batch.messages)
         decoded = refuse_imported(decoded, self._current_cutover())
         events = self._signer.verify(decoded.table)
         if len(events):
             self._catch_up_on_ads()
         writer = self.states[min(self.states)]
-        with writer.transaction(batch.offsets, self.share.as_member()):
+        with writer.transaction(batch.offsets, self.assignment.as_member()):
             for joined in self._joined(in_partition_order(events, self._partitions)):
                 for partition, table in by_partition(joined, self._partitions):
                     for _, record in encode_records("events", table):
@@ -73,9 +73,9 @@ class StageStep(Step[Writer]):
 
     def _catch_up_on_ads(self) -> None:
         """An ad that was sent before an event is in the catalogue that the event is joined to."""
-        self._ad_partitions = self._ad_partitions or set(self.share.partitions(self.topics.ads))
+        self._ad_partitions = self._ad_partitions or set(self.assignment.partitions(self.topics.ads))
         self._ad_partitions.update(each for each in self._copy.inputs if each[0] == self.topics.ads)
-        self._copy.wait_for(self.share.ends(self._ad_partitions))
+        self._copy.wait_for(self.assignment.ends(self._ad_partitions))
 
     def _joined(self, events: pa.Table) -> Iterator[pa.Table]:
         # Every row gets a copy of its ad, so a very wide ad means fewer rows at a time.

@@ -14,8 +14,8 @@ from adloom.schemas.codecs.avro import RegistryUnavailable
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.streams.intake import metrics
-from adloom.streams.intake.assignment import Batch, Partition, Share
-from adloom.streams.kafka.config import explain, unwrapped_errors
+from adloom.streams.intake.assignment import Assignment, MessageBatch, Partition
+from adloom.streams.kafka.errors import explain, unwrapped_errors
 from adloom.streams.kafka.topics import Topics
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Step(ABC, Generic[State]):
         self.states: dict[Partition, State] = {}
         self.read_limit = settings.intake.batch_size
         self.linger_s = settings.intake.linger_ms / 1000
-        self.share = Share(settings.kafka, self.name, topics)
+        self.assignment = Assignment(settings.kafka, self.name, topics)
         self._taking: dict[Partition, Future[State]] = {}
         self._pool = ThreadPoolExecutor(_THREADS, f"adloom-{self.name}")
         self._reported_at = 0.0
@@ -54,52 +54,52 @@ class Step(ABC, Generic[State]):
 
     @abstractmethod
     def take_over(self, partition: Partition) -> State:
-        """Fence the last owner and rebuild the state, in another thread that must not use `share`."""
+        """Fence the last owner and rebuild the state, in a thread that must not use `assignment`."""
 
     @abstractmethod
-    def process(self, batch: Batch) -> None:
+    def process(self, batch: MessageBatch) -> None:
         """Called on every turn, with no messages too."""
 
     @abstractmethod
     def start_reading(self, partition: Partition, state: State) -> None:
-        """Tell `share` where to go on from."""
+        """Tell `assignment` where to go on from."""
 
     def resume(self, partition: Partition, output: str, at_end: bool = False) -> None:
         """Read on from the group's offset. A new partition gets one before anything is written to `output`.
 
         So output with no offsets at all means that Kafka lost them, and reading again would count twice.
         """
-        share, topic = self.share, partition[0]
-        if committed := share.committed([partition]):
-            share.read_from(committed)
+        assignment, topic = self.assignment, partition[0]
+        if committed := assignment.committed([partition]):
+            assignment.read_from(committed)
             return
         if (
             not at_end
-            and any(share.ends(share.partitions(output)).values())
-            and share.holds_any(topic)
-            and not any(share.committed([each]) for each in share.partitions(topic))
+            and any(assignment.ends(assignment.partitions(output)).values())
+            and assignment.holds_any(topic)
+            and not any(assignment.committed([each]) for each in assignment.partitions(topic))
         ):
             raise AdloomError(
-                f"Kafka has expired or deleted the offsets of the group {share.group_id}, so {topic} would "
+                f"Kafka has expired or deleted the offsets of the group {assignment.group_id}, so {topic} would "
                 "be counted again: set them to when intake last ran, with kafka-consumer-groups.sh "
                 "--reset-offsets --to-datetime."
             )
-        start = share.ends([partition]) if at_end else {partition: OFFSET_BEGINNING}
-        share.commit_and_wait(share.read_from(start))
+        start = assignment.ends([partition]) if at_end else {partition: OFFSET_BEGINNING}
+        assignment.commit_and_wait(assignment.read_from(start))
 
     def release(self, partitions: Iterable[Partition]) -> None:
         for partition in list(partitions):
             self.states.pop(partition, None)
             if future := self._taking.pop(partition, None):
                 future.cancel()
-            self.share.stop_reading([partition])
+            self.assignment.stop_reading([partition])
 
     def finish(self) -> None:
         """Called once, on a clean stop."""
 
     @property
     def ready(self) -> bool:
-        return self.share.joined and len(self.states) == len(self.share.owned)
+        return self.assignment.joined and len(self.states) == len(self.assignment.owned)
 
     def run(self) -> None:
         wait_s = _RETRY_S[0]
@@ -121,27 +121,27 @@ class Step(ABC, Generic[State]):
             self._pool.shutdown(cancel_futures=True)
             self.states.clear()
             self._taking.clear()
-            self.share.close()
+            self.assignment.close()
 
     def turn(self) -> bool:
         """Settle what is owned, then read and process one batch. Says whether it moved on."""
         self.follow_group()
-        batch = self.share.read(self.read_limit, self.linger_s)
+        batch = self.assignment.read(self.read_limit, self.linger_s)
         started = time.monotonic()
         self.process(batch)
         if batch.messages:
             metrics.STEP_SECONDS.labels(self.name).observe(time.monotonic() - started)
         if started - self._reported_at >= 1:
             self._reported_at = started
-            metrics.LAG.labels(self.name).set(self.share.lag())
+            metrics.LAG.labels(self.name).set(self.assignment.lag())
             metrics.PARTITIONS.labels(self.name).set(len(self.states))
             if self.ready:
                 metrics.TURN_TIME.labels(self.name).set_to_current_time()
         return bool(batch.offsets)
 
     def follow_group(self) -> None:
-        self.release(self.share.refresh())
-        for partition in self.share.owned - self.states.keys() - self._taking.keys():
+        self.release(self.assignment.refresh())
+        for partition in self.assignment.owned - self.states.keys() - self._taking.keys():
             self._taking[partition] = self._pool.submit(self.take_over, partition)
         for partition in [partition for partition, future in self._taking.items() if future.done()]:
             state = self._taking.pop(partition).result()
@@ -155,4 +155,4 @@ class Step(ABC, Generic[State]):
         reason = cause.str() if isinstance(cause, KafkaError) else error
         log.warning("The %s step goes back to its last commit: %s", self.name, reason)
         metrics.RETRIES.labels(self.name).inc()
-        self.release([*self.states, *self.share.positions])
+        self.release([*self.states, *self.assignment.positions])

@@ -10,7 +10,8 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.intake.assignment import Offsets, as_list
-from adloom.streams.kafka.config import producer_config, unwrapped_errors
+from adloom.streams.kafka.config import producer_config
+from adloom.streams.kafka.errors import unwrapped_errors
 
 _TIMEOUT_S = 10.0
 _ABORT_TIMEOUT_S = 1.0

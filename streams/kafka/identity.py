@@ -5,23 +5,19 @@ It is the first record of the topic `log.identity`, so processes that start toge
 
 import uuid
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import msgspec
 from confluent_kafka.admin import TopicDescription
 
+from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, Sender
+from adloom.streams.kafka.config import REQUEST_TIMEOUT_S
 from adloom.streams.kafka.reader import TopicReader
+from adloom.streams.kafka.sender import Sender
 
 _FORMAT = 1
 _START_OVER = "restore the log, or start a new one with a new kafka.prefix and data_dir"
-
-
-class LogIdentity(NamedTuple):
-    uuid: str
-    partitions: int
 
 
 class _Record(msgspec.Struct):

@@ -8,14 +8,9 @@ from typing import Self
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, Message, TopicPartition
 
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.kafka.config import (
-    REQUEST_TIMEOUT_S,
-    await_leaders,
-    check_connection,
-    consumer_config,
-    explain,
-    kafka_errors,
-)
+from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, consumer_config
+from adloom.streams.kafka.connection import check_connection
+from adloom.streams.kafka.errors import await_leaders, explain, kafka_errors
 
 
 class TopicReader:

@@ -26,7 +26,7 @@ def faust_credentials(client: Mapping[str, str]) -> Credentials | None:
         service = client.get("sasl.kerberos.service.name", "kafka")
         return GSSAPICredentials(kerberos_service_name=service, ssl_context=context)
     if mechanism == "OAUTHBEARER":
-        return OAuthCredentials(oauth_cb=_Tokens(client), ssl_context=context)
+        return OAuthCredentials(oauth_cb=_OAuthTokens(client), ssl_context=context)
     if mechanism not in _PASSWORD_MECHANISMS:
         raise AdloomError(
             f"Workers cannot use sasl.mechanism {mechanism}: "
@@ -40,7 +40,7 @@ def faust_credentials(client: Mapping[str, str]) -> Credentials | None:
     )
 
 
-class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
+class _OAuthTokens(AbstractTokenProvider):  # type: ignore[misc]
     """OAuth's client credentials grant, as librdkafka makes it. Each connection gets a new token."""
 
     def __init__(self, client: Mapping[str, str]) -> None:

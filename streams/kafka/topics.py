@@ -17,19 +17,13 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, TopicDescription
 from confluent_kafka.cimpl import NewTopic
 
+from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.kafka import TOPICS, KafkaSettings
-from adloom.streams.kafka.config import (
-    MAX_RECORD_BYTES,
-    REQUEST_TIMEOUT_S,
-    await_leaders,
-    client_config,
-    explain,
-    is_in_memory,
-    kafka_errors,
-)
-from adloom.streams.kafka.identity import LogIdentity as LogIdentity
+from adloom.streams.kafka.config import MAX_RECORD_BYTES, REQUEST_TIMEOUT_S, client_config
+from adloom.streams.kafka.connection import is_in_memory
+from adloom.streams.kafka.errors import await_leaders, explain, kafka_errors
 from adloom.streams.kafka.identity import claim_identity
 
 

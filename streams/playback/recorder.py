@@ -18,19 +18,14 @@ from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, 
 from adloom.schemas.errors import AdloomError, UsageError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_time
-from adloom.streams.kafka.config import (
-    REQUEST_TIMEOUT_S,
-    Sender,
-    await_leaders,
-    check_connection,
-    consumer_config,
-    explain,
-    kafka_errors,
-)
+from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, consumer_config
+from adloom.streams.kafka.connection import check_connection
+from adloom.streams.kafka.errors import await_leaders, explain, kafka_errors
+from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import Topics, ensure_topics
 from adloom.streams.playback.recording import INPUT_TOPICS, Recorded, encode_line, read_recording
 
-Progress = Callable[[int], None]
+OnCount = Callable[[int], None]
 
 _TIME_FIELDS = ("timestamp", "starts_at", "ends_at")
 _TIME_WIDTH = 16
@@ -57,7 +52,7 @@ def record(
     file: Path,
     topics: Sequence[str] = INPUT_TOPICS,
     span: Span | None = None,
-    progress: Progress | None = None,
+    progress: OnCount | None = None,
 ) -> dict[str, int]:
     """Write what the topics hold now to `file`, whole or not at all; gives the count of each topic."""
     check_connection(settings.kafka)
@@ -164,7 +159,7 @@ def _ranges(consumer: Consumer, name: str, span: Span) -> dict[int, range]:
 
 
 def send_recording(
-    settings: Settings, file: Path, speed: float = 1.0, progress: Progress | None = None
+    settings: Settings, file: Path, speed: float = 1.0, progress: OnCount | None = None
 ) -> dict[str, int]:
     """Send a recording at `speed` times its own pace, which may be infinite; gives the count of each topic.
 

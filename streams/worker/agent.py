@@ -31,7 +31,7 @@ _MAX_RESULT_BYTES = MAX_RECORD_BYTES - (1 << 20)
 log = logging.getLogger(__name__)
 
 
-class Answerer:
+class RequestAgent:
     """Lives on the event loop. Scoring runs in one other thread, so HTTP and delivery never wait for it."""
 
     state: ServingState  # set before the first job

@@ -15,6 +15,7 @@ import faust
 
 from adloom.operators.index import resolve_device
 from adloom.operators.tables.sorted_runs import SortedRuns
+from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.requests import check_request
 from adloom.schemas.settings import Settings
@@ -24,13 +25,12 @@ from adloom.storage.data_dir import Storage
 from adloom.storage.snapshots import Header, write_snapshot
 from adloom.streams.http import Probes, add_common_routes, url
 from adloom.streams.kafka.config import faust_options
-from adloom.streams.kafka.topics import LogIdentity
 from adloom.streams.worker import metrics
-from adloom.streams.worker.agent import Answerer
-from adloom.streams.worker.backfill import History
+from adloom.streams.worker.agent import RequestAgent
+from adloom.streams.worker.backfill import Backfill
 from adloom.streams.worker.feed import RequestFeed
 from adloom.streams.worker.log import LogReader, Stopped
-from adloom.streams.worker.release_loader import Published
+from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.restore import restore
 from adloom.streams.worker.routes import worker_routes
 from adloom.streams.worker.state import ServingState
@@ -67,7 +67,7 @@ class Worker:
         self._identity = identity
         self._stop = stop
         self._storage = Storage(settings)
-        self._history = History(settings, self._storage, stop)
+        self._backfill = Backfill(settings, self._storage, stop)
         self._state: ServingState | None = None
         self._caught_up, self._joined, self._drained = threading.Event(), threading.Event(), threading.Event()
         self._saved: object = None
@@ -80,15 +80,15 @@ class Worker:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(8, "worker"))
         with tempfile.TemporaryDirectory(prefix="adloom-faust-") as scratch:
             app = self._build_app(scratch)
-            answerer = Answerer(app, self._settings)
+            agent = RequestAgent(app, self._settings)
             add_common_routes(app.web.web_app, self._settings.http, probes)  # type: ignore[attr-defined]
-            app.web.web_app.add_routes(worker_routes(self._settings, answerer, self.is_ready))  # type: ignore[attr-defined]
+            app.web.web_app.add_routes(worker_routes(self._settings, agent, self.is_ready))  # type: ignore[attr-defined]
             metrics.ready.set_function(self.is_ready)
             await app.start()
-            watching = asyncio.create_task(self._stop_on_failure(app, answerer))
+            watching = asyncio.create_task(self._stop_on_failure(app, agent))
             try:
                 with suppress(Stopped):
-                    await self._serve(answerer)
+                    await self._serve(agent)
                 if watching.done():
                     raise watching.result()
             finally:
@@ -97,8 +97,8 @@ class Worker:
                 with suppress(TimeoutError):  # with no broker, the producer's last flush never ends
                     await asyncio.wait_for(app.stop(), _DRAIN_S)
 
-    async def _stop_on_failure(self, app: faust.App, answerer: Answerer) -> BaseException:
-        while not (failure := answerer.failure or app.crash_reason):
+    async def _stop_on_failure(self, app: faust.App, agent: RequestAgent) -> BaseException:
+        while not (failure := agent.failure or app.crash_reason):
             await asyncio.sleep(0.1)
         self._stop.set()
         return failure
@@ -133,19 +133,19 @@ class Worker:
 
         return app
 
-    async def _serve(self, answerer: Answerer) -> None:
+    async def _serve(self, agent: RequestAgent) -> None:
         loop, settings = asyncio.get_running_loop(), self._settings
-        published = Published(settings, self._storage, resolve_device(settings.device))
-        state = await asyncio.to_thread(restore, self._history, published, self._identity)
-        self._state = answerer.state = state
+        loader = ReleaseLoader(settings, self._storage, resolve_device(settings.device))
+        state = await asyncio.to_thread(restore, self._backfill, loader, self._identity)
+        self._state = agent.state = state
         metrics.log_lag.set_function(lambda: state.lag)
-        feed = RequestFeed(settings, lambda job: loop.call_soon_threadsafe(answerer.submit, job))
+        feed = RequestFeed(settings, lambda job: loop.call_soon_threadsafe(agent.submit, job))
 
         following = self._in_thread(lambda: self._follow_log(state))
-        updating = self._in_thread(lambda: self._follow_releases(Updater(state, self._history, published)))
+        updating = self._in_thread(lambda: self._follow_releases(Updater(state, self._backfill, loader)))
         try:
             await self._in_thread(lambda: self._take_requests(feed))
-            await answerer.drain(_DRAIN_S)
+            await agent.drain(_DRAIN_S)
         finally:
             self._drained.set()
             await asyncio.gather(following, updating)
@@ -160,12 +160,12 @@ class Worker:
 
     def _follow_log(self, state: ServingState) -> None:
         with suppress(Stopped):
-            with LogReader(self._settings, self._history.archive, state.positions) as reader:
+            with LogReader(self._settings, self._backfill.archive, state.positions) as reader:
                 while not reader.caught_up:
                     self._fold_some(state, reader)
             self._warm_up(state)
             # Compiling can take a minute, so the worker catches up once more before it takes requests.
-            with LogReader(self._settings, self._history.archive, state.positions) as reader:
+            with LogReader(self._settings, self._backfill.archive, state.positions) as reader:
                 while not reader.caught_up:
                     self._fold_some(state, reader)
                 self._caught_up.set()

@@ -19,7 +19,7 @@ from adloom.storage.archive.files import ArchiveFile
 from adloom.storage.data_dir import Storage
 from adloom.storage.imports import Segments
 from adloom.storage.snapshots import has_base
-from adloom.streams.worker.log import Batch, LogReader, Stopped
+from adloom.streams.worker.log import LogBatch, LogReader, Stopped
 from adloom.streams.worker.state import ServingState
 
 # Once a pass over the log is this short, the live batches that arrive during one more fit in memory.
@@ -27,18 +27,18 @@ _SHORT_PASS_S = 2.0
 
 log = logging.getLogger(__name__)
 
-Fold = Callable[[Batch], None]
+Fold = Callable[[LogBatch], None]
 
 
 def into_features(features: FeatureEngine) -> Fold:
-    def fold(batch: Batch) -> None:
+    def fold(batch: LogBatch) -> None:
         if batch.kind == "events":
             features.fold(batch.table)
 
     return fold
 
 
-class History:
+class Backfill:
     """Imports, then the log, whether that is now in the archive or in Kafka."""
 
     def __init__(self, settings: Settings, storage: Storage, stop: threading.Event) -> None:
@@ -52,7 +52,7 @@ class History:
         for table in self.segments.events(self.settings.attributes, numbers, since):
             if self._stop.is_set():
                 raise Stopped
-            fold(Batch("events", IMPORTED, 0, table))
+            fold(LogBatch("events", IMPORTED, 0, table))
 
     def fold_log(self, start: Positions, end: Positions, fold: Fold) -> None:
         with LogReader(self.settings, self.archive, start, end) as reader:

@@ -13,7 +13,8 @@ from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
 from adloom.schemas.requests import CheckedRequest, parse_request
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
-from adloom.streams.kafka.config import consumer_config, explain, unread
+from adloom.streams.kafka.config import consumer_config, unread
+from adloom.streams.kafka.errors import explain
 from adloom.streams.kafka.topics import Topics
 from adloom.streams.worker import metrics
 

@@ -20,7 +20,8 @@ from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, conform, event_schema
 from adloom.storage.archive import Archive
-from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, await_leaders, consumer_config, explain, unread
+from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, consumer_config, unread
+from adloom.streams.kafka.errors import await_leaders, explain
 from adloom.streams.kafka.topics import Topics
 
 # Stands for the catalogue's one partition among the partitions of events.
@@ -33,7 +34,7 @@ _MAX_RECORDS = 512
 log = logging.getLogger(__name__)
 
 
-class Batch(NamedTuple):
+class LogBatch(NamedTuple):
     """Whole records of one partition, up to the offset `end` (exclusive)."""
 
     kind: str
@@ -46,7 +47,7 @@ class Stopped(Exception):
     """The worker is shutting down, so a long read ended early."""
 
 
-def advanced(positions: Positions, batch: Batch) -> Positions:
+def advanced(positions: Positions, batch: LogBatch) -> Positions:
     if batch.partition == CATALOG:
         return replace(positions, catalog=batch.end)
     events = list(positions.events)
@@ -81,14 +82,14 @@ class LogReader:
         """Whether each partition has been read to its end, or to `end`, at least once."""
         return not self._behind
 
-    def poll(self, timeout_s: float) -> Iterator[Batch]:
+    def poll(self, timeout_s: float) -> Iterator[LogBatch]:
         """What has arrived, waiting up to `timeout_s` for the first of it."""
         if not self._assigned:
             yield from self._assign()
         first = self._consumer.poll(timeout_s)
         if first is None:
             return
-        waiting: defaultdict[int, list[Batch]] = defaultdict(list)
+        waiting: defaultdict[int, list[LogBatch]] = defaultdict(list)
         for message in [first, *self._consumer.consume(_MAX_RECORDS, 0)]:
             if batch := self._read(message):
                 waiting[batch.partition].append(batch)
@@ -97,7 +98,7 @@ class LogReader:
         for batches in waiting.values():
             yield from _merged(batches, _MAX_MERGED_EVENTS)
 
-    def read_all(self, stop: threading.Event) -> Iterator[Batch]:
+    def read_all(self, stop: threading.Event) -> Iterator[LogBatch]:
         """Everything until the reader has caught up."""
         while not self.caught_up:
             if stop.is_set():
@@ -114,7 +115,7 @@ class LogReader:
     def __exit__(self, *_: object) -> None:
         self._consumer.close()
 
-    def _assign(self) -> Iterator[Batch]:
+    def _assign(self) -> Iterator[LogBatch]:
         for partition in self._next:
             place = self._place(partition)
             low, high = await_leaders(
@@ -133,7 +134,7 @@ class LogReader:
         self._consumer.assign([self._place(partition) for partition in self._next if self._wanted(partition)])
         self._assigned = True
 
-    def _from_archive(self, partition: int, end: int) -> Iterator[Batch]:
+    def _from_archive(self, partition: int, end: int) -> Iterator[LogBatch]:
         start = self._next[partition]
         log.info(
             "Kafka no longer holds offsets %d to %d of the log; reading them from the archive.", start, end
@@ -147,12 +148,12 @@ class LogReader:
             )
         for kind, table in tables:
             if len(table):
-                yield Batch(
+                yield LogBatch(
                     kind, partition, table["offset"][-1].as_py() + 1, conform(table, self._schemas[kind])
                 )
         self._move(partition, end)
 
-    def _read(self, message: Message) -> Batch | None:
+    def _read(self, message: Message) -> LogBatch | None:
         partition = CATALOG if message.topic() == self._topics.log_catalog else message.partition() or 0
         if error := message.error():
             self._handle(error, partition)
@@ -167,7 +168,7 @@ class LogReader:
         if kind not in self._schemas:
             raise AdloomError(f"The log holds a record of the unknown kind {kind!r}; upgrade adloom.")
         self._move(partition, offset + 1)
-        return Batch(kind, partition, offset + 1, conform(table, self._schemas[kind]))
+        return LogBatch(kind, partition, offset + 1, conform(table, self._schemas[kind]))
 
     def _handle(self, error: KafkaError, partition: int) -> None:
         if error.code() == KafkaError._PARTITION_EOF:
@@ -198,7 +199,7 @@ def _by_partition(positions: Positions) -> dict[int, int]:
     return {CATALOG: positions.catalog, **dict(enumerate(positions.events))}
 
 
-def _merged(batches: list[Batch], rows: int) -> Iterator[Batch]:
+def _merged(batches: list[LogBatch], rows: int) -> Iterator[LogBatch]:
     tables: list[pa.Table] = []
     for batch in batches:
         tables.append(batch.table)

@@ -52,7 +52,7 @@ def count_result(result: Result, slots: int) -> None:
         feature_failures.labels(name).inc()
 
 
-class Calibration:
+class LiveCalibration:
     """Counts predicted against observed clicks, over the decisions that this worker made lately."""
 
     def __init__(self, capacity: int = 200_000) -> None:

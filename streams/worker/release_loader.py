@@ -28,7 +28,7 @@ class FeatureSet:
         return [graph for graph, until in self.replaced if now < until]
 
 
-class Published:
+class ReleaseLoader:
     def __init__(self, settings: Settings, storage: Storage, device: str) -> None:
         self.releases = Releases(storage)
         self.keep_warm_ms = parse_duration(settings.feature_store.keep_warm)

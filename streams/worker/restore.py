@@ -4,25 +4,25 @@ import logging
 from functools import partial
 
 from adloom.operators.engine import Engine
+from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions, ReleaseNumbers
 from adloom.storage.clock import now_ms
 from adloom.storage.snapshots import Snapshot, read_snapshots
-from adloom.streams.kafka.topics import LogIdentity
-from adloom.streams.worker.backfill import History, into_features
-from adloom.streams.worker.release_loader import Published
+from adloom.streams.worker.backfill import Backfill, into_features
+from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.state import CLOCK_SKEW_MS, ServingState, fold_into
 
 log = logging.getLogger(__name__)
 
 
-def restore(history: History, published: Published, identity: LogIdentity) -> ServingState:
-    settings, imports = history.settings, history.segments.live()
-    features, (model_number, model) = published.features(), published.newest_model_that_loads()
-    releases = ReleaseNumbers(features.number, model_number, published.releases.record_settings(settings))
+def restore(backfill: Backfill, loader: ReleaseLoader, identity: LogIdentity) -> ServingState:
+    settings, imports = backfill.settings, backfill.segments.live()
+    features, (model_number, model) = loader.features(), loader.newest_model_that_loads()
+    releases = ReleaseNumbers(features.number, model_number, loader.releases.record_settings(settings))
     build = partial(Engine, settings, features.live, model, warm=features.warm(now_ms()))
 
-    for snapshot in read_snapshots(history.storage):
+    for snapshot in read_snapshots(backfill.storage):
         if not _fits(snapshot, identity, imports):
             continue
         try:
@@ -31,12 +31,12 @@ def restore(history: History, published: Published, identity: LogIdentity) -> Se
             log.warning("Snapshot %s does not fit and is passed over: %s", snapshot.path, error)
             continue
         log.info("Restored %s.", snapshot.path)
-        _backfill_new_features(history, engine, snapshot.header.positions)
+        _backfill_new_features(backfill, engine, snapshot.header.positions)
         return ServingState(engine, snapshot.header.positions, releases)
 
     engine = build()
     engine.features.evict(now_ms() - CLOCK_SKEW_MS)
-    history.fold_imports(imports, partial(fold_into, engine))
+    backfill.fold_imports(imports, partial(fold_into, engine))
     return ServingState(engine, Positions(0, (0,) * identity.partitions, imports), releases)
 
 
@@ -49,13 +49,13 @@ def _fits(snapshot: Snapshot, identity: LogIdentity, imports: tuple[int, ...]) -
     return header.positions.imports == imports or snapshot.is_base
 
 
-def _backfill_new_features(history: History, engine: Engine, positions: Positions) -> None:
+def _backfill_new_features(backfill: Backfill, engine: Engine, positions: Positions) -> None:
     graphs = list(engine.features.graphs.values())
     if (new := engine.features.missing(graphs)) is None:
         return
     log.info("Backfilling the features that the snapshot lacks.")
     new.evict(now_ms() - CLOCK_SKEW_MS)
-    history.fold_imports(positions.imports, into_features(new))
-    start = history.start_for_features(positions, new.oldest_wanted())
-    history.fold_log(start, positions, into_features(new))
+    backfill.fold_imports(positions.imports, into_features(new))
+    start = backfill.start_for_features(positions, new.oldest_wanted())
+    backfill.fold_log(start, positions, into_features(new))
     engine.features.switch(graphs, new)

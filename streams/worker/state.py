@@ -18,7 +18,7 @@ from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers
 from adloom.schemas.requests import CheckedRequest
 from adloom.storage.clock import now_ms
 from adloom.streams.worker import metrics
-from adloom.streams.worker.log import Batch, advanced
+from adloom.streams.worker.log import LogBatch, advanced
 
 # Another worker may restore this one's snapshot, and its clock may be behind by this much.
 CLOCK_SKEW_MS = 60_000
@@ -26,7 +26,7 @@ CLOCK_SKEW_MS = 60_000
 log = logging.getLogger(__name__)
 
 
-def fold_into(engine: Engine, batch: Batch) -> None:
+def fold_into(engine: Engine, batch: LogBatch) -> None:
     if batch.kind == "events":
         engine.fold_events(batch.table)
     else:
@@ -57,13 +57,13 @@ class ServingState:
         self.positions = positions
         self.releases = releases
         self.lag = 0  # records of the log not yet folded
-        self._calibration = metrics.Calibration()
+        self._calibration = metrics.LiveCalibration()
         self._stopwatch = Stopwatch(time.perf_counter)
-        self._taps: list[deque[Batch]] = []
+        self._taps: list[deque[LogBatch]] = []
         self._now = 0
         self._folded_since_tidy = False
 
-    def fold(self, batch: Batch, live: bool) -> None:
+    def fold(self, batch: LogBatch, live: bool) -> None:
         with self.lock:
             fold_into(self.engine, batch)
             self.positions = advanced(self.positions, batch)
@@ -78,9 +78,9 @@ class ServingState:
             delay.observe((now_ms() - pc.min(batch.table["received_at"]).as_py()) / 1000)
 
     @contextmanager
-    def tap(self) -> Iterator[tuple[Positions, deque[Batch]]]:
+    def tap(self) -> Iterator[tuple[Positions, deque[LogBatch]]]:
         """The positions now, and a queue that gets every batch folded after them."""
-        queue: deque[Batch] = deque()
+        queue: deque[LogBatch] = deque()
         with self.lock:
             self._taps.append(queue)
             positions = self.positions

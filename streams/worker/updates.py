@@ -22,9 +22,9 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.storage.clock import now_ms
 from adloom.streams.worker import metrics
-from adloom.streams.worker.backfill import History, into_features
+from adloom.streams.worker.backfill import Backfill, into_features
 from adloom.streams.worker.log import Stopped
-from adloom.streams.worker.release_loader import Published
+from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.state import CLOCK_SKEW_MS, ServingState, fold_into
 
 POLL_S = 0.25  # between steps
@@ -40,10 +40,10 @@ class _LoadedModel(NamedTuple):
 
 
 class Updater:
-    def __init__(self, state: ServingState, history: History, published: Published) -> None:
+    def __init__(self, state: ServingState, backfill: Backfill, loader: ReleaseLoader) -> None:
         self._state = state
-        self._history = history
-        self._published = published
+        self._backfill = backfill
+        self._loader = loader
         self._next_model: _LoadedModel | None = None
         self._formerly_pinned: list[tuple[Graph, int]] = []
         self._background = ThreadPoolExecutor(1, "backfill")
@@ -70,7 +70,7 @@ class Updater:
         self._embedding.shutdown()
 
     def _switch_features(self) -> None:
-        state, features = self._state, self._published.features()
+        state, features = self._state, self._loader.features()
         engine = state.engine
         if features.number == state.releases.features and not engine.awaited:
             return
@@ -97,13 +97,13 @@ class Updater:
         log.info("Feature release %d is live: %d features.", features.number, len(live))
 
     def _switch_model(self) -> None:
-        state, number = self._state, len(self._published.releases.history("model"))
+        state, number = self._state, len(self._loader.releases.history("model"))
         if number == state.releases.model or self._failed_lately("model", number):
             return
         if self._next_model is None or self._next_model.number != number:
             self._next_model = None
             with self._attempt("model", number):
-                model = self._published.model(number)
+                model = self._loader.model(number)
                 self._next_model = _LoadedModel(number, model, pinned_graphs(model))
         engine, loaded = state.engine, self._next_model
         if loaded is None or not engine.holds(loaded.graphs):
@@ -118,7 +118,7 @@ class Updater:
         with state.lock:
             if state.engine is not engine or not engine.holds(loaded.graphs):
                 return
-            until = now_ms() + self._published.keep_warm_ms
+            until = now_ms() + self._loader.keep_warm_ms
             self._formerly_pinned += [(graph, until) for graph in engine.pinned]
             engine.use_model(model, prepared)
             state.releases = replace(state.releases, model=loaded.number)
@@ -127,12 +127,12 @@ class Updater:
 
     def _start_job(self) -> None:
         state, now = self._state, now_ms()
-        imports = self._history.segments.live()
+        imports = self._backfill.segments.live()
         if imports != state.positions.imports and self._submit(
             "imports", imports, partial(self._rebuild, imports)
         ):
             return
-        features = self._published.features()
+        features = self._loader.features()
         next_model = self._next_model
         with state.lock:
             self._formerly_pinned = [(graph, until) for graph, until in self._formerly_pinned if now < until]
@@ -156,8 +156,8 @@ class Updater:
 
     def _hold(self, graphs: list[Graph]) -> None:
         """Make the plan hold these graphs: backfill their new nodes, and free the nodes that none needs."""
-        state, engine, history = self._state, self._state.engine, self._history
-        plan = prepare(graphs, [graph.id for graph in self._published.features().live.values()])
+        state, engine, backfill = self._state, self._state.engine, self._backfill
+        plan = prepare(graphs, [graph.id for graph in self._loader.features().live.values()])
         with state.lock:
             new = engine.features.missing(plan)
             if new is None:
@@ -167,8 +167,8 @@ class Updater:
         metrics.backfills.inc()
         new.evict(now_ms() - CLOCK_SKEW_MS)
         since, fold = new.oldest_wanted(), into_features(new)
-        history.fold_imports(state.positions.imports, fold, since)
-        with history.catch_up(state, history.start_for_features(state.positions, since), fold):
+        backfill.fold_imports(state.positions.imports, fold, since)
+        with backfill.catch_up(state, backfill.start_for_features(state.positions, since), fold):
             engine.use_plan(plan, new)
 
     def _rebuild(self, imports: tuple[int, ...]) -> None:
@@ -182,10 +182,10 @@ class Updater:
         engine = Engine(old.settings, graphs, model, old.signer, held)
         engine.features.evict(now_ms() - CLOCK_SKEW_MS)
         fold = partial(fold_into, engine)
-        self._history.fold_imports(imports, fold)
+        self._backfill.fold_imports(imports, fold)
         reached = Positions(0, (0,) * len(state.positions.events))
         while True:
-            with self._history.catch_up(state, reached, fold):
+            with self._backfill.catch_up(state, reached, fold):
                 # Warm releases and rollbacks went on meanwhile, and the new engine must not undo them.
                 engine.graphs, engine.awaited = old.graphs, old.awaited
                 if not engine.holds(old.features.graphs.values()):

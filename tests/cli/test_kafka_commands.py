@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 from confluent_kafka import Consumer, TopicPartition
 
+from adloom.schemas.codecs.log import LogIdentity
 from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
 from adloom.streams.client import Client
 from adloom.streams.kafka.config import consumer_config
-from adloom.streams.kafka.topics import LogIdentity, ensure_topics
+from adloom.streams.kafka.topics import ensure_topics
 from adloom.streams.local.processes import free_port
 from adloom.streams.status import check_status
 

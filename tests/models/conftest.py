@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from adloom.models.inputs.encoder_builder import Survey
+from adloom.models.inputs.encoder_builder import EncoderBuilder
 from adloom.models.inputs.fields import SIDES, field_of
 from adloom.offline.training.evaluation import torch_threads
 
@@ -57,20 +57,20 @@ def rows():
 
 
 @pytest.fixture(scope="session")
-def survey():
-    def survey(table, fields=FIELDS, max_ids=1000):
-        found = Survey(fields, max_ids, seed=0)
+def builder():
+    def builder(table, fields=FIELDS, max_ids=1000):
+        found = EncoderBuilder(fields, max_ids, seed=0)
         found.add(table)
         encoder = found.encoder()
         encoder.popularity[1:] = torch.linspace(-1, 1, encoder.ads)
         return encoder
 
-    return survey
+    return builder
 
 
 @pytest.fixture(scope="session")
-def encoder(rows, survey):
-    return survey(rows)
+def encoder(rows, builder):
+    return builder(rows)
 
 
 @pytest.fixture(scope="session")

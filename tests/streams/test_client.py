@@ -10,7 +10,7 @@ import pytest
 from adloom.schemas.errors import AdloomError, UsageError
 from adloom.streams.client import Client
 from adloom.streams.console import consume
-from adloom.streams.kafka.config import Sender
+from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import TopicAdmin
 
 

@@ -1,12 +1,12 @@
 from adloom.schemas.settings import load_settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.releases import Releases
-from adloom.streams.settings_warnings import cautions
+from adloom.streams.settings_warnings import settings_warnings
 
 
 def test_a_missing_key_is_named(tmp_path):
-    (caution,) = cautions(load_settings(tmp_path))
-    assert "nothing is charged" in caution
+    (warning,) = settings_warnings(load_settings(tmp_path))
+    assert "nothing is charged" in warning
 
 
 def test_only_attributes_that_were_removed_or_retyped_are_named(tmp_path):
@@ -15,8 +15,8 @@ def test_only_attributes_that_were_removed_or_retyped_are_named(tmp_path):
 
     before = declaring(age="int", country="string", segments="string[]")
     Releases(Storage(before)).record_settings(before)
-    found = cautions(declaring(age="string", country="string", city="string"))
-    assert [caution.partition(". ")[0] for caution in found] == [
+    found = settings_warnings(declaring(age="string", country="string", city="string"))
+    assert [warning.partition(". ")[0] for warning in found] == [
         "attributes.context.age was int and is now string",
         "attributes.context.segments was string[] and is now not declared",
     ]

@@ -9,23 +9,23 @@ from torch import Tensor
 from adloom.kernels.jit import compiled
 from adloom.models.inputs.columns import Read
 from adloom.models.inputs.encoder import Encoder
-from adloom.models.inputs.reader import Requests
+from adloom.models.inputs.reader import RequestInputs
 from adloom.models.interface import Floats
-from adloom.models.nn.layers import History
+from adloom.models.nn.layers import HistoryEmbedding
 
-Ids = npt.NDArray[np.int32]
+EmbeddingRows = npt.NDArray[np.int32]
 
 
 class Encoded(NamedTuple):
-    ids: Ids
+    ids: EmbeddingRows
     floats: Floats
 
 
 class EncodedRequests(NamedTuple):
-    ids: Ids
+    ids: EmbeddingRows
     floats: Floats
-    history: Ids  # rows of `history_ads`
-    history_ads: Ids
+    history: EmbeddingRows  # rows of `history_ads`
+    history_ads: EmbeddingRows
 
 
 class Vocabulary:
@@ -42,26 +42,28 @@ class Vocabulary:
     def encode(self, read: Read) -> Encoded:
         return Encoded(self.look_up(read.keys), read.floats)
 
-    def encode_requests(self, requests: Requests) -> EncodedRequests:
+    def encode_requests(self, requests: RequestInputs) -> EncodedRequests:
         ads, history = self.look_up(requests.ad_keys), requests.history.copy()
         _complete(ads, requests.undescribed, self._known_ads, history.ravel())
         return EncodedRequests(*self.encode(requests.own), history, ads)
 
-    def look_up(self, keys: npt.NDArray[np.int64]) -> Ids:
+    def look_up(self, keys: npt.NDArray[np.int64]) -> EmbeddingRows:
         rows = np.zeros(keys.shape, np.int32)
         _look_up(self._keys, self._rows, self._starts, self._shift, keys.ravel(), rows.ravel())
         return rows
 
 
-def pool(widths: npt.NDArray[np.int64], table: Floats, ids: Ids) -> Floats:
+def pool(widths: npt.NDArray[np.int64], table: Floats, ids: EmbeddingRows) -> Floats:
     """`FieldPool`, for fields of these widths: [rows, fields * d]."""
     tokens = np.zeros((len(ids), len(widths), table.shape[1]), np.float32)
     _pool(table, ids, widths, tokens)
     return tokens.reshape(len(ids), len(widths) * table.shape[1])
 
 
-def embed_history(history: History, table: Floats, places: Ids, ads: Ids) -> list[Floats]:
-    """`History`: the newest ads, 1 for each that exists, and each list's mean."""
+def embed_history(
+    history: HistoryEmbedding, table: Floats, places: EmbeddingRows, ads: EmbeddingRows
+) -> list[Floats]:
+    """`HistoryEmbedding`: the newest ads, 1 for each that exists, and each list's mean."""
     items = pool(history.pool_ad.widths, table, ads).reshape(len(ads), -1, table.shape[1]).sum(1)
     recent = places.take(history.recent, 1)
     newest = items.take(recent, 0).reshape(len(places), -1)

@@ -4,27 +4,27 @@ import numpy as np
 from torch import nn
 
 from adloom.models.inputs.encoder import VECTOR_LIMIT, Scaler
-from adloom.models.nn.layers import History, Mlp
-from adloom.models.runtime.compiled.tape import Tape, Value
+from adloom.models.nn.layers import HistoryEmbedding, Mlp
+from adloom.models.runtime.compiled.tape import Registers, Tape
 
 
-def linear(tape: Tape, layer: nn.Linear, x: Value) -> Value:
+def linear(tape: Tape, layer: nn.Linear, x: Registers) -> Registers:
     return tape.linear(x, layer.weight, layer.bias)
 
 
-def mlp(tape: Tape, layers: Mlp, x: Value) -> Value:
+def mlp(tape: Tape, layers: Mlp, x: Registers) -> Registers:
     *hidden, last = layers.linears
     for layer in hidden:
         x = tape.linear(x, layer.weight, layer.bias, relu=True)
     return linear(tape, last, x)
 
 
-def weighted_sum(tape: Tape, weights: Value, items: Value) -> Value:
+def weighted_sum(tape: Tape, weights: Registers, items: Registers) -> Registers:
     """Of [..., n] and [..., n, d]."""
     return tape.products(weights[..., None, :], items.mT)[..., 0, :]
 
 
-def scaled_inputs(tape: Tape, scaler: Scaler, of_candidate: bool = False) -> tuple[Value, Value]:
+def scaled_inputs(tape: Tape, scaler: Scaler, of_candidate: bool = False) -> tuple[Registers, Registers]:
     """Takes a side's floats as inputs, and gives `Scaler.numbers` and `Scaler.vectors`."""
     numbers = tape.input(len(scaler.left), 1, of_candidate=of_candidate)
     vectors = tape.input(scaler.vector_width, of_candidate=of_candidate)
@@ -35,7 +35,7 @@ def scaled_inputs(tape: Tape, scaler: Scaler, of_candidate: bool = False) -> tup
     )
 
 
-def history_inputs(tape: Tape, history: History, dim: int) -> tuple[Value, Value, Value]:
+def history_inputs(tape: Tape, history: HistoryEmbedding, dim: int) -> tuple[Registers, Registers, Registers]:
     """What `embed_history` gives."""
     slots = history.slots
     return tape.input(slots, dim), tape.input(slots), tape.input(history.pool_lists.fields, dim)

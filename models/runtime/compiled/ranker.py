@@ -13,7 +13,7 @@ from adloom.models.runtime.compiled.embedding import (
     table_of,
 )
 from adloom.models.runtime.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
-from adloom.models.runtime.compiled.tape import Tape, Value
+from adloom.models.runtime.compiled.tape import Registers, Tape
 
 
 class CompiledRanker:
@@ -32,7 +32,7 @@ class CompiledRanker:
         return self._program(np.concatenate(asked, 1), np.concatenate(offered, 1))
 
 
-def _logits(tape: Tape, ranker: Ranker) -> Value:
+def _logits(tape: Tape, ranker: Ranker) -> Registers:
     dim = ranker.settings.dim
     asked = tape.input(ranker.request.pool.fields, dim)
     ad, pair = (tape.input(side.pool.fields, dim, of_candidate=True) for side in (ranker.ad, ranker.pair))
@@ -51,14 +51,14 @@ def _logits(tape: Tape, ranker: Ranker) -> Value:
     return mlp(tape, ranker.heads, tape.add(_across_layers(tape, ranker.over_candidates, candidates), shared))
 
 
-def _tokens(tape: Tape, side: Tokens, pooled: Value, of_candidate: bool) -> Value:
+def _tokens(tape: Tape, side: Tokens, pooled: Registers, of_candidate: bool) -> Registers:
     if side.dense is None:
         return pooled
     dense = np.concatenate(scaled_inputs(tape, side.scaler, of_candidate))
     return np.concatenate([pooled, linear(tape, side.dense, dense).reshape(-1, pooled.shape[1])])
 
 
-def _attend(tape: Tape, attention: HistoryAttention, ad: Value) -> tuple[Value, Value]:
+def _attend(tape: Tape, attention: HistoryAttention, ad: Registers) -> tuple[Registers, Registers]:
     items, present, means = history_inputs(tape, attention.history, len(ad))
     encoded = mlp(tape, attention.encode, tape.add(items, tape.constant(attention.places)))
     items = tape.multiply(tape.add(items, encoded), present[:, None])
@@ -67,11 +67,11 @@ def _attend(tape: Tape, attention: HistoryAttention, ad: Value) -> tuple[Value, 
     return means, np.stack([attended, tape.multiply(attended, ad)])
 
 
-def _mix(tape: Tape, mix: TokenMix, tokens: Value) -> Value:
+def _mix(tape: Tape, mix: TokenMix, tokens: Registers) -> Registers:
     return linear(tape, mix.linear, tokens.T).T
 
 
-def _block(tape: Tape, block: Block, own: Value, shared: Value | None = None) -> Value:
+def _block(tape: Tape, block: Block, own: Registers, shared: Registers | None = None) -> Registers:
     mixed, seen = _mix(tape, block.mix_own, own), own
     if block.mix_shared is not None and shared is not None:
         mixed, seen = tape.add(mixed, _mix(tape, block.mix_shared, shared)), np.concatenate([own, shared])
@@ -81,7 +81,7 @@ def _block(tape: Tape, block: Block, own: Value, shared: Value | None = None) ->
     return tape.layer_norm(tape.add(np.concatenate([fm, mixed[block.rank :]]), residual), block.norm)
 
 
-def _across_layers(tape: Tape, attention: CrossLayerAttention, outputs: list[Value]) -> Value:
+def _across_layers(tape: Tape, attention: CrossLayerAttention, outputs: list[Registers]) -> Registers:
     depths = np.stack(outputs, 1)
     scores = tape.products(tape.constant(attention.query)[:, None], depths)[:, 0]
     return weighted_sum(tape, tape.softmax(scores), depths).ravel()

@@ -13,7 +13,7 @@ from adloom.models.runtime.compiled.embedding import (
     table_of,
 )
 from adloom.models.runtime.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
-from adloom.models.runtime.compiled.tape import Tape, Value
+from adloom.models.runtime.compiled.tape import Registers, Tape
 
 _NOTHING = np.zeros((1, 0), np.float32)
 
@@ -40,7 +40,7 @@ class CompiledRetriever:
         return ExpertQuery(query[rows:].reshape(rows, -1), query[:rows])
 
 
-def _ad(tape: Tape, retriever: Retriever) -> Value:
+def _ad(tape: Tape, retriever: Retriever) -> Registers:
     """The bias, and then the vector."""
     hidden = tape.add(*tape.input(retriever.pool_ad.fields, retriever.settings.dim, of_candidate=True))
     if retriever.ad_dense is not None:
@@ -49,7 +49,7 @@ def _ad(tape: Tape, retriever: Retriever) -> Value:
     return np.concatenate([linear(tape, retriever.ad_bias, hidden), tape.normalize(hidden)])
 
 
-def _query(tape: Tape, retriever: Retriever) -> Value:
+def _query(tape: Tape, retriever: Retriever) -> Registers:
     """The offsets, and then the weights."""
     settings, towers = retriever.settings, _towers(tape, retriever)
     outputs = [
@@ -68,7 +68,7 @@ def _query(tape: Tape, retriever: Retriever) -> Value:
     return np.concatenate([of_logits, tape.add(of_gates, priors), weights.ravel()])
 
 
-def _towers(tape: Tape, retriever: Retriever) -> dict[str, Value]:
+def _towers(tape: Tape, retriever: Retriever) -> dict[str, Registers]:
     dim, from_features = retriever.settings.dim, retriever.from_features.numpy()
     tokens = tape.input(len(from_features), dim)
     numbers, vectors = scaled_inputs(tape, retriever.scaler)
@@ -85,21 +85,23 @@ def _towers(tape: Tape, retriever: Retriever) -> dict[str, Value]:
     return {name: tape.add(*(terms or [zeros])) for name, terms in parts.items()}
 
 
-def _recent(tape: Tape, tower: RecentTower, items: Value, present: Value) -> Value:
+def _recent(tape: Tape, tower: RecentTower, items: Registers, present: Registers) -> Registers:
     query = linear(tape, tower.query, tape.add(*items[tower.newest]))
     scores = tape.add(tape.products(query, items), tape.constant(tower.recency))
     absent = tape.multiply(tape.add(present, tape.constant(-1)), tape.constant(-ABSENT))
     return weighted_sum(tape, tape.softmax(tape.add(scores, absent)), items)
 
 
-def _expert(tape: Tape, expert: Expert, tower: Value) -> tuple[Value, Value, Value]:
+def _expert(tape: Tape, expert: Expert, tower: Registers) -> tuple[Registers, Registers, Registers]:
     hidden = tape.layer_norm(tower, expert.norm)
     hidden = tape.add(hidden, mlp(tape, expert.refine, hidden))
     gate = linear(tape, expert.gate, hidden)
     return tape.normalize(hidden), gate[:-1], gate[-1]
 
 
-def _in_context(tape: Tape, context_map: ContextMap, context: Value, rows: Value) -> tuple[Value, Value]:
+def _in_context(
+    tape: Tape, context_map: ContextMap, context: Registers, rows: Registers
+) -> tuple[Registers, Registers]:
     m, beta, s = np.split(linear(tape, context_map.linear, context), [len(context), 2 * len(context)])
     low_rank = tape.linear(tape.multiply(tape.linear(rows, context_map.p.T), s), context_map.q)
     return tape.add(rows, tape.multiply(rows, m), low_rank), tape.products(beta, rows)

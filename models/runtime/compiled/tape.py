@@ -16,10 +16,10 @@ from adloom.models.interface import Floats
 from adloom.models.runtime.compiled import kernels
 from adloom.models.runtime.compiled.kernels import LANES, TOGETHER, Code
 
-Value = npt.NDArray[np.int64]
+Registers = npt.NDArray[np.int64]
 
 
-class Program:
+class CompiledTape:
     """A finished tape. A row's result has the same bits whatever the other rows are."""
 
     def __init__(self, code: Code, memory: Floats) -> None:
@@ -44,31 +44,33 @@ class Tape:
 
     def __init__(self) -> None:
         self._of_candidate = np.zeros(0, np.bool_)  # for each register
-        self._inputs: tuple[list[Value], list[Value]] = [], []
+        self._inputs: tuple[list[Registers], list[Registers]] = [], []
         self._steps: tuple[list[list[int]], list[list[int]]] = [], []
-        self._constants: list[tuple[Value, Floats]] = []
-        self._places: list[Value] = []
+        self._constants: list[tuple[Registers, Floats]] = []
+        self._places: list[Registers] = []
         self._weights: list[Floats] = []
 
     @classmethod
-    def record(cls, network: Callable[["Tape"], Value]) -> Program:
+    def record(cls, network: Callable[["Tape"], Registers]) -> CompiledTape:
         """`network` declares its inputs in the order of their columns, and returns its outputs."""
         tape = cls()
         return tape._finish(network(tape))
 
-    def input(self, *shape: int, of_candidate: bool = False) -> Value:
+    def input(self, *shape: int, of_candidate: bool = False) -> Registers:
         """The next columns of the requests' or the candidates' matrix."""
         value = self._registers(shape, of_candidate)
         self._inputs[of_candidate].append(value)
         return value
 
-    def constant(self, numbers: Tensor | float) -> Value:
+    def constant(self, numbers: Tensor | float) -> Registers:
         floats = _floats(numbers)
         value = self._registers(floats.shape, of_candidate=False)
         self._constants.append((value, floats))
         return value
 
-    def linear(self, x: Value, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Value:
+    def linear(
+        self, x: Registers, weight: Tensor, bias: Tensor | None = None, relu: bool = False
+    ) -> Registers:
         outputs, depth = weight.shape
         padded = -(-outputs // TOGETHER) * TOGETHER
         lines = np.zeros((padded, 1 + depth), np.float32)
@@ -77,39 +79,39 @@ class Tape:
         operation = kernels.RELU_LINEAR if relu else kernels.LINEAR
         return self._step(operation, x, weights=packed, outputs=padded)[..., :outputs]
 
-    def products(self, x: Value, y: Value) -> Value:
+    def products(self, x: Registers, y: Registers) -> Registers:
         """`x @ y.mT`, of two matrices or two equally long stacks of them."""
         return self._step(kernels.PRODUCTS, x, y, outputs=y.shape[-2], batches=math.prod(y.shape[:-2]))
 
-    def add(self, x: Value, *others: Value) -> Value:
+    def add(self, x: Registers, *others: Registers) -> Registers:
         for other in others:
             x = self._elementwise(kernels.ADD, x, other)
         return x
 
-    def multiply(self, x: Value, y: Value) -> Value:
+    def multiply(self, x: Registers, y: Registers) -> Registers:
         return self._elementwise(kernels.MULTIPLY, x, y)
 
-    def layer_norm(self, x: Value, norm: nn.LayerNorm) -> Value:
+    def layer_norm(self, x: Registers, norm: nn.LayerNorm) -> Registers:
         weights = np.append(norm.eps, _in_pairs(norm.weight, 0 if norm.bias is None else norm.bias))
         return self._step(kernels.LAYER_NORM, x, weights=weights)
 
-    def normalize(self, x: Value) -> Value:
+    def normalize(self, x: Registers) -> Registers:
         return self._step(kernels.NORMALIZE, x)
 
-    def softmax(self, x: Value) -> Value:
+    def softmax(self, x: Registers) -> Registers:
         return self._step(kernels.SOFTMAX, x)
 
-    def ramp(self, x: Value, origin: Tensor, slope: Tensor, low: float, high: float) -> Value:
+    def ramp(self, x: Registers, origin: Tensor, slope: Tensor, low: float, high: float) -> Registers:
         """`(x - origin) * slope`, clamped, and 0 in place of NaN."""
         x = np.broadcast_to(x, origin.shape)
         weights = np.append([low, high], _in_pairs(origin, slope))
         return self._step(kernels.RAMP, x.ravel(), weights=weights).reshape(x.shape)
 
-    def missing(self, x: Value) -> Value:
+    def missing(self, x: Registers) -> Registers:
         """1 for NaN, and 0 for a number."""
         return self._step(kernels.MISSING, x)
 
-    def _finish(self, outputs: Value) -> Program:
+    def _finish(self, outputs: Registers) -> CompiledTape:
         spare = np.zeros((len(self._of_candidate) + 1) * LANES, np.float32)
         memory = spare[-spare.ctypes.data // spare.itemsize % LANES :]  # a register is one cache line
         for value, floats in self._constants:
@@ -125,26 +127,26 @@ class Tape:
             _places(self._places),
             np.concatenate(self._weights, axis=None, dtype=np.float32),
         )
-        return Program(code, memory)
+        return CompiledTape(code, memory)
 
-    def _registers(self, shape: tuple[int, ...], of_candidate: bool) -> Value:
+    def _registers(self, shape: tuple[int, ...], of_candidate: bool) -> Registers:
         first, count = len(self._of_candidate), math.prod(shape)
         self._of_candidate = np.append(self._of_candidate, np.full(count, of_candidate))
         return np.arange(first, first + count).reshape(shape)
 
-    def _elementwise(self, operation: int, x: Value, y: Value) -> Value:
+    def _elementwise(self, operation: int, x: Registers, y: Registers) -> Registers:
         x, y = np.broadcast_arrays(x, y)
         return self._step(operation, x.ravel(), y.ravel()).reshape(x.shape)
 
     def _step(
         self,
         operation: int,
-        x: Value,
-        y: Value | None = None,
+        x: Registers,
+        y: Registers | None = None,
         weights: Floats | None = None,
         outputs: int | None = None,
         batches: int = 1,
-    ) -> Value:
+    ) -> Registers:
         operands, depth = [x] if y is None else [x, y], x.shape[-1]
         of_candidate = any(self._of_candidate[operand].any() for operand in operands)
         first = len(self._of_candidate)
@@ -166,5 +168,5 @@ def _in_pairs(first: Tensor, second: Tensor | float) -> Floats:
     return np.stack(np.broadcast_arrays(_floats(first), _floats(second)), -1)
 
 
-def _places(values: list[Value]) -> npt.NDArray[np.uint32]:
+def _places(values: list[Registers]) -> npt.NDArray[np.uint32]:
     return np.asarray(np.concatenate([[], *values], axis=None) * LANES, np.uint32)

@@ -36,7 +36,7 @@ PROTOCOL = "adloom"
 # Recent files this small may be merged and deleted while a query runs, so they are held in memory.
 _HELD_BYTES = 4 << 20
 _LISTINGS = 4
-_IMPORTED: dict[str, imports.Kind] = {"imported_events": "events", "imported_ads": "ads"}
+_IMPORTED: dict[str, imports.SegmentKind] = {"imported_events": "events", "imported_ads": "ads"}
 _RELEASE_SCHEMA = pa.schema(
     {
         "kind": pa.string(),
@@ -152,7 +152,9 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
 
     def _list(self, dataset: str) -> dict[str, Opener]:
         if dataset == "releases":
-            history = [each for kind in get_args(releases.Kind) for each in self._releases.history(kind)]
+            history = [
+                each for kind in get_args(releases.ReleaseKind) for each in self._releases.history(kind)
+            ]
             rows = [
                 msgspec.structs.asdict(each) | {"body": msgspec.json.encode(each.body)} for each in history
             ]

@@ -13,7 +13,9 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.streams.intake.assignment import as_list, find_offsets, open_reader, read_batch
 from adloom.streams.kafka.archive_rows import datasets_by_topic, record_rows
-from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, await_leaders, check_connection, kafka_errors
+from adloom.streams.kafka.config import REQUEST_TIMEOUT_S
+from adloom.streams.kafka.connection import check_connection
+from adloom.streams.kafka.errors import await_leaders, kafka_errors
 from adloom.streams.kafka.topics import Topics
 
 # One query asks for a dataset many times, and should not wait for Kafka each time.

@@ -12,9 +12,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.offline.importing.files.mapping import Column, Mapping
-from adloom.offline.importing.files.numbers import Numbers
-from adloom.offline.importing.files.timestamps import Moments
+from adloom.offline.importing.files.mapping import FieldSource, Mapping
+from adloom.offline.importing.files.numbers import NumberParser
+from adloom.offline.importing.files.timestamps import TimeParser
 from adloom.schemas.errors import quoted
 
 _TRUTH = dict.fromkeys(["true", "t", "yes", "y"], True) | dict.fromkeys(["false", "f", "no", "n"], False)
@@ -30,16 +30,16 @@ class Cells:
     """Reads one file's cells, in the conventions that its mapping sets or its cells prove."""
 
     def __init__(self, mapping: Mapping, separator: str | None) -> None:
-        self._numbers = Numbers(mapping.file.decimal, separator)
-        self._moments = Moments(mapping.time)
+        self._numbers = NumberParser(mapping.file.decimal, separator)
+        self._times = TimeParser(mapping.time)
 
     def learn(self, cells: pa.Array, type_: str) -> None:
         if type_ == "time":
-            self._moments.learn(cells)
+            self._times.learn(cells)
         elif type_ in ("int", "bid", "float"):
             self._numbers.learn(cells)
 
-    def convert(self, cells: pa.Array, type_: str, column: Column) -> Converted:
+    def convert(self, cells: pa.Array, type_: str, column: FieldSource) -> Converted:
         if column.item:
             cells, _ = _each_distinct(
                 cells, partial(_item, number=column.item, split=column.split), pa.string()
@@ -53,26 +53,26 @@ class Cells:
             return values, pa.nulls(len(cells), pa.string())
         return _each_distinct(cells, *self._reader(type_, column))
 
-    def _read_plain(self, cells: pa.Array, type_: str, column: Column) -> pa.Array | None:
+    def _read_plain(self, cells: pa.Array, type_: str, column: FieldSource) -> pa.Array | None:
         match type_:
             case "string":
                 return cells
             case "id" if not pc.match_substring_regex(cells, _FLOAT_ID).true_count:
                 return cells
             case "time":
-                return self._moments.read_plain(cells)
+                return self._times.read_plain(cells)
             case "int" | "bid" if column.scale == 1 and _all_match(cells, _PLAIN_WHOLE):
                 return cells.cast(pa.int64())
             case "float" if self._numbers.is_plain and _all_match(cells, _PLAIN_REAL):
                 return pc.multiply(cells.cast(pa.float64()), float(column.scale))
         return None
 
-    def _reader(self, type_: str, column: Column) -> tuple[Callable[[str], Any], pa.DataType]:
+    def _reader(self, type_: str, column: FieldSource) -> tuple[Callable[[str], Any], pa.DataType]:
         readers: dict[str, tuple[Callable[[str], Any], pa.DataType]] = {
             "id": (_id, pa.string()),
             "word": (_word, pa.string()),
             "json": (_object, pa.string()),
-            "time": (self._moments.read, pa.int64()),
+            "time": (self._times.read, pa.int64()),
             "int": (partial(self._numbers.whole, scale=column.scale), pa.int64()),
             "bid": (partial(self._bid, scale=column.scale), pa.int64()),
             "float": (partial(self._numbers.real, scale=column.scale), pa.float64()),

@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from adloom.offline.importing.files.mapping import FileOptions
 from adloom.offline.importing.files.names import plain
-from adloom.offline.importing.files.rows import BATCH_BYTES, BATCH_ROWS, Batch, problem_array, text_array
+from adloom.offline.importing.files.rows import BATCH_BYTES, BATCH_ROWS, CellBatch, problem_array, text_array
 from adloom.offline.importing.files.sources import SourceFile, detect_encoding
 from adloom.schemas.errors import AdloomError
 
@@ -50,7 +50,7 @@ class DelimitedRows:
         self.columns = [name for name in self._names if name]
         self._batch_rows = max(1, min(BATCH_ROWS, BATCH_BYTES * len(sample) // sum(map(len, sample), 1)))
 
-    def batches(self, wanted: Sequence[str]) -> Iterator[Batch]:
+    def batches(self, wanted: Sequence[str]) -> Iterator[CellBatch]:
         for name in wanted:
             if self._names.count(name) > 1:
                 raise AdloomError(f"{self._file.name} has two columns named {name!r}; rename one.")
@@ -66,7 +66,7 @@ class DelimitedRows:
                     yield self._batch(records, indices)
                 line, chunk = line + len(chunk), list(islice(lines, self._batch_rows))
 
-    def _plain_batch(self, chunk: list[str], line: int, indices: list[int]) -> Batch | None:
+    def _plain_batch(self, chunk: list[str], line: int, indices: list[int]) -> CellBatch | None:
         """The lines as Arrow splits them, or None where any has a quote or may be no row of data."""
         if '"' in (text := "".join(chunk)):
             return None
@@ -85,7 +85,7 @@ class DelimitedRows:
         odd = pa.array(["", self._header[0].strip()])
         if pc.any(pc.is_in(pc.utf8_trim_whitespace(table[0]), odd)).as_py():
             return None
-        return Batch(
+        return CellBatch(
             pa.array(np.arange(line, line + len(chunk))),
             [self._cleaned(table[index].combine_chunks()) for index in indices],
             problem_array({}, len(chunk)),
@@ -117,7 +117,7 @@ class DelimitedRows:
                 f"{self._file.name}, line {line + done}: {error}; check the row's quotes."
             ) from None
 
-    def _batch(self, records: list[tuple[Any, ...]], indices: list[int]) -> Batch:
+    def _batch(self, records: list[tuple[Any, ...]], indices: list[int]) -> CellBatch:
         width = len(self._header) + 1
         problems: dict[int, str] = {}
         even = [
@@ -127,7 +127,7 @@ class DelimitedRows:
         if _TOTAL.fullmatch(even[-1][1].strip()):
             problems[len(even) - 1] = "this is a row of totals; remove it."
         cells = [self._cleaned(text_array([row[i + 1] for row in even], problems)) for i in indices]
-        return Batch(
+        return CellBatch(
             pa.array([record[0] for record in records], pa.int64()),
             cells,
             problem_array(problems, len(records)),

@@ -12,7 +12,7 @@ from adloom.offline.importing.files.json_rows import JsonRows, looks_like_json, 
 from adloom.offline.importing.files.mapping import FileOptions, Join, Mapping
 from adloom.offline.importing.files.names import find_column, plain
 from adloom.offline.importing.files.parquet_rows import MAGIC, ParquetRows
-from adloom.offline.importing.files.rows import Batch, Rows
+from adloom.offline.importing.files.rows import CellBatch, RowReader
 from adloom.offline.importing.files.sources import SourceFile, marked_encoding, matching_files
 from adloom.schemas.errors import AdloomError, UsageError, quoted, suggestion
 
@@ -22,7 +22,7 @@ _KEY = r"regexp_replace({}, '^(\d+)\.0$', '\1')"
 
 def open_rows(
     file: SourceFile, options: FileOptions, expected: set[str], connection: duckdb.DuckDBPyConnection
-) -> Rows:
+) -> RowReader:
     """The reader that the file's content calls for."""
     head = file.head()
     if head.startswith(MAGIC):
@@ -36,10 +36,10 @@ def open_rows(
 
 
 @dataclass(frozen=True)
-class _Side:
+class _SideTable:
     join: Join
     file: SourceFile
-    rows: Rows
+    rows: RowReader
 
 
 class JoinedRows:
@@ -55,11 +55,11 @@ class JoinedRows:
             side = _find_side(join, file, mapping)
             options = FileOptions(null=mapping.file.null, encoding=join.encoding)
             rows = open_rows(side, options, expected | {plain(join.key or join.on)}, connection)
-            self._sides.append(_Side(join, side, rows))
+            self._sides.append(_SideTable(join, side, rows))
         self.side_files = [side.file for side in self._sides]
         self.columns = [*self.own.columns, *(name for side in self._sides for name in side.rows.columns)]
 
-    def batches(self, wanted: Sequence[str]) -> Iterator[Batch]:
+    def batches(self, wanted: Sequence[str]) -> Iterator[CellBatch]:
         places = [self._locate(name) for name in wanted]
         columns = list(dict.fromkeys(column for column, _ in places))
         keys = [_required(side.join.on, self.own.columns, self._file) for side in self._sides]
@@ -91,7 +91,7 @@ class JoinedRows:
         query = f"SELECT CASE WHEN json_valid(cell) THEN cell ->> {sql_text(pointer(path))} END FROM cells"
         return self._connection.sql(query).to_arrow_table().column(0).combine_chunks()
 
-    def _load(self, number: int, side: _Side, columns: list[str]) -> None:
+    def _load(self, number: int, side: _SideTable, columns: list[str]) -> None:
         key = _required(side.join.key or side.join.on, side.rows.columns, side.file)
         names, run = ["key", *(f"c{index}" for index in range(len(columns)))], self._connection.execute
         run(f"CREATE OR REPLACE TABLE side_rows ({', '.join(f'{name} VARCHAR' for name in names)})")

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from adloom.offline.duck import sql_text
 from adloom.offline.importing.files.mapping import FileOptions
-from adloom.offline.importing.files.rows import BATCH_BYTES, BATCH_ROWS, Batch, problem_array, text_array
+from adloom.offline.importing.files.rows import BATCH_BYTES, BATCH_ROWS, CellBatch, problem_array, text_array
 from adloom.offline.importing.files.sources import SourceFile, detect_encoding
 from adloom.schemas.errors import AdloomError
 
@@ -66,13 +66,13 @@ class JsonRows:
             if texts:
                 yield lines, texts
 
-    def batches(self, wanted: Sequence[str]) -> Iterator[Batch]:
+    def batches(self, wanted: Sequence[str]) -> Iterator[CellBatch]:
         pointers = ", ".join(sql_text(pointer([name])) for name in wanted or [""])
         for lines, texts in self.chunks():
             problems: dict[int, str] = {}
             values = self._select(text_array(texts, problems), f"json_extract_string(text, [{pointers}])")
             unparsed = pc.if_else(values.is_null(), _NOT_AN_OBJECT, None)
-            yield Batch(
+            yield CellBatch(
                 pa.array(lines, pa.int64()),
                 [pc.list_element(values, index) for index in range(len(wanted))],
                 pc.coalesce(problem_array(problems, len(texts)), unparsed),

@@ -13,10 +13,10 @@ from adloom.offline.duck import sql_text
 from adloom.offline.importing.files.cells import Cells
 from adloom.offline.importing.files.joined import JoinedRows
 from adloom.offline.importing.files.json_rows import JsonRows
-from adloom.offline.importing.files.mapping import Column, Label, Mapping
+from adloom.offline.importing.files.mapping import FieldSource, Label, Mapping
 from adloom.offline.importing.files.names import (
     FIELDS,
-    Kind,
+    MessageKind,
     declared_types,
     expected_names,
     find_column,
@@ -24,7 +24,7 @@ from adloom.offline.importing.files.names import (
     recognise,
 )
 from adloom.offline.importing.files.numbers import Ambiguous
-from adloom.offline.importing.files.rows import Batch
+from adloom.offline.importing.files.rows import CellBatch
 from adloom.offline.importing.files.sources import SourceFile
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError, UsageError, quoted
@@ -33,7 +33,7 @@ LABEL_TYPE = pa.struct([("happened", pa.bool_()), ("timestamp", pa.int64()), ("v
 _LABEL_PARTS = {"column": "bool", "timestamp": "time", "value": "float"}
 
 
-class Refused(NamedTuple):
+class RefusedRow(NamedTuple):
     """A row that is not a message. `place` is such as "line 7", and `text` is the row."""
 
     file: str
@@ -49,7 +49,7 @@ class Refused(NamedTuple):
 class MappedBatch:
     """`fields` and `attributes` have the typed values in `messages`; `labels` a LABEL_TYPE array by type."""
 
-    rows: Batch
+    rows: CellBatch
     messages: pa.Array
     fields: dict[str, pa.Array]
     attributes: dict[str, pa.Array]
@@ -61,14 +61,14 @@ class _Target(NamedTuple):
     section: str  # "columns", "attributes" or a part of a label
     name: str
     type: str
-    source: Column
+    source: FieldSource
 
 
 class MappedFile:
     def __init__(
         self,
         file: SourceFile,
-        kind: Kind,
+        kind: MessageKind,
         attributes: Attributes,
         mapping: Mapping,
         connection: duckdb.DuckDBPyConnection,
@@ -82,7 +82,9 @@ class MappedFile:
     @property
     def is_native(self) -> bool:
         """Whether the rows are JSON messages as they stand."""
-        unchanged = all(source == Column(column=(name,)) for name, source in self.mapping.columns.items())
+        unchanged = all(
+            source == FieldSource(column=(name,)) for name, source in self.mapping.columns.items()
+        )
         return isinstance(self.table.own, JsonRows) and unchanged and not self.mapping.attributes
 
     @property
@@ -121,14 +123,14 @@ class MappedFile:
         used = {find_column(name, columns) or find_column(name.split(".")[0], columns) for name in names}
         return [column for column in columns if column not in used and columns.count(column) == 1]
 
-    def refused(self, batch: Batch, index: int, reason: str) -> Refused:
+    def refused(self, batch: CellBatch, index: int, reason: str) -> RefusedRow:
         text = batch.text(index).encode(errors="surrogateescape").decode(errors="backslashreplace")
-        return Refused(self.file.name, f"{self.table.own.unit} {batch.lines[index]}", reason, text)
+        return RefusedRow(self.file.name, f"{self.table.own.unit} {batch.lines[index]}", reason, text)
 
     def _targets(self) -> list[_Target]:
         fields, mapping = FIELDS[self._kind], self.mapping
         # A field that the first rows lack may still come later.
-        unseen = {name: Column(column=(name,)) for name in fields if self.table.own.open_ended}
+        unseen = {name: FieldSource(column=(name,)) for name in fields if self.table.own.open_ended}
         targets = [
             _Target("columns", n, fields[n], source) for n, source in (unseen | mapping.columns).items()
         ]
@@ -138,10 +140,10 @@ class MappedFile:
         for name, label in mapping.labels.items():
             for part, type_ in _LABEL_PARTS.items():
                 if column := getattr(label, part):
-                    targets.append(_Target(part, name, type_, Column(column=(column,))))
+                    targets.append(_Target(part, name, type_, FieldSource(column=(column,))))
         return targets
 
-    def _mapped(self, batch: Batch, targets: list[_Target], texts: list[pa.Array]) -> MappedBatch:
+    def _mapped(self, batch: CellBatch, targets: list[_Target], texts: list[pa.Array]) -> MappedBatch:
         for target, text in zip(targets, texts, strict=True):
             if target.source.column:
                 self._cells.learn(text, target.type)
@@ -157,7 +159,7 @@ class MappedFile:
         messages = self._encode(batch, fields, attributes)
         return MappedBatch(replace(batch, problems=problems), messages, fields, attributes, labels, {})
 
-    def _convert(self, batch: Batch, target: _Target, text: pa.Array) -> tuple[pa.Array, pa.Array]:
+    def _convert(self, batch: CellBatch, target: _Target, text: pa.Array) -> tuple[pa.Array, pa.Array]:
         # A constant is written in TOML, whatever the file's conventions are.
         cells = self._cells if target.source.column else Cells(Mapping(), None)
         try:
@@ -168,7 +170,9 @@ class MappedFile:
             reason = f"{quoted(cell)} can be read in two ways; {cure}."
             raise AdloomError(str(self.refused(batch, index, reason))) from None
 
-    def _encode(self, batch: Batch, fields: dict[str, pa.Array], attributes: dict[str, pa.Array]) -> pa.Array:
+    def _encode(
+        self, batch: CellBatch, fields: dict[str, pa.Array], attributes: dict[str, pa.Array]
+    ) -> pa.Array:
         columns = {"line": batch.lines} | {f"a{i}": values for i, values in enumerate(attributes.values())}
         self._connection.register("typed", pa.table(columns | fields))
         types = FIELDS[self._kind]

@@ -53,7 +53,7 @@ class TimeOptions(Section):
         return name
 
 
-class Column(Section):
+class FieldSource(Section):
     """Where one field comes from: a column, several joined into one text, or a constant `value`."""
 
     column: Names | None = None
@@ -111,8 +111,8 @@ class Mapping(Section):
 
     file: FileOptions = FileOptions()
     time: TimeOptions = TimeOptions()
-    columns: dict[str, Column] = Field(default_factory=dict)
-    attributes: dict[str, Column] = Field(default_factory=dict)
+    columns: dict[str, FieldSource] = Field(default_factory=dict)
+    attributes: dict[str, FieldSource] = Field(default_factory=dict)
     labels: dict[str, Label] = Field(default_factory=dict)
     join: tuple[Join, ...] = ()
     folder: Path = Field(default=Path(), exclude=True)

@@ -9,20 +9,20 @@ import msgspec
 
 from adloom.offline.duck import open_duckdb
 from adloom.offline.importing.files.json_rows import JsonRows
-from adloom.offline.importing.files.mapped import MappedBatch, MappedFile, Refused
+from adloom.offline.importing.files.mapped import MappedBatch, MappedFile, RefusedRow
 from adloom.offline.importing.files.mapping import MappingLike, load_mapping
-from adloom.offline.importing.files.names import Kind
+from adloom.offline.importing.files.names import MessageKind
 from adloom.offline.importing.files.sources import Paths, source_files
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
 
 Message = dict[str, Any]
-OnRefusal = Callable[[Refused], None] | None
+OnRefusal = Callable[[RefusedRow], None] | None
 
 
 def read_messages(
     paths: Paths,
-    kind: Kind,
+    kind: MessageKind,
     attributes: Attributes,
     mapping: MappingLike = None,
     on_refusal: OnRefusal = None,
@@ -38,7 +38,7 @@ def read_messages(
 
 def read_encoded(
     paths: Paths,
-    kind: Kind,
+    kind: MessageKind,
     attributes: Attributes,
     mapping: MappingLike = None,
     on_refusal: OnRefusal = None,
@@ -54,7 +54,7 @@ def read_encoded(
 
 
 def mapped_files(
-    paths: Paths, kind: Kind, attributes: Attributes, mapping: MappingLike
+    paths: Paths, kind: MessageKind, attributes: Attributes, mapping: MappingLike
 ) -> Generator[MappedFile, None, None]:
     """Each file in turn; one can be read only until the next is taken."""
     loaded = load_mapping(mapping)

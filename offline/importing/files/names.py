@@ -5,14 +5,14 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from adloom.offline.importing.files.mapping import Column, Label, Mapping
+from adloom.offline.importing.files.mapping import FieldSource, Label, Mapping
 from adloom.schemas.attributes import Attributes, AttributeType
 from adloom.schemas.errors import UsageError, suggestion
 
-Kind = Literal["ads", "campaigns", "events", "requests", "queries"]
+MessageKind = Literal["ads", "campaigns", "events", "requests", "queries"]
 
 # Each field with how its cells are read: an attribute's type, or id, word, bid, time or json.
-FIELDS: dict[Kind, dict[str, str]] = {
+FIELDS: dict[MessageKind, dict[str, str]] = {
     "ads": {
         "ad_id": "id",
         "campaign_id": "id",
@@ -77,7 +77,7 @@ _LABELS = {
     "click": "is_click clicked click is_clicked",
     "conversion": "is_conversion converted conversion is_converted purchased",
 }
-_REQUIRED: dict[Kind, list[tuple[str, ...]]] = {
+_REQUIRED: dict[MessageKind, list[tuple[str, ...]]] = {
     "ads": [("ad_id",)],
     "campaigns": [("campaign_id",)],
     "events": [("type",), ("user_id", "ad_id")],
@@ -89,13 +89,13 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def declared_types(kind: Kind, attributes: Attributes) -> dict[str, AttributeType]:
+def declared_types(kind: MessageKind, attributes: Attributes) -> dict[str, AttributeType]:
     if kind == "campaigns":
         return {}
     return attributes.ad_types if kind == "ads" else attributes.context_types
 
 
-def expected_names(kind: Kind, mapping: Mapping, attributes: Attributes) -> set[str]:
+def expected_names(kind: MessageKind, mapping: Mapping, attributes: Attributes) -> set[str]:
     """The plain names that a header is likely to have."""
     names = [*mapping.named_columns(), *declared_types(kind, attributes), *" ".join(_LABELS.values()).split()]
     for field in FIELDS[kind]:
@@ -111,14 +111,14 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
     return next((column for column in columns if plain(column) == plain(name) != ""), None)
 
 
-def recognise(kind: Kind, mapping: Mapping, columns: Sequence[str], attributes: Attributes) -> Mapping:
+def recognise(kind: MessageKind, mapping: Mapping, columns: Sequence[str], attributes: Attributes) -> Mapping:
     """The mapping, completed from the columns' names. Usual names count only where it has no [columns]."""
     _check_fields(kind, mapping)
     taken = {find_column(name, columns) for name in mapping.named_columns()}
     found = dict(mapping.attributes)
     for name in declared_types(kind, attributes):
         if name not in found and (column := find_column(name, columns)):
-            found[name] = Column(column=(column,))
+            found[name] = FieldSource(column=(column,))
             taken.add(column)
     free = [column for column in columns if column not in taken]
 
@@ -127,7 +127,7 @@ def recognise(kind: Kind, mapping: Mapping, columns: Sequence[str], attributes: 
         usual = [] if mapping.columns else _usual_names(kind, field)
         if field not in fields and (column := find_column(field, columns) or _first(usual, free)):
             in_units = field.endswith(_MICROS) and plain(column) != plain(field)
-            fields[field] = Column(column=(column,), scale=1_000_000 if in_units else 1)
+            fields[field] = FieldSource(column=(column,), scale=1_000_000 if in_units else 1)
     if "timestamp" not in mapping.columns:
         _join_date_and_time(fields, free)
 
@@ -135,18 +135,18 @@ def recognise(kind: Kind, mapping: Mapping, columns: Sequence[str], attributes: 
     if kind == "events" and "type" not in fields:
         labels = labels or _usual_labels(free, fields, move_value="value" not in mapping.columns)
         if labels:
-            fields["type"] = Column(value="impression")
+            fields["type"] = FieldSource(value="impression")
     return mapping.model_copy(update={"columns": fields, "attributes": found, "labels": labels})
 
 
-def missing_field(kind: Kind, mapping: Mapping) -> str | None:
+def missing_field(kind: MessageKind, mapping: Mapping) -> str | None:
     """A field that every message needs and the mapping does not give."""
     return next(
         (any_of[0] for any_of in _REQUIRED.get(kind, []) if not mapping.columns.keys() & any_of), None
     )
 
 
-def _usual_names(kind: Kind, field: str) -> list[str]:
+def _usual_names(kind: MessageKind, field: str) -> list[str]:
     if field == "timestamp":
         return (_CATALOG_TIMES if kind in ("ads", "campaigns") else _EVENT_TIMES).split()
     if field.endswith(_MICROS):
@@ -158,13 +158,15 @@ def _first(names: Iterable[str], columns: Sequence[str]) -> str | None:
     return next(filter(None, (find_column(name, columns) for name in names)), None)
 
 
-def _join_date_and_time(fields: dict[str, Column], columns: Sequence[str]) -> None:
+def _join_date_and_time(fields: dict[str, FieldSource], columns: Sequence[str]) -> None:
     date, time = find_column("date", columns), find_column("time", columns)
-    if date and time and fields.get("timestamp") == Column(column=(time,)):
-        fields["timestamp"] = Column(column=(date, time))
+    if date and time and fields.get("timestamp") == FieldSource(column=(time,)):
+        fields["timestamp"] = FieldSource(column=(date, time))
 
 
-def _usual_labels(columns: Sequence[str], fields: dict[str, Column], move_value: bool) -> dict[str, Label]:
+def _usual_labels(
+    columns: Sequence[str], fields: dict[str, FieldSource], move_value: bool
+) -> dict[str, Label]:
     found = {type_: _first(names.split(), columns) for type_, names in _LABELS.items()}
     labels = {type_: Label(column=column) for type_, column in found.items() if column}
     # Beside a conversion flag, an amount is the conversion's and not the impression's.
@@ -173,7 +175,7 @@ def _usual_labels(columns: Sequence[str], fields: dict[str, Column], move_value:
     return labels
 
 
-def _check_fields(kind: Kind, mapping: Mapping) -> None:
+def _check_fields(kind: MessageKind, mapping: Mapping) -> None:
     for field in mapping.columns:
         if field not in FIELDS[kind]:
             hint = suggestion(field, FIELDS[kind]) or "; an attribute goes under [attributes]."

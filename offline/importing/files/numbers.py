@@ -26,7 +26,7 @@ class Ambiguous(Exception):
     """A cell has two readings, so the whole file needs a setting. The arguments are the cell and the cure."""
 
 
-class Numbers:
+class NumberParser:
     """Reads one file's numbers. `mark` is its decimal mark, or None until a cell proves it."""
 
     def __init__(self, mark: str | None, separator: str | None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from adloom.offline.importing.files.rows import BATCH_ROWS, Batch
+from adloom.offline.importing.files.rows import BATCH_ROWS, CellBatch
 from adloom.offline.importing.files.sources import SourceFile
 from adloom.schemas.errors import AdloomError
 
@@ -27,13 +27,13 @@ class ParquetRows:
         with self._open() as parquet:
             self.columns: list[str] = parquet.schema_arrow.names
 
-    def batches(self, wanted: Sequence[str]) -> Iterator[Batch]:
+    def batches(self, wanted: Sequence[str]) -> Iterator[CellBatch]:
         first = 1
         with self._open() as parquet:
             for batch in parquet.iter_batches(BATCH_ROWS, columns=list(wanted), use_threads=False):
                 lines = pa.array(np.arange(first, first + len(batch)))
                 cells = [self._as_text(batch[name]) for name in wanted]
-                yield Batch(lines, cells, pa.nulls(len(batch), pa.string()), partial(_row_text, batch))
+                yield CellBatch(lines, cells, pa.nulls(len(batch), pa.string()), partial(_row_text, batch))
                 first += len(batch)
 
     @contextmanager

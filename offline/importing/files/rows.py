@@ -13,7 +13,7 @@ NOT_TEXT = "the row has bytes that are not UTF-8; set `encoding` under [file] in
 
 
 @dataclass(frozen=True)
-class Batch:
+class CellBatch:
     """`cells` has a text array for each column asked for; a list or an object is JSON text."""
 
     lines: pa.Array
@@ -22,13 +22,13 @@ class Batch:
     text: Callable[[int], str]  # a row as the file has it
 
 
-class Rows(Protocol):
+class RowReader(Protocol):
     columns: list[str]
-    unit: str  # what `Batch.lines` count: "line" or "row"
+    unit: str  # what `CellBatch.lines` count: "line" or "row"
     separator: str | None  # set where cells were typed or exported as text, and so are read leniently
     open_ended: bool  # whether later rows may have columns beyond `columns`
 
-    def batches(self, wanted: Sequence[str]) -> Iterator[Batch]: ...
+    def batches(self, wanted: Sequence[str]) -> Iterator[CellBatch]: ...
 
 
 def text_array(texts: Sequence[str], problems: dict[int, str]) -> pa.Array:

@@ -37,7 +37,7 @@ _SPELLINGS = [
 _PROOF = {True: r"^(1[3-9]|[23]\d)[-/.]\d\d?[-/.]\d{4}", False: r"^\d\d?[-/.](1[3-9]|[23]\d)[-/.]\d{4}"}
 
 
-class Moments:
+class TimeParser:
     """Reads one file's times as epoch milliseconds."""
 
     def __init__(self, options: TimeOptions) -> None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from adloom.kernels.hashing import hash_string
-from adloom.models.inputs.columns import Columns, seed_of
+from adloom.models.inputs.columns import ColumnReader, seed_of
 from adloom.models.inputs.encoder_builder import MAX_WIDTH, FrequentKeys
 from adloom.models.inputs.fields import Field, field_of
 from adloom.models.nn.layers import FieldPool
@@ -46,22 +46,22 @@ def test_numbers_of_any_type_are_read_and_one_that_became_text_is_missing(encode
     assert read(["cheap", None]) == [-1, -1]
 
 
-def test_a_mostly_zero_count_keeps_its_other_values_apart(survey):
+def test_a_mostly_zero_count_keeps_its_other_values_apart(builder):
     table = pa.table({"ad_id": ["a"] * 1000, "count": [0] * 960 + [1, 2, 3, 4] * 10})
-    encoder = survey(table, [field_of("ad_id", "ad", "string"), field_of("count", "pair", "int")])
+    encoder = builder(table, [field_of("ad_id", "ad", "string"), field_of("count", "pair", "int")])
     codes = encoder.scaler("pair").dense(encoder.encode(table, "pair"))
     assert len(codes.unique(dim=0)) == 5
 
 
-def test_a_vectors_constant_dimension_is_ignored(survey):
+def test_a_vectors_constant_dimension_is_ignored(builder):
     table = pa.table({"ad_id": ["a"] * 1000, "v": [[i % 7, 0.1] for i in range(1000)]})
-    encoder = survey(table, [field_of("ad_id", "ad", "string"), field_of("v", "ad", "float[2]")])
+    encoder = builder(table, [field_of("ad_id", "ad", "string"), field_of("v", "ad", "float[2]")])
     assert (encoder.scaler("ad").vector_scale > 0).tolist() == [True, False]
 
 
-def test_long_lists_are_cut_and_the_vocabulary_is_bounded(survey):
+def test_long_lists_are_cut_and_the_vocabulary_is_bounded(builder):
     table = pa.table({"ad_id": [f"ad{i}" for i in range(500)], "tags": [[str(i) for i in range(90)]] * 500})
-    encoder = survey(
+    encoder = builder(
         table, [field_of("ad_id", "ad", "string"), field_of("tags", "ad", "string[]")], max_ids=100
     )
     assert encoder.fields[1].width == MAX_WIDTH["id"]
@@ -109,7 +109,7 @@ def test_columns_are_read_as_plain_python_reads_them(type_, list_of):
         Field("gone", "ad", "id", 2, "x"),
         Field("x", "ad", "number", width),
     ]
-    keys, floats = Columns(fields).read(table)
+    keys, floats = ColumnReader(fields).read(table)
 
     padded = [([*((each or []) if list_of else [each])] + [None] * width)[:width] for each in values[3:]]
     hashes = [[0 if v is None else hash_string(str(v), seed_of("x")) for v in row] + [0, 0] for row in padded]

@@ -59,8 +59,8 @@ def test_every_input_reaches_the_score(rows, encoder, shaken):
         assert (scores(rows.drop_columns(field.column)) - scores(rows)).abs().max() > 1e-3, field.column
 
 
-def test_an_ad_id_alone_is_enough_to_build_a_ranker(rows, survey):
-    encoder = survey(rows, [field_of("ad_id", "ad", "string")])
+def test_an_ad_id_alone_is_enough_to_build_a_ranker(rows, builder):
+    encoder = builder(rows, [field_of("ad_id", "ad", "string")])
     logits = Ranker(encoder, RankerSettings())(*(encoder.encode(rows, side) for side in SIDES))
     assert logits.shape == (len(rows), 2)
     assert logits.isfinite().all()

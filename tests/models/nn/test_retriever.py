@@ -6,7 +6,7 @@ import torch
 from adloom.models.inputs.encoder import Inputs
 from adloom.models.inputs.fields import field_of
 from adloom.models.nn.retriever import CONTEXT_RANK, Retriever, score_all, score_pairs
-from adloom.models.runtime.trained import Blueprint, TrainedModel
+from adloom.models.runtime.trained import ModelConfig, TrainedModel
 from adloom.models.training.metrics import Calibration
 from adloom.models.training.objectives import RetrievalObjective
 from adloom.offline.training.warm_start import inherit
@@ -21,10 +21,10 @@ def retriever(encoder, shaken):
 @pytest.fixture
 def model(encoder, retriever):
     settings = retriever.settings.model_dump()
-    blueprint = Blueprint(
+    config = ModelConfig(
         list(encoder.fields), [], encoder.ids, encoder.ads, settings, None, 0.1, Calibration(), None
     )
-    return TrainedModel("v1", blueprint, encoder, retriever, None)
+    return TrainedModel("v1", config, encoder, retriever, None)
 
 
 @torch.no_grad()
@@ -88,7 +88,7 @@ def test_a_request_with_nothing_known_gets_finite_scores(rows, model):
 
 
 def test_a_stored_model_gives_the_same_bits(rows, model):
-    loaded = TrainedModel.from_bytes("v1", model.blueprint, model.to_bytes(), "cpu")
+    loaded = TrainedModel.from_bytes("v1", model.config, model.to_bytes(), "cpu")
     assert np.array_equal(loaded.embed_ads(rows)[0], model.embed_ads(rows)[0])
     assert np.array_equal(loaded.read(rows[:1]).query().weights, model.read(rows[:1]).query().weights)
 
@@ -102,8 +102,8 @@ def test_log_q_makes_the_sampled_partition_unbiased(batch):
     assert estimate == pytest.approx(values.sum().item(), rel=0.03)
 
 
-def test_a_warm_start_keeps_each_ids_embedding_in_a_new_vocabulary(rows, survey, shaken):
-    old_encoder, new_encoder = survey(rows.slice(0, 30)), survey(rows)
+def test_a_warm_start_keeps_each_ids_embedding_in_a_new_vocabulary(rows, builder, shaken):
+    old_encoder, new_encoder = builder(rows.slice(0, 30)), builder(rows)
     old, new = (Retriever(each, RetrieverSettings(history=1)) for each in (old_encoder, new_encoder))
     inherit(new, new_encoder, shaken(old), old_encoder)
     old_rows, new_rows = (
@@ -114,12 +114,12 @@ def test_a_warm_start_keeps_each_ids_embedding_in_a_new_vocabulary(rows, survey,
     assert torch.equal(new.context.p, old.context.p)
 
 
-def test_each_historys_newest_ad_counts_alike_whatever_the_lists_order(rows, survey):
+def test_each_historys_newest_ad_counts_alike_whatever_the_lists_order(rows, builder):
     lists = [field_of(name, "request", "string[]", holds="ad_id") for name in ("feature__a", "feature__b")]
     table = rows.append_column("feature__a", rows["feature__recent"]).append_column(
         "feature__b", rows["feature__recent"]
     )
-    encoder = survey(table, [field_of("ad_id", "ad", "string"), *lists])
+    encoder = builder(table, [field_of("ad_id", "ad", "string"), *lists])
     retriever = Retriever(encoder, RetrieverSettings(dim=8)).eval()
     first, second = (
         retriever._towers(encoder.encode(pa.table({field.column: [["ad1", "ad2"]]}), "request"))["recent"]

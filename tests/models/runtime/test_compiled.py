@@ -71,12 +71,12 @@ def test_compiled_networks_match_torch(rows, encoder, build, shapes):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_choice_of_inputs_matches_torch(rows, survey, build, seed):
+def test_any_choice_of_inputs_matches_torch(rows, builder, build, seed):
     random = np.random.default_rng(seed)
     second = field_of("feature__again", "request", "string[]", holds="ad_id")
     rows = rows.append_column(second.column, rows["feature__recent"][::-1])
     fields = [FIELDS[0], *(field for field in [*FIELDS[1:], second] if random.random() < seed / 11)]
-    assert_alike(build(survey(rows[:60], fields), *SHAPES[1]), rows, requests=3)
+    assert_alike(build(builder(rows[:60], fields), *SHAPES[1]), rows, requests=3)
 
 
 def test_a_pruned_ranker_matches_torch(rows, encoder, build):
@@ -141,8 +141,8 @@ def test_an_ad_that_training_never_saw_brings_its_attributes_to_a_history(rows, 
 
 
 @torch.no_grad()
-def test_training_sees_the_ads_of_a_history_as_serving_does(rows, survey, build):
-    encoder = survey(rows[:12])
+def test_training_sees_the_ads_of_a_history_as_serving_does(rows, builder, build):
+    encoder = builder(rows[:12])
     ads = rows.take(np.unique(rows["ad_id"].to_numpy(), return_index=True)[1])
     ids = encoder.encode(ads, "ad").ids
     encoder.known_ads[ids[ids[:, 0] > 0, 0]] = ids[ids[:, 0] > 0]

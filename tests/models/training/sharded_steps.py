@@ -8,16 +8,16 @@ import torch
 
 from adloom.models.training.fitting import Fitter
 from adloom.models.training.objectives import RankingObjective
-from adloom.models.training.sharding import is_sharded, join_team
+from adloom.models.training.sharding import is_sharded, join_process_group
 
 folder = Path(sys.argv[1])
 ranker, examples, steps = torch.load(folder / "job.pt", weights_only=False)
 outcomes = {}
-with join_team("cpu", 0) as team:
+with join_process_group("cpu", 0) as group:
     for above in (10**9, 100, 0):
         state = None
         for _ in range(2):  # The second round resumes from the first one's checkpoint.
-            objective, member = RankingObjective(steps[0], 1), replace(team, shard_above=above)
+            objective, member = RankingObjective(steps[0], 1), replace(group, shard_above=above)
             fitter = Fitter(ranker, objective, examples, ranker.settings, 0, member)
             if state:
                 fitter.restore(state)
@@ -25,5 +25,5 @@ with join_team("cpu", 0) as team:
                 fitter.learn(step)
             state = fitter.state()
         outcomes[above] = {"state": state, "sharded": sum(map(is_sharded, fitter._weights))}
-    if team.leads:
+    if group.leads:
         torch.save(outcomes, folder / "outcomes.pt")

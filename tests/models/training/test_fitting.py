@@ -8,7 +8,7 @@ import torch
 from adloom.models.nn.ranker import Ranker
 from adloom.models.training.fitting import Fitter
 from adloom.models.training.objectives import RankingObjective
-from adloom.models.training.sharding import Team, join_team
+from adloom.models.training.sharding import ProcessGroup, join_process_group
 from adloom.offline.training import shards
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.training import RankerSettings
@@ -28,7 +28,9 @@ def stored(folder, batch, wanted=None):
 def fitter(encoder, batch, examples, settings=SMALL, keep_negatives=1):
     torch.manual_seed(0)
     ranker = Ranker(encoder, settings)
-    return ranker, Fitter(ranker, RankingObjective(batch, keep_negatives), examples, settings, 0, Team())
+    return ranker, Fitter(
+        ranker, RankingObjective(batch, keep_negatives), examples, settings, 0, ProcessGroup()
+    )
 
 
 def nothing():
@@ -70,7 +72,7 @@ def test_divergence_is_an_error_that_names_the_setting(encoder, batch, tmp_path)
 def test_torchrun_on_several_machines_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    with pytest.raises(AdloomError, match="one machine"), join_team("cpu", 0):
+    with pytest.raises(AdloomError, match="one machine"), join_process_group("cpu", 0):
         pass
 
 

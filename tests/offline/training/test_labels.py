@@ -4,7 +4,7 @@ from contextlib import closing
 import pyarrow as pa
 import pytest
 
-from adloom.offline.training.labels import Labels, Part
+from adloom.offline.training.labels import Labels, Split
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import RESULT_SCHEMA, event_schema
@@ -132,7 +132,7 @@ def test_a_fast_clock_cannot_move_a_row_past_its_own_arrival(label):
 
 def test_a_time_split_keeps_order_and_the_lookback_drops_older_rows(label):
     rows = label([click(minute) for minute in range(30)], lookback="19m")
-    assert [row["part"] for row in rows] == [Part.TRAIN] * 14 + [Part.VALIDATION] * 2 + [Part.TEST] * 4
+    assert [row["part"] for row in rows] == [Split.TRAIN] * 14 + [Split.VALIDATION] * 2 + [Split.TEST] * 4
     assert rows[0]["timestamp"] == T + 10 * MINUTE
 
 

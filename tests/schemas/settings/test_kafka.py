@@ -2,7 +2,8 @@ import pytest
 
 from adloom.schemas.errors import AdloomError, UsageError
 from adloom.schemas.settings import load_settings
-from adloom.streams.kafka.config import check_connection, consumer_config, producer_config
+from adloom.streams.kafka.config import consumer_config, producer_config
+from adloom.streams.kafka.connection import check_connection
 from adloom.streams.kafka.topics import Topics
 
 

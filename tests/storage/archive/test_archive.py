@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adloom.schemas.attributes import Attributes
+from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings.intake import ArchiveSettings
@@ -19,8 +20,7 @@ from adloom.storage.archive.files import ArchiveFile, choose_cover, superseded
 from adloom.storage.archive.pending import Pending
 from adloom.storage.data_dir import Storage
 from adloom.storage.snapshots import Header, has_base, write_snapshot
-from adloom.streams.intake.compactor import Keeper
-from adloom.streams.kafka.topics import LogIdentity
+from adloom.streams.intake.compactor import Compactor
 
 T = 1767268800000
 DAY = 86_400_000
@@ -53,7 +53,7 @@ def ranges(archive, dataset="events"):
 
 
 def tidy(archive, now=T, datasets=("events",), **settings):
-    keeper = Keeper(archive, ArchiveSettings(**settings), lambda: [(dataset, 0) for dataset in datasets])
+    keeper = Compactor(archive, ArchiveSettings(**settings), lambda: [(dataset, 0) for dataset in datasets])
     keeper.tidy(now, threading.Event(), grace_s=0)
 
 

@@ -13,7 +13,7 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
 
-from adloom.schemas.codecs.log import encode_batch
+from adloom.schemas.codecs.log import LogIdentity, encode_batch
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.tables import event_schema
 from adloom.storage.data_dir import Storage
@@ -21,7 +21,6 @@ from adloom.storage.imports import Segments
 from adloom.streams.intake import log_step, run_intake, writer
 from adloom.streams.intake.writer import Writer
 from adloom.streams.kafka.config import client_config, producer_config
-from adloom.streams.kafka.topics import LogIdentity
 from adloom.streams.startup import join_log
 from tests.schemas.codecs.registry_server import avro_event, registry_server
 from tests.streams.intake.rig import Rig, click, eventually

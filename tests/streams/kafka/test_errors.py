@@ -4,7 +4,7 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException
 
 from adloom.schemas.errors import AdloomError
-from adloom.streams.kafka.config import kafka_errors
+from adloom.streams.kafka.errors import kafka_errors
 from adloom.streams.kafka.logs import librdkafka_log
 
 

@@ -28,7 +28,8 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import load_settings
 from adloom.streams.client import Client
 from adloom.streams.console import consume
-from adloom.streams.kafka.config import check_connection, faust_options
+from adloom.streams.kafka.config import faust_options
+from adloom.streams.kafka.connection import check_connection
 from adloom.streams.kafka.topics import ensure_topics
 from adloom.streams.local.broker import LocalBroker
 from adloom.streams.local.pipeline import Pipeline

@@ -10,7 +10,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.streams.client import Client
 from adloom.streams.console import consume
-from adloom.streams.kafka.config import is_in_memory
+from adloom.streams.kafka.connection import is_in_memory
 from adloom.streams.kafka.topics import ensure_topics
 from adloom.streams.local.broker import LocalBroker, temporary_broker
 from adloom.streams.local.processes import Child

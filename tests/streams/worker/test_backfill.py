@@ -10,15 +10,15 @@ from adloom.operators.engine import Engine
 from adloom.schemas.messages import Positions, ReleaseNumbers
 from adloom.storage.data_dir import Storage
 from adloom.storage.releases import Releases
-from adloom.streams.worker.backfill import History
-from adloom.streams.worker.release_loader import Published
+from adloom.streams.worker.backfill import Backfill
+from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.state import ServingState
 from adloom.streams.worker.updates import Updater
 from tests.archives import MINUTE, T, archive_events, click, import_rows, new_project, write_features
 from tests.streams.worker.project import eventually
 
 
-class SlowHistory(History):
+class SlowBackfill(Backfill):
     """A backfill ends only once it is let go."""
 
     def __init__(self, settings):
@@ -38,11 +38,11 @@ class Worker:
         self.settings = settings = new_project(folder, toml)
         self.release(extreme="clicks.by(user.id).max(event.value)")
         self.release(extreme="clicks.by(user.id).min(event.value)")
-        published = Published(settings, Storage(settings), "cpu")
-        engine = Engine(settings, published.features().live, warm=published.features().warm(0))
+        loader = ReleaseLoader(settings, Storage(settings), "cpu")
+        engine = Engine(settings, loader.features().live, warm=loader.features().warm(0))
         self.state = ServingState(engine, Positions(), ReleaseNumbers(features=2))
-        self.history = SlowHistory(settings)
-        self.updater = Updater(self.state, self.history, published)
+        self.backfill = SlowBackfill(settings)
+        self.updater = Updater(self.state, self.backfill, loader)
 
     def release(self, **bodies):
         write_features(self.settings.root, **bodies)
@@ -58,7 +58,7 @@ class Worker:
         return self.state.releases.features, {name: g.nodes[-1].params[0] for name, g in graphs.items()}
 
     def close(self):
-        self.history.let_go.set()
+        self.backfill.let_go.set()
         self.updater.close()
 
 
@@ -72,14 +72,14 @@ def worker(tmp_path, request):
 def test_a_rollback_and_a_warm_release_do_not_wait_for_another_features_backfill(worker):
     worker.release(slow="clicks.by(ad.id).sum(event.value)")
     assert worker.step() == (2, {"extreme": "min"})
-    assert worker.history.begun.wait(60)
+    assert worker.backfill.begun.wait(60)
 
     roll_back_features(worker.settings, ["extreme"])
     assert worker.step() == (4, {"extreme": "max"})
     worker.release(country="context.country")
     assert worker.step() == (5, {"extreme": "max", "country": "context__country"})
 
-    worker.history.let_go.set()
+    worker.backfill.let_go.set()
     eventually(worker.step, (5, {"extreme": "max", "country": "context__country", "slow": "sum"}))
     assert not worker.state.engine.features.stopped()
 
@@ -92,20 +92,20 @@ def test_the_old_version_is_served_under_its_id_while_an_edit_is_backfilled(work
     releases, names = Releases(Storage(worker.settings)), {f"extreme@{old}"}
     assert [g.id[:8] for g in verify._named_graphs(releases, worker.state.releases, names).values()] == [old]
 
-    worker.history.let_go.set()
+    worker.backfill.let_go.set()
     eventually(worker.step, (4, {"extreme": "sum", "country": "context__country"}))
 
 
 def test_a_rebuild_for_an_import_does_not_undo_the_releases_made_meanwhile(worker):
     import_rows(worker.settings, "events", [click(T)])
     worker.step()
-    assert worker.history.begun.wait(60)
+    assert worker.backfill.begun.wait(60)
     roll_back_features(worker.settings, ["extreme"])
     worker.release(country="context.country")
     served = worker.step()
     assert served == (4, {"extreme": "max", "country": "context__country"})
 
-    worker.history.let_go.set()
+    worker.backfill.let_go.set()
     eventually(lambda: worker.state.positions.imports, (1,))
     engine = worker.state.engine
     assert worker.served() == served and engine.holds(engine.graphs.values())
@@ -128,10 +128,10 @@ def test_a_backfill_starts_at_the_first_file_with_an_event_in_its_window(tmp_pat
     archive_events(settings, 0, [click(T + minute * MINUTE) for minute in range(10)], per_file=2)
     early = [click(T), click(T), click(T + 9 * MINUTE, logged_at=T), click(T), click(T)]
     archive_events(settings, 1, early, per_file=2)
-    history = History(settings, Storage(settings), threading.Event())
+    backfill = Backfill(settings, Storage(settings), threading.Event())
 
     def start(since, positions=(10, 5, 3)):
-        return history.start_for_features(Positions(0, positions), since).events
+        return backfill.start_for_features(Positions(0, positions), since).events
 
     assert start(None) == start(T) == (0, 0, 0)
     assert start(T + 5 * MINUTE) == (4, 2, 0)

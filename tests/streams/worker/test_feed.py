@@ -8,7 +8,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from adloom.schemas.settings import Settings
-from adloom.streams.kafka.config import Sender
+from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import TopicAdmin
 from adloom.streams.worker import feed
 from tests.streams.worker.project import eventually

@@ -6,8 +6,9 @@ from confluent_kafka import Producer
 from adloom.schemas.requests import MAX_REQUEST_BYTES
 from adloom.storage.clock import now_ms
 from adloom.streams.client import Client
-from adloom.streams.kafka.config import Sender, producer_config
+from adloom.streams.kafka.config import producer_config
 from adloom.streams.kafka.reader import TopicReader
+from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import Topics
 from adloom.streams.local.pipeline import Pipeline
 from tests.streams.worker.project import clicks, eventually, metric, post, rank, served, small_project

@@ -17,7 +17,7 @@ from adloom.storage.archive import Archive, with_place
 from adloom.storage.data_dir import Storage
 from adloom.storage.imports import Segments
 from adloom.storage.releases import Releases
-from adloom.streams.kafka.config import Sender
+from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import Topics, ensure_topics
 from tests.archives import MINUTE, T, archive_ads, archive_events, click, logged_ad
 

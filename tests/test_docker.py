@@ -8,6 +8,7 @@ import subprocess
 import tomllib
 from pathlib import Path
 
+import pytest
 from prometheus_client import REGISTRY
 
 import adloom.streams.intake.metrics
@@ -30,8 +31,19 @@ def run(program, *arguments, **variables):
     return done.stdout
 
 
-def test_compose_gives_adloom_valid_settings(tmp_path, monkeypatch, caplog):
-    compose = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+@pytest.fixture
+def compose():
+    """Docker's client can be installed without its Compose plugin, so each form is tried."""
+    for command in (["docker", "compose"], ["docker-compose"]):
+        if (
+            shutil.which(command[0])
+            and not subprocess.run([*command, "version"], capture_output=True).returncode
+        ):
+            return command
+    unavailable("Docker Compose is not installed.")
+
+
+def test_compose_gives_adloom_valid_settings(compose, tmp_path, monkeypatch, caplog):
     variables = {
         "PROJECT": str(tmp_path),
         "ADLOOM_HTTP_TOKEN": "t" * 32,

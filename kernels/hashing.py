@@ -7,7 +7,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from adloom.kernels.arrays import null_mask
-from adloom.kernels.jit import compiled, inlined, load_word
+from adloom.kernels.intrinsics import load_word
+from adloom.kernels.jit import compiled, inlined
 
 _P1 = np.uint64(0x9E3779B185EBCA87)
 _P2 = np.uint64(0xC2B2AE3D27D4EB4F)

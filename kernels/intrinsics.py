@@ -1,32 +1,79 @@
-"""Single CPU instructions that the scan needs and Numba does not offer."""
+"""Single CPU instructions, and raw access to memory. Nothing here checks a bound."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from adloom.kernels.simd import I8, I32, I64, Typed, address, advance, call, intrinsic, read, repeat
+from adloom.kernels.llvm import I8, I32, I64, Typed, address, advance, call, intrinsic, read, repeat, write
 
 
-def fetch(builder: Any, pointer: Any) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), advance(builder, pointer, 0), I32(0), I32(3), I32(1))
+def instruction(signature: Any, emit: Callable[..., Any]) -> Any:
+    """An intrinsic with one, two or three arguments of fixed types, whose LLVM code `emit` writes."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        result = emit(builder, *arguments)
+        return context.get_dummy_value() if signature.return_type == types.void else result
+
+    typed = signature, generate
+    forms: list[Any] = [lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed]
+    return intrinsic(forms[len(signature.args) - 1])
+
+
+# Pointers
+
+
+@intrinsic
+def items_at(typing: Any, at: Any, dtype: Any) -> Typed:
+    """A pointer to items of that NumPy type, from an address or from another pointer."""
+    pointer, is_pointer = types.CPointer(dtype.instance_type), isinstance(at, types.CPointer)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return (builder.bitcast if is_pointer else builder.inttoptr)(args[0], context.get_value_type(pointer))
+
+    return pointer(at if is_pointer else types.int64, dtype), generate
 
 
 @intrinsic
 def pointer_to(typing: Any, array: Any, index: Any) -> Typed:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return advance(builder, address(context, builder, array, *args), 0)
+    """A pointer to an item of a contiguous array, by flat index, or to one that many past a pointer."""
 
-    return types.voidptr(array, types.intp), generate
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return address(context, builder, array, *args)
+
+    return types.CPointer(array.dtype)(array, types.intp), generate
+
+
+@intrinsic
+def load_word(typing: Any, data: Any, index: Any) -> Typed:
+    """The eight bytes from any item of an array or a pointer."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return read(builder, address(context, builder, data, *args), I64)
+
+    return types.uint64(data, types.int64), generate
+
+
+@intrinsic
+def store_word(typing: Any, data: Any, index: Any, word: Any) -> Typed:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        write(builder, address(context, builder, data, *args[:2]), args[2])
+
+    return types.void(data, types.int64, types.uint64), generate
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), advance(builder, pointer, 0), I32(0), I32(3), I32(1))
 
 
 @intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Typed:
-    """Start fetching the cache line at a flat index. Harmless past the array's end."""
+    """Start fetching the cache line that `pointer_to` names. Harmless at any address."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        fetch(builder, address(context, builder, array, *args))
+        emit_prefetch(builder, address(context, builder, array, *args))
 
     return types.void(array, types.intp), generate
 
@@ -41,19 +88,13 @@ def fetch_add(typing: Any, counter: Any) -> Typed:
     return types.int64(counter), generate
 
 
-@intrinsic
-def popcount(typing: Any, bits: Any) -> Typed:
-    return types.int64(types.uint64), lambda context, builder, signature, args: builder.ctpop(args[0])
+# Bits
 
-
-@intrinsic
-def lowest_bit(typing: Any, bits: Any) -> Typed:
-    """The position of the lowest set bit, or 64."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.cttz(args[0], cgutils.false_bit)
-
-    return types.int64(types.uint64), generate
+popcount = instruction(types.int64(types.uint64), lambda builder, bits: builder.ctpop(bits))
+# The position of the lowest set bit, or 64.
+lowest_bit = instruction(
+    types.int64(types.uint64), lambda builder, bits: builder.cttz(bits, cgutils.false_bit)
+)
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""How every kernel is compiled, and what loops over bytes need from Numba."""
+"""How every kernel is compiled."""
 
 import inspect
 import zlib
@@ -7,8 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from numba import njit, types
-from numba.extending import intrinsic
+from numba import njit
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,39 +35,3 @@ def outlined(function: Function) -> Function:
 def _checksum(package: Path) -> int:
     files = (file for folder in (package, Path(__file__).parent) for file in sorted(folder.glob("*.py")))
     return zlib.crc32(b"".join(map(Path.read_bytes, files)))
-
-
-def _word_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    start = arguments[0]
-    if not isinstance(signature.args[0], types.CPointer):
-        start = context.make_array(signature.args[0])(context, builder, start).data
-    pointer = context.get_value_type(types.uint64).as_pointer()
-    return builder.bitcast(builder.gep(start, [arguments[1]]), pointer)
-
-
-def _load(_: Any, data: Any, at: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_word_at(context, builder, signature, arguments), align=1)
-
-    return types.uint64(data, types.int64), generate
-
-
-def _store(_: Any, data: Any, at: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _word_at(context, builder, signature, arguments), align=1)
-
-    return types.void(data, types.int64, types.uint64), generate
-
-
-def _items_at(_: Any, address: Any, dtype: Any) -> Any:
-    pointer = types.CPointer(dtype.instance_type)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
-
-    return pointer(types.int64, dtype), generate
-
-
-items_at = intrinsic(_items_at)  # the memory at an address, to be indexed as that NumPy type
-# Eight bytes of an array, or of `items_at`, from any place in it, with no check of its bounds.
-load_word, store_word = intrinsic(_load), intrinsic(_store)

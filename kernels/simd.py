@@ -9,24 +9,18 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import config, extending, types
-from numba.core import cgutils
+from llvmlite import ir
+from numba import types
 from numba.extending import models, overload, register_model
 
 from adloom.kernels.jit import inlined
-
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+from adloom.kernels.llvm import I32, I64, Typed, address, call, floats, intrinsic, read, repeat, write
 
 # exp(x) is 2^n times a polynomial in the rest, by steps that round alike on every CPU and GPU.
 LOG2_E = math.log2(math.e)
 LEAST_EXPONENT = -60.0
 ROUNDER = 1.5 * 2**23  # adding and then subtracting this rounds a float32 to a whole number
 EXP2_TERMS = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
-
-Typed = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: a signature and a code generator
-
-intrinsic: Callable[[Callable[..., Typed]], Any] = extending.intrinsic
 
 
 class Lanes(types.Type):  # type: ignore[misc]
@@ -39,52 +33,6 @@ class Lanes(types.Type):  # type: ignore[misc]
 class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         super().__init__(manager, lanes, floats(lanes.width))
-
-
-def cpu_features() -> set[str]:
-    """What Numba compiles for, such as "avx2"."""
-    features = config.CPU_FEATURES
-    if features is None:
-        features = binding.get_host_cpu_features().flatten() if config.ENABLE_AVX else ""
-    return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
-
-
-def floats(width: int) -> Any:
-    return ir.VectorType(ir.FloatType(), width)
-
-
-def call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(returns, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
-
-
-def shuffle(builder: Any, left: Any, right: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(left, right, ir.VectorType(I32, len(order))(order))
-
-
-def repeat(builder: Any, scalar: Any, count: int) -> Any:
-    first = builder.insert_element(ir.VectorType(scalar.type, count)(ir.Undefined), scalar, I32(0))
-    return shuffle(builder, first, first, [0] * count)
-
-
-def advance(builder: Any, pointer: Any, count: Any, item: Any = I8) -> Any:
-    """The address `count` items past `pointer`."""
-    count = I64(count) if isinstance(count, int) else count
-    return builder.gep(builder.bitcast(pointer, item.as_pointer()), [count])
-
-
-def read(builder: Any, pointer: Any, kind: Any) -> Any:
-    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
-
-
-def write(builder: Any, pointer: Any, value: Any) -> None:
-    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
-
-
-def address(context: Any, builder: Any, array_type: Any, array: Any, index: Any = 0) -> Any:
-    """The address of a contiguous array's item, by flat index."""
-    data = context.make_array(array_type)(context, builder, array).data
-    return advance(builder, data, index, context.get_data_type(array_type.dtype))
 
 
 def makers(width: int) -> tuple[Any, Any]:

@@ -13,7 +13,8 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from adloom.kernels.hashing import hash_bytes, hash_string
-from adloom.kernels.jit import compiled, inlined, items_at
+from adloom.kernels.intrinsics import items_at
+from adloom.kernels.jit import compiled, inlined
 from adloom.models.inputs.fields import Field, width_of
 from adloom.models.interface import Floats
 

@@ -13,8 +13,8 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
-from adloom.kernels.intrinsics import fetch
-from adloom.kernels.simd import (
+from adloom.kernels.intrinsics import emit_prefetch
+from adloom.kernels.llvm import (
     I8,
     I16,
     I32,
@@ -113,8 +113,8 @@ class Vnni(Portable):
         quarters = [_quarter(builder, block, dim, quarter, I8) for quarter in range(_QUARTERS)]
         with cgutils.for_range(builder, builder.lshr(dim, I64(2))) as step:
             lines = advance(builder, ahead, builder.mul(step.index, I64(2 * LINE)))
-            fetch(builder, lines)
-            fetch(builder, advance(builder, lines, LINE))
+            emit_prefetch(builder, lines)
+            emit_prefetch(builder, advance(builder, lines, LINE))
             ads = [read(builder, advance(builder, quarter, step.index, _INTS), _INTS) for quarter in quarters]
             for row, totals in zip(rows, sums, strict=True):
                 weights = repeat(builder, read(builder, advance(builder, row, step.index, I32), I32), PACKED)
@@ -166,7 +166,7 @@ class Avx2(Portable):
 
 def _fetch_at_once(builder: Any, ahead: Any, dim: Any) -> None:
     with cgutils.for_range_slice(builder, I64(0), builder.mul(dim, I64(WORD // 2)), I64(LINE)) as (offset, _):
-        fetch(builder, advance(builder, ahead, offset))
+        emit_prefetch(builder, advance(builder, ahead, offset))
 
 
 def _quarter(builder: Any, block: Any, dim: Any, quarter: int, item: Any) -> Any:
@@ -251,4 +251,4 @@ def dots(
                 builder.sitofp(builder.load(total), _FLOATS),
             )
 
-    return types.void(out, types.intp, block, weights, starts, types.intp, types.voidptr), generate
+    return types.void(out, types.intp, block, weights, starts, types.intp, ahead), generate

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adloom.kernels.intrinsics import fetch_add, lowest_bit, pointer_to, popcount, prefetch
+from adloom.kernels.intrinsics import fetch_add, items_at, lowest_bit, pointer_to, popcount, prefetch
 from adloom.kernels.jit import compiled, inlined
 from adloom.kernels.simd import at_least, equal, exp, makers, maximum, minimum, store
 from adloom.operators.index.dots import PACKED, dots, pack
@@ -144,7 +144,7 @@ def _screen(
         else:
             _fetch_listed(ads, first, places, at + _AHEAD, min(at + _AHEAD + WORD, start + size))
             scale, bias = _gather(ads, first, at, start + size, scratch)
-            ahead = pointer_to(scratch.block, 0)  # nothing to fetch
+            ahead = items_at(pointer_to(scratch.block, 0), np.int8)  # nothing to fetch
         for member in range(members):
             request = scratch.group[_at(member)]
             row, top = 2 * padded * request, splat(-np.inf)

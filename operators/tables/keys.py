@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from adloom.kernels.arrays import null_mask, string_array
 from adloom.kernels.hashing import as_strings, hash_strings, string_buffers
-from adloom.kernels.jit import compiled, load_word, store_word
+from adloom.kernels.intrinsics import load_word, store_word
+from adloom.kernels.jit import compiled
 from adloom.schemas.errors import check_format
 
 Slots = NDArray[np.int64]

@@ -7,9 +7,9 @@ name. It converts nothing, and any other message is left to a full parser.
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
-from adloom.kernels.jit import compiled, inlined, load_word, store_word
+from adloom.kernels.intrinsics import load_word, lowest_bit, store_word
+from adloom.kernels.jit import compiled, inlined
 
 # The forms of a value, as bits. A list holds only texts.
 TEXT, NATURAL, NEGATIVE, DECIMAL, BOOLEAN, NULL, LIST, OBJECT = (1 << bit for bit in range(8))
@@ -144,7 +144,7 @@ def _text_end(data: Any, at: Any) -> Any:
     at += 1
     while not _stops(load_word(data, at)):
         at += WORD
-    at += np.int64(trailing_zeros(_stops(load_word(data, at)))) >> 3
+    at += lowest_bit(_stops(load_word(data, at))) >> 3
     return at + 1 if _byte(data, at) == _QUOTE else _FAILED
 
 

@@ -80,8 +80,8 @@ class Step(ABC, Generic[State]):
             and not any(assignment.committed([each]) for each in assignment.partitions(topic))
         ):
             raise AdloomError(
-                f"Kafka has expired or deleted the offsets of the group {assignment.group_id}, so {topic} would "
-                "be counted again: set them to when intake last ran, with kafka-consumer-groups.sh "
+                f"Kafka has expired or deleted the offsets of the group {assignment.group_id}, so {topic} "
+                "would be counted again: set them to when intake last ran, with kafka-consumer-groups.sh "
                 "--reset-offsets --to-datetime."
             )
         start = assignment.ends([partition]) if at_end else {partition: OFFSET_BEGINNING}

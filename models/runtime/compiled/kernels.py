@@ -7,25 +7,19 @@ from numba import types
 from numba.core import cgutils
 
 from adloom.kernels.jit import compiled, inlined
-from adloom.kernels.simd import (
+from adloom.kernels.llvm import (
     Typed,
     address,
     advance,
     call,
     cpu_features,
-    exp,
     floats,
     intrinsic,
-    makers,
-    maximum,
-    minimum,
     read,
     repeat,
-    sqrt,
-    store,
-    unless_nan,
     write,
 )
+from adloom.kernels.simd import exp, makers, maximum, minimum, sqrt, store, unless_nan
 
 LANES = 16
 # A linear layer's outputs that are summed together: as many as the CPU's vector registers hold.

@@ -5,6 +5,7 @@ Taking one store at a time keeps its hot keys in cache, and lets the misses of t
 
 from typing import Any
 
+from adloom.kernels.intrinsics import pointer_to, prefetch
 from adloom.kernels.jit import compiled, inlined, outlined
 from adloom.operators.features.kernels.evaluate import ARENA, ROWS, column
 from adloom.operators.features.kernels.fold import (
@@ -37,9 +38,7 @@ from adloom.operators.features.kernels.words import (
     Pointer,
     Words,
     count_below,
-    offset,
-    pointer,
-    prefetch,
+    words_at,
 )
 
 # A job is one store's number, its slots in the events' and the queries' frames, and its range of reads.
@@ -76,14 +75,14 @@ def advance(
 
     `stores` has the addresses of the headers, and `ids` those of the event ids' offsets and bytes.
     """
-    steps = offset(pointer(scratch), SKETCH)
-    rows = offset(steps, RUN * STEP_WORDS)
-    items = offset(rows, events[ROWS])
+    steps = pointer_to(words_at(scratch), SKETCH)
+    rows = pointer_to(steps, RUN * STEP_WORDS)
+    items = pointer_to(rows, events[ROWS])
     condition = key = passed = count = -1
     at, query, left = cursor[ITEM], cursor[QUERY], cursor[LEFT]
     for index in range(cursor[JOB], len(jobs)):
-        job = offset(pointer(jobs.ctypes.data), index * jobs.shape[1])
-        store = pointer(stores[job[STORE]])
+        job = pointer_to(words_at(jobs.ctypes.data), index * jobs.shape[1])
+        store = words_at(stores[job[STORE]])
         # Jobs are sorted by condition and key, so that neighbours share their list of items.
         if job[CONDITION] != condition:
             condition, key, passed = job[CONDITION], -1, _filter(job, events, rows)
@@ -98,16 +97,16 @@ def advance(
 
         while left or at < count or query < asked:
             before = seen[query] if query < asked else events[ROWS]
-            run = offset(items, at * ITEM_WORDS)
+            run = pointer_to(items, at * ITEM_WORDS)
             if left or (at < count and run[ROW] < before):
                 must_grow = free_entries(store) < 1
                 if not left and not must_grow:
                     # Each item may take an entry, and a search needs an empty one to end at.
                     length = min(count - at, RUN, store[CAPACITY] - store[KEYS] - 1)
-                    length = count_below(offset(run, ROW), ITEM_WORDS, length, before)
+                    length = count_below(pointer_to(run, ROW), ITEM_WORDS, length, before)
                     found, at = locate(store, run, length, times, values, stride, steps), at + length
                     left = apply_common(store, steps, found, values, stride)
-                left = apply_rest(store, steps, left, times, values, stride, ids, pointer(scratch))
+                left = apply_rest(store, steps, left, times, values, stride, ids, words_at(scratch))
                 if left or must_grow:
                     cursor[JOB], cursor[ITEM], cursor[QUERY], cursor[LEFT] = index, at, query, left
                     return False
@@ -137,19 +136,19 @@ def _list_items(job: Pointer, events: Words, rows: Pointer, passed: int, items: 
     count = 0
     if not job[KEY_IS_LIST]:
         for i in range(passed):
-            item, key = offset(items, count * ITEM_WORDS), keys[rows[i] * step]
+            item, key = pointer_to(items, count * ITEM_WORDS), keys[rows[i] * step]
             item[ROW], item[ITEM_KEY] = rows[i], key ^ _SALT
             count += key != NULL
         return count
     for i in range(passed):
         row = rows[i]
-        own, length = _keys(job, events, offset(keys, row * step))
+        own, length = _keys(job, events, pointer_to(keys, row * step))
         for j in range(length):
             first = 0
             while own[first] != own[j]:
                 first += 1
             if first == j and own[j] != NULL:
-                item = offset(items, count * ITEM_WORDS)
+                item = pointer_to(items, count * ITEM_WORDS)
                 item[ROW], item[ITEM_KEY] = row, own[j] ^ _SALT
                 count += 1
     return count
@@ -160,31 +159,33 @@ def _keys(job: Pointer, frame: Words, key: Pointer) -> tuple[Pointer, int]:
     """A row's keys and their number."""
     if not job[KEY_IS_LIST]:
         return key, 1
-    return offset(pointer(frame[ARENA]), key[0] >> LIST_BITS), 0 if key[0] == NULL else key[0] & LIST_LENGTH
+    return pointer_to(words_at(frame[ARENA]), key[0] >> LIST_BITS), 0 if key[0] == NULL else key[
+        0
+    ] & LIST_LENGTH
 
 
 @outlined
 def _answer(store: Pointer, job: Pointer, reads: Any, queries: Words, query: int, asked: int) -> None:
     """Find the query's key once, and read every window of it."""
-    arena = pointer(queries[ARENA])
+    arena = words_at(queries[ARENA])
     keys, key_step = column(queries, job[QUERY_KEY])
     times, time_step = column(queries, job[QUERY_TIME])
     if query + _QUERIES_AHEAD < asked:
-        prefetch(entry_at(store, home(store, keys[(query + _QUERIES_AHEAD) * key_step] ^ _SALT)))
+        prefetch(entry_at(store, home(store, keys[(query + _QUERIES_AHEAD) * key_step] ^ _SALT)), 0)
     time = times[query * time_step]
-    own, count = _keys(job, queries, offset(keys, query * key_step))
+    own, count = _keys(job, queries, pointer_to(keys, query * key_step))
     for i in range(count):
         key = own[i] ^ _SALT  # a null key finds nothing, since none is ever folded
         cells, length, _ = cells_of(store, entry_at(store, find(store, key, home(store, key))))
         for each in range(job[FIRST_READ], job[END_READ]):
-            target = offset(column(queries, reads[each, TARGET])[0], query)
+            target = pointer_to(column(queries, reads[each, TARGET])[0], query)
             since = threshold(store, time - reads[each, WINDOW])
             if reads[each, MODE] == NEWEST:
-                found = read_newest(cells, length, since, offset(arena, target[0] >> LIST_BITS))
+                found = read_newest(cells, length, since, pointer_to(arena, target[0] >> LIST_BITS))
                 target[0] = target[0] & ~LIST_LENGTH | found
                 continue
             if job[KEY_IS_LIST]:
-                target = offset(arena, (target[0] >> LIST_BITS) + i)
+                target = pointer_to(arena, (target[0] >> LIST_BITS) + i)
             target[0] = (
                 NULL if time == NULL else read(store, cells, length, since, time, reads[each, MODE] == MEAN)
             )

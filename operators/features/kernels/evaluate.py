@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from adloom.kernels.intrinsics import pointer_to
 from adloom.kernels.jit import compiled, inlined
 from adloom.operators.features.kernels.words import (
     LIST_BITS,
@@ -21,9 +22,8 @@ from adloom.operators.features.kernels.words import (
     count_below,
     mix,
     number,
-    offset,
-    pointer,
     shift_right,
+    words_at,
 )
 
 # A frame's header.
@@ -51,13 +51,13 @@ def column(frame: Words, slot: int) -> tuple[Pointer, int]:
     """A slot's first word, and the step from one row to the next."""
     shared = frame[SHARED]
     start = slot if slot < shared else shared + (slot - shared) * frame[ROWS]
-    return offset(pointer(frame[WORDS]), start), 0 if slot < shared else 1
+    return pointer_to(words_at(frame[WORDS]), start), 0 if slot < shared else 1
 
 
 @compiled
 def evaluate(instructions: Words, start: int, frame: Words) -> int:
     """Run the instructions from `start`. Returns the one that found the arena full, or their number."""
-    arena = pointer(frame[ARENA])
+    arena = words_at(frame[ARENA])
     for index in range(start, len(instructions)):
         operation, lists = instructions[index, OPERATION], instructions[index, LISTS]
         target, step = column(frame, instructions[index, TARGET])
@@ -74,9 +74,9 @@ def evaluate(instructions: Words, start: int, frame: Words) -> int:
         for row in range(rows if lists else 1):
             out, length = target, rows
             a, b, c = (
-                offset(first, row * first_step),
-                offset(second, row * second_step),
-                offset(third, row * third_step),
+                pointer_to(first, row * first_step),
+                pointer_to(second, row * second_step),
+                pointer_to(third, row * third_step),
             )
             steps = first_step, second_step, third_step
             if lists:
@@ -88,14 +88,14 @@ def evaluate(instructions: Words, start: int, frame: Words) -> int:
                 if top + length > frame[ARENA_ROOM]:
                     return index
                 out, target[row], frame[ARENA_TOP] = (
-                    offset(arena, top),
+                    pointer_to(arena, top),
                     top << LIST_BITS | length,
                     top + length,
                 )
                 steps = lists & 1, lists >> 1 & 1, lists >> 2
-                a = offset(arena, a[0] >> LIST_BITS) if steps[0] else a
-                b = offset(arena, b[0] >> LIST_BITS) if steps[1] else b
-                c = offset(arena, c[0] >> LIST_BITS) if steps[2] else c
+                a = pointer_to(arena, a[0] >> LIST_BITS) if steps[0] else a
+                b = pointer_to(arena, b[0] >> LIST_BITS) if steps[1] else b
+                c = pointer_to(arena, c[0] >> LIST_BITS) if steps[2] else c
             # Filters and keys are most of a fold's instructions, so they have loops of their own.
             if operation == _KEY:
                 for i in range(length):
@@ -160,7 +160,7 @@ def _apply(operation: int, a: int, b: int, c: int, arena: Pointer) -> Any:
         return number(float(a))
     if operation == _BUCKET:
         return shift_right(a, 1) % b
-    return _over_list(operation, a, offset(arena, b >> LIST_BITS), b & LIST_LENGTH)
+    return _over_list(operation, a, pointer_to(arena, b >> LIST_BITS), b & LIST_LENGTH)
 
 
 @inlined

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from adloom.kernels.intrinsics import items_at, pointer_to, prefetch
 from adloom.kernels.jit import inlined, outlined
 from adloom.operators.features.kernels.layout import (
     CAPACITY,
@@ -41,14 +42,11 @@ from adloom.operators.features.kernels.words import (
     HIGHEST,
     NULL,
     Pointer,
-    as_bytes,
     as_float,
     as_word,
     choose,
     choose_pointer,
-    offset,
-    pointer,
-    prefetch,
+    words_at,
 )
 
 # An item is an event under one key.
@@ -67,7 +65,7 @@ def locate(
     store: Pointer, items: Pointer, count: int, times: Pointer, values: Pointer, stride: int, steps: Pointer
 ) -> int:
     """Pass 1. Writes a step for each item that has a value and has not expired, and returns their number."""
-    table, capacity, width = pointer(store[TABLE]), store[CAPACITY], store[WIDTH]
+    table, capacity, width = words_at(store[TABLE]), store[CAPACITY], store[WIDTH]
     is_large, floor = capacity * (1 + width) > _CACHED_WORDS, store[FLOOR]
     # The half makes the product round as the exact quotient does, for any time below 2**51.
     per_ms, unit = (1.0, 1) if store[KIND] in (LATEST, LAST) else (1.0 / store[HOP], store[UNIT])
@@ -75,9 +73,11 @@ def locate(
     for i in range(count):
         row, key = items[i * ITEM_WORDS + ROW], items[i * ITEM_WORDS + ITEM_KEY]
         if is_large:
-            later = offset(table, scale(items[(i + AHEAD) * ITEM_WORDS + ITEM_KEY], capacity) * (1 + width))
-            prefetch(later)
-            prefetch(offset(later, 7))
+            later = pointer_to(
+                table, scale(items[(i + AHEAD) * ITEM_WORDS + ITEM_KEY], capacity) * (1 + width)
+            )
+            prefetch(later, 0)
+            prefetch(later, 7)
         stamp = np.int64(np.floor((times[row] + 0.5) * per_ms)) * unit
         if values[row * stride] != NULL and stamp >= floor:
             at = scale(key, capacity) * (1 + width)
@@ -85,7 +85,7 @@ def locate(
             while min(np.uint64(table[at] ^ key) >> np.uint64(1), np.uint64(table[at])):
                 at = at + 1 + width if at < (capacity - 1) * (1 + width) else 0
             step[_ROW], step[_KEY], step[_ENTRY], step[_STAMP] = row, key, at, stamp
-            step, found = offset(step, STEP_WORDS), found + 1
+            step, found = pointer_to(step, STEP_WORDS), found + 1
     if store[TOP] > _CACHED_WORDS:
         _fetch_cells(store, steps, found)
     return found
@@ -93,18 +93,18 @@ def locate(
 
 @inlined
 def _fetch_cells(store: Pointer, steps: Pointer, count: int) -> None:
-    table, heap, width = pointer(store[TABLE]), pointer(store[HEAP]), store[WIDTH]
+    table, heap, width = words_at(store[TABLE]), words_at(store[HEAP]), store[WIDTH]
     for i in range(count):
-        entry = offset(table, steps[i * STEP_WORDS + _ENTRY])
+        entry = pointer_to(table, steps[i * STEP_WORDS + _ENTRY])
         reference = choose(entry[0] & 1 == 0, entry[1], 0)
-        first = offset(heap, reference >> 32)
-        end = offset(first, (reference & LENGTH) * width)
-        prefetch(offset(end, -1))
-        prefetch(end)
+        first = pointer_to(heap, reference >> 32)
+        end = pointer_to(first, (reference & LENGTH) * width)
+        prefetch(end, -1)
+        prefetch(end, 0)
         if store[KIND] == DISTINCT:  # it is searched, and not only added to
-            prefetch(first)
-            prefetch(offset(first, 8))
-            prefetch(offset(end, -9))
+            prefetch(first, 0)
+            prefetch(first, 8)
+            prefetch(end, -9)
 
 
 @outlined
@@ -121,11 +121,11 @@ def apply_common(store: Pointer, steps: Pointer, count: int, values: Pointer, st
 @inlined
 def _apply(store: Pointer, kind: Any, steps: Pointer, count: int, values: Pointer, stride: int) -> int:
     """An event starts a key, or joins its newest tile, or follows that in a block that has room."""
-    table, heap, width = pointer(store[TABLE]), pointer(store[HEAP]), 2 if kind == SUM else 1
+    table, heap, width = words_at(store[TABLE]), words_at(store[HEAP]), 2 if kind == SUM else 1
     most, keys, oldest, left = np.uint64(store[UNIT] - 1), store[KEYS], HIGHEST, 0
     for i in range(count):
-        step = offset(steps, i * STEP_WORDS)
-        row, key, stamp, entry = step[_ROW], step[_KEY], step[_STAMP], offset(table, step[_ENTRY])
+        step = pointer_to(steps, i * STEP_WORDS)
+        row, key, stamp, entry = step[_ROW], step[_KEY], step[_STAMP], pointer_to(table, step[_ENTRY])
         is_new, reference = entry[0] == 0, entry[1]
         done: Any = False
         held = choose(is_new, key | 1, entry[0])
@@ -135,18 +135,20 @@ def _apply(store: Pointer, kind: Any, steps: Pointer, count: int, values: Pointe
                 entry[1] = max(stamp, choose(is_new, stamp, reference))
                 continue
             length = reference & LENGTH
-            block = offset(heap, reference >> 32)
-            cell = choose_pointer(held & 1 == 1, offset(entry, 1), offset(block, (length - 1) * width))
+            block = pointer_to(heap, reference >> 32)
+            cell = choose_pointer(
+                held & 1 == 1, pointer_to(entry, 1), pointer_to(block, (length - 1) * width)
+            )
             newest = choose(is_new, stamp, cell[0])
             follows = np.int64((held & 1 | length >> order_of(reference)) == 0) & np.int64(newest < stamp)
-            entry[1], cell = reference + follows, offset(cell, follows * width)
+            entry[1], cell = reference + follows, pointer_to(cell, follows * width)
             newest = choose(follows != 0, stamp, newest)
             done = np.uint64(newest - stamp) < most
             cell[0] = newest + done
             if kind == SUM:
                 total = as_float(choose(follows != 0, 0, cell[1]))
                 cell[1] = as_word(total + as_float(choose(done, values[row * stride], 0)))
-        kept = offset(steps, left * STEP_WORDS)
+        kept = pointer_to(steps, left * STEP_WORDS)
         kept[_ROW], kept[_KEY], kept[_ENTRY], kept[_STAMP] = row, key, step[_ENTRY], stamp
         left += 1 - done
     store[KEYS], store[OLDEST] = keys, min(store[OLDEST], oldest)
@@ -165,11 +167,11 @@ def apply_rest(
     scratch: Pointer,
 ) -> int:
     """Pass 3. If the store must grow first, moves the remaining steps to the front; returns their number."""
-    offsets, text = pointer(ids[0]), as_bytes(pointer(ids[1]))
+    offsets, text = words_at(ids[0]), items_at(ids[1], np.uint8)
     for i in range(count):
-        step = offset(steps, i * STEP_WORDS)
+        step = pointer_to(steps, i * STEP_WORDS)
         row, key = step[_ROW], step[_KEY]
-        entry = offset(pointer(store[TABLE]), step[_ENTRY])
+        entry = pointer_to(words_at(store[TABLE]), step[_ENTRY])
         if step[_ENTRY] < 0 or (entry[0] | 1 != key | 1) & (entry[0] != 0):
             entry = entry_at(store, find(store, key, home(store, key)))
         id_ = text, offsets[row], offsets[row + 1] - offsets[row]

@@ -19,16 +19,9 @@ Cells are in order of time, except those of `distinct`, which are in order of ha
 
 from typing import Any
 
+from adloom.kernels.intrinsics import pointer_to, prefetch
 from adloom.kernels.jit import compiled, inlined
-from adloom.operators.features.kernels.words import (
-    Pointer,
-    choose_pointer,
-    move,
-    offset,
-    pointer,
-    prefetch,
-    shift_right,
-)
+from adloom.operators.features.kernels.words import Pointer, choose_pointer, move, shift_right, words_at
 
 KINDS = {
     "count": 1,
@@ -78,7 +71,7 @@ def home(store: Pointer, key: int) -> Any:
 
 @inlined
 def entry_at(store: Pointer, place: int) -> Pointer:
-    return offset(pointer(store[TABLE]), place * (1 + store[WIDTH]))
+    return pointer_to(words_at(store[TABLE]), place * (1 + store[WIDTH]))
 
 
 @inlined
@@ -93,7 +86,7 @@ def find(store: Pointer, key: int, place: int) -> int:
 
 @inlined
 def block_at(store: Pointer, reference: int) -> Pointer:
-    return offset(pointer(store[HEAP]), reference >> 32)
+    return pointer_to(words_at(store[HEAP]), reference >> 32)
 
 
 @inlined
@@ -105,7 +98,7 @@ def order_of(reference: int) -> int:
 def cells_of(store: Pointer, entry: Pointer) -> tuple[Pointer, int, int]:
     """An entry's cells, their number, and how many fit."""
     if entry[0] == 0 or entry[0] & 1:
-        return offset(entry, 1), entry[0] & 1, 1
+        return pointer_to(entry, 1), entry[0] & 1, 1
     return block_at(store, entry[1]), entry[1] & LENGTH, 1 << order_of(entry[1])
 
 
@@ -128,8 +121,8 @@ def allocate(store: Pointer, cells: int) -> Any:
         order += 1
     start = store[FREE + order]
     if start:
-        store[FREE + order] = pointer(store[HEAP])[start]
-        prefetch(offset(pointer(store[HEAP]), store[FREE + order]))
+        store[FREE + order] = words_at(store[HEAP])[start]
+        prefetch(words_at(store[HEAP]), store[FREE + order])
     else:
         start = store[TOP]
         store[TOP] += store[WIDTH] << order
@@ -145,16 +138,16 @@ def release(store: Pointer, reference: int) -> None:
 @compiled
 def copy_store(source_address: int, target_address: int, compact: bool, scratch: int) -> None:
     """Move every key to the target's empty table; with `compact`, also its live cells to the empty heap."""
-    source, target = pointer(source_address), pointer(target_address)
+    source, target = words_at(source_address), words_at(target_address)
     width = source[WIDTH]
-    places = pointer(scratch)
+    places = words_at(scratch)
     for start in range(0, source[CAPACITY], COPY_RUN):
         count = 0
         for place in range(start, min(start + COPY_RUN, source[CAPACITY])):  # no branch on what it holds
             old = entry_at(source, place)
             wanted = old[0] != 0
             if compact:
-                prefetch(choose_pointer(in_heap(old), block_at(source, old[1]), old))
+                prefetch(choose_pointer(in_heap(old), block_at(source, old[1]), old), 0)
                 wanted &= in_heap(old) | (old[1] >= source[FLOOR])
             places[count] = place
             count += wanted
@@ -166,7 +159,7 @@ def copy_store(source_address: int, target_address: int, compact: bool, scratch:
             else:
                 new[0], new[1], new[width - 1], new[width] = old[0], old[1], old[width - 1], old[width]
                 if compact:
-                    _settle(source, target, offset(new, 1))
+                    _settle(source, target, pointer_to(new, 1))
             target[KEYS] += new[0] != 0
 
 
@@ -185,10 +178,10 @@ def _copy_live_cells(source: Pointer, old: Pointer, target: Pointer, new: Pointe
     copy = cells_of(target, new)[0]
     for i in range(length):
         if cells[i * width] >= source[FLOOR]:
-            cell = offset(cells, i * width)
+            cell = pointer_to(cells, i * width)
             copy[0], copy[width >> 1], copy[width - 1] = cell[0], cell[width >> 1], cell[width - 1]
             _settle(source, target, copy)
-            copy = offset(copy, width)
+            copy = pointer_to(copy, width)
 
 
 @inlined

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from adloom.kernels.intrinsics import pointer_to
 from adloom.kernels.jit import inlined
 from adloom.operators.features.kernels.layout import (
     COUNT,
@@ -21,14 +22,7 @@ from adloom.operators.features.kernels.layout import (
     UNIT,
     WIDTH,
 )
-from adloom.operators.features.kernels.words import (
-    NULL,
-    Pointer,
-    as_float,
-    count_below,
-    number,
-    offset,
-)
+from adloom.operators.features.kernels.words import NULL, Pointer, as_float, count_below, number
 
 
 @inlined
@@ -39,7 +33,7 @@ def read(store: Pointer, cells: Pointer, length: int, since: int, time: int, mea
         return _distinct(cells, length, since)
     if length and cells[0] < since:
         expired = count_below(cells, width, length, since)
-        cells, length = offset(cells, expired * width), length - expired
+        cells, length = pointer_to(cells, expired * width), length - expired
     if length == 0:
         return 0 if kind == COUNT or (kind == SUM and not mean) else NULL
     if kind == LATEST:
@@ -54,7 +48,7 @@ def read(store: Pointer, cells: Pointer, length: int, since: int, time: int, mea
         return count
     result = 0.0
     for i in range(length):
-        cell = offset(cells, i * width)
+        cell = pointer_to(cells, i * width)
         value = as_float(cell[1])
         if kind == SUM:
             result += value

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from adloom.kernels.intrinsics import items_at, pointer_to
 from adloom.kernels.jit import inlined
 from adloom.operators.features.kernels.layout import (
     COUNT,
@@ -35,13 +36,11 @@ from adloom.operators.features.kernels.layout import (
 from adloom.operators.features.kernels.words import (
     LOWEST,
     Pointer,
-    as_bytes,
     as_float,
     as_word,
     count_below,
     mix,
     move,
-    offset,
     shift_right,
 )
 
@@ -63,17 +62,17 @@ def update(
         if length and cells[(length - 1) * width] >= stamp + unit:
             at = count_below(cells, width, length, stamp + unit)
         if at and stamp <= cells[(at - 1) * width] < stamp + unit - 1:  # a full count starts another cell
-            _merge(store, offset(cells, (at - 1) * width), time, as_float(value))
+            _merge(store, pointer_to(cells, (at - 1) * width), time, as_float(value))
             return True
         stamp += 1
     elif kind == DISTINCT:
         value = shift_right(mix(value), 1)
-        at = count_below(offset(cells, 1), width, length, value)
+        at = count_below(pointer_to(cells, 1), width, length, value)
         if at < length and cells[at * width + 1] == value:
             cells[at * width] = max(cells[at * width], stamp)
             return True
     elif kind == LAST:
-        while at and _is_newer(store, offset(cells, (at - 1) * width), time, value, id_):
+        while at and _is_newer(store, pointer_to(cells, (at - 1) * width), time, value, id_):
             at -= 1
         if at == 0 and length == store[SIZE]:
             return True
@@ -93,15 +92,15 @@ def update(
     elif kind == LAST and length == store[SIZE]:
         release(store, cells[2])
         at -= 1
-        move(cells, offset(cells, width), at * width)
+        move(cells, pointer_to(cells, width), at * width)
     else:
         grow = length == fit
         if grow and kind == DISTINCT and length > SKETCH:
             length = _prune(cells, length, scratch)
-            at, grow = count_below(offset(cells, 1), width, length, value), 4 * length > 3 * fit
+            at, grow = count_below(pointer_to(cells, 1), width, length, value), 4 * length > 3 * fit
         cells = _open_gap(store, entry, cells, length, at, 2 * fit if grow else 0)
 
-    cell = offset(cells, at * width)
+    cell = pointer_to(cells, at * width)
     cell[0], store[OLDEST] = stamp, min(store[OLDEST], stamp)
     if width > 1:
         cell[1] = value
@@ -141,7 +140,7 @@ def _open_gap(store: Pointer, entry: Pointer, cells: Pointer, length: int, at: i
         target = block_at(store, reference)
         move(target, cells, at * width)
     if at < length:
-        move(offset(target, (at + 1) * width), offset(cells, at * width), (length - at) * width)
+        move(pointer_to(target, (at + 1) * width), pointer_to(cells, at * width), (length - at) * width)
     if grow_to and entry[0] & 1 == 0:
         release(store, entry[1])
     entry[0], entry[1] = entry[0] & ~1, reference | length + 1
@@ -177,7 +176,7 @@ def _is_newer(store: Pointer, cell: Pointer, time: int, value: int, id_: Any) ->
     if cell[0] != time:
         return cell[0] > time
     text, start, length = id_
-    held, held_length = as_bytes(block_at(store, cell[2])), cell[2] & LENGTH
+    held, held_length = items_at(block_at(store, cell[2]), np.uint8), cell[2] & LENGTH
     for i in range(min(length, held_length)):
         if held[i] != text[start + i]:
             return held[i] > text[start + i]
@@ -188,7 +187,7 @@ def _is_newer(store: Pointer, cell: Pointer, time: int, value: int, id_: Any) ->
 def _keep_id(store: Pointer, id_: Any, cells: int) -> Any:
     text, start, length = id_
     reference = allocate(store, cells)
-    kept = as_bytes(block_at(store, reference))
+    kept = items_at(block_at(store, reference), np.uint8)
     for i in range(length):
         kept[i] = text[start + i]
     return reference | length

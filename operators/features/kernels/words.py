@@ -6,17 +6,17 @@ stores. The Python object that owns an array keeps it alive while its address is
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from adloom.kernels.intrinsics import instruction, items_at
 from adloom.kernels.jit import inlined
+from adloom.kernels.llvm import I64
 
 Words = NDArray[np.int64]
 Pointer = Any  # to words, inside compiled code
@@ -36,52 +36,30 @@ def address(array: NDArray[Any]) -> int:
     return int(array.ctypes.data)
 
 
-def _instruction(signature: Any, build: Callable[..., Any]) -> Any:
-    """An intrinsic of one, two or three arguments, whose LLVM instructions `build` emits."""
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        result = build(builder, *arguments)
-        return context.get_dummy_value() if signature.return_type == types.void else result
-
-    typed = signature, generate
-    return intrinsic(
-        [lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed][len(signature.args) - 1]
-    )
-
-
-def _prefetch(builder: Any, at: Any) -> None:
-    type_ = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-    function = cgutils.get_or_insert_function(builder.module, type_, "llvm.prefetch.p0")
-    for_writing, into_every_cache, data = (cgutils.int32_t(flag) for flag in (1, 3, 1))
-    builder.call(function, [builder.bitcast(at, cgutils.voidptr_t), for_writing, into_every_cache, data])
-
-
 def _choose(builder: Any, condition: Any, first: Any, second: Any) -> Any:
     chosen = builder.select(condition, first, second)
     chosen.set_metadata("unpredictable", builder.module.add_metadata([]))  # or LLVM may make it a branch
     return chosen
 
 
-_I64 = ir.IntType(64)
-pointer = _instruction(_WORDS(types.int64), lambda builder, at: builder.inttoptr(at, _I64.as_pointer()))
-offset = _instruction(_WORDS(_WORDS, types.int64), lambda builder, at, words: builder.gep(at, [words]))
-as_bytes = _instruction(
-    types.CPointer(types.uint8)(_WORDS), lambda builder, at: builder.bitcast(at, cgutils.voidptr_t)
-)
-as_float = _instruction(
+as_float = instruction(
     types.float64(types.int64), lambda builder, word: builder.bitcast(word, ir.DoubleType())
 )
-as_word = _instruction(types.int64(types.float64), lambda builder, number: builder.bitcast(number, _I64))
-shift_right = _instruction(
+as_word = instruction(types.int64(types.float64), lambda builder, number: builder.bitcast(number, I64))
+shift_right = instruction(
     types.int64(types.int64, types.int64), lambda builder, word, bits: builder.lshr(word, bits)
 )
-choose = _instruction(types.int64(types.boolean, types.int64, types.int64), _choose)
-choose_pointer = _instruction(_WORDS(types.boolean, _WORDS, _WORDS), _choose)
-prefetch = _instruction(types.void(_WORDS), _prefetch)
-move = _instruction(
+choose = instruction(types.int64(types.boolean, types.int64, types.int64), _choose)
+choose_pointer = instruction(_WORDS(types.boolean, _WORDS, _WORDS), _choose)
+move = instruction(
     types.void(_WORDS, _WORDS, types.int64),
     lambda builder, target, source, words: cgutils.raw_memmove(builder, target, source, words, 8),
 )
+
+
+@inlined
+def words_at(address: int) -> Pointer:
+    return items_at(address, np.int64)
 
 
 @inlined

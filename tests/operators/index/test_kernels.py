@@ -5,7 +5,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from llvmlite import binding, ir
 
-from adloom.kernels.simd import I8, I32, I64, advance
+from adloom.kernels.llvm import I8, I32, I64, advance
 from adloom.models.interface import ExpertQuery
 from adloom.operators.index import cpu, reference
 from adloom.operators.index.dots import KERNELS, supported_kernels

@@ -93,8 +93,8 @@ class Engine:
     def fold_campaigns(self, campaigns: pa.Table) -> None:
         self.ledger.fold_campaigns(campaigns)
 
-    def fold_catalog(self, kind: str, table: pa.Table) -> None:
-        {"ads": self.fold_ads, "campaigns": self.fold_campaigns}[kind](table)
+    def fold(self, kind: str, table: pa.Table) -> None:
+        {"events": self.fold_events, "ads": self.fold_ads, "campaigns": self.fold_campaigns}[kind](table)
 
     def evict(self, before: int, caught_up: bool = True) -> None:
         """Free what no query from `before` on can see."""

@@ -6,18 +6,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from adloom.schemas.attributes import Attributes
-from adloom.schemas.errors import AdloomError
-from adloom.schemas.messages import Positions
-from adloom.schemas.tables import conform, event_schema
-from adloom.storage.archive import Archive
+from adloom.schemas.tables import conform
 
 END = 2**63 - 1
 _STRETCH_ROWS = 65_536
 
 
 class Cursor:
-    """Tables whose `clock` column never decreases. One stretch of rows is held at a time."""
+    """A place in tables whose `clock` column never decreases. One stretch of rows is held at a time."""
 
     def __init__(self, tables: Iterable[pa.Table], clock: str, schema: pa.Schema) -> None:
         self._stretches = (
@@ -49,34 +45,6 @@ class Cursor:
         """Remove every row whose clock is below `limit`."""
         while self.upcoming() < limit:
             yield self.take(limit)[0]
-
-
-def event_cursors(archive: Archive, attributes: Attributes, clock: str) -> dict[int, Cursor]:
-    """A cursor on each archived partition of the event log, going by `offset` or by `logged_at`."""
-    return {
-        partition: Cursor(archive.read("events", partition), clock, event_schema(attributes))
-        for partition in archive.partitions("events")
-    }
-
-
-def is_within(inner: Positions, outer: Positions) -> bool:
-    """Whether `outer` has seen all of the log that `inner` has."""
-    padded = outer.events + (0,) * (len(inner.events) - len(outer.events))
-    return inner.catalog <= outer.catalog and all(map(int.__le__, inner.events, padded))
-
-
-def extent(positions: Positions) -> int:
-    """Grows with any of the offsets."""
-    return positions.catalog + sum(positions.events)
-
-
-def require_archived(positions: Positions, archived: Positions) -> None:
-    if not is_within(positions, archived):
-        raise AdloomError(
-            f"a result saw the log up to catalogue offset {positions.catalog} and event offsets "
-            f"{list(positions.events)}, and the archive ends at {archived.catalog} and "
-            f"{list(archived.events)}; let intake run until it has archived them."
-        )
 
 
 def _sliced(table: pa.Table) -> Iterator[pa.Table]:

@@ -13,7 +13,11 @@ from confluent_kafka.admin import TopicDescription
 
 from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.settings import Settings, load_settings
-from adloom.streams.kafka.reader import TopicReader
+from adloom.streams.kafka.reader import (
+    Offsets,
+    Reader,
+    place,
+)
 from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import TopicAdmin
 
@@ -43,12 +47,11 @@ class Client:
         self._sender = Sender(self._kafka)
         self._readers = ExitStack()
         self._ensured: dict[str, TopicDescription] = {}
-        self._answers: TopicReader | None = None
-        self._answers_at: dict[int, int] = {}
-        self._results_at: dict[int, int] = {}
+        self._answers: Reader | None = None
+        self._results_at: Offsets = {}
         with suppress(AdloomError):  # a client that only sends need not be allowed to see results
             results = self._admin.describe([self._admin.topics.results])
-            self._results_at = {partition: end for (_, partition), end in self._admin.ends(results).items()}
+            self._results_at = self._admin.ends(results)
 
     def send_ads(self, ads: Messages) -> int:
         return self._send("ads", ads)
@@ -74,15 +77,11 @@ class Client:
         answers, ends = self._await_answers()
         self._send("requests", request)
         deadline = time.monotonic() + timeout
-        while (left_s := deadline - time.monotonic()) > 0 and (message := answers.read(left_s)) is not None:
-            partition, offset = message.partition() or 0, message.offset() or 0
-            self._answers_at[partition] = offset + 1
-            # An earlier result may have the same id.
-            if (
-                offset >= ends.get(partition, 0)
-                and (result := _decode(message.value())).get("request_id") == request_id
-            ):
-                return result
+        while (left_s := deadline - time.monotonic()) > 0:
+            for message in answers.wait(left_s):
+                is_new = (message.offset() or 0) >= ends.get(place(message), 0)  # an id may be used again
+                if is_new and (result := _decode(message.value())).get("request_id") == request_id:
+                    return result
         raise AdloomError(
             f"No result for request {quoted(request_id)} came within {timeout:g} s: "
             "start `adloom run`, or see `adloom status`."
@@ -95,12 +94,13 @@ class Client:
         """
         if from_beginning:
             self._results_at = {}
-        with TopicReader(self._kafka, self._topic("results")) as reader:
-            reader.seek(self._results_at)
-            while (message := reader.read(timeout)) is not None:
-                self._results_at[message.partition() or 0] = (message.offset() or 0) + 1
-                if result := _decode(message.value()):
-                    yield result
+        with Reader(self._kafka) as reader:
+            reader.assign_topic(self._topic("results"), self._results_at)
+            while messages := reader.wait(timeout):
+                for message in messages:
+                    self._results_at[place(message)] = (message.offset() or 0) + 1
+                    if result := _decode(message.value()):
+                        yield result
 
     def close(self) -> None:
         self._answers = None
@@ -128,17 +128,15 @@ class Client:
             self._sender.flush()
         return count
 
-    def _await_answers(self) -> tuple[TopicReader, dict[int, int]]:
+    def _await_answers(self) -> tuple[Reader, Offsets]:
         """A reader that will see the next results, and the offsets at which those start."""
-        topic, first = self._topic("results"), self._answers is None
-        if self._answers is None:
-            self._answers = self._readers.enter_context(TopicReader(self._kafka, topic))
+        topic = self._topic("results")
+        reader = self._answers = self._answers or self._readers.enter_context(Reader(self._kafka))
         # Not asked of the reader, where it would queue behind a waiting fetch.
-        ends = {p: end for (_, p), end in self._admin.ends({topic: self._ensured[topic]}).items()}
-        if first or sum(ends.values()) - sum(self._answers_at.values()) > _SEEK_BEYOND:
-            self._answers.seek(ends)
-            self._answers_at = dict(ends)
-        return self._answers, ends
+        ends = self._admin.ends({topic: self._ensured[topic]})
+        if not reader.positions or sum(ends.values()) - sum(reader.positions.values()) > _SEEK_BEYOND:
+            reader.assign_topic(topic, ends)
+        return reader, ends
 
 
 def encode_messages(kind: str, messages: Messages) -> Iterator[tuple[str | None, bytes]]:

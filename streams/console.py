@@ -8,7 +8,9 @@ import msgspec
 from adloom.schemas.errors import AdloomError, UsageError, quoted, suggestion
 from adloom.schemas.settings.kafka import TOPICS, KafkaSettings
 from adloom.streams.client import KEY_FIELDS
-from adloom.streams.kafka.reader import TopicReader
+from adloom.streams.kafka.reader import (
+    Reader,
+)
 from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import TopicAdmin
 
@@ -63,10 +65,10 @@ def consume(
     """Each message as one line of JSON, until none has come for `timeout_s`."""
     name = kafka.topic_name(topic)
     TopicAdmin(kafka).ensure([name])
-    with TopicReader(kafka, name) as reader:
-        reader.seek({} if from_beginning else reader.ends())
-        while (message := reader.read(timeout_s)) is not None:
-            yield _json_line(message.key(), message.value())
+    with Reader(kafka) as reader:
+        reader.assign_topic(name, None if from_beginning else reader.ends(reader.partitions(name)))
+        while messages := reader.wait(timeout_s):
+            yield from (_json_line(message.key(), message.value()) for message in messages)
 
 
 def _json_line(key: bytes | None, value: bytes | None) -> bytes:

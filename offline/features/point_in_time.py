@@ -19,21 +19,21 @@ from adloom.operators.features.graph import Graph
 from adloom.operators.features.store import window_of
 from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.attributes import FEATURE_PREFIX
+from adloom.schemas.codecs.log import IMPORTED
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
-from adloom.schemas.tables import IMPORTED, ad_schema, conform, event_schema, query_schema
+from adloom.schemas.tables import conform, query_schema
 from adloom.storage.ad_history import AdHistory
-from adloom.storage.archive import Archive
-from adloom.storage.cursors import END, Cursor, event_cursors, extent, is_within, require_archived
+from adloom.storage.cursors import END, Cursor
 from adloom.storage.data_dir import Storage
-from adloom.storage.imports import Segments
+from adloom.storage.history import History
+from adloom.storage.positions import FoldCache, extent
 
 log = logging.getLogger(__name__)
 
 Ints = NDArray[np.int64]
 
-# Each holds all feature state. One that is dropped and needed again only costs another pass over history.
 _MAX_TIMELINES = 8
 
 
@@ -50,7 +50,7 @@ def features_at(
     more than `delay_ms` before it. One with `positions` sees exactly what a result with those saw instead.
     `fill_ads` sets the ad's columns from `ad_id`, as the ad was then.
     """
-    history = _Timelines(settings, graphs, delay_ms, fill_ads)
+    timelines = _Timelines(settings, graphs, delay_ms, fill_ads)
     latest = -END
     for table in queries:
         if table["timestamp"].null_count:
@@ -59,9 +59,9 @@ def features_at(
         if np.any(times[:1] < latest) or np.any(times[1:] < times[:-1]):
             raise AdloomError("the queries are not in time order; sort them by timestamp.")
         if latest == -END and len(times):
-            history.warn_of_expired_events(int(times[0]))
+            timelines.warn_of_expired_events(int(times[0]))
         latest = int(times.max(initial=latest))
-        found = history.answer(table)
+        found = timelines.answer(table)
         yield _beside(table.drop_columns([n for n in found.schema.names if n in table.schema.names]), found)
 
 
@@ -70,26 +70,20 @@ def _beside(left: pa.Table, right: pa.Table) -> pa.Table:
 
 
 class _Timelines:
-    """Shares queries out among timelines.
-
-    A worker's positions only grow, but two workers' are not ordered against each other: one may be ahead in
-    one partition and behind in the next. A fold cannot go back, so each growing chain has its own timeline.
-    """
+    """The passes over history that answer queries: one by time, and one for each worker's positions."""
 
     def __init__(self, settings: Settings, graphs: Sequence[Graph], delay_ms: int, fill_ads: bool) -> None:
         self.settings, self.graphs, self.delay_ms, self.fill_ads = settings, graphs, delay_ms, fill_ads
-        storage = Storage(settings)
-        self.archive, self.segments = Archive(storage), Segments(storage)
-        self._archived = self.archive.positions()
-        self._chains: dict[_Timeline, Positions] = {}  # the last positions of each, least recently used first
+        self.history = History(Storage(settings), settings.attributes)
+        self._by_positions: FoldCache[_Timeline] = FoldCache(_MAX_TIMELINES)
 
     @cached_property
     def _by_time(self) -> "_Timeline":
-        return _Timeline(self, self.segments.live(), "logged_at")
+        return _Timeline(self, self.history.segments.live(), "logged_at")
 
     def warn_of_expired_events(self, first_query: int) -> None:
         """Workers keep counting the events that retention has deleted. A fold of the archive cannot."""
-        oldest = {file.partition: file for file in reversed(self.archive.files("events"))}
+        oldest = {file.partition: file for file in reversed(self.history.archive.files("events"))}
         date = max((file.date for file in oldest.values() if file.start), default=None)
         if date is None:
             return
@@ -140,17 +134,10 @@ class _Timelines:
         chains: dict[_Timeline, list[int]] = {}
         for row in sorted(positions, key=lambda row: (times[row], extent(positions[row]))):
             at = positions[row]
-            require_archived(at, self._archived)
-            behind = [
-                t for t, last in self._chains.items() if last.imports == at.imports and is_within(last, at)
-            ]
-            # The nearest, which leaves those further behind for other workers' results.
-            timeline = max(behind, key=lambda t: extent(self._chains[t]), default=None)
-            timeline = timeline or _Timeline(self, at.imports, "offset")
-            self._chains.pop(timeline, None)
-            self._chains[timeline] = at
-            if len(self._chains) > _MAX_TIMELINES:
-                del self._chains[next(iter(self._chains))]
+            self.history.require(at)
+            held = self._by_positions.take(at)
+            timeline = held[0] if held else _Timeline(self, at.imports, "offset")
+            self._by_positions.put(timeline, at)
             chains.setdefault(timeline, []).append(row)
         return chains
 
@@ -158,28 +145,25 @@ class _Timelines:
 class _Timeline:
     """One forward pass over history, whose log is read by `clock`: `logged_at` or `offset`."""
 
-    def __init__(self, history: _Timelines, imports: Sequence[int], clock: str) -> None:
-        attributes = history.settings.attributes
-        self._history = history
-        imported = history.segments.events(attributes, imports)
-        self.events = event_cursors(history.archive, attributes, clock)
-        self.events[IMPORTED] = Cursor(imported, "timestamp", event_schema(attributes))
+    def __init__(self, shared: _Timelines, imports: Sequence[int], clock: str) -> None:
+        self._shared = shared
+        self.events = shared.history.event_cursors(imports, clock)
         self._imports, self._clock = imports, clock
-        self._columns = {FEATURE_PREFIX + graph.name: graph.id for graph in history.graphs}
+        self._columns = {FEATURE_PREFIX + graph.name: graph.id for graph in shared.graphs}
         self._warned: set[str] = set()
 
     @cached_property
     def _engine(self) -> FeatureEngine:
-        return FeatureEngine(self._history.graphs, self._history.settings.feature_store)
+        return FeatureEngine(self._shared.graphs, self._shared.settings.feature_store)
 
     @cached_property
     def _ads(self) -> "_AdTimeline":
-        return _AdTimeline(self._history, self._imports, self._clock)
+        return _AdTimeline(self._shared.history, self._imports, self._clock)
 
     def answer(self, queries: pa.Table, limits: Mapping[int, Ints], catalog_limits: Ints) -> pa.Table:
         """The new columns. Query i sees the rows of a source whose clock is below limits[source][i]."""
         found = queries.select([])
-        if self._history.fill_ads:
+        if self._shared.fill_ads:
             queries = self._ads.fill(queries, catalog_limits)
             found = queries.select(self._ads.columns)
         if not self._columns:
@@ -187,7 +171,7 @@ class _Timeline:
         return _beside(found, pa.concat_tables(list(self._values(queries, limits)) or [self._no_values()]))
 
     def _no_values(self) -> pa.Table:
-        return pa.schema({FEATURE_PREFIX + g.name: g.arrow_type for g in self._history.graphs}).empty_table()
+        return pa.schema({FEATURE_PREFIX + g.name: g.arrow_type for g in self._shared.graphs}).empty_table()
 
     def _values(self, queries: pa.Table, limits: Mapping[int, Ints]) -> Iterator[pa.Table]:
         sources = [(cursor, limits[source]) for source, cursor in self.events.items()]
@@ -208,7 +192,7 @@ class _Timeline:
             done = ready
 
     def _warn(self, failed: Mapping[str, str]) -> None:
-        for graph in self._history.graphs:
+        for graph in self._shared.graphs:
             if graph.id in failed and graph.name not in self._warned:
                 self._warned.add(graph.name)
                 log.warning("feature %r is null from here on: %s", graph.name, failed[graph.id])
@@ -231,13 +215,12 @@ def _take(sources: list[tuple[Cursor, Ints]], query: int) -> tuple[pa.Table, Int
 class _AdTimeline:
     """Ads as they were: in the log's catalogue, or else as imported."""
 
-    def __init__(self, history: _Timelines, imports: Sequence[int], clock: str) -> None:
-        attributes = history.settings.attributes
+    def __init__(self, history: History, imports: Sequence[int], clock: str) -> None:
+        attributes = history.attributes
         self.columns = ["campaign_id", "advertiser_id", *(field.name for field in attributes.ad_fields())]
         self._imported: AdHistory = history.segments.ad_history(attributes, imports)
         self._catalog = Catalog(attributes)
-        logged = (table for kind, table in history.archive.catalog() if kind == "ads")
-        self._log = Cursor(logged, clock, ad_schema(attributes))
+        self._log = history.ad_cursor(clock)
 
     def fill(self, queries: pa.Table, limits: Ints) -> pa.Table:
         ad_ids = queries["ad_id"].combine_chunks()

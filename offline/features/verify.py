@@ -21,8 +21,9 @@ from adloom.schemas.requests import check_request
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import POSITIONS_TYPE, RESULT_SCHEMA, conform, query_schema
 from adloom.storage.archive import Archive
-from adloom.storage.cursors import END, is_within
+from adloom.storage.cursors import END
 from adloom.storage.data_dir import Storage
+from adloom.storage.positions import is_within
 from adloom.storage.releases import Releases
 
 # Partitions interleave differently in each fold, which moves the last bits of a float sum.

@@ -20,7 +20,7 @@ from adloom.schemas.tables import RESULT_SCHEMA, conform, event_schema, query_sc
 from adloom.schemas.times import DAY_MS, parse_duration
 from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
-from adloom.storage.imports import Segments
+from adloom.storage.history import History
 
 BATCH_ROWS = 16_384
 # DuckDB spills to disk beyond this. Each of its threads needs a share, hence their limit.
@@ -50,16 +50,15 @@ class Labels:
         self._db = open_duckdb(
             memory_limit=MEMORY_LIMIT, threads=THREADS, temp_directory=str(folder / "spill")
         )
-        storage = Storage(settings)
-        archive = Archive(storage)
-        self._view("logged", folder, *self._events(archive, Segments(storage), until))
+        history = History(Storage(settings), settings.attributes)
+        self._view("logged", folder, *self._events(history, until))
         create_outcome_macros(self._db)
         self._db.execute("""
             CREATE VIEW events AS
             SELECT * EXCLUDE (decision_status)
                 REPLACE (adloom_decision(decision_id, decision_status) AS decision_id)
             FROM logged""")
-        self._view("results", folder, *_results(archive))
+        self._view("results", folder, *_results(history.archive))
         newest = self._one("SELECT max(logged_at) FROM events")
         if newest is None:
             raise AdloomError(
@@ -121,9 +120,7 @@ class Labels:
             ) JOIN (SELECT n, {", ".join(map(sql_name, names))} FROM labelled) USING (n) ORDER BY ad_id"""
         return self._db.sql(query).to_arrow_table()
 
-    def _events(
-        self, archive: Archive, segments: Segments, until: int | None
-    ) -> tuple[pa.Schema, Iterator[pa.Table]]:
+    def _events(self, history: History, until: int | None) -> tuple[pa.Schema, Iterator[pa.Table]]:
         attributes = self._settings.attributes
         schema = event_schema(attributes)
         columns = [
@@ -140,13 +137,9 @@ class Labels:
             wanted &= pc.field("logged_at") <= until
 
         def numbered() -> Iterator[pa.Table]:
-            sources = [
-                segments.events(attributes),
-                *(archive.read("events", p) for p in archive.partitions("events")),
-            ]
             count = 0
-            for table in (table for source in sources for table in source):
-                table = conform(table, schema).select(columns).filter(wanted)
+            for batch in history.events():
+                table = batch.table.select(columns).filter(wanted)
                 yield table.append_column("n", pa.array(np.arange(count, count + len(table))))
                 count += len(table)
 

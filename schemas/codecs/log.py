@@ -6,15 +6,40 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, event_schema
 
 FORMAT_VERSION = 1
 KINDS = ("events", "ads", "campaigns")
 MAX_RECORD_BYTES = 900_000  # under Kafka's default limit of 1 MB
+# Partition numbers for the catalogue and for imported history, beside those of the events.
+CATALOG, IMPORTED = -1, -2
 
 _VERSION_KEY = b"adloom.format"
 _KIND_KEY = b"adloom.kind"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+class LogIdentity(NamedTuple):
+    """What tells one log from another, and so ties snapshots and the archive to their offsets."""
+
+    uuid: str
+    partitions: int
+
+
+class LogBatch(NamedTuple):
+    """Whole records of one partition, up to the offset `end` (exclusive)."""
+
+    kind: str
+    partition: int
+    end: int
+    table: pa.Table
+
+
+def log_schemas(attributes: Attributes) -> dict[str, pa.Schema]:
+    """The schema of each kind of record."""
+    return {"events": event_schema(attributes), "ads": ad_schema(attributes), "campaigns": CAMPAIGN_SCHEMA}
 
 
 def encode_batch(kind: str, table: pa.Table) -> bytes:
@@ -70,8 +95,3 @@ def decode_batch(record: bytes) -> tuple[str, pa.Table]:
             "program; upgrade adloom."
         )
     return kind, table.replace_schema_metadata(None)
-
-
-class LogIdentity(NamedTuple):
-    uuid: str
-    partitions: int

@@ -8,17 +8,17 @@ from collections import defaultdict
 import pyarrow as pa
 from confluent_kafka import OFFSET_BEGINNING, Message
 
+from adloom.schemas.codecs.log import log_schemas
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
-from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, event_schema
 from adloom.schemas.times import parse_duration
 from adloom.storage.archive import Archive, with_place
 from adloom.storage.archive.pending import Pending
 from adloom.storage.clock import now_ms
 from adloom.streams.intake import metrics
-from adloom.streams.intake.assignment import MessageBatch, Partition, place
 from adloom.streams.intake.step import Step
 from adloom.streams.kafka.archive_rows import datasets_by_topic, empty_rows, record_rows
+from adloom.streams.kafka.reader import MessageBatch, Partition, place
 from adloom.streams.kafka.topics import Topics
 
 log = logging.getLogger(__name__)
@@ -128,10 +128,5 @@ class ArchiveStep(Step[dict[str, Pending]]):
             self.assignment.commit({partition: end})
 
     def _empty(self, dataset: str) -> pa.Table:
-        attributes = self.settings.attributes
-        logged = {
-            "events": event_schema(attributes),
-            "ads": ad_schema(attributes),
-            "campaigns": CAMPAIGN_SCHEMA,
-        }
+        logged = log_schemas(self.settings.attributes)
         return with_place(logged[dataset].empty_table(), 0, 0) if dataset in logged else empty_rows(dataset)

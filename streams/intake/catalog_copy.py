@@ -6,14 +6,17 @@ from collections.abc import Callable
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Message
+from confluent_kafka import OFFSET_BEGINNING, Message
 
 from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.codecs.log import decode_batch
 from adloom.schemas.settings import Settings
 from adloom.storage.archive.archive import regroup
-from adloom.streams.intake.assignment import Offsets, as_list, find_offsets, open_reader, read_batch
 from adloom.streams.intake.step import Interrupted
+from adloom.streams.kafka.reader import (
+    Offsets,
+    Reader,
+)
 from adloom.streams.kafka.topics import Topics
 
 # The last record of each transaction says how far the ads and campaigns topics have been logged.
@@ -38,8 +41,8 @@ class CatalogCopy:
         self.widest_ad = 1  # an upper bound, in bytes
         self._stop = stop
         self._partition = (Topics.of(settings.kafka).log_catalog, 0)
-        self._reader = open_reader(settings.kafka, {"auto.offset.reset": "earliest"})
-        self._reader.assign(as_list({self._partition: OFFSET_BEGINNING}))
+        self._reader = Reader(settings.kafka, {"auto.offset.reset": "earliest"}, service=True)
+        self._reader.assign({self._partition: OFFSET_BEGINNING})
 
     def close(self) -> None:
         self._reader.close()
@@ -47,7 +50,7 @@ class CatalogCopy:
     def advance(self) -> bool:
         """Fold some of what has arrived, without waiting. Says whether there was any."""
         with self.lock:
-            messages, offsets = read_batch(self._reader, _READ_LIMIT, 0)
+            messages, offsets = self._reader.read(_READ_LIMIT, 0)
             self._fold(messages)
             self.offset = offsets.get(self._partition, self.offset)
         return bool(offsets)
@@ -55,7 +58,7 @@ class CatalogCopy:
     def catch_up(self) -> None:
         """Fold all that the log holds now."""
         with self.lock:
-            end = find_offsets(self._reader, {self._partition: OFFSET_END})[self._partition]
+            end = self._reader.ends([self._partition])[self._partition]
         self._fold_until(lambda: self.offset >= end)
 
     def wait_for(self, inputs: Offsets) -> None:

@@ -15,11 +15,11 @@ from adloom.schemas.messages import InputKind
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import ad_schema
 from adloom.storage.clock import now_ms
-from adloom.streams.intake.assignment import MessageBatch, Offsets, Partition
 from adloom.streams.intake.catalog_copy import CatalogCopy, inputs_header
 from adloom.streams.intake.inputs import BATCH_BYTES, count_input, decode_messages, send_dead_letters
 from adloom.streams.intake.step import Step
 from adloom.streams.intake.writer import Writer
+from adloom.streams.kafka.reader import MessageBatch, Offsets, Partition
 from adloom.streams.kafka.topics import Topics
 
 _LOOK_FOR_PARTITIONS_S = 30

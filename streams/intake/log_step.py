@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
-from confluent_kafka import OFFSET_END
 
 from adloom.operators.intake import rank_requests, stamp
 from adloom.operators.tables.deduplicator import Deduplicator
@@ -22,16 +20,13 @@ from adloom.schemas.times import parse_duration
 from adloom.storage.archive.archive import regroup
 from adloom.storage.clock import now_ms
 from adloom.streams.intake import metrics
-from adloom.streams.intake.assignment import (
-    MessageBatch,
-    Partition,
-    as_list,
-    find_offsets,
-    open_reader,
-    read_batch,
-)
 from adloom.streams.intake.step import Interrupted, Step
 from adloom.streams.intake.writer import Writer
+from adloom.streams.kafka.reader import (
+    MessageBatch,
+    Partition,
+    Reader,
+)
 from adloom.streams.kafka.topics import Topics
 
 _READ_LIMIT = 64  # records of up to 900 kB
@@ -124,20 +119,18 @@ class LogStep(Step[_Owner]):
 
     def _read_tail(self, logged: Partition, owner: _Owner) -> None:
         """Remember the ids within the horizon. A record's Kafka timestamp is its `logged_at`."""
-        with closing(open_reader(self.settings.kafka)) as reader:
-            end = find_offsets(reader, {logged: OFFSET_END})[logged]
-            at = find_offsets(reader, {logged: max(0, now_ms() - self._horizon_ms)})[logged]
-            if at >= 0:
-                reader.assign(as_list({logged: at}))
-            while 0 <= at < end:
+        with Reader(self.settings.kafka, service=True) as reader:
+            ends = reader.ends([logged])
+            starts = reader.offsets_at([logged], max(0, now_ms() - self._horizon_ms))
+            if starts[logged] >= 0:
+                reader.assign(starts)
+            for messages in reader.read_until(ends, _READ_LIMIT):
                 if self.stop.is_set():
                     raise Interrupted
-                messages, offsets = read_batch(reader, _READ_LIMIT, 0.02)
                 tables = (decode_batch(message.value() or b"")[1] for message in messages)
                 for events in regroup(table.select(["event_id", "logged_at"]) for table in tables):
                     owner.seen.remember(events)
                     owner.logged_at = events["logged_at"][-1].as_py()
-                at = offsets.get(logged, at)
 
 
 def _gathered(records: list[bytes]) -> Iterator[tuple[pa.Table, bytes | None]]:

@@ -14,11 +14,11 @@ from adloom.schemas.decisions import Signer
 from adloom.schemas.settings import Settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.imports import Segments
-from adloom.streams.intake.assignment import MessageBatch, Partition
 from adloom.streams.intake.catalog_copy import CatalogCopy
 from adloom.streams.intake.inputs import BATCH_BYTES, count_input, decode_messages, send_dead_letters
 from adloom.streams.intake.step import Step
 from adloom.streams.intake.writer import Writer
+from adloom.streams.kafka.reader import MessageBatch, Partition
 from adloom.streams.kafka.topics import Topics
 
 log = logging.getLogger(__name__)

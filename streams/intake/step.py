@@ -14,8 +14,9 @@ from adloom.schemas.codecs.avro import RegistryUnavailable
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.streams.intake import metrics
-from adloom.streams.intake.assignment import Assignment, MessageBatch, Partition
+from adloom.streams.intake.assignment import Assignment
 from adloom.streams.kafka.errors import explain, unwrapped_errors
+from adloom.streams.kafka.reader import MessageBatch, Partition
 from adloom.streams.kafka.topics import Topics
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.intake.assignment import Offsets, as_list
 from adloom.streams.kafka.config import producer_config
 from adloom.streams.kafka.errors import unwrapped_errors
+from adloom.streams.kafka.reader import Offsets, as_list
 
 _TIMEOUT_S = 10.0
 _ABORT_TIMEOUT_S = 1.0

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from confluent_kafka import Consumer, TopicPartition
-
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.kafka.logs import librdkafka_log
 
@@ -93,9 +91,3 @@ def faust_options(kafka: KafkaSettings) -> dict[str, Any]:
         "topic_allow_declare": False,
         "topic_disable_leader": True,
     }
-
-
-def unread(consumer: Consumer, partitions: list[TopicPartition]) -> int:
-    """How many offsets the consumer has yet to read, as of its last fetch."""
-    started = (place for place in consumer.position(partitions) if place.offset >= 0)
-    return sum(max(0, consumer.get_watermark_offsets(at, cached=True)[1] - at.offset) for at in started)

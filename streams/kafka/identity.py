@@ -13,7 +13,9 @@ from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S
-from adloom.streams.kafka.reader import TopicReader
+from adloom.streams.kafka.reader import (
+    Reader,
+)
 from adloom.streams.kafka.sender import Sender
 
 _FORMAT = 1
@@ -31,19 +33,20 @@ class _Record(msgspec.Struct):
 def claim_identity(kafka: KafkaSettings, found: Mapping[str, TopicDescription]) -> LogIdentity:
     """The identity of the log in the topics `found`; a log that has none is given one."""
     topic = kafka.topic_name("log.identity")
-    with TopicReader(kafka, topic) as reader:
-        if not any(reader.ends().values()):
+    with Reader(kafka) as reader:
+        if not _has_records(reader, topic):
             sender = Sender(kafka)
             # A fixed key puts rival records in one partition, whatever the count.
             sender.send(topic, msgspec.json.encode(_describe(kafka, found)), key="identity")
             sender.flush()
-        return _checked(_first(reader), kafka, found)
+        return _checked(_first(reader, topic), kafka, found)
 
 
 def read_identity(kafka: KafkaSettings, found: Mapping[str, TopicDescription]) -> LogIdentity | None:
     """As `claim_identity`, but None for a log that has never been used."""
-    with TopicReader(kafka, kafka.topic_name("log.identity")) as reader:
-        return _checked(_first(reader), kafka, found) if any(reader.ends().values()) else None
+    topic = kafka.topic_name("log.identity")
+    with Reader(kafka) as reader:
+        return _checked(_first(reader, topic), kafka, found) if _has_records(reader, topic) else None
 
 
 def _describe(kafka: KafkaSettings, found: Mapping[str, TopicDescription]) -> _Record:
@@ -52,18 +55,20 @@ def _describe(kafka: KafkaSettings, found: Mapping[str, TopicDescription]) -> _R
     return _Record(_FORMAT, str(uuid.uuid4()), len(log["log.events"].partitions), ids)
 
 
-def _first(reader: TopicReader) -> _Record:
-    reader.seek({})
-    message = reader.read(2 * REQUEST_TIMEOUT_S)
+def _has_records(reader: Reader, topic: str) -> bool:
+    return any(reader.ends(reader.partitions(topic)).values())
+
+
+def _first(reader: Reader, topic: str) -> _Record:
+    reader.assign_topic(topic)
+    message = next(iter(reader.wait(2 * REQUEST_TIMEOUT_S)), None)
     if message is None or message.offset() != 0:
-        raise AdloomError(f"The first record of {reader.topic} is gone: {_START_OVER}.")
+        raise AdloomError(f"The first record of {topic} is gone: {_START_OVER}.")
     try:
         record = msgspec.json.decode(message.value() or b"", type=_Record)
     except msgspec.DecodeError as error:
-        raise AdloomError(
-            f"The topic {reader.topic} is not adloom's: choose another kafka.prefix."
-        ) from error
-    check_format(f"The log's identity in {reader.topic}", record.format, _FORMAT)
+        raise AdloomError(f"The topic {topic} is not adloom's: choose another kafka.prefix.") from error
+    check_format(f"The log's identity in {topic}", record.format, _FORMAT)
     return record
 
 

@@ -13,16 +13,13 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions, Result
 from adloom.schemas.requests import CheckedRequest, parse_request
 from adloom.schemas.settings import Settings
-from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, conform, event_schema
-from adloom.storage.archive import Archive
-from adloom.storage.cursors import extent, is_within, require_archived
 from adloom.storage.data_dir import Storage
-from adloom.storage.imports import Segments
+from adloom.storage.history import History
+from adloom.storage.positions import FoldCache, is_within
 from adloom.storage.releases import Releases
 from adloom.storage.snapshots import read_snapshots
 from adloom.streams.playback.replay_setup import released_model
 
-# Each holds all state. One that is dropped and needed again only costs another pass over history.
 _MAX_ENGINES = 4
 
 
@@ -38,34 +35,24 @@ def checked_request(result: Result, settings: Settings) -> CheckedRequest:
 
 
 class Rebuilder:
-    """Engines for many results, in any order. In time order, history is folded once for each worker.
-
-    A fold cannot go back, and two workers' positions are not ordered against each other. So a result moves
-    an engine on only if that engine is behind it in every partition, and otherwise starts another.
-    """
+    """Engines for many results, in any order. In time order, history is folded once for each worker."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._storage = Storage(settings)
-        self._archive, self._releases = Archive(self._storage), Releases(self._storage)
-        self._archived = Positions()
-        self._chains: dict[Engine, Result] = {}  # the last result of each, least recently used first
+        self._history, self._releases = History(self._storage, settings.attributes), Releases(self._storage)
+        self._engines: FoldCache[tuple[Engine, Result]] = FoldCache(_MAX_ENGINES)  # with their last results
 
     def engine_at(self, result: Result) -> Engine:
         """The engine as it stood then. It is valid until the next call."""
-        if not is_within(result.positions, self._archived):
-            self._archived = self._archive.positions()
-            require_archived(result.positions, self._archived)
-        behind = [engine for engine, last in self._chains.items() if _leads_to(last, result)]
-        if behind:
-            engine = max(behind, key=lambda engine: extent(self._chains[engine].positions))
-            start = self._chains.pop(engine).positions
+        self._history.require(result.positions)
+        if held := self._engines.take(result.positions, lambda fold: _leads_to(fold[1], result)):
+            (engine, _), start = held
         else:
-            for stale in list(self._chains)[: 1 - _MAX_ENGINES]:
-                del self._chains[stale]
             engine, start = self._first_state(result)
-        self._fold_log(engine, start, result.positions)
-        self._chains[engine] = result
+        for batch in History(self._storage, engine.settings.attributes).between(start, result.positions):
+            engine.fold(batch.kind, batch.table)
+        self._engines.put((engine, result), result.positions)
         return engine
 
     def answer_again(self, result: Result) -> Answer:
@@ -82,7 +69,7 @@ class Rebuilder:
         # Keys are never part of a release, so decisions are signed with today's.
         build = partial(Engine, settings, features, model, Signer.from_settings(self._settings))
 
-        log = self._archive.identity()
+        log = self._history.archive.identity()
         for snapshot in read_snapshots(self._storage):
             header = snapshot.header
             earlier = header.timestamp <= result.timestamp and is_within(header.positions, positions)
@@ -101,28 +88,10 @@ class Rebuilder:
 
         engine = build()
         engine.features.evict(result.timestamp)
-        for events in Segments(self._storage).events(settings.attributes, positions.imports):
-            engine.fold_events(events)
+        for batch in History(self._storage, settings.attributes).imported(positions.imports):
+            engine.fold(batch.kind, batch.table)
         return engine, Positions()
-
-    def _fold_log(self, engine: Engine, start: Positions, end: Positions) -> None:
-        attributes = engine.settings.attributes
-        if start.catalog < end.catalog:
-            for kind, table in self._archive.catalog(start.catalog, end.catalog):
-                engine.fold_catalog(
-                    kind, conform(table, ad_schema(attributes) if kind == "ads" else CAMPAIGN_SCHEMA)
-                )
-        for partition, stop in enumerate(end.events):
-            first = start.events[partition] if start.events else 0
-            if first < stop:
-                for events in self._archive.read("events", partition, first, stop):
-                    engine.fold_events(conform(events, event_schema(attributes)))
 
 
 def _leads_to(last: Result, result: Result) -> bool:
-    return (
-        last.releases == result.releases
-        and last.timestamp <= result.timestamp
-        and last.positions.imports == result.positions.imports
-        and is_within(last.positions, result.positions)
-    )
+    return last.releases == result.releases and last.timestamp <= result.timestamp

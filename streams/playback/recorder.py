@@ -6,21 +6,22 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
 import msgspec
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, Message, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Message
 
 from adloom.schemas.errors import AdloomError, UsageError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_time
-from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, consumer_config
 from adloom.streams.kafka.connection import check_connection
-from adloom.streams.kafka.errors import await_leaders, explain, kafka_errors
+from adloom.streams.kafka.reader import (
+    Reader,
+)
 from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import Topics, ensure_topics
 from adloom.streams.playback.recording import INPUT_TOPICS, Recorded, encode_line, read_recording
@@ -110,52 +111,15 @@ def _inputs(
 
 def _messages(settings: Settings, topic: str, span: Span) -> Iterator[Message]:
     name = Topics.of(settings.kafka).named(topic)
-    own = {"enable.partition.eof": True, "auto.offset.reset": "earliest"}
-    with (
-        closing(Consumer(consumer_config(settings.kafka, own=own))) as consumer,
-        kafka_errors(f"read {name}"),
-    ):
-        ranges = _ranges(consumer, name, span)
-        consumer.assign([TopicPartition(name, p, offsets.start) for p, offsets in ranges.items()])
-        while ranges:
-            if (message := consumer.poll(REQUEST_TIMEOUT_S)) is None:
-                check_connection(settings.kafka)
-                continue
-            error, partition = message.error(), message.partition() or 0
-            if error and error.code() != KafkaError._PARTITION_EOF:
-                raise explain(f"read {name}", error)
-            if partition not in ranges:
-                continue
-            # The last offset may be a transaction's marker, so only the end of the partition is sure to come.
-            if error or message.offset() not in ranges[partition]:
-                consumer.pause([TopicPartition(name, partition)])
-                del ranges[partition]
-            elif span.holds(message):
-                yield message
-
-
-def _ranges(consumer: Consumer, name: str, span: Span) -> dict[int, range]:
-    found = consumer.list_topics(name, timeout=REQUEST_TIMEOUT_S).topics[name]
-    if found.error:
-        raise explain(f"read {name}", found.error)
-
-    def offsets(moment: int) -> dict[int, int]:
-        asked = [TopicPartition(name, partition, moment) for partition in found.partitions]
-        places = await_leaders(
-            f"find the offsets of {name}",
-            lambda: consumer.offsets_for_times(asked, timeout=REQUEST_TIMEOUT_S),
-        )
-        return {place.partition: place.offset for place in places}
-
-    starts, ends = offsets(OFFSET_BEGINNING if span.since is None else span.since), offsets(OFFSET_END)
-    ranges = {
-        p: range(
-            max(start, span.from_offset), ends[p] if span.to_offset is None else min(ends[p], span.to_offset)
-        )
-        for p, start in starts.items()
-        if start >= 0  # else the partition has nothing that late
-    }
-    return {partition: offsets for partition, offsets in ranges.items() if offsets}
+    with Reader(settings.kafka) as reader:
+        partitions = reader.partitions(name)
+        starts = reader.offsets_at(partitions, OFFSET_BEGINNING if span.since is None else span.since)
+        last = math.inf if span.to_offset is None else span.to_offset
+        ends = {partition: int(min(end, last)) for partition, end in reader.ends(partitions).items()}
+        # A negative start means that the partition has nothing that late.
+        reader.assign({key: max(start, span.from_offset) for key, start in starts.items() if start >= 0})
+        for messages in reader.read_until(ends):
+            yield from filter(span.holds, messages)
 
 
 def send_recording(

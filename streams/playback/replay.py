@@ -175,7 +175,7 @@ class Replay:
         if topic == "events":
             yield from self._fold_events(self._repeats.fresh(table))
         else:
-            self._engine.fold_catalog(topic, table)
+            self._engine.fold(topic, table)
 
     def _fold_events(self, events: pa.Table) -> Iterator[Result]:
         """An event of a `rank_on` type is answered before any later one is folded."""

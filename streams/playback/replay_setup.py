@@ -1,7 +1,7 @@
 """What a replay starts from: a choice of features and model, and perhaps the archive."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -14,15 +14,14 @@ from adloom.operators.engine import Engine
 from adloom.operators.features.graph import Graph
 from adloom.operators.index import resolve_device
 from adloom.operators.tables.deduplicator import Deduplicator
+from adloom.schemas.codecs.log import CATALOG, IMPORTED
 from adloom.schemas.messages import ReleaseNumbers
 from adloom.schemas.settings import Settings
-from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, conform, event_schema
 from adloom.schemas.times import parse_duration
-from adloom.storage.archive import Archive
 from adloom.storage.cursors import END
 from adloom.storage.data_dir import Storage
 from adloom.storage.definitions import written_features
-from adloom.storage.imports import Segments
+from adloom.storage.history import History
 from adloom.storage.models import ModelStore, load_model
 from adloom.storage.releases import Release, Releases
 
@@ -69,29 +68,22 @@ def fold_history(settings: Settings, engine: Engine, repeats: Deduplicator, befo
 
     The cut is by Kafka's time, as a recording's is, so that between the two no event is missed or doubled.
     """
-    storage, attributes = Storage(settings), settings.attributes
-    archive, segments = Archive(storage), Segments(storage)
-    imports, end = segments.live(), END if before is None else before
-    cutover, newest = None, 0
-    for kind, table in archive.catalog():
-        schema = ad_schema(attributes) if kind == "ads" else CAMPAIGN_SCHEMA
-        for rows in _arrived_before(end, conform(table, schema)):
-            engine.fold_catalog(kind, rows)
-            newest = max(newest, _last_arrival(rows))
-    for events in chain.from_iterable(_arrived_before(end, t) for t in segments.events(attributes, imports)):
-        engine.fold_events(events)
-        cutover = _last_arrival(events)
-
-    # Only the last horizon's ids can be repeated by the recording.
-    horizon, recent = parse_duration(settings.intake.dedupe_horizon), []
-    for partition in archive.partitions("events"):
-        for table in archive.read("events", partition):
-            for events in _arrived_before(end, conform(table, event_schema(attributes))):
-                engine.fold_events(events)
-                newest = max(newest, _last_arrival(events))
-                recent.append(events.select(["event_id", "received_at"]))
-                since = (newest if before is None else before) - horizon
-                recent = [ids for ids in recent if _last_arrival(ids) >= since]
+    history = History(Storage(settings), settings.attributes)
+    imports, end = history.segments.live(), END if before is None else before
+    horizon = parse_duration(settings.intake.dedupe_horizon)
+    cutover, newest, recent = None, 0, []
+    for kind, partition, _, table in chain(history.read(CATALOG), history.events(imports)):
+        if not len(rows := table.filter(pc.less(table["received_at"], end))):
+            continue
+        engine.fold(kind, rows)
+        if partition == IMPORTED:
+            cutover = _last_arrival(rows)
+            continue
+        newest = max(newest, _last_arrival(rows))
+        if kind == "events":  # only the last horizon's ids can be repeated by the recording
+            since = (newest if before is None else before) - horizon
+            recent.append(rows.select(["event_id", "received_at"]))
+            recent = [ids for ids in recent if _last_arrival(ids) >= since]
     if recent:
         repeats.remember(
             pa.concat_tables(recent).rename_columns(["event_id", "logged_at"]).sort_by("logged_at")
@@ -99,11 +91,6 @@ def fold_history(settings: Settings, engine: Engine, repeats: Deduplicator, befo
     if not newest and cutover is None:
         log.warning("Nothing in the archive arrived before the recording, so the replay starts empty.")
     return Folded(imports, cutover, max(newest, cutover or 0))
-
-
-def _arrived_before(end: int, table: pa.Table) -> Iterator[pa.Table]:
-    if len(rows := table.filter(pc.less(table["received_at"], end))):
-        yield rows
 
 
 def _last_arrival(table: pa.Table) -> int:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from confluent_kafka import ConsumerGroupTopicPartitions
@@ -14,7 +14,12 @@ from adloom.storage.data_dir import Storage
 from adloom.storage.definitions import project_definitions
 from adloom.storage.releases import Releases
 from adloom.streams.client import Client
-from adloom.streams.intake.assignment import Offsets, Partition, as_list, open_reader, place, read_batch
+from adloom.streams.kafka.reader import (
+    Offsets,
+    Partition,
+    Reader,
+    place,
+)
 from adloom.streams.kafka.topics import TopicAdmin
 from adloom.streams.local.pipeline import Pipeline
 
@@ -52,13 +57,10 @@ class SettlingClient(Client):
     def _last_records(self, ends: Offsets) -> Offsets:
         """A worker's position stops after a partition's last record, short of the markers that follow it."""
         records = self._folded()
-        reached = dict(records)
-        with closing(open_reader(self._kafka)) as reader:
-            reader.assign(as_list(reached))
-            while _behind(reached, ends):
-                messages, offsets = read_batch(reader, 64, 0.02)
+        with Reader(self._kafka) as reader:
+            reader.assign({partition: records.get(partition, 0) for partition in _behind(records, ends)})
+            for messages in reader.read_until(ends):
                 records |= {place(message): (message.offset() or 0) + 1 for message in messages}
-                reached |= offsets
         return records
 
     def _committed(self) -> Offsets:

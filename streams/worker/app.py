@@ -160,12 +160,12 @@ class Worker:
 
     def _follow_log(self, state: ServingState) -> None:
         with suppress(Stopped):
-            with LogReader(self._settings, self._backfill.archive, state.positions) as reader:
+            with LogReader(self._settings.kafka, self._backfill.history, state.positions) as reader:
                 while not reader.caught_up:
                     self._fold_some(state, reader)
             self._warm_up(state)
             # Compiling can take a minute, so the worker catches up once more before it takes requests.
-            with LogReader(self._settings, self._backfill.archive, state.positions) as reader:
+            with LogReader(self._settings.kafka, self._backfill.history, state.positions) as reader:
                 while not reader.caught_up:
                     self._fold_some(state, reader)
                 self._caught_up.set()

@@ -8,13 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from confluent_kafka import Consumer, KafkaException, Message, TopicPartition
+from confluent_kafka import KafkaException, Message, TopicPartition
 
 from adloom.schemas.requests import CheckedRequest, parse_request
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
-from adloom.streams.kafka.config import consumer_config, unread
-from adloom.streams.kafka.errors import explain
+from adloom.streams.kafka.reader import (
+    Partition,
+    Reader,
+)
 from adloom.streams.kafka.topics import Topics
 from adloom.streams.worker import metrics
 
@@ -52,24 +54,18 @@ class RequestFeed:
             "auto.commit.interval.ms": 500,
             "queued.max.messages.kbytes": 8192,
         }
-        consumer = Consumer(consumer_config(self._settings.kafka, GROUP, own))
-        try:
-            consumer.subscribe(
-                [self._topic],
-                on_assign=lambda *_: joined.set(),
-                on_revoke=self._hand_over,
-                on_lost=lambda *_: self._pending.clear(),
-            )
+        with Reader(self._settings.kafka, own, group=GROUP, service=True) as self._reader:
+            self._reader.subscribe([self._topic], lambda _: joined.set(), self._hand_over)
             while not stop.is_set():
-                self._store_delivered(consumer)
-                self._report_lag(consumer)
+                self._store_delivered()
+                self._report_lag()
                 if self._is_full():
                     time.sleep(0.02)  # the backlog waits in Kafka, not in memory
-                elif (message := consumer.poll(0.1)) is not None:
+                    continue
+                # One at a time, since a rebalance within a batch would revoke what was read before it.
+                for message in self._reader.poll(1, 0.1).messages:
                     self._take(message)
-            self._let_go(consumer, list(self._pending), _DRAIN_S)
-        finally:
-            consumer.close()
+            self._let_go(list(self._pending), _DRAIN_S)
 
     def _is_full(self) -> bool:
         """One slow request holds back its partition's offset, but not the requests after it."""
@@ -79,11 +75,6 @@ class RequestFeed:
         return len(self._undelivered) >= limit
 
     def _take(self, message: Message) -> None:
-        if error := message.error():
-            if error.fatal() or "AUTHORIZATION" in error.name():
-                raise explain(f"read {self._topic}", error)
-            log.warning("Reading requests: %s", error.str())
-            return
         settings, partition, offset = self._settings, message.partition() or 0, message.offset() or 0
         default_id = f"request-{partition}-{offset}"
         request = parse_request(message.value(), default_id, settings.attributes, settings.retrieval.k)
@@ -93,7 +84,7 @@ class RequestFeed:
         self._undelivered.append(job.delivered)
         self._submit(job)
 
-    def _store_delivered(self, consumer: Consumer) -> None:
+    def _store_delivered(self) -> None:
         offsets = {}
         for partition, queue in self._pending.items():
             while queue and queue[0][1].is_set():
@@ -101,25 +92,27 @@ class RequestFeed:
         if offsets:
             # A partition that was just lost refuses; its next owner answers those requests again.
             with suppress(KafkaException):
-                consumer.store_offsets(
+                self._reader.consumer.store_offsets(
                     offsets=[TopicPartition(self._topic, *each) for each in offsets.items()]
                 )
 
-    def _let_go(self, consumer: Consumer, partitions: list[int], timeout_s: float) -> None:
+    def _let_go(self, partitions: list[int], timeout_s: float) -> None:
         """Give these partitions' requests a moment to finish. Their next owner answers the rest again."""
         deadline = time.monotonic() + timeout_s
         for partition in partitions:
             for _, delivered in self._pending[partition]:
                 delivered.wait(max(0, deadline - time.monotonic()))
-        self._store_delivered(consumer)
+        self._store_delivered()
         for partition in partitions:
             del self._pending[partition]
 
-    def _hand_over(self, consumer: Consumer, revoked: list[TopicPartition]) -> None:
-        # A cooperative rebalance takes only some partitions, and the others keep their order.
-        self._let_go(consumer, [each.partition for each in revoked], _HANDOVER_S)
+    def _hand_over(self, revoked: list[Partition], lost: bool) -> None:
+        if lost:
+            self._pending.clear()
+        else:  # a cooperative rebalance takes only some partitions, and the others keep their order
+            self._let_go([partition for _, partition in revoked], _HANDOVER_S)
 
-    def _report_lag(self, consumer: Consumer) -> None:
+    def _report_lag(self) -> None:
         if (now := time.monotonic()) - self._reported_at >= 1:
             self._reported_at = now
-            metrics.request_lag.set(unread(consumer, consumer.assignment()))
+            metrics.request_lag.set(self._reader.lag())

@@ -3,44 +3,39 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple, Self
+from typing import Self
 
 import pyarrow as pa
-import pyarrow.compute as pc
-from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
+from confluent_kafka import KafkaException, Message
 from msgspec.structs import replace
 
-from adloom.schemas.codecs.log import decode_batch
+from adloom.schemas.codecs.log import CATALOG, LogBatch, decode_batch
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
-from adloom.schemas.settings import Settings
-from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, conform, event_schema
-from adloom.storage.archive import Archive
-from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, consumer_config, unread
-from adloom.streams.kafka.errors import await_leaders, explain
+from adloom.schemas.settings.kafka import KafkaSettings
+from adloom.schemas.tables import conform
+from adloom.storage.history import History, by_partition
+from adloom.streams.kafka.config import REQUEST_TIMEOUT_S
+from adloom.streams.kafka.errors import await_leaders
+from adloom.streams.kafka.reader import (
+    Partition,
+    Reader,
+    as_list,
+    is_out_of_range,
+    place,
+)
 from adloom.streams.kafka.topics import Topics
 
-# Stands for the catalogue's one partition among the partitions of events.
-CATALOG = -1
 # A fold holds the lock that requests wait for, so small batches are merged only up to this.
 _MAX_MERGED_EVENTS, _MAX_MERGED_ADS = 16_384, 256
 # Each fold of a busy worker waits its turn for the lock, so one poll must take in all that came meanwhile.
 _MAX_RECORDS = 512
 
 log = logging.getLogger(__name__)
-
-
-class LogBatch(NamedTuple):
-    """Whole records of one partition, up to the offset `end` (exclusive)."""
-
-    kind: str
-    partition: int
-    end: int
-    table: pa.Table
 
 
 class Stopped(Exception):
@@ -56,43 +51,42 @@ def advanced(positions: Positions, batch: LogBatch) -> Positions:
 
 
 class LogReader:
-    """Reads from `start`, and for ever unless `end` is given. It joins no group and commits nothing."""
+    """The log from `start`, for ever unless `end` is given. It joins no group and commits nothing."""
 
     def __init__(
-        self, settings: Settings, archive: Archive, start: Positions, end: Positions | None = None
+        self, kafka: KafkaSettings, history: History, start: Positions, end: Positions | None = None
     ) -> None:
-        self._archive = archive
-        self._topics = Topics.of(settings.kafka)
-        self._schemas = {
-            "events": event_schema(settings.attributes),
-            "ads": ad_schema(settings.attributes),
-            "campaigns": CAMPAIGN_SCHEMA,
-        }
-        self._next = _by_partition(start)
-        self._end = None if end is None else _by_partition(end)
-        if self._end is not None:
-            self._next = {partition: at for partition, at in self._next.items() if at < self._end[partition]}
-        self._behind = set(self._next)
+        self._history = history
+        self._topics = Topics.of(kafka)
+        self._next = by_partition(start)
+        self._end = None if end is None else by_partition(end)
         self._assigned = False
-        own = {"enable.partition.eof": True, "fetch.wait.max.ms": 50}
-        self._consumer = Consumer(consumer_config(settings.kafka, own=own))
+        self._reader = Reader(kafka, {"fetch.wait.max.ms": 50}, service=True)
 
     @property
     def caught_up(self) -> bool:
-        """Whether each partition has been read to its end, or to `end`, at least once."""
-        return not self._behind
+        """Whether each partition has been read to `end`, or else to its own end at least once."""
+        if self._end is None:
+            return self._assigned and not self._reader.behind
+        return not any(map(self._wanted, self._next))
 
     def poll(self, timeout_s: float) -> Iterator[LogBatch]:
         """What has arrived, waiting up to `timeout_s` for the first of it."""
         if not self._assigned:
             yield from self._assign()
-        first = self._consumer.poll(timeout_s)
-        if first is None:
+        try:
+            messages, offsets = self._reader.poll(_MAX_RECORDS, timeout_s)
+        except KafkaException as error:
+            if not is_out_of_range(error.args[0]):
+                raise
+            self._assigned = False  # retention has overtaken this reader
             return
         waiting: defaultdict[int, list[LogBatch]] = defaultdict(list)
-        for message in [first, *self._consumer.consume(_MAX_RECORDS, 0)]:
+        for message in messages:
             if batch := self._read(message):
                 waiting[batch.partition].append(batch)
+        for key, offset in offsets.items():
+            self._next[self._number(key)] = offset
         for _, batches_of_kind in groupby(waiting.pop(CATALOG, ()), attrgetter("kind")):
             yield from _merged(list(batches_of_kind), _MAX_MERGED_ADS)
         for batches in waiting.values():
@@ -106,97 +100,52 @@ class LogReader:
             yield from self.poll(0.1)
 
     def lag(self) -> int:
-        """Offsets not yet read, as of the last fetch."""
-        return unread(self._consumer, [self._place(partition) for partition in self._next])
+        return self._reader.lag()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._consumer.close()
+        self._reader.close()
 
     def _assign(self) -> Iterator[LogBatch]:
-        for partition in self._next:
-            place = self._place(partition)
+        for partition in filter(self._wanted, self._next):
+            (held,), start = as_list({self._key(partition): 0}), self._next[partition]
             low, high = await_leaders(
-                f"find the ends of {place.topic}",
-                partial(self._consumer.get_watermark_offsets, place, timeout=REQUEST_TIMEOUT_S),
+                f"find the ends of {held.topic}",
+                partial(self._reader.consumer.get_watermark_offsets, held, timeout=REQUEST_TIMEOUT_S),
             )
-            if place.offset > high:
+            if start > high:
                 raise AdloomError(
-                    f"Partition {place.partition} of {place.topic} ends at {high}, but state was built up "
-                    f"to {place.offset}, so Kafka has lost records: restore them, or delete the snapshots."
+                    f"Partition {held.partition} of {held.topic} ends at {high}, but state was built up "
+                    f"to {start}, so Kafka has lost records: restore them, or delete the snapshots."
                 )
-            if place.offset < low:
-                yield from self._from_archive(
-                    partition, low if self._end is None else min(low, self._end[partition])
+            if start < low:
+                end = low if self._end is None else min(low, self._end[partition])
+                log.info(
+                    "Kafka no longer holds offsets %d to %d of the log; reading the archive.", start, end
                 )
-        self._consumer.assign([self._place(partition) for partition in self._next if self._wanted(partition)])
+                yield from self._history.read(partition, start, end)
+                self._next[partition] = end
+        self._reader.unassign(self._reader.positions)
+        self._reader.assign({self._key(each): self._next[each] for each in filter(self._wanted, self._next)})
         self._assigned = True
 
-    def _from_archive(self, partition: int, end: int) -> Iterator[LogBatch]:
-        start = self._next[partition]
-        log.info(
-            "Kafka no longer holds offsets %d to %d of the log; reading them from the archive.", start, end
-        )
-        if partition == CATALOG:
-            tables = self._archive.catalog(start, end)
-        else:
-            tables = (
-                ("events", table)
-                for table in _whole_records(self._archive.read("events", partition, start, end))
-            )
-        for kind, table in tables:
-            if len(table):
-                yield LogBatch(
-                    kind, partition, table["offset"][-1].as_py() + 1, conform(table, self._schemas[kind])
-                )
-        self._move(partition, end)
-
     def _read(self, message: Message) -> LogBatch | None:
-        partition = CATALOG if message.topic() == self._topics.log_catalog else message.partition() or 0
-        if error := message.error():
-            self._handle(error, partition)
-            return None
-        offset = message.offset() or 0
-        if offset < self._next[partition]:
-            return None  # fetched before the reader was assigned again
-        if self._end is not None and offset >= self._end[partition]:
-            self._move(partition, self._end[partition])
+        partition, offset = self._number(place(message)), message.offset() or 0
+        if offset < self._next[partition] or (self._end is not None and offset >= self._end[partition]):
             return None
         kind, table = decode_batch(message.value() or b"")
-        if kind not in self._schemas:
-            raise AdloomError(f"The log holds a record of the unknown kind {kind!r}; upgrade adloom.")
-        self._move(partition, offset + 1)
-        return LogBatch(kind, partition, offset + 1, conform(table, self._schemas[kind]))
-
-    def _handle(self, error: KafkaError, partition: int) -> None:
-        if error.code() == KafkaError._PARTITION_EOF:
-            if self._end is None:
-                self._behind.discard(partition)
-        elif error.code() in (KafkaError._AUTO_OFFSET_RESET, KafkaError.OFFSET_OUT_OF_RANGE):
-            self._assigned = False
-        elif error.fatal() or "AUTHORIZATION" in error.name():
-            raise explain("read the log", error)
-        else:
-            log.warning("Reading the log: %s", error.str())
-
-    def _move(self, partition: int, offset: int) -> None:
-        self._next[partition] = offset
-        if not self._wanted(partition):
-            self._behind.discard(partition)
+        return LogBatch(kind, partition, offset + 1, conform(table, self._history.schemas[kind]))
 
     def _wanted(self, partition: int) -> bool:
         return self._end is None or self._next[partition] < self._end[partition]
 
-    def _place(self, partition: int) -> TopicPartition:
-        if partition == CATALOG:
-            return TopicPartition(self._topics.log_catalog, 0, self._next[partition])
-        return TopicPartition(self._topics.log_events, partition, self._next[partition])
+    def _key(self, partition: int) -> Partition:
+        return (self._topics.log_catalog, 0) if partition == CATALOG else (self._topics.log_events, partition)
 
-
-def _by_partition(positions: Positions) -> dict[int, int]:
-    return {CATALOG: positions.catalog, **dict(enumerate(positions.events))}
+    def _number(self, key: Partition) -> int:
+        return CATALOG if key[0] == self._topics.log_catalog else key[1]
 
 
 def _merged(batches: list[LogBatch], rows: int) -> Iterator[LogBatch]:
@@ -206,15 +155,3 @@ def _merged(batches: list[LogBatch], rows: int) -> Iterator[LogBatch]:
         if batch is batches[-1] or sum(map(len, tables)) >= rows:
             yield batch._replace(table=pa.concat_tables(tables).combine_chunks())
             tables = []
-
-
-def _whole_records(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """The same rows, regrouped so that no record is split: a position cannot name half of one."""
-    held = None
-    for table in tables:
-        rows = table if held is None else pa.concat_tables([held, table], promote_options="permissive")
-        cut = pc.index(rows["offset"], rows["offset"][-1]).as_py()
-        yield rows.slice(0, cut)
-        held = rows.slice(cut)
-    if held is not None:
-        yield held

@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 
 
 def restore(backfill: Backfill, loader: ReleaseLoader, identity: LogIdentity) -> ServingState:
-    settings, imports = backfill.settings, backfill.segments.live()
+    settings, imports = backfill.settings, backfill.history.segments.live()
     features, (model_number, model) = loader.features(), loader.newest_model_that_loads()
     releases = ReleaseNumbers(features.number, model_number, loader.releases.record_settings(settings))
     build = partial(Engine, settings, features.live, model, warm=features.warm(now_ms()))
 
-    for snapshot in read_snapshots(backfill.storage):
+    for snapshot in read_snapshots(backfill.history.storage):
         if not _fits(snapshot, identity, imports):
             continue
         try:
@@ -56,6 +56,6 @@ def _backfill_new_features(backfill: Backfill, engine: Engine, positions: Positi
     log.info("Backfilling the features that the snapshot lacks.")
     new.evict(now_ms() - CLOCK_SKEW_MS)
     backfill.fold_imports(positions.imports, into_features(new))
-    start = backfill.start_for_features(positions, new.oldest_wanted())
+    start = backfill.history.start_for_features(positions, new.oldest_wanted())
     backfill.fold_log(start, positions, into_features(new))
     engine.features.switch(graphs, new)

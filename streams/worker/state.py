@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from adloom.operators.answers import Answer, Stamp
 from adloom.operators.engine import Engine
 from adloom.operators.stopwatch import Stopwatch
+from adloom.schemas.codecs.log import LogBatch
 from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers
 from adloom.schemas.requests import CheckedRequest
 from adloom.storage.clock import now_ms
 from adloom.streams.worker import metrics
-from adloom.streams.worker.log import LogBatch, advanced
+from adloom.streams.worker.log import advanced
 
 # Another worker may restore this one's snapshot, and its clock may be behind by this much.
 CLOCK_SKEW_MS = 60_000
@@ -27,10 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def fold_into(engine: Engine, batch: LogBatch) -> None:
-    if batch.kind == "events":
-        engine.fold_events(batch.table)
-    else:
-        engine.fold_catalog(batch.kind, batch.table)
+    engine.fold(batch.kind, batch.table)
 
 
 class _Locks:

@@ -127,7 +127,7 @@ class Updater:
 
     def _start_job(self) -> None:
         state, now = self._state, now_ms()
-        imports = self._backfill.segments.live()
+        imports = self._backfill.history.segments.live()
         if imports != state.positions.imports and self._submit(
             "imports", imports, partial(self._rebuild, imports)
         ):
@@ -168,7 +168,7 @@ class Updater:
         new.evict(now_ms() - CLOCK_SKEW_MS)
         since, fold = new.oldest_wanted(), into_features(new)
         backfill.fold_imports(state.positions.imports, fold, since)
-        with backfill.catch_up(state, backfill.start_for_features(state.positions, since), fold):
+        with backfill.catch_up(state, backfill.history.start_for_features(state.positions, since), fold):
             engine.use_plan(plan, new)
 
     def _rebuild(self, imports: tuple[int, ...]) -> None:

@@ -32,7 +32,7 @@ class Market:
         if kind == "events":
             self.engine.fold_events(admit(decoded, self.engine.catalog, 0, self.engine.signer, None).table)
         else:
-            self.engine.fold_catalog(kind, decoded.table)
+            self.engine.fold(kind, decoded.table)
 
     def request(self, **fields):
         return check_request({"user_id": "u"} | fields, "r", ATTRIBUTES, self.settings.retrieval.k)

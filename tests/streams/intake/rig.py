@@ -4,17 +4,19 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import pyarrow as pa
-from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Producer
+from confluent_kafka import Producer
 
 from adloom.schemas.codecs.log import decode_batch
 from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
 from adloom.streams.intake import run_intake
-from adloom.streams.intake.assignment import as_list, find_offsets, open_reader, read_batch
 from adloom.streams.kafka.config import producer_config
+from adloom.streams.kafka.reader import (
+    Reader,
+)
 from adloom.streams.kafka.topics import Topics, ensure_topics
 
 PATIENCE_S = 120
@@ -61,15 +63,9 @@ class Rig:
     def messages(self, topic):
         """All that is committed to the topic now, by partition and offset."""
         name = self.topics.named(topic)
-        with closing(open_reader(self.settings.kafka)) as reader:
-            partitions = [(name, p) for p in reader.list_topics(name, PATIENCE_S).topics[name].partitions]
-            ends = find_offsets(reader, dict.fromkeys(partitions, OFFSET_END))
-            reader.assign(as_list(dict.fromkeys(partitions, OFFSET_BEGINNING)))
-            found, at = [], {}
-            while any(at.get(partition, 0) < end for partition, end in ends.items()):
-                messages, offsets = read_batch(reader, 10_000, 0.02)
-                found += messages
-                at |= offsets
+        with Reader(self.settings.kafka) as reader:
+            reader.assign_topic(name)
+            found = [each for batch in reader.read_until(reader.ends(reader.positions)) for each in batch]
         return sorted(found, key=lambda message: (message.partition(), message.offset()))
 
     def values(self, topic):

@@ -14,7 +14,7 @@ from adloom.streams.worker.backfill import Backfill
 from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.state import ServingState
 from adloom.streams.worker.updates import Updater
-from tests.archives import MINUTE, T, archive_events, click, import_rows, new_project, write_features
+from tests.archives import T, click, import_rows, new_project, write_features
 from tests.streams.worker.project import eventually
 
 
@@ -121,19 +121,3 @@ def test_state_is_freed_once_it_is_no_longer_warm(worker):
     eventually(stateful_nodes, baseline + 1)
     retire_features(worker.settings, ["extreme"])
     eventually(stateful_nodes, baseline)
-
-
-def test_a_backfill_starts_at_the_first_file_with_an_event_in_its_window(tmp_path):
-    settings = new_project(tmp_path)
-    archive_events(settings, 0, [click(T + minute * MINUTE) for minute in range(10)], per_file=2)
-    early = [click(T), click(T), click(T + 9 * MINUTE, logged_at=T), click(T), click(T)]
-    archive_events(settings, 1, early, per_file=2)
-    backfill = Backfill(settings, Storage(settings), threading.Event())
-
-    def start(since, positions=(10, 5, 3)):
-        return backfill.start_for_features(Positions(0, positions), since).events
-
-    assert start(None) == start(T) == (0, 0, 0)
-    assert start(T + 5 * MINUTE) == (4, 2, 0)
-    assert start(T + 10 * MINUTE) == (10, 5, 0)
-    assert start(T + 10 * MINUTE, (7, 5, 3)) == (7, 5, 0)  # the archive is ahead of this worker

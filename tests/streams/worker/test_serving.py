@@ -7,7 +7,9 @@ from adloom.schemas.requests import MAX_REQUEST_BYTES
 from adloom.storage.clock import now_ms
 from adloom.streams.client import Client
 from adloom.streams.kafka.config import producer_config
-from adloom.streams.kafka.reader import TopicReader
+from adloom.streams.kafka.reader import (
+    Reader,
+)
 from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import Topics
 from adloom.streams.local.pipeline import Pipeline
@@ -65,9 +67,9 @@ def test_http_answers_as_the_topic_does_and_both_are_published(settings, pipelin
         next(result for result in client.results(timeout=30) if result["request_id"] == "by-http") == by_http
     )
 
-    with TopicReader(settings.kafka, Topics.of(settings.kafka).retrievals) as reader:
-        reader.seek({})
-        messages = (json.loads(message.value()) for message in iter(lambda: reader.read(30), None))
+    with Reader(settings.kafka) as reader:
+        reader.assign_topic(Topics.of(settings.kafka).retrievals)
+        messages = (json.loads(each.value()) for batch in iter(lambda: reader.wait(30), []) for each in batch)
         retrieval = next(message for message in messages if message["request_id"] == "by-topic")
     assert retrieval["ads"] == [{"ad_id": "a", "score": by_topic["ads"][0]["retrieval_score"]}]
 

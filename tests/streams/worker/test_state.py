@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from adloom.offline.simulator import Simulator, make_project
 from adloom.operators.engine import Engine
+from adloom.schemas.codecs.log import CATALOG, LogBatch
 from adloom.schemas.messages import Positions, ReleaseNumbers
 from adloom.schemas.requests import check_request
-from adloom.streams.worker.log import CATALOG, LogBatch
 from adloom.streams.worker.state import ServingState
 
 

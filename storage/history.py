@@ -1,0 +1,145 @@
+"""The one reader of stored history: the imports, then each partition of the archived log."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from msgspec.structs import replace
+
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.codecs.log import CATALOG, IMPORTED, LogBatch, log_schemas
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.messages import Positions
+from adloom.schemas.tables import conform
+from adloom.storage.archive import Archive, ArchiveFile
+from adloom.storage.cursors import Cursor
+from adloom.storage.data_dir import Storage
+from adloom.storage.imports import Segments
+from adloom.storage.positions import is_within
+from adloom.storage.snapshots import has_base
+
+log = logging.getLogger(__name__)
+
+
+class History:
+    """All that has been stored, under the attributes declared today.
+
+    `imports` is always a set of segments as `Positions` holds it; None means those that are live now.
+    """
+
+    def __init__(self, storage: Storage, attributes: Attributes) -> None:
+        self.storage, self.attributes = storage, attributes
+        self.archive, self.segments = Archive(storage), Segments(storage)
+        self.schemas = log_schemas(attributes)
+        self._archived = Positions()
+
+    def imported(self, imports: Sequence[int] | None = None, since: int | None = None) -> Iterator[LogBatch]:
+        """The imported events in time order, less the files that end before `since`."""
+        for table in self.segments.events(self.attributes, imports, since):
+            yield LogBatch("events", IMPORTED, 0, table)
+
+    def read(self, partition: int, start: int | None = None, end: int | None = None) -> Iterator[LogBatch]:
+        """The records of CATALOG or of a partition of events: by default, all that the archive holds."""
+        for kind, table in self._archived_rows(partition, start, end):
+            yield LogBatch(
+                kind, partition, table["offset"][-1].as_py() + 1, conform(table, self.schemas[kind])
+            )
+
+    def between(self, start: Positions, end: Positions) -> Iterator[LogBatch]:
+        """The log from one set of positions up to another, the catalogue first."""
+        firsts = by_partition(start)
+        for partition, stop in by_partition(end).items():
+            if (first := firsts.get(partition, 0)) < stop:
+                yield from self.read(partition, first, stop)
+
+    def events(self, imports: Sequence[int] | None = None) -> Iterator[LogBatch]:
+        """Every stored event: the imported ones, then a partition at a time."""
+        yield from self.imported(imports)
+        for partition in self.archive.partitions("events"):
+            yield from self.read(partition)
+
+    def event_cursors(self, imports: Sequence[int], clock: str) -> dict[int, Cursor]:
+        """A cursor on each partition, going by `offset` or `logged_at`, and on IMPORTED, going by time."""
+        schema = self.schemas["events"]
+        cursors = {
+            partition: Cursor((table for _, table in self._archived_rows(partition)), clock, schema)
+            for partition in self.archive.partitions("events")
+        }
+        imported = (batch.table for batch in self.imported(imports))
+        return cursors | {IMPORTED: Cursor(imported, "timestamp", schema)}
+
+    def ad_cursor(self, clock: str) -> Cursor:
+        """A cursor on the catalogue's ads, going by `offset` or `logged_at`."""
+        ads = (table for kind, table in self._archived_rows(CATALOG) if kind == "ads")
+        return Cursor(ads, clock, self.schemas["ads"])
+
+    def require(self, positions: Positions) -> None:
+        """Raise unless the archive reaches as far as a result saw."""
+        if not is_within(positions, self._archived):
+            self._archived = self.archive.positions()
+        if not is_within(positions, archived := self._archived):
+            raise AdloomError(
+                f"a result saw the log up to catalogue offset {positions.catalog} and event offsets "
+                f"{list(positions.events)}, and the archive ends at {archived.catalog} and "
+                f"{list(archived.events)}; let intake run until it has archived them."
+            )
+
+    def start_for_features(self, positions: Positions, since: int | None = None) -> Positions:
+        """Where features that want the events from `since` on begin. They need no catalogue."""
+        starts, cut_short = [], False
+        may_have_expired, archived = has_base(self.storage), self.archive.files("events")
+        for partition, end in enumerate(positions.events):
+            files = [file for file in archived if file.partition == partition]
+            start = files[0].start if files and may_have_expired else 0
+            too_old = list(takewhile(lambda file: self._ends_before(file, since), files))
+            cut_short |= start > 0 and not too_old
+            starts.append(min(too_old[-1].end if too_old else start, end))
+        if cut_short:
+            log.warning(
+                "Old events have expired from the archive, so new features count only those that remain."
+            )
+        return replace(positions, events=tuple(starts))
+
+    def _archived_rows(
+        self, partition: int, start: int | None = None, end: int | None = None
+    ) -> Iterator[tuple[str, pa.Table]]:
+        if partition == CATALOG:
+            return self.archive.catalog(start, end)
+        tables = _whole_records(self.archive.read("events", partition, start, end))
+        return (("events", table) for table in tables)
+
+    def _ends_before(self, file: ArchiveFile, time: int | None) -> bool:
+        """Whether all of a file's events are earlier. Its date is of their arrival, which does not say."""
+        if time is None:
+            return False
+        try:
+            with self.storage.open(file.path) as source:
+                footer = pq.read_metadata(source)
+        except FileNotFoundError:  # merged into another since the listing
+            return False
+        column = [footer.schema.column(i).path for i in range(footer.num_columns)].index("timestamp")
+        groups = (footer.row_group(i) for i in range(footer.num_row_groups))
+        ranges = [group.column(column).statistics for group in groups if group.num_rows]
+        return all(each is not None and each.has_min_max and each.max < time for each in ranges)
+
+
+def by_partition(positions: Positions) -> dict[int, int]:
+    return {CATALOG: positions.catalog, **dict(enumerate(positions.events))}
+
+
+def _whole_records(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """The same rows, regrouped so that no record is split: a position cannot name half of one."""
+    held = None
+    for table in tables:
+        if held is not None:
+            if rest := np.searchsorted(table["offset"].to_numpy(), held["offset"][-1].as_py(), "right"):
+                held, table = pa.concat_tables([held, table[:rest]]), table[rest:]
+            if not len(table):
+                continue
+            yield held
+        held = table
+    if held is not None:
+        yield held

@@ -52,10 +52,15 @@ def find_java() -> str:
     )
 
 
+def cache_root() -> Path:
+    """The user's folder for what is slow to fetch or build."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "adloom")
+    return Path(os.environ.get("ADLOOM_CACHE_DIR") or default)
+
+
 def find_jars() -> Path:
     """The folder of Kafka's jars in the user's cache, which is either complete or absent."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "adloom")
-    cache = Path(os.environ.get("ADLOOM_CACHE_DIR") or default)
+    cache = cache_root()
     jars = cache / f"kafka-{KAFKA_VERSION}"
     if not jars.is_dir():
         try:

@@ -1,0 +1,25 @@
+"""The last release's code, for benchmarks that measure against it."""
+
+import subprocess
+import tarfile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from adloom.streams.local.broker_jars import cache_root
+
+RELEASE = "c12fbf5"
+_PACKAGES = ("schemas", "models", "operators", "streams", "offline", "cli")
+
+
+def released_path() -> Path:
+    """A folder that, first on PYTHONPATH, makes `adloom` the release. It is taken from git once."""
+    folder = cache_root() / f"release-{RELEASE}"
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        command = ["git", "-C", Path(__file__).parents[1], "archive", "--prefix=adloom/", RELEASE, *_PACKAGES]
+        with TemporaryDirectory(dir=folder.parent) as scratch:
+            subprocess.run([*command, "--output", f"{scratch}/code.tar"], check=True)
+            with tarfile.open(f"{scratch}/code.tar") as code:
+                code.extractall(f"{scratch}/code", filter="data")
+            Path(scratch, "code").rename(folder)
+    return folder

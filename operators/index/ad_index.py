@@ -51,7 +51,7 @@ class Scanner(Protocol):
 
 
 class AdScore(NamedTuple):
-    """`score` is `sum(weights * logits) + bias`, exactly as a search computes it."""
+    """One ad's score and its parts: `sum(weights * logits) + bias`, exactly as a search computes it."""
 
     score: float
     logits: list[float]
@@ -60,7 +60,7 @@ class AdScore(NamedTuple):
 
 
 class AdIndex:
-    """Not thread-safe: hold one lock around the catalogue's `apply` and every method here but `prepare`."""
+    """The catalogue's ads as retrieval reads them. Hold one lock around every method but `prepare`."""
 
     def __init__(
         self, catalog: Catalog, settings: RetrievalSettings, model: Model, device: str = "cpu"
@@ -112,7 +112,7 @@ class AdIndex:
         self._place(self._live, slots[known])
 
     def search(self, searches: Sequence[Search]) -> list[Found]:
-        """The searches share passes over the ads, and each finds what it would alone."""
+        """Each search's best ads. They share passes over the ads, and each finds what it would alone."""
         passes = [searches[at : at + _MOST_REQUESTS] for at in range(0, len(searches), _MOST_REQUESTS)]
         return [
             found for each in passes for found in self._scanner.search(self._live.placed, self._terms, each)

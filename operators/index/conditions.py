@@ -19,7 +19,7 @@ _LEAST, _MOST = -(2**63), 2**63 - 1
 
 
 class Conditions:
-    """Memory is linear in the values that ads list, however many values an attribute can take."""
+    """The leaves by code. Memory is linear in the values that ads list, whatever an attribute can take."""
 
     def __init__(self, attributes: Attributes) -> None:
         self._leaves = Dictionary()
@@ -35,7 +35,7 @@ class Conditions:
 
     @property
     def size(self) -> int:
-        """Every condition's code is below this. Code 0 is never met."""
+        """A number above every condition's code. Code 0 is never met."""
         return self._leaves.size
 
     @property
@@ -64,7 +64,7 @@ class Conditions:
         return codes
 
     def release(self, codes: np.ndarray) -> None:
-        """Walks every list, so callers save releases up."""
+        """Let go of one use of each condition. It walks every list, so callers save releases up."""
         gone = np.zeros(self.size, np.bool_)
         gone[self._leaves.release(codes)] = True
         postings, self._postings = self._postings.rows(), SortedRuns(2)
@@ -102,7 +102,7 @@ def _terms(lists: Sequence[tuple[str, list[Any]]]) -> pa.Array:
 
 
 def _text(value: Any) -> str:
-    """Equal for values that Python finds equal, such as 3 and 3.0."""
+    """A value as text, the same for values that Python finds equal, such as 3 and 3.0."""
     return value if isinstance(value, str) else str(int(value) if value % 1 == 0 else value)
 
 

@@ -98,7 +98,7 @@ def _heaps(requests: int, k: int) -> Heaps:
 
 @lru_cache(maxsize=256)
 def _scratch(thread: int, requests: int, padded: int, dim: int, kernel: str) -> Scratch:
-    """Kept for each thread, since making it takes as long as scanning 50,000 ads."""
+    """A thread's working memory. It is kept, since making it takes as long as scanning 50,000 ads."""
     return Scratch(
         block=aligned_zeros((WORD * dim,), KERNELS[kernel].block_dtype),
         scales=aligned_zeros((WORD,), np.float32),

@@ -58,7 +58,7 @@ def transpose(builder: Any, rows: list[Any]) -> list[Any]:
 
 
 class Portable:
-    """Plain widening multiplies and sums, which LLVM turns into SDOT on Arm."""
+    """The kernel for any CPU: widening multiplies and sums, which LLVM turns into SDOT on Arm."""
 
     name = "portable"
     needs: tuple[str, ...] = ()
@@ -98,7 +98,7 @@ class Portable:
 
 
 class Vnni(Portable):
-    """VPDPBUSD: four codes of each of 16 ads an instruction. It wants the ads unsigned."""
+    """The AVX-512 kernel. VPDPBUSD takes four codes of each of 16 ads, and wants them unsigned."""
 
     name = "avx512-vnni"
     needs = ("avx512f", "avx512vnni")
@@ -129,7 +129,7 @@ class Vnni(Portable):
 
 
 class Avx2(Portable):
-    """VPMADDWD on codes widened to 16 bits, since the 8-bit VPMADDUBSW saturates."""
+    """The AVX2 kernel: VPMADDWD on codes widened to 16 bits, since the 8-bit VPMADDUBSW saturates."""
 
     name = "avx2"
     needs = ("avx2",)

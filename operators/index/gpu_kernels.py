@@ -22,7 +22,7 @@ _DEGREE = tl.constexpr(len(lanes.EXP2_TERMS) - 1)
 
 @triton.jit(do_not_specialize=["rule_count", "condition_count"])
 def judge(spans, conditions, links, truths, verdicts, rule_count, condition_count, BLOCK: tl.constexpr):
-    """Each lane follows one rule from its last step down to yes or no. The grid is (rules, requests)."""
+    """The rules' verdicts, on a grid of (rules, requests). A lane follows one rule down to yes or no."""
     rule, request = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1).to(tl.int64)
     present = rule < rule_count
     start = tl.load(spans + 2 * rule, present, 0)

@@ -15,7 +15,7 @@ EARLIEST, LATEST = -(2**63), 2**63 - 1
 
 
 class Ads(NamedTuple):
-    """One row a slot, and a whole number of tiles."""
+    """The quantized ads: one row a slot, and a whole number of tiles."""
 
     codes: np.ndarray  # int8 [n, d]; the vector is codes * scale
     scales: np.ndarray  # float32 [n]

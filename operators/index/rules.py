@@ -31,7 +31,7 @@ class Steps(NamedTuple):
 
 
 class Rules:
-    """Rules go by the catalogue's codes for its targeting texts."""
+    """The compiled rules, by the catalogue's codes for its targeting texts."""
 
     def __init__(self, attributes: Attributes, texts: Dictionary) -> None:
         self.conditions = Conditions(attributes)

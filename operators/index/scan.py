@@ -282,7 +282,7 @@ def _mix(values: np.ndarray, experts: int) -> Any:
 
 @inlined
 def _losing_ties(ties: np.ndarray, first: int, places: np.ndarray, at: int, cutoff: int) -> np.uint64:
-    """Keeps the scan quick when every ad has the same score, as before a model is trained."""
+    """The lanes that lose a tie with the k-th ad. Before a model is trained, most scores are ties."""
     losing = np.uint64(0)
     for lane in range(WORD):
         losing |= np.uint64(ties[_at(first + places[_at(at + lane)])] > cutoff) << np.uint64(lane)

@@ -17,7 +17,7 @@ GROUP = 8  # requests whose targeting is evaluated together, one bit of a byte e
 
 @dataclass(frozen=True)
 class Search:
-    """Slots come from `Catalog.lookup`; -1 is ignored."""
+    """What one request asks of the index. Slots come from `Catalog.lookup`; -1 is ignored."""
 
     query: ExpertQuery
     now: int
@@ -29,7 +29,7 @@ class Search:
 
 
 class Terms(NamedTuple):
-    """One row a slot, in whole tiles. A free slot, a paused ad and a row of zeros never run."""
+    """What eligibility reads of each slot's ad. A free slot, a paused ad and a row of zeros never run."""
 
     starts: np.ndarray  # int64, inclusive
     ends: np.ndarray  # int64, exclusive

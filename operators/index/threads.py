@@ -17,7 +17,7 @@ _this_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else Non
 
 
 class Threads:
-    """Each thread takes parts from a shared counter, so a busy core delays nothing that it has not begun."""
+    """A pool whose threads take parts from a shared counter, so a busy core delays only what it has begun."""
 
     def __init__(self, count: int | None = None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -40,7 +40,7 @@ class Threads:
             raise error
 
     def _keep_helpers_off_this_core(self) -> None:
-        """In a virtual machine, Linux may wake a thread on its waker's core and leave it there."""
+        """Pin the helpers elsewhere: in a virtual machine, Linux may leave a thread on its waker's core."""
         if _this_core and (others := os.sched_getaffinity(0) - {_this_core()}):
             with suppress(OSError):  # a sandbox may forbid it
                 for helper in self._ids:

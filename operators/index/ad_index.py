@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
@@ -13,18 +12,19 @@ import pyarrow.compute as pc
 from adloom.models.interface import ExpertQuery, Model
 from adloom.operators.index.cpu import CpuScanner
 from adloom.operators.index.device import resolve_device
-from adloom.operators.index.embeddings import Embeddings
+from adloom.operators.index.embeddings import Embeddings, embed
 from adloom.operators.index.layout import EARLIEST, LATEST, TILE, Ads, Found
 from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.rules import Rules
 from adloom.operators.index.search import Search, Terms
 from adloom.operators.tables.catalog import Catalog, CatalogChange
 from adloom.operators.tables.columns import grown
+from adloom.operators.tasks import Task, elsewhere, run_now
 from adloom.schemas.settings.retrieval import RetrievalSettings
 
 logger = logging.getLogger(__name__)
 
-_BATCH = 8192  # ads embedded at a time
+_BATCH = 2048  # ads embedded at a time
 _MOST_REQUESTS = 64  # in one pass, which bounds the bitmaps' memory
 _CATCH_UP_ROUNDS = 4
 
@@ -60,7 +60,7 @@ class AdScore(NamedTuple):
 
 
 class AdIndex:
-    """The catalogue's ads as retrieval reads them. Hold one lock around every method but `prepare`."""
+    """The catalogue's ads as retrieval reads them. One thread owns it and the catalogue."""
 
     def __init__(
         self, catalog: Catalog, settings: RetrievalSettings, model: Model, device: str = "cpu"
@@ -71,7 +71,7 @@ class AdIndex:
         self._rules = Rules(catalog.attributes, catalog.texts("targeting").dictionary)
         self._scanner = self._new_scanner()
         self._waiting: WeakSet[Embeddings] = WeakSet()
-        self._live = Embeddings(model, settings.bid_weight)
+        self._live = Embeddings(model)
         self._reserve()
         self._write(catalog.slots(), removed=np.zeros(0, np.int64))
 
@@ -131,27 +131,27 @@ class AdIndex:
             scores.item(), logits[:, 0].tolist(), weights[:, 0].tolist(), float(self.ads.biases[slot])
         )
 
-    def prepare(self, model: Model, lock: AbstractContextManager[Any]) -> Embeddings:
-        """Embed the catalogue for another model. Call it without `lock`, which it takes a batch at a time."""
-        prepared = Embeddings(model, self._settings.bid_weight)
-        with lock:
-            self._waiting.add(prepared)
-            prepared.stale.append(self._catalog.slots())
-            capacity = self._capacity
-        prepared.reserve(capacity)
+    def prepare(self, model: Model) -> Task[Embeddings]:
+        """Embed the catalogue for another model, to `switch` to. Edits may go on meanwhile."""
+        prepared = Embeddings(model)
+        self._waiting.add(prepared)
+        prepared.stale.append(np.arange(self._catalog.capacity))
         for _ in range(_CATCH_UP_ROUNDS):
-            self._catch_up(prepared, lock)
+            yield from self._catch_up(prepared)
         return prepared
 
     def switch(self, prepared: Embeddings) -> None:
         """Serve the prepared model, after embedding the few ads written since."""
         self._waiting.remove(prepared)
-        prepared.reserve(self._capacity)
-        self._catch_up(prepared, nullcontext())
+        run_now(self._catch_up(prepared))
         self._live = prepared
 
     def set_model(self, model: Model) -> None:
-        self.switch(self.prepare(model, nullcontext()))
+        self.switch(run_now(self.prepare(model)))
+
+    def maintenance(self) -> Task[None] | None:
+        """The background work that is due, if any. It changes no result, and may be closed at any step."""
+        return None
 
     def warm(self) -> None:
         """Compile or load the kernels, so that no request waits for that."""
@@ -186,7 +186,7 @@ class AdIndex:
         terms.starts[touched] = terms.ends[touched] = 0
         for batch in _batches(slots):
             ads = self._take(batch)
-            self._live.write(batch, ads)
+            self._live.write(batch, embed(self.model, ads, self._settings.bid_weight))
             paused = pc.equal(ads["status"], "paused").fill_null(False).to_numpy()
             terms.starts[batch] = np.where(paused, LATEST, ads["starts_at"].fill_null(EARLIEST).to_numpy())
             terms.ends[batch] = ads["ends_at"].fill_null(LATEST).to_numpy()
@@ -197,16 +197,20 @@ class AdIndex:
         """The ads without their targeting, which is most of their text and which no model reads."""
         return self._catalog.take(slots, [name for name in self._catalog.schema.names if name != "targeting"])
 
-    def _catch_up(self, prepared: Embeddings, lock: AbstractContextManager[Any]) -> None:
-        with lock:
-            stale, prepared.stale = prepared.stale, []
-        slots = np.unique(np.concatenate([np.zeros(0, np.int64), *stale]))
-        for batch in _batches(slots):
-            with lock:
+    def _catch_up(self, prepared: Embeddings) -> Task[None]:
+        stale, prepared.stale = prepared.stale, []
+        prepared.reserve(self._capacity)
+        for slots in stale if len(stale) < 2 else [np.unique(np.concatenate(stale))]:
+            for batch in _batches(slots):
                 ads = self._take(batch)
-            present = ads["ad_id"].is_valid()
-            prepared.write(batch[present.to_numpy()], ads.filter(present))
-        self._place(prepared, slots)
+                if ads["ad_id"].null_count:
+                    present = ads["ad_id"].is_valid()
+                    batch, ads = batch[present.to_numpy()], ads.filter(present)
+                if len(batch):
+                    embedded = yield from elsewhere(embed, prepared.model, ads, self._settings.bid_weight)
+                    prepared.write(batch, embedded)
+                    self._place(prepared, batch)
+        self._place(prepared, np.zeros(0, np.int64))
 
     def _place(self, embeddings: Embeddings, slots: np.ndarray) -> None:
         slots = slots[slots < len(embeddings.ads.ties)]  # the rest were deleted before they were embedded

@@ -1,6 +1,6 @@
 """One model's quantized vectors for the whole catalogue."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,13 +13,25 @@ from adloom.operators.index.quantize import finite, quantize
 from adloom.operators.tables.columns import grown
 
 
+class Embedded(NamedTuple):
+    """Some ads as a model sees them. Their biases lack the bids' part."""
+
+    ads: Ads
+    bids: np.ndarray
+
+
+def embed(model: Model, ads: pa.Table, bid_weight: float) -> Embedded:
+    vectors, biases = model.embed_ads(ads)
+    bids = bid_weight * np.log(_typical_ecpm(ads, model.mean_click_rate))
+    return Embedded(Ads(*quantize(vectors), biases, hash_strings(ads["ad_id"]).view(np.int64)), bids)
+
+
 class Embeddings:
-    def __init__(self, model: Model, bid_weight: float) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
         self.ads = Ads.empty(model.dim)
         self.placed: Any = None  # `ads` where the kernel reads them
         self.stale: list[np.ndarray] = []  # slots written in the catalogue while this waits to be switched to
-        self._bid_weight = bid_weight
         self._bids = np.zeros(0, np.float32)
 
     @property
@@ -30,15 +42,11 @@ class Embeddings:
         self.ads = Ads(*(grown(column, capacity, TILE) for column in self.ads))
         self._bids = grown(self._bids, capacity, TILE)
 
-    def write(self, slots: np.ndarray, ads: pa.Table) -> None:
-        if not len(slots):
-            return
-        vectors, biases = self.model.embed_ads(ads)
-        self.reserve(int(slots.max()) + 1)
-        self.ads.codes[slots], self.ads.scales[slots] = quantize(vectors)
-        self.ads.ties[slots] = hash_strings(ads["ad_id"]).view(np.int64)
-        self._bids[slots] = self._bid_weight * np.log(_typical_ecpm(ads, self.model.mean_click_rate))
-        self.set_bias(slots, biases)
+    def write(self, slots: np.ndarray, embedded: Embedded) -> None:
+        for column, values in zip(self.ads, embedded.ads, strict=True):
+            column[slots] = values
+        self._bids[slots] = embedded.bids
+        self.set_bias(slots, embedded.ads.biases)
 
     def set_bias(self, slots: np.ndarray, biases: np.ndarray) -> None:
         self.ads.biases[slots] = finite(biases) + self._bids[slots]

@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from adloom.models.interface import Model
 from adloom.operators.engine import Engine, pinned_graphs
 from adloom.operators.features.engine import prepare
 from adloom.operators.features.graph import Graph
+from adloom.operators.tasks import T, Task, run_now
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.storage.clock import now_ms
@@ -114,7 +115,7 @@ class Updater:
 
     def _use(self, engine: Engine, loaded: _LoadedModel) -> None:
         state, model = self._state, loaded.model
-        prepared = engine.index.prepare(model, state.lock)
+        prepared = _run_beside(engine.index.prepare(model), state.lock)
         with state.lock:
             if state.engine is not engine or not engine.holds(loaded.graphs):
                 return
@@ -194,7 +195,7 @@ class Updater:
                     state.engine, state.positions = engine, replace(state.positions, imports=imports)
                     break
                 reached, model = state.positions, old.model
-            engine.use_model(model, engine.index.prepare(model, nullcontext()))
+            engine.use_model(model, run_now(engine.index.prepare(model)))
         log.info("The new imports are live.")
 
     def _failed_lately(self, kind: str, target: object) -> bool:
@@ -213,3 +214,16 @@ class Updater:
                 metrics.release_failures.labels(kind).inc()
                 expected = isinstance(error, AdloomError | OSError)
                 log.error("Serving goes on without the new %s: %s", kind, error, exc_info=not expected)
+
+
+def _run_beside(task: Task[T], lock: AbstractContextManager[object]) -> T:
+    """Run a task in this thread, holding the lock only for the owner's steps."""
+    outcome = None
+    try:
+        while True:
+            with lock:
+                work = task.send(outcome)
+            outcome = work() if work else None
+    except StopIteration as end:
+        result: T = end.value
+        return result

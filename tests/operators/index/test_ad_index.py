@@ -1,8 +1,6 @@
 import logging
 import math
 import random
-import threading
-from contextlib import nullcontext
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +8,7 @@ import pytest
 
 from adloom.operators.index import AdIndex, Search, device, masks, resolve_device
 from adloom.operators.tables.catalog import Catalog
+from adloom.operators.tasks import run_now
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.retrieval import RetrievalSettings
 from adloom.schemas.targeting import MAX_CLAUSES
@@ -122,23 +121,22 @@ def test_a_set_bias_replaces_the_models_and_keeps_the_bids():
 
 
 def test_a_new_model_is_embedded_beside_edits_and_switches_at_once():
-    rng, lock = random.Random(0), threading.Lock()
+    rng = random.Random(0)
     catalog, index = build([random_ad(rng, 300) for _ in range(300)])
 
     def edit(ids):
-        with lock:
-            index.update(catalog.apply(ads_table([random_ad(rng, ids) for _ in range(ids // 2)])))
+        index.update(catalog.apply(ads_table([random_ad(rng, ids) for _ in range(ids // 2)])))
 
     class Interrupted(HashModel):
         edits = 2
 
         def embed_ads(self, ads):
-            if self.edits:  # the lock is free while the model works
+            if self.edits:  # the owner is free while the model works
                 self.edits -= 1
                 edit(400)
             return super().embed_ads(ads)
 
-    prepared = index.prepare(Interrupted("two", dim=70, experts=5), lock)
+    prepared = run_now(index.prepare(Interrupted("two", dim=70, experts=5)))
     edit(16_000)  # outgrows what was prepared
     assert ranking(catalog, index) == ranking(catalog, AdIndex(catalog, RetrievalSettings(), HashModel()))
     index.switch(prepared)
@@ -150,7 +148,7 @@ def test_a_new_model_is_embedded_beside_edits_and_switches_at_once():
 
 def test_an_abandoned_model_is_no_longer_kept_up():
     _, index = build([{"ad_id": "a"}])
-    index.prepare(HashModel("two"), nullcontext())
+    run_now(index.prepare(HashModel("two")))
     assert not index._waiting
 
 

@@ -33,7 +33,7 @@ def before_cutover(events: pa.Table, cutover: int | None) -> NDArray[np.bool_]:
 
 
 def refuse_imported(decoded: Decoded, cutover: int | None) -> Decoded:
-    """Imported history owns the time before the cut-over, so a live event from then could count twice."""
+    """Refuse events from before the cut-over, which imported history may hold already."""
     rows = np.flatnonzero(before_cutover(decoded.table, cutover)).tolist()
     if cutover is None or not rows:
         return decoded

@@ -59,7 +59,10 @@ def _local_day(quarter: int, timezone: str) -> range:
 
 
 class Campaigns:
-    """Charges are summed uncapped and dated by their decision, so their order does not matter."""
+    """The budgets and spend of all campaigns.
+
+    Charges are summed uncapped and dated by their decision, so their order does not matter.
+    """
 
     def __init__(self, decision_lifetime_ms: int) -> None:
         self._decision_lifetime_ms = decision_lifetime_ms

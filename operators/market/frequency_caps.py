@@ -98,7 +98,7 @@ class FrequencyCaps:
         self._caps = arrays["caps"].copy().view(_CAP)
 
     def _extend_memory(self, ads: pa.Table) -> None:
-        """Reads every message, also the superseded, so that the outcome does not depend on batching."""
+        """Lengthen each ad's retention to its longest window. Superseded messages count, as if unbatched."""
         ads = ads.select(["ad_id", "cap_window_ms", "logged_at"]).filter(ads["cap_window_ms"].is_valid())
         if not len(ads):
             return

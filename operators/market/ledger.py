@@ -22,7 +22,7 @@ class Blocked(NamedTuple):
 
 
 class Ledger:
-    """Says what a request may not be shown. A fold that misses an event blocks all that it guards."""
+    """Campaign budgets and frequency caps. If either fold misses an event, all that it guards is blocked."""
 
     def __init__(self, settings: AuctionSettings) -> None:
         self.campaigns = Campaigns(parse_duration(settings.decision_lifetime))

@@ -17,7 +17,7 @@ Words = NDArray[np.int64]
 
 
 class Deduplicator:
-    """Remembers an 83-bit fingerprint of each id in an open-addressed table, at 21 to 32 bytes an id.
+    """An open-addressed table of the ids' 83-bit fingerprints, at 21 to 32 bytes an id.
 
     Time is the rows' `logged_at`, which must never decrease, so the same log always gives the same set.
     """
@@ -49,7 +49,7 @@ class Deduplicator:
         return keep
 
     def _make_room(self, count: int, now: int) -> None:
-        """Expired ids are dropped only here, when the table would otherwise have to grow."""
+        """Rebuild a full table, which is the only time that expired ids are dropped."""
         if self._used + count <= _MAX_LOAD * len(self._slots):
             return
         old = self._slots

@@ -29,7 +29,7 @@ _USUAL: dict[str, Any] = {
 
 
 class ColumnBuilder:
-    """Builds the columns of some messages, and notes the first fault of each row as (code, reason)."""
+    """A builder of some messages' columns, which notes the first fault of each row as (code, reason)."""
 
     def __init__(self, messages: Sequence[Any]) -> None:
         self._messages = messages

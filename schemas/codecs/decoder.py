@@ -46,6 +46,8 @@ class Refusal(NamedTuple):
 
 @dataclass(frozen=True)
 class Decoded:
+    """The rows that a batch of messages gave, and the messages that were refused."""
+
     table: pa.Table
     sources: Indices
     """The index of the message that each row came from."""
@@ -83,6 +85,8 @@ class _Parsed:
 
 
 class Decoder:
+    """The parser and checker of a project's input messages."""
+
     def __init__(self, attributes: Attributes, settings: IntakeSettings | None = None) -> None:
         self._attributes = attributes
         self._settings = settings or IntakeSettings()

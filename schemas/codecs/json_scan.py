@@ -158,7 +158,7 @@ def _digits_end(data: Any, start: int) -> int:
 
 @inlined
 def _number_end(data: Any, start: int) -> tuple[int, int]:
-    """Its length and a two-digit exponent keep it finite. -0 is left alone, since parsers differ on it."""
+    """A number's form and end. Only short ones are taken, which are finite, and not -0, as parsers differ."""
     negative = data[start] == _MINUS
     digits = start + negative
     at = digits + 1 if data[digits] == _ZERO else _digits_end(data, digits)

@@ -67,7 +67,7 @@ def restamped(record: bytes, table: pa.Table, logged_at: int) -> bytes:
 
 
 def _pieces(kind: str, table: pa.Table, size: int) -> Iterator[tuple[pa.Table, bytes]]:
-    """`size` is a guess at the table's bytes."""
+    """`encode_records`, given a guess at the table's bytes."""
     if size <= MAX_RECORD_BYTES or len(table) <= 1:
         record = encode_batch(kind, table)
         size = len(record)

@@ -30,7 +30,10 @@ _DRAIN_S = 3.0
 
 
 class ArchiveStep(Step[dict[str, Pending]]):
-    """The files' names say where to go on from. The group's offsets are committed only to show lag."""
+    """The step from Kafka to Parquet files.
+
+    The files' names say where to go on from. The group's offsets are committed only to show lag.
+    """
 
     name = "archive"
 

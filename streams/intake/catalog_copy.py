@@ -30,7 +30,7 @@ def inputs_header(offsets: Offsets) -> list[tuple[str, bytes]]:
 
 
 class CatalogCopy:
-    """Two steps share it. Hold `lock` while using it."""
+    """A replica of the catalogue that follows the log. Two steps use it, each while holding `lock`."""
 
     def __init__(self, settings: Settings, stop: threading.Event) -> None:
         self.lock = threading.Lock()

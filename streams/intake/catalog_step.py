@@ -33,7 +33,10 @@ class _Lease:
 
 
 class CatalogStep(Step[_Lease | None]):
-    """The group shares out the catalogue log itself: whoever holds it reads all ads and campaigns."""
+    """The step from the ads and campaigns topics to the catalogue log.
+
+    The group shares out the catalogue log itself: whoever holds it reads all ads and campaigns.
+    """
 
     name = "catalog"
 

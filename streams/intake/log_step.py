@@ -41,7 +41,7 @@ class _Owner:
 
 
 class LogStep(Step[_Owner]):
-    """Staged partition N feeds log partition N, under a transactional id of its own."""
+    """The step from staged partition N to log partition N, each under a transactional id of its own."""
 
     name = "log"
 

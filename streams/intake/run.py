@@ -34,7 +34,7 @@ _OBJECTS_PER_MESSAGE = 10
 
 @contextmanager
 def rare_collections(batch_size: int) -> Iterator[None]:
-    """A batch's objects hold no cycles and die together, so collecting in mid-batch is all waste."""
+    """Collect garbage less often than once a batch, whose objects hold no cycles and die together."""
     thresholds = gc.get_threshold()
     gc.set_threshold(max(thresholds[0], _OBJECTS_PER_MESSAGE * batch_size))
     try:
@@ -44,7 +44,7 @@ def rare_collections(batch_size: int) -> Iterator[None]:
 
 
 def _keep_freed_memory() -> None:
-    """glibc would return each batch's buffers to the kernel, and then fault them in again for the next."""
+    """Stop glibc from returning each batch's buffers to the kernel, only to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
         ctypes.CDLL(None).mallopt(top_pad, 64 << 20)  # a thread's spare heap stays mapped too

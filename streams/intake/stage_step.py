@@ -28,7 +28,10 @@ _CUTOVER_AGE_S = 1.0
 
 
 class StageStep(Step[Writer]):
-    """Each input partition has a writer's name, so a new owner fences whichever one the old owner used."""
+    """The step from the events topic to the staged topic.
+
+    Each input partition has a transactional id, so a new owner fences whichever one the old owner used.
+    """
 
     name = "intake"
 
@@ -72,7 +75,7 @@ class StageStep(Step[Writer]):
         count_input("events", len(batch.messages), decoded.refusals)
 
     def _catch_up_on_ads(self) -> None:
-        """An ad that was sent before an event is in the catalogue that the event is joined to."""
+        """Wait for the ads sent so far, so that an event is joined to any ad that was sent before it."""
         self._ad_partitions = self._ad_partitions or set(self.assignment.partitions(self.topics.ads))
         self._ad_partitions.update(each for each in self._copy.inputs if each[0] == self.topics.ads)
         self._copy.wait_for(self.assignment.ends(self._ad_partitions))

@@ -59,7 +59,7 @@ class Step(ABC, Generic[State]):
 
     @abstractmethod
     def process(self, batch: MessageBatch) -> None:
-        """Called on every turn, with no messages too."""
+        """Handle one batch. It is called on every turn, with no messages too."""
 
     @abstractmethod
     def start_reading(self, partition: Partition, state: State) -> None:
@@ -96,7 +96,7 @@ class Step(ABC, Generic[State]):
             self.assignment.stop_reading([partition])
 
     def finish(self) -> None:
-        """Called once, on a clean stop."""
+        """Wind up, once, on a clean stop."""
 
     @property
     def ready(self) -> bool:

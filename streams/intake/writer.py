@@ -18,7 +18,7 @@ _ABORT_TIMEOUT_S = 1.0
 
 
 class Writer:
-    """Opening one fences every earlier writer of that name and settles its open transaction."""
+    """A named transactional producer. Opening one fences the name's last one and ends its transaction."""
 
     def __init__(self, kafka: KafkaSettings, name: str) -> None:
         own = {"transactional.id": kafka.prefix + name, "delivery.report.only.error": False}
@@ -45,9 +45,10 @@ class Writer:
             raise
 
     def _send_offsets(self, offsets: Offsets, group_metadata: Any) -> None:
-        """After its group's coordinator has left the cluster, librdkafka can outwait any timeout here.
+        """Add the offsets to the transaction, in a thread that can be left behind.
 
-        So the call gets a thread that can be left behind (github.com/confluentinc/librdkafka/issues/5511).
+        After the group's coordinator has left the cluster, librdkafka can outwait any timeout here
+        (github.com/confluentinc/librdkafka/issues/5511).
         """
         outcome: SimpleQueue[Exception | None] = SimpleQueue()
 

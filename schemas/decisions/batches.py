@@ -1,0 +1,168 @@
+"""Compiled reading of a column of decision ids, before and after the cipher."""
+
+import string
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from adloom.kernels.arrays import Mask, null_mask, number_array, string_array
+from adloom.kernels.hashing import string_buffers
+from adloom.kernels.intrinsics import load_word, store_word
+from adloom.kernels.jit import compiled, inlined
+from adloom.schemas.decisions.payload import (
+    ABSENT,
+    ARM,
+    ARMS,
+    BID_TYPE,
+    BID_TYPES,
+    DASHED_HEX,
+    HEAD_BYTES,
+    MAX_POSITION,
+    MAX_VARINT_BYTES,
+    PRICE,
+    TIME_BYTES,
+    UTF8,
+    UUID_BYTES,
+)
+from adloom.schemas.messages import MAX_MICROS
+from adloom.schemas.times import MAX_TIME_MS
+
+PREFIX_BYTES = len("2.key_.")
+MAX_DECISION_ID_LENGTH = 16_384
+
+_IDS = ("request_id", "user_id", "ad_id", "campaign_id")
+_REQUEST, _AD = _IDS.index("request_id"), _IDS.index("ad_id")
+_ARM_COUNT, _BID_TYPE_COUNT = len(ARMS), len(BID_TYPES)
+_WORD = 8
+_DASH = ord("-")
+_HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
+_ALPHABET = string.ascii_uppercase + string.ascii_lowercase + string.digits + "-_"
+_SEXTETS = np.array([_ALPHABET.find(chr(byte)) for byte in range(256)], np.int32)
+
+
+class Opened(NamedTuple):
+    """The fields of some decisions, by their names in `Decision`. They are null where none was `found`."""
+
+    found: Mask
+    fields: dict[str, pa.Array]
+
+
+def split_ids(ids: pa.Array, prefixes: list[str]) -> tuple[NDArray[np.int64], NDArray[Any]]:
+    """Which prefix each id has, or -1 if it is malformed; and the bytes of its base64url."""
+    bounds, text = string_buffers(ids)
+    words = np.array([int.from_bytes(prefix.encode(), "little") for prefix in prefixes], np.uint64)
+    keys, ends = np.full(len(ids), -1), np.zeros(len(ids) + 1, np.int64)
+    data = np.empty(bounds[-1] - bounds[0], np.uint8)
+    _split(bounds, text, words, keys, ends, data)
+    keys[null_mask(ids)] = -1
+    sealed = pa.Array.from_buffers(
+        pa.large_binary(), len(ids), [None, pa.py_buffer(ends), pa.py_buffer(data)]
+    )
+    return keys, sealed.to_numpy(zero_copy_only=False)
+
+
+def read_payloads(payloads: list[bytes], places: NDArray[np.int64]) -> Opened:
+    """`unpack` of the payload at each place, and nothing for -1. It finds none if an id is not UTF-8."""
+    rows, data = len(places), np.frombuffer(b"".join([*payloads, bytes(_WORD)]), np.uint8)
+    bounds = np.zeros(len(payloads) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, payloads), np.int64, len(payloads)), out=bounds[1:])
+    found, held = np.zeros(rows, np.bool_), np.zeros((len(_IDS), rows), np.bool_)
+    numbers, ends = np.zeros((4, rows), np.int64), np.zeros((len(_IDS), rows + 1), np.int64)
+    texts = np.empty((len(_IDS), 3 * len(data)), np.uint8)  # a UUID grows the most, from 16 bytes to 36
+    _unpack(data, bounds, places, found, numbers, held, ends, texts)
+
+    time, price, position, bid_type = numbers
+    fields = {
+        "time": number_array(pa.int64(), time, found),
+        "price_micros": number_array(pa.int64(), price, found),
+        "position": number_array(pa.int32(), position.astype(np.int32), found),
+        "bid_type": pa.array(BID_TYPES).take(number_array(pa.int64(), bid_type, found)),
+    }
+    for name, own, text, valid in zip(_IDS, ends, texts, held & found, strict=True):
+        fields[name] = string_array(own, text[: own[-1]], pa.py_buffer(np.packbits(valid, bitorder="little")))
+        try:
+            fields[name].validate(full=True)
+        except pa.ArrowInvalid:
+            return read_payloads([], np.full(rows, -1))
+    return Opened(found, fields)
+
+
+@compiled
+def _split(bounds: Any, text: Any, prefixes: Any, keys: Any, ends: Any, data: Any) -> None:
+    u, end = np.uint64, np.uint64(0)
+    for row in range(len(keys)):
+        start, stop = bounds[row] + PREFIX_BYTES, bounds[row + 1]
+        if start < stop and (stop - start) % 4 == 0 and stop - bounds[row] <= MAX_DECISION_ID_LENGTH:
+            prefix, faults = load_word(text, bounds[row]) & u((1 << 8 * PREFIX_BYTES) - 1), 0
+            for at in range(u(start), u(stop), u(4)):
+                group = _SEXTETS[text[at]] << 18 | _SEXTETS[text[at + u(1)]] << 12
+                group |= _SEXTETS[text[at + u(2)]] << 6 | _SEXTETS[text[at + u(3)]]
+                data[end], data[end + u(1)], data[end + u(2)] = group >> 16, group >> 8, group
+                end, faults = end + u(3), faults | group
+            for key in range(len(prefixes)):
+                if faults >= 0 and prefix == prefixes[key]:
+                    keys[row] = key
+        ends[row + 1] = end
+
+
+@compiled
+def _unpack(
+    data: Any, bounds: Any, places: Any, found: Any, numbers: Any, held: Any, ends: Any, texts: Any
+) -> None:
+    for row in range(len(places)):
+        for field in range(len(held)):
+            ends[field, row + 1] = ends[field, row]
+        if places[row] < 0:
+            continue
+        at, stop = bounds[places[row]], bounds[places[row] + 1]
+        if stop - at < HEAD_BYTES:
+            continue
+        time = np.int64(load_word(data, at)) & (1 << 8 * TIME_BYTES) - 1
+        word = load_word(data, at + TIME_BYTES)
+        price, flags = np.int64(word >> np.uint64(PRICE)), np.int64(word)
+        position, at = _varint(data, at + HEAD_BYTES, stop)
+        for field in range(len(held)):
+            number, at = _varint(data, at, stop)
+            size, form = number >> 2, number & 3
+            if at + size > stop or (form == DASHED_HEX and size != UUID_BYTES):
+                at = stop + 1
+                break
+            if form != ABSENT:
+                held[field, row] = True
+                ends[field, row + 1] = _spell(data, at, size, form, texts[field], ends[field, row])
+            at += size
+        bid_type = flags >> BID_TYPE & 3
+        whole = at <= stop and held[_REQUEST, row] and held[_AD, row]
+        known = bid_type < _BID_TYPE_COUNT and flags >> ARM & 3 < _ARM_COUNT
+        if whole and known and time < MAX_TIME_MS and price <= MAX_MICROS and position <= MAX_POSITION:
+            found[row] = True
+            numbers[0, row], numbers[1, row] = time, price
+            numbers[2, row], numbers[3, row] = position, bid_type
+
+
+@inlined
+def _varint(data: Any, at: int, stop: int) -> tuple[int, int]:
+    """The number, and the place after it. That is past `stop` if there is none."""
+    number = 0
+    for place in range(min(MAX_VARINT_BYTES, stop - at)):
+        number |= (data[at + place] & 127) << 7 * place
+        if data[at + place] < 128:
+            return number, at + place + 1
+    return 0, stop + 1
+
+
+@inlined
+def _spell(data: Any, at: int, size: int, form: int, text: Any, end: int) -> int:
+    """Append an id to `text`, and return its new end."""
+    if form == UTF8:
+        for step in range(0, size, _WORD):
+            store_word(text, end + step, load_word(data, at + step))
+        return end + size
+    for place in range(size):
+        if form == DASHED_HEX and place in (4, 6, 8, 10):
+            text[end], end = _DASH, end + 1
+        text[end], text[end + 1] = _HEX_DIGITS[data[at + place] >> 4], _HEX_DIGITS[data[at + place] & 15]
+        end += 2
+    return end

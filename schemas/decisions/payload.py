@@ -1,0 +1,127 @@
+"""A decision, and the bytes that an id of version 2 encrypts. Numbers are little-endian.
+
+| Bytes  | Hold                                                                                   |
+| ------ | -------------------------------------------------------------------------------------- |
+| 6      | The time                                                                               |
+| 8      | The price above 14 bits of flags. Its width is fixed, so an id's length hides the price |
+| varint | The position                                                                           |
+| 4 ids  | Request, user, ad and campaign: each a varint of `size << 2 | form`, then `size` bytes |
+
+Readers skip unknown flags and any bytes after these, so a later release can add either.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal, get_args
+from uuid import UUID
+
+import msgspec
+
+from adloom.schemas.messages import MAX_MICROS, Micros
+from adloom.schemas.times import MAX_TIME_MS
+
+BidType = Literal["cpc", "cpm"]
+Arm = Literal[None, "control", "treatment"]
+BID_TYPES: tuple[BidType, ...] = get_args(BidType)
+ARMS: tuple[Arm, ...] = get_args(Arm)
+
+TIME_BYTES, HEAD_BYTES = 6, 14
+MAX_POSITION = 2**31 - 1
+MAX_VARINT_BYTES = 5
+# The first bit of each flag. The bid type and the arm take two.
+BID_TYPE, ARM, TEST, UNPERSONALIZED, PRICE = 0, 2, 4, 5, 14
+# The forms of an id. One in lower-case hexadecimal is stored as the bytes that it spells.
+ABSENT, UTF8, HEX, DASHED_HEX = range(4)
+UUID_BYTES = 16
+
+_LEAST_HEX = 16
+_is_hex = re.compile("[0-9a-f]*").fullmatch
+_is_uuid = re.compile("[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}").fullmatch
+_SMALL_VARINTS = [bytes([number]) for number in range(128)]
+
+
+class Decision(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """One ad in one result, and what it will cost."""
+
+    time: Annotated[int, msgspec.Meta(ge=0, lt=MAX_TIME_MS)]
+    request_id: str
+    user_id: str | None
+    ad_id: str
+    campaign_id: str | None
+    position: Annotated[int, msgspec.Meta(ge=0, le=MAX_POSITION)]
+    bid_type: BidType
+    price_micros: Micros
+    arm: Arm = None
+    test: bool = False
+    personalize: bool = True
+
+
+def pack(decisions: Iterable[Decision]) -> Iterator[bytes]:
+    """Each decision's payload."""
+    request, shared = None, b""
+    for each in decisions:
+        if request != (request := (each.request_id, each.user_id)):
+            shared = _pack_id(each.request_id) + _pack_id(each.user_id)
+        flags = BID_TYPES.index(each.bid_type) << BID_TYPE | ARMS.index(each.arm) << ARM
+        flags |= each.test << TEST | (not each.personalize) << UNPERSONALIZED
+        yield b"".join(
+            (
+                each.time.to_bytes(TIME_BYTES, "little"),
+                (each.price_micros << PRICE | flags).to_bytes(HEAD_BYTES - TIME_BYTES, "little"),
+                _pack_varint(each.position),
+                shared,
+                _pack_id(each.ad_id),
+                _pack_id(each.campaign_id),
+            )
+        )
+
+
+def unpack(payload: bytes) -> Decision | None:
+    """The decision in a payload, or None if it is malformed."""
+    time = int.from_bytes(payload[:TIME_BYTES], "little")
+    word = int.from_bytes(payload[TIME_BYTES:HEAD_BYTES], "little")
+    rest = iter(payload[HEAD_BYTES:])
+    try:
+        position = _next_varint(rest)
+        request, user, ad, campaign = [_next_id(rest) for _ in range(4)]
+        bid_type, arm, price = BID_TYPES[word >> BID_TYPE & 3], ARMS[word >> ARM & 3], word >> PRICE
+    except (IndexError, StopIteration, ValueError):
+        return None
+    if request is None or ad is None or time >= MAX_TIME_MS or position > MAX_POSITION or price > MAX_MICROS:
+        return None
+    test, personalize = bool(word >> TEST & 1), not word >> UNPERSONALIZED & 1
+    return Decision(time, request, user, ad, campaign, position, bid_type, price, arm, test, personalize)
+
+
+def _pack_varint(number: int) -> bytes:
+    return _SMALL_VARINTS[number] if number < 128 else bytes([number & 127 | 128]) + _pack_varint(number >> 7)
+
+
+def _pack_id(text: str | None) -> bytes:
+    if text is None:
+        return _SMALL_VARINTS[ABSENT]
+    could_be_hex = len(text) >= _LEAST_HEX and len(text) % 2 == 0
+    if could_be_hex and _is_hex(text):
+        form, data = HEX, bytes.fromhex(text)
+    elif could_be_hex and _is_uuid(text):
+        form, data = DASHED_HEX, bytes.fromhex(text.replace("-", ""))
+    else:
+        form, data = UTF8, text.encode()
+    return _pack_varint(len(data) << 2 | form) + data
+
+
+def _next_varint(data: Iterator[int]) -> int:
+    number = 0
+    for place in range(MAX_VARINT_BYTES):
+        number |= ((byte := next(data)) & 127) << 7 * place
+        if byte < 128:
+            return number
+    raise ValueError("the number is too long")
+
+
+def _next_id(data: Iterator[int]) -> str | None:
+    size, form = divmod(_next_varint(data), 4)
+    held = bytes([next(data) for _ in range(size)])
+    if form == DASHED_HEX:
+        return str(UUID(bytes=held))
+    return None if form == ABSENT else held.hex() if form == HEX else held.decode()

@@ -1,0 +1,66 @@
+"""Decision ids of version 2: `2.KEY_ID.SEALED`, safe in a URL.
+
+SEALED is the payload under AES-SIV (RFC 5297), which authenticates as well as encrypts and needs no nonce, so
+a replay makes the same bytes. It is padded to whole groups of base64url, which leaves it one spelling.
+"""
+
+import hashlib
+import re
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pyarrow as pa
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+from adloom.schemas.decisions.batches import PREFIX_BYTES, Opened, read_payloads, split_ids
+from adloom.schemas.decisions.payload import Decision, pack, unpack
+
+_TAG_BYTES = 16
+_PADDING = [bytes(-(size + _TAG_BYTES) % 3) for size in range(3)]
+_is_base64 = re.compile(r"(?:[\w-]{4})+", re.ASCII).fullmatch
+
+
+class Version2:
+    """A maker and checker of these ids. With no key it uses the empty one, which anyone can."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._ciphers: dict[str, AESSIV] = {}  # by the prefix of their ids
+        for key in keys or [""]:
+            secret = hashlib.blake2b(key.encode(), digest_size=32, person=b"adloom.key.2").digest()
+            key_id = hashlib.blake2b(secret, digest_size=3, person=b"adloom.key-id").digest()
+            self._ciphers.setdefault(f"2.{urlsafe_b64encode(key_id).decode()}.", AESSIV(secret))
+
+    def seal(self, decisions: Iterable[Decision]) -> list[str]:
+        prefix, cipher = next(iter(self._ciphers.items()))
+        sealed = (cipher.encrypt(payload + _PADDING[len(payload) % 3], None) for payload in pack(decisions))
+        return [prefix + urlsafe_b64encode(each).decode() for each in sealed]
+
+    def open(self, decision_id: str) -> Decision | None:
+        cipher, sealed = self._ciphers.get(decision_id[:PREFIX_BYTES]), decision_id[PREFIX_BYTES:]
+        if cipher is None or not _is_base64(sealed):
+            return None
+        return unpack(_decrypted(cipher, [urlsafe_b64decode(sealed)])[0])
+
+    def open_all(self, ids: pa.Array) -> Opened:
+        """`open` for a column."""
+        keys, sealed = split_ids(ids, list(self._ciphers))
+        rows = [np.flatnonzero(keys == key) for key in range(len(self._ciphers))]
+        payloads = []
+        for cipher, own in zip(self._ciphers.values(), rows, strict=True):
+            payloads += _decrypted(cipher, sealed[own].tolist())
+        places = np.full(len(ids), -1)
+        places[np.concatenate(rows)] = np.arange(len(payloads))
+        return read_payloads(payloads, places)
+
+
+def _decrypted(cipher: AESSIV, sealed: list[bytes]) -> list[bytes]:
+    """The payloads, with an empty one for each that is not genuine."""
+    decrypt, payloads = cipher.decrypt, []
+    for each in sealed:
+        try:
+            payloads.append(decrypt(each, None))
+        except InvalidTag:
+            payloads.append(b"")
+    return payloads

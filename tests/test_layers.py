@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 # Each package's subpackages, of which each imports only from those before it.
 LAYERS = {
     "": "kernels schemas models operators storage streams offline cli",
-    "schemas": "settings codecs decisions",
+    "schemas": "settings mapping codecs decisions",
     "models": "inputs nn training runtime",
     "models.runtime": "compiled",
     "operators": "tables features index market",

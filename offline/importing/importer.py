@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 
 from adloom.offline.duck import open_duckdb, sql_text
 from adloom.offline.importing.files.mapped import MappedFile
-from adloom.offline.importing.files.mapping import MappingLike
 from adloom.offline.importing.files.messages import mapped_files
 from adloom.offline.importing.files.sources import Paths
 from adloom.offline.importing.merging import (
@@ -28,6 +27,7 @@ from adloom.offline.importing.staging import Stager, read_ahead, source_of
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
+from adloom.schemas.settings.mapping import MappingLike
 from adloom.schemas.tables import conform
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage

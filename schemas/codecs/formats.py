@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from adloom.schemas.codecs.avro import FRAME_BYTES, Registry
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.mapping import apply_mapping
+from adloom.schemas.mapping.mapper import apply_mapping
 from adloom.schemas.messages import InputKind, parse_json
 from adloom.schemas.settings.intake import IntakeSettings
 

@@ -1,7 +1,7 @@
 """Reading people's files as messages: any usual format, through a mapping or by column names."""
 
 from adloom.offline.importing.files.mapped import RefusedRow as RefusedRow
-from adloom.offline.importing.files.mapping import Mapping as Mapping
-from adloom.offline.importing.files.mapping import load_mapping as load_mapping
 from adloom.offline.importing.files.messages import read_encoded as read_encoded
 from adloom.offline.importing.files.messages import read_messages as read_messages
+from adloom.schemas.settings.mapping import Mapping as Mapping
+from adloom.schemas.settings.mapping import load_mapping as load_mapping

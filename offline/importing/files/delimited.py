@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from adloom.offline.importing.files.mapping import FileOptions
 from adloom.offline.importing.files.names import plain
 from adloom.offline.importing.files.rows import BATCH_BYTES, BATCH_ROWS, CellBatch, problem_array, text_array
 from adloom.offline.importing.files.sources import SourceFile, detect_encoding
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings.mapping import FileOptions
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 100

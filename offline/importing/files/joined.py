@@ -9,12 +9,12 @@ import pyarrow as pa
 from adloom.offline.duck import sql_text
 from adloom.offline.importing.files.delimited import DelimitedRows
 from adloom.offline.importing.files.json_rows import JsonRows, looks_like_json, pointer
-from adloom.offline.importing.files.mapping import FileOptions, Join, Mapping
 from adloom.offline.importing.files.names import find_column, plain
 from adloom.offline.importing.files.parquet_rows import MAGIC, ParquetRows
 from adloom.offline.importing.files.rows import CellBatch, RowReader
 from adloom.offline.importing.files.sources import SourceFile, marked_encoding, matching_files
 from adloom.schemas.errors import AdloomError, UsageError, quoted, suggestion
+from adloom.schemas.settings.mapping import FileOptions, Join, Mapping
 
 # 12.0 is the id 12, after a trip through a float.
 _KEY = r"regexp_replace({}, '^(\d+)\.0$', '\1')"

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.offline.duck import sql_text
-from adloom.offline.importing.files.mapping import FileOptions
 from adloom.offline.importing.files.rows import BATCH_BYTES, BATCH_ROWS, CellBatch, problem_array, text_array
 from adloom.offline.importing.files.sources import SourceFile, detect_encoding
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.settings.mapping import FileOptions
 
 _CHUNK = 1 << 20
 _ITEM_LIMIT = 16 << 20

@@ -10,10 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.offline.duck import sql_text
-from adloom.offline.importing.files.cells import Cells
 from adloom.offline.importing.files.joined import JoinedRows
 from adloom.offline.importing.files.json_rows import JsonRows
-from adloom.offline.importing.files.mapping import FieldSource, Label, Mapping
 from adloom.offline.importing.files.names import (
     FIELDS,
     MessageKind,
@@ -23,11 +21,13 @@ from adloom.offline.importing.files.names import (
     missing_field,
     recognise,
 )
-from adloom.offline.importing.files.numbers import Ambiguous
 from adloom.offline.importing.files.rows import CellBatch
 from adloom.offline.importing.files.sources import SourceFile
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError, UsageError, quoted
+from adloom.schemas.mapping.cells import Cells
+from adloom.schemas.mapping.numbers import Ambiguous
+from adloom.schemas.settings.mapping import FieldSource, Label, Mapping
 
 LABEL_TYPE = pa.struct([("happened", pa.bool_()), ("timestamp", pa.int64()), ("value", pa.float64())])
 _LABEL_PARTS = {"column": "bool", "timestamp": "time", "value": "float"}

@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from adloom.offline.importing.files.mapping import FieldSource, Label, Mapping
 from adloom.schemas.attributes import Attributes, AttributeType
 from adloom.schemas.errors import UsageError, suggestion
+from adloom.schemas.settings.mapping import FieldSource, Label, Mapping
 
 MessageKind = Literal["ads", "campaigns", "events", "requests", "queries"]
 

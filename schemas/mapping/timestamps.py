@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.offline.importing.files.mapping import TimeOptions
-from adloom.offline.importing.files.numbers import Ambiguous
 from adloom.schemas.errors import quoted
+from adloom.schemas.mapping.numbers import Ambiguous
+from adloom.schemas.settings.mapping import TimeOptions
 from adloom.schemas.times import DAY_MS, MAX_TIME_MS, MIN_TIME_MS, parse_time
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}

@@ -12,10 +12,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.offline.importing.files.mapping import FieldSource, Mapping
-from adloom.offline.importing.files.numbers import NumberParser
-from adloom.offline.importing.files.timestamps import TimeParser
 from adloom.schemas.errors import quoted
+from adloom.schemas.mapping.numbers import NumberParser
+from adloom.schemas.mapping.timestamps import TimeParser
+from adloom.schemas.settings.mapping import FieldSource, Mapping
 
 _TRUTH = dict.fromkeys(["true", "t", "yes", "y"], True) | dict.fromkeys(["false", "f", "no", "n"], False)
 _KEYWORDS = {"impression", "click", "conversion", "active", "paused", "deleted", "cpc", "cpm"}

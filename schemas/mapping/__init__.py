@@ -1,0 +1,1 @@
+"""What a mapping means: paths, and how values are read. Files and topics share all of it."""

@@ -8,7 +8,7 @@ from adloom.schemas.times import format_time
 
 
 class ImportReport(Struct):
-    """Rows read = imported + repeated + refused. `types` counts events, so also those made from labels."""
+    """An import's counts. Rows read = imported + repeated + refused; `types` also counts labels' events."""
 
     kind: str
     files: list[str] = []

@@ -6,10 +6,10 @@ from contextlib import closing
 
 from adloom.offline.importing.files.mapped import MappedFile
 from adloom.offline.importing.files.messages import mapped_files
-from adloom.offline.importing.files.names import FIELDS, MessageKind
 from adloom.offline.importing.files.sources import Paths
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import quoted
+from adloom.schemas.fields import FIELDS, MessageKind
 from adloom.schemas.settings.mapping import FieldSource, Label, MappingLike
 
 _NEEDED = {"ads": ["ad_id"], "events": ["type", "user_id", "ad_id", "timestamp"]}

@@ -90,7 +90,7 @@ class Decoder:
     def __init__(self, attributes: Attributes, settings: IntakeSettings | None = None) -> None:
         self._attributes = attributes
         self._settings = settings or IntakeSettings()
-        self._formats = Formats(self._settings)
+        self._formats = Formats(attributes, self._settings)
         self._plain_events = PlainEvents(attributes)
         self._tolerance_ms = parse_duration(self._settings.future_tolerance)
 

@@ -6,11 +6,13 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from adloom.schemas.attributes import Attributes
 from adloom.schemas.codecs.avro import FRAME_BYTES, Registry
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.mapping.mapper import apply_mapping
-from adloom.schemas.messages import InputKind, parse_json
+from adloom.schemas.mapping.mapper import Mapper
+from adloom.schemas.messages import INPUTS, InputKind, parse_json
 from adloom.schemas.settings.intake import IntakeSettings
+from adloom.schemas.settings.mapping import Mapping
 
 MAX_MESSAGE_BYTES = 256 << 10
 MAX_ARROW_ROWS = 100_000
@@ -19,14 +21,13 @@ MAX_ARROW_BYTES = 64 << 20
 _ARROW_STREAM, _ARROW_FILE = b"\xff\xff\xff\xff", b"ARROW1"
 _ARROW_STEP = 256
 _TOMBSTONE_IDS = {"ads": "ad_id", "campaigns": "campaign_id"}
-_COUNTS = ("position", "bid_micros", "daily_budget_micros", "lifetime_budget_micros")
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 Value = bytes | dict[str, Any] | None
 
 
 class BadMessage(AdloomError):
-    """Why a message is a dead letter, with a short code for counting such reasons."""
+    """The reason that a message is a dead letter, with a short code for counting such reasons."""
 
     def __init__(self, code: str, reason: str) -> None:
         super().__init__(reason)
@@ -34,8 +35,11 @@ class BadMessage(AdloomError):
 
 
 class Formats:
-    def __init__(self, settings: IntakeSettings) -> None:
+    """A converter from every form of input message to JSON under adloom's field names."""
+
+    def __init__(self, attributes: Attributes, settings: IntakeSettings) -> None:
         self.mappings = settings.mapping
+        self.mappers = {kind: Mapper(kind, self.mappings.get(kind, Mapping()), attributes) for kind in INPUTS}
         self._registry = Registry(settings.schema_registry) if settings.schema_registry else None
 
     def unpack(self, value: bytes | dict[str, Any]) -> list[Any]:
@@ -52,9 +56,11 @@ class Formats:
         fields = _parse(row) if isinstance(row, bytes) else row
         if not isinstance(fields, dict):
             raise BadMessage("format", "the message is not an object; send one JSON object a message.")
-        if kind in self.mappings:
-            fields = apply_mapping(self.mappings[kind], fields)
-        return _check_size(encode_row(fields | _whole_numbers(fields)))
+        try:
+            message = self.mappers[kind].apply(fields)
+        except (AdloomError, RecursionError) as error:
+            raise BadMessage("field", str(error)) from None
+        return _check_size(encode_row(message))
 
     def deletion(self, kind: InputKind, key: bytes | None) -> bytes:
         """The message that a tombstone stands for."""
@@ -94,12 +100,6 @@ def encode_row(fields: Any) -> bytes:
         raise BadMessage(
             "format", f"the message holds what JSON cannot ({error}); send plain values."
         ) from None
-
-
-def _whole_numbers(fields: dict[str, Any]) -> dict[str, int]:
-    """A data frame turns an integer column that has a gap into floats."""
-    floats = ((name, fields[name]) for name in _COUNTS if type(fields.get(name)) is float)
-    return {name: int(value) for name, value in floats if value.is_integer()}
 
 
 def _is_framed(data: bytes) -> bool:

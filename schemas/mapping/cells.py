@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.schemas.errors import quoted
-from adloom.schemas.mapping.numbers import NumberParser
+from adloom.schemas.mapping.numbers import Ambiguous, NumberParser
 from adloom.schemas.mapping.timestamps import TimeParser
 from adloom.schemas.settings.mapping import FieldSource, Mapping
 
@@ -27,7 +27,7 @@ Converted = tuple[pa.Array, pa.Array]  # values, and for each cell why it has no
 
 
 class Cells:
-    """Reads one file's cells, in the conventions that its mapping sets or its cells prove."""
+    """A reader of a file's or a topic's cells, in the conventions that its mapping sets or they prove."""
 
     def __init__(self, mapping: Mapping, separator: str | None) -> None:
         self._numbers = NumberParser(mapping.file.decimal, separator)
@@ -39,21 +39,28 @@ class Cells:
         elif type_ in ("int", "bid", "float"):
             self._numbers.learn(cells)
 
-    def convert(self, cells: pa.Array, type_: str, column: FieldSource) -> Converted:
-        if column.item:
+    def convert(self, cells: pa.Array, type_: str, source: FieldSource) -> Converted:
+        if source.item:
             cells, _ = _each_distinct(
-                cells, partial(_item, number=column.item, split=column.split), pa.string()
+                cells, partial(list_item, number=source.item, split=source.split), pa.string()
             )
-        if column.values:
-            known, meant = pa.array(list(column.values)), pa.array(list(column.values.values()))
+        if source.values:
+            known, meant = pa.array(list(source.values)), pa.array(map(as_cell, source.values.values()))
             cells = pc.coalesce(meant.take(pc.index_in(cells, known)), cells)
         if type_ != "string":
             cells = pc.if_else(pc.equal(cells, ""), None, cells)
-        if (values := self._read_plain(cells, type_, column)) is not None:
+        if (values := self._read_plain(cells, type_, source)) is not None:
             return values, pa.nulls(len(cells), pa.string())
-        return _each_distinct(cells, *self._reader(type_, column))
+        return _each_distinct(cells, *self.reader(type_, source))
 
-    def _read_plain(self, cells: pa.Array, type_: str, column: FieldSource) -> pa.Array | None:
+    def read_time(self, value: Any) -> int:
+        """One message's time. No other can settle an ambiguous one, so that is a ValueError too."""
+        try:
+            return self._times.read(as_cell(value))
+        except Ambiguous as error:
+            raise ValueError(str(error)) from None
+
+    def _read_plain(self, cells: pa.Array, type_: str, source: FieldSource) -> pa.Array | None:
         match type_:
             case "string":
                 return cells
@@ -61,24 +68,25 @@ class Cells:
                 return cells
             case "time":
                 return self._times.read_plain(cells)
-            case "int" | "bid" if column.scale == 1 and _all_match(cells, _PLAIN_WHOLE):
+            case "int" | "bid" if source.scale == 1 and _all_match(cells, _PLAIN_WHOLE):
                 return cells.cast(pa.int64())
             case "float" if self._numbers.is_plain and _all_match(cells, _PLAIN_REAL):
-                return pc.multiply(cells.cast(pa.float64()), float(column.scale))
+                return pc.multiply(cells.cast(pa.float64()), float(source.scale))
         return None
 
-    def _reader(self, type_: str, column: FieldSource) -> tuple[Callable[[str], Any], pa.DataType]:
+    def reader(self, type_: str, source: FieldSource) -> tuple[Callable[[str], Any], pa.DataType]:
+        """The function that reads one cell of a type, or raises ValueError, and the type of its values."""
         readers: dict[str, tuple[Callable[[str], Any], pa.DataType]] = {
             "id": (_id, pa.string()),
             "word": (_word, pa.string()),
             "json": (_object, pa.string()),
             "time": (self._times.read, pa.int64()),
-            "int": (partial(self._numbers.whole, scale=column.scale), pa.int64()),
-            "bid": (partial(self._bid, scale=column.scale), pa.int64()),
-            "float": (partial(self._numbers.real, scale=column.scale), pa.float64()),
+            "int": (partial(self._numbers.whole, scale=source.scale), pa.int64()),
+            "bid": (partial(self._bid, scale=source.scale), pa.int64()),
+            "float": (partial(self._numbers.real, scale=source.scale), pa.float64()),
             "bool": (self._flag, pa.bool_()),
-            "string[]": (partial(_items, split=column.split), pa.list_(pa.string())),
-            "vector": (partial(_vector, split=column.split), pa.list_(pa.float64())),
+            "string[]": (partial(_items, split=source.split), pa.list_(pa.string())),
+            "vector": (partial(_vector, split=source.split), pa.list_(pa.float64())),
         }
         return readers[type_]
 
@@ -96,6 +104,22 @@ class Cells:
         except ValueError:
             raise ValueError(f"{quoted(cell)} is neither true nor false; write 1 or 0") from None
         return None if number is None else number > 0
+
+
+# For what TOML or JSON spells, whatever the conventions of the text around it. It never learns.
+LITERAL_CELLS = Cells(Mapping(), None)
+
+
+def as_cell(value: Any) -> str:
+    """A value as a cell would hold it: text as it is, and anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, default=str) if isinstance(value, int | float | list | dict) else str(value)
+
+
+def join_mark(type_: str) -> str:
+    """What stands between several cells that are joined into one value."""
+    return {"time": " ", "vector": ","}.get(type_, "|")
 
 
 def _all_match(cells: pa.Array, pattern: str) -> bool:
@@ -145,7 +169,8 @@ def _items(cell: str, split: str | None) -> list[str]:
     return [item for item in map(str.strip, cell.split(mark)) if item]
 
 
-def _item(cell: str, number: int, split: str | None) -> str | None:
+def list_item(cell: str, number: int, split: str | None) -> str | None:
+    """One item of a list, counted from 1."""
     items = _items(cell, split)
     return items[number - 1] if number <= len(items) else None
 

@@ -1,69 +1,150 @@
-"""Adapting a team's own messages to adloom's fields."""
+"""A mapping applied to one message at a time, as a topic needs. Files apply it a column at a time."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from adloom.schemas.settings.intake import FieldMapping
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.errors import AdloomError
+from adloom.schemas.fields import ATTRIBUTE, FIELDS
+from adloom.schemas.mapping.cells import LITERAL_CELLS, Cells, as_cell, join_mark, list_item
+from adloom.schemas.mapping.paths import follow
+from adloom.schemas.messages import InputKind
+from adloom.schemas.settings.mapping import FieldSource, Mapping, TimeOptions
 
-_TIME_FIELDS = ("timestamp", "starts_at", "ends_at")
 _NS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-_ATTRIBUTE = "attributes."
+_NUMBERS = ("int", "bid", "float")
+_LISTS = ("string[]", "vector")
+_AS_SENT = FieldSource()
 
 
-def apply_mapping(mapping: FieldMapping, source: dict[str, Any]) -> dict[str, Any]:
-    """Rename, then translate values, then fill defaults. Fields that it does not name pass through."""
-    message = dict(source)
-    for target, path in mapping.fields.items():
-        if (value := _follow(source, path)) is not None:
-            _put(message, target, value)
-    for target, translations in mapping.values.items():
-        if (text := _as_key(_follow(message, target))) in translations:
-            _put(message, target, translations[text])
-    if mapping.time_unit != "ms":
-        for name in _TIME_FIELDS:
-            if name in message:
-                message[name] = _to_ms(message[name], mapping.time_unit)
-    for target, value in mapping.defaults.items():
-        if _follow(message, target) is None:
-            _put(message, target, value)
-    return message
+class Feed(NamedTuple):
+    """What fills one field, in a mapping that only moves, translates and sets values."""
+
+    field: str
+    """Such as `user_id` or `attributes.country`."""
+    paths: tuple[str, ...]
+    """The first that is set gives the value. The last is the field itself, and a constant has none."""
+    null: tuple[str, ...]
+    """Values that count as not set, as `as_cell` writes them."""
+    values: dict[str, Any]
+    """Replacements, by the value as `as_cell` writes it."""
+    default: Any
+    """The value where no path is set."""
 
 
-def _follow(value: Any, path: str) -> Any:
-    """The value at a dotted path. A key that itself holds dots is found too."""
-    while isinstance(value, dict):
-        if path in value:
-            return value[path]
-        head, dot, path = path.partition(".")
-        if not dot:
-            break
-        value = value.get(head)
-    return None
+class Mapper:
+    """A converter of one topic's messages to adloom's fields. Fields that it does not name pass through."""
+
+    def __init__(self, kind: InputKind, mapping: Mapping, attributes: Attributes) -> None:
+        self._cells, self._null = Cells(mapping, None), mapping.file.named_null
+        mapped = {ATTRIBUTE + name: t for name, t in mapping.attribute_types(kind, attributes).items()}
+        self._types = FIELDS[kind] | mapped
+        self._sources = mapping.sources
+        self._feeds = [self._feed(field, source) for field, source in self._sources.items()]
+        self._converted = [field for field, type_ in self._types.items() if type_ in _NUMBERS + _LISTS]
+        self._times = [field for field, type_ in self._types.items() if type_ == "time"]
+        unit_only = mapping.time == TimeOptions(unit=mapping.time.unit)
+        self._ns_per_unit = _NS_PER_UNIT.get(mapping.time.unit or "ms") if unit_only else None
+
+    def feeds(self) -> list[Feed] | None:
+        """The whole mapping but for `time.unit`, or None where it also computes values."""
+        computes = any(
+            source.scale != 1 or source.item or source.split or source.is_joined
+            for source in self._sources.values()
+        )
+        return None if computes or self._ns_per_unit is None else self._feeds
+
+    def apply(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The message for a row. What cannot be read stays as it is, for the usual checks to refuse."""
+        message = dict(row)
+        for feed in self._feeds:
+            _put(message, feed.field, self._value(feed, row, message))
+        for field in self._converted:
+            if (value := _get(message, field)) is not None:
+                source = self._sources.get(field, _AS_SENT)
+                _put(message, field, _typed(field, self._types[field], value, source, self._cells))
+        for field in self._times:
+            if message.get(field) is not None:
+                message[field] = self._time(field, message[field])
+        for feed in self._feeds:
+            if feed.default is not None and _get(message, feed.field) is None:
+                _put(message, feed.field, feed.default)
+        return message
+
+    def _feed(self, field: str, source: FieldSource) -> Feed:
+        type_ = self._types[field]
+        if source.value is not None:
+            return Feed(field, (), (), {}, _typed(field, type_, source.value, source, LITERAL_CELLS))
+        default = _typed(field, type_, source.default, _AS_SENT, LITERAL_CELLS)
+        return Feed(field, (*source.paths, field), source.null_values(self._null), source.values, default)
+
+    def _value(self, feed: Feed, row: dict[str, Any], message: dict[str, Any]) -> Any:
+        if not feed.paths:
+            return None
+        source = self._sources[feed.field]
+        found = [*(follow(row, path) for path in source.paths), _get(message, feed.field)]
+        if feed.null:
+            found = [None if value is None or as_cell(value) in feed.null else value for value in found]
+        if source.is_joined:
+            cells = ["" if value is None else as_cell(value) for value in found[:-1]]
+            found[:-1] = [join_mark(self._types[feed.field]).join(cells) if any(cells) else None]
+        value = next((value for value in found if value is not None), None)
+        if source.item and value is not None:
+            value = list_item(as_cell(value), source.item, source.split)
+        return feed.values.get(as_cell(value), value) if feed.values and value is not None else value
+
+    def _time(self, field: str, value: Any) -> Any:
+        if self._ns_per_unit is not None:
+            return value if self._ns_per_unit == 10**6 else _to_ms(value, self._ns_per_unit)
+        try:
+            return self._cells.read_time(value)
+        except ValueError as error:
+            raise AdloomError(f"{field}: {error}.") from None
 
 
-def _put(message: dict[str, Any], target: str, value: Any) -> None:
-    if target.startswith(_ATTRIBUTE):
-        held = message.get("attributes")
-        others = held if isinstance(held, dict) else {}
-        message["attributes"] = {**others, target.removeprefix(_ATTRIBUTE): value}
+def _typed(field: str, type_: str, value: Any, source: FieldSource, cells: Cells) -> Any:
+    """A value as its type. A quoted number is read as a cell is, since protobuf's JSON quotes 64 bits."""
+    is_text, is_scaled = isinstance(value, str), source.scale != 1 and type_ in _NUMBERS
+    is_split = type_ in _LISTS and (source.split or source.is_joined)
+    if is_scaled or (is_text and (type_ in _NUMBERS or is_split)):
+        try:
+            read = (cells if is_text else LITERAL_CELLS).reader(type_, source)[0](as_cell(value))
+        except ValueError as error:
+            if is_scaled:
+                raise AdloomError(f"{field}: {error}.") from None
+            return value
+        # A message has null for no value, so a budget of "n/a" is a fault.
+        return value if read is None else read
+    # A data frame turns an integer column that has a gap into floats.
+    return int(value) if type(value) is float and type_ in ("int", "bid") and value.is_integer() else value
+
+
+def _get(message: dict[str, Any], field: str) -> Any:
+    if not field.startswith(ATTRIBUTE):
+        return message.get(field)
+    held = message.get("attributes")
+    return held.get(field.removeprefix(ATTRIBUTE)) if isinstance(held, dict) else None
+
+
+def _put(message: dict[str, Any], field: str, value: Any) -> None:
+    if value is _get(message, field):
+        return
+    if field.startswith(ATTRIBUTE):
+        held, name = message.get("attributes"), field.removeprefix(ATTRIBUTE)
+        message["attributes"] = (held if isinstance(held, dict) else {}) | {name: value}
+        if value is None:
+            del message["attributes"][name]
     else:
-        message[target] = value
+        message[field] = value
 
 
-def _as_key(value: Any) -> str | None:
-    """A value as TOML would spell it in a key."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, str | int) else None
-
-
-def _to_ms(value: Any, unit: str) -> Any:
+def _to_ms(value: Any, ns_per_unit: int) -> Any:
     """Anything but a number is left for the usual check of times."""
     with suppress(ValueError, OverflowError):
         if isinstance(value, str):
             value = int(value) if value.isdigit() else float(value)
         if type(value) is int:
-            return value * _NS_PER_UNIT[unit] // 10**6
+            return value * ns_per_unit // 10**6
         if type(value) is float:
-            return round(value * _NS_PER_UNIT[unit] / 10**6)
+            return round(value * ns_per_unit / 10**6)
     return value

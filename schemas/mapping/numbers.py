@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from adloom.schemas.errors import quoted
 
 _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?\d{1,3}(,\d{2,3})*,\d{3}(\.\d*)?", re.ASCII)
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
 _SWAP_MARKS = str.maketrans(".,", ",.")
@@ -23,7 +23,11 @@ _PROOF = {
 
 
 class Ambiguous(Exception):
-    """A cell has two readings, so the whole file needs a setting. The arguments are the cell and the cure."""
+    """A cell that has two readings, so that the whole file needs a setting."""
+
+    def __init__(self, cell: str, cure: str) -> None:
+        super().__init__(f"{quoted(cell)} can be read in two ways; {cure}")
+        self.cell = cell
 
 
 class NumberParser:
@@ -70,7 +74,7 @@ class NumberParser:
         """A scaled number is rounded, as money to micros; any other must be whole already."""
         if (number := self.exact(cell)) is None:
             return None
-        rounded = round(number * Decimal(str(scale)))
+        rounded = (number * Decimal(str(scale))).to_integral_value()
         if (scale == 1 and rounded != number) or abs(rounded) >= 2**63:
             raise ValueError(f"{quoted(cell)} is not a whole number of 64 bits; mend it, or set a `scale`")
-        return rounded
+        return int(rounded)

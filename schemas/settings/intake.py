@@ -1,33 +1,13 @@
 """`[intake]`: input formats, checking, deduplication and the archive."""
 
 from pathlib import Path
-from typing import Any, Literal
 
-from msgspec import structs
 from pydantic import Field, ValidationInfo, field_validator
 
-from adloom.schemas.errors import quoted, suggestion
-from adloom.schemas.messages import INPUTS, InputKind
+from adloom.schemas.messages import InputKind
 from adloom.schemas.settings.kafka import Secret
+from adloom.schemas.settings.mapping import Mapping
 from adloom.schemas.settings.section import Duration, Section
-
-
-class FieldMapping(Section):
-    """`[intake.mapping.TOPIC]`. Keys are adloom's fields, such as `user_id` or `attributes.country`."""
-
-    fields: dict[str, str] = Field(default={})
-    values: dict[str, dict[str, Any]] = Field(default={})
-    defaults: dict[str, Any] = Field(default={})
-    time_unit: Literal["s", "ms", "us", "ns"] = "ms"
-
-    @field_validator("fields", "values", "defaults", mode="before")
-    @classmethod
-    def _dot_attributes(cls, table: Any) -> Any:
-        """TOML reads an unquoted `attributes.country` as a table."""
-        if isinstance(table, dict) and isinstance(nested := table.get("attributes"), dict):
-            rest = {name: value for name, value in table.items() if name != "attributes"}
-            return rest | {f"attributes.{name}": value for name, value in nested.items()}
-        return table
 
 
 class RegistrySettings(Section):
@@ -56,17 +36,17 @@ class IntakeSettings(Section):
     future_tolerance: Duration = "10m"
     batch_size: int = Field(default=20_000, ge=1, le=1_000_000)
     linger_ms: int = Field(default=100, ge=1, le=1000)
-    mapping: dict[InputKind, FieldMapping] = Field(default={})
+    mapping: dict[InputKind, Mapping] = Field(default={})
     schema_registry: RegistrySettings | None = None
     archive: ArchiveSettings = ArchiveSettings()
 
     @field_validator("mapping")
     @classmethod
-    def _check_targets(cls, mappings: dict[InputKind, FieldMapping]) -> dict[InputKind, FieldMapping]:
+    def _check_mappings(cls, mappings: dict[InputKind, Mapping]) -> dict[InputKind, Mapping]:
         for kind, mapping in mappings.items():
-            known = [field.name for field in structs.fields(INPUTS[kind])]
-            for target in (*mapping.fields, *mapping.values, *mapping.defaults):
-                if ("attributes" if target.startswith("attributes.") else target) not in known:
-                    cure = suggestion(target, known) or f"; use one of {', '.join(known)}"
-                    raise ValueError(f"{kind} have no field {quoted(target)}{cure}")
+            mapping.check(kind)
+            if mapping.attributes and kind == "campaigns":
+                raise ValueError("campaigns have no attributes; remove them from the mapping")
+            if mapping.join or mapping.labels:
+                raise ValueError(f"[[join]] and [labels] are for files; remove them for {kind}")
         return mappings

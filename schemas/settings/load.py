@@ -1,18 +1,20 @@
 """Reading settings: flags beat ADLOOM_* variables, which beat adloom.toml."""
 
-import codecs
 import json
 import logging
 import os
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections import abc
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_origin
 
 from pydantic import BaseModel, ValidationError
 
 from adloom.schemas.errors import UsageError, suggestion
+from adloom.schemas.settings.mapping import Mapping, MappingLike
 from adloom.schemas.settings.project import Settings
+from adloom.schemas.text import decode_text
 
 SETTINGS_FILE = "adloom.toml"
 _PREFIX = "ADLOOM_"
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 SettingPath = tuple[str, ...]
 
 
-def load_settings(folder: str | Path = ".", overrides: Mapping[str, Any] | None = None) -> Settings:
+def load_settings(folder: str | Path = ".", overrides: abc.Mapping[str, Any] | None = None) -> Settings:
     """The settings of the project in `folder`. `overrides` has dotted names, such as "kafka.brokers"."""
     root = Path(folder).absolute()
     if not root.is_dir():
@@ -50,21 +52,25 @@ def load_settings(folder: str | Path = ".", overrides: Mapping[str, Any] | None 
         raise UsageError(f"{sources.get(place[:2], file)}: {problem}") from None
 
 
+def load_mapping(mapping: MappingLike) -> Mapping:
+    """The mapping in a TOML file. None gives the one that recognises columns by their names."""
+    if mapping is None or isinstance(mapping, Mapping):
+        return mapping or Mapping()
+    file = Path(mapping)
+    try:
+        return Mapping.model_validate(read_toml(file) | {"folder": file.absolute().parent})
+    except ValidationError as error:
+        raise UsageError(f"{file}: {describe_error(error, Mapping)[1]}") from None
+
+
 def read_toml(file: Path) -> dict[str, Any]:
     """A TOML file, in any encoding and line ending that an editor saves."""
     try:
-        data = file.read_bytes()
+        text = decode_text(file.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
     try:
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         lookalike = next((c for c in "\u201c\u201d\u2018\u2019\u00a0" if c in text), None)
         cure = f"; replace each {lookalike!r} with a plain quote or space" if lookalike else ""

@@ -1,15 +1,21 @@
-"""A mapping file: how the columns of a file become the fields of messages."""
+"""A mapping: how a file's columns, or a topic's messages, become adloom's fields."""
 
 import codecs
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from adloom.schemas.errors import UsageError
-from adloom.schemas.settings.load import describe_error, read_toml
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.errors import quoted, suggestion
+from adloom.schemas.fields import ATTRIBUTE, FIELDS, MessageKind, declared_types
 from adloom.schemas.settings.section import Section
+
+
+def _optional(default: Any = None) -> Any:
+    """A key that a dump has only where it is set. Stored imports know their mapping by its dump."""
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 def _check_encoding(name: str) -> str:
@@ -25,7 +31,7 @@ Names = Annotated[tuple[str, ...], Field(min_length=1)]
 
 
 class FileOptions(Section):
-    """`[file]`. Each is found from the file where it is not set."""
+    """`[file]`: how rows and cells are written. Each is found from the file where it is not set."""
 
     separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     encoding: Encoding | None = None
@@ -34,9 +40,14 @@ class FileOptions(Section):
     names: Names | None = None  # of the columns, where the file has no header
     null: tuple[str, ...] = ("NULL", "\\N")
 
+    @property
+    def named_null(self) -> tuple[str, ...]:
+        """The values of `null` that hold in every format. The defaults are for CSV, which has no null."""
+        return self.null if "null" in self.model_fields_set else ()
+
 
 class TimeOptions(Section):
-    """`[time]`: how every time in the file is written."""
+    """`[time]`: how every time is written."""
 
     unit: Literal["s", "ms", "us", "ns", "spreadsheet"] | None = None
     format: str | None = None
@@ -54,28 +65,54 @@ class TimeOptions(Section):
 
 
 class FieldSource(Section):
-    """Where one field comes from: a column, several joined into one text, or a constant `value`."""
+    """Where one field comes from, and how it is read. With no `column`, `first` or `value`, its own name."""
 
-    column: Names | None = None
+    column: Names | None = None  # several are joined into one text
+    first: Names | None = _optional()  # the first of these that is set
     value: Any = None
-    values: dict[str, str] = Field(default_factory=dict)
+    null: tuple[str, ...] = _optional(())
     split: Annotated[str, Field(min_length=1)] | None = None
     item: Annotated[int, Field(ge=1)] | None = None  # one item of the list, counted from 1
+    values: dict[str, Any] = Field(default_factory=dict)
     scale: float = 1
+    default: Any = _optional()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, given: Any) -> Any:
-        given = {"column": given} if isinstance(given, str | list | tuple) else given
-        if not isinstance(given, dict):
-            raise ValueError(f"write a column's name in quotes, or a constant as {{ value = {given} }}")
-        return given | {"column": [given["column"]]} if isinstance(given.get("column"), str) else given
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return self.column or self.first or ()
+
+    @property
+    def is_joined(self) -> bool:
+        return len(self.column or ()) > 1
+
+    @property
+    def has_origin(self) -> bool:
+        """Whether it says where the value comes from."""
+        return bool(self.paths) or self.value is not None
+
+    def null_values(self, common: tuple[str, ...]) -> tuple[str, ...]:
+        """The cells that count as not set, given those that do so in every column."""
+        return (*self.null, *common, *([""] if self.first else []))
 
     @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if (self.column is None) == (self.value is None):
-            raise ValueError("give either a column or a constant value")
+    def _has_one_origin(self) -> Self:
+        if sum(origin is not None for origin in (self.column, self.first, self.value)) > 1:
+            raise ValueError("give only one of a column, `first` and a constant value")
         return self
+
+
+def _long_form(given: Any) -> Any:
+    given = {"column": given} if isinstance(given, str | list | tuple) else given
+    if isinstance(given, FieldSource):
+        return given
+    if not isinstance(given, dict) or not given:
+        raise ValueError(f"write a column's name in quotes, or a constant as {{ value = {given} }}")
+    return given | {"column": [given["column"]]} if isinstance(given.get("column"), str) else given
+
+
+SourceEntry = Annotated[
+    FieldSource, BeforeValidator(_long_form, json_schema_input_type=str | list[str] | FieldSource)
+]
 
 
 class Label(Section):
@@ -107,34 +144,86 @@ class Join(Section):
 
 
 class Mapping(Section):
-    """`folder` is where the mapping was read from, and one place where side tables are looked for."""
+    """A mapping file, or `[intake.mapping.TOPIC]`."""
+
+    # Short forms, by field or `attributes.NAME`. They are merged into the keys below, which alone are read.
+    fields: dict[str, SourceEntry] = Field(default={}, exclude=True)
+    values: dict[str, dict[str, Any]] = Field(default={}, exclude=True)
+    defaults: dict[str, Any] = Field(default={}, exclude=True)
+    time_unit: Literal["s", "ms", "us", "ns"] | None = Field(default=None, exclude=True)
 
     file: FileOptions = FileOptions()
-    time: TimeOptions = TimeOptions()
-    columns: dict[str, FieldSource] = Field(default_factory=dict)
-    attributes: dict[str, FieldSource] = Field(default_factory=dict)
-    labels: dict[str, Label] = Field(default_factory=dict)
+    time: TimeOptions = Field(default=TimeOptions(), validate_default=True)
+    columns: dict[str, SourceEntry] = Field(default={}, validate_default=True)
+    attributes: dict[str, SourceEntry] = Field(default={}, validate_default=True)
+    labels: dict[str, Label] = Field(default={})
     join: tuple[Join, ...] = ()
-    folder: Path = Field(default=Path(), exclude=True)
+    folder: Path = Field(default=Path(), exclude=True)  # of the mapping file, where side tables may be
+
+    @property
+    def sources(self) -> dict[str, FieldSource]:
+        """`columns`, then `attributes` as `attributes.NAME`."""
+        return self.columns | {ATTRIBUTE + name: source for name, source in self.attributes.items()}
 
     def named_columns(self) -> list[str]:
-        """Every column that the mapping names, once."""
-        fields = (*self.columns.values(), *self.attributes.values())
-        names = [name for field in fields for name in field.column or ()]
+        """Every path that the mapping names, once."""
+        names = [path for source in self.sources.values() for path in source.paths]
         for label in self.labels.values():
             names += [name for name in (label.column, label.timestamp, label.value) if name]
         return list(dict.fromkeys(names))
 
+    def attribute_types(self, kind: MessageKind, attributes: Attributes) -> dict[str, str]:
+        """How each mapped attribute is read. An undeclared one is text, or a list where it is split."""
+        declared = {name: type_.kind for name, type_ in declared_types(kind, attributes).items()}
+        return {
+            name: declared.get(name) or ("string[]" if source.split and not source.item else "string")
+            for name, source in self.attributes.items()
+        }
+
+    def check(self, kind: MessageKind) -> None:
+        """Raise ValueError if it fills what this kind of message does not have."""
+        for field in self.columns:
+            if field not in FIELDS[kind]:
+                hint = suggestion(field, FIELDS[kind]) or "; an attribute goes under [attributes]."
+                raise ValueError(f"{kind} have no field {quoted(field)}{hint}")
+        if self.labels and kind != "events":
+            raise ValueError(f"[labels] make events; remove them to read {kind}.")
+
+    @field_validator("fields", "values", "defaults", mode="before")
+    @classmethod
+    def _dot_attributes(cls, table: Any) -> Any:
+        """TOML reads an unquoted `attributes.country` as a table."""
+        if isinstance(table, dict) and isinstance(nested := table.get("attributes"), dict):
+            rest = {name: value for name, value in table.items() if name != "attributes"}
+            return rest | {ATTRIBUTE + name: value for name, value in nested.items()}
+        return table
+
+    @field_validator("time")
+    @classmethod
+    def _merge_unit(cls, time: TimeOptions, info: ValidationInfo) -> TimeOptions:
+        if (unit := info.data.get("time_unit")) is None:
+            return time
+        if time.unit not in (None, unit):
+            raise ValueError("`unit` and `time_unit` differ; keep one")
+        return time.model_copy(update={"unit": unit})
+
+    @field_validator("columns", "attributes")
+    @classmethod
+    def _merge_sources(cls, sources: dict[str, FieldSource], info: ValidationInfo) -> dict[str, FieldSource]:
+        def entries(key: str) -> list[tuple[str, Any]]:
+            return [
+                (target.removeprefix(ATTRIBUTE), entry)
+                for target, entry in info.data.get(key, {}).items()
+                if target.startswith(ATTRIBUTE) == (info.field_name == "attributes")
+            ]
+
+        if twice := [name for name, _ in entries("fields") if name in sources]:
+            raise ValueError(f"{quoted(twice[0])} is also under `fields`; keep one")
+        merged = sources | dict(entries("fields"))
+        for key, part in (("values", "values"), ("defaults", "default")):
+            for name, entry in entries(key):
+                merged[name] = merged.get(name, FieldSource()).model_copy(update={part: entry})
+        return merged
+
 
 MappingLike = Mapping | Path | str | None
-
-
-def load_mapping(mapping: MappingLike) -> Mapping:
-    """The mapping in a TOML file. None gives the one that recognises columns by their names."""
-    if mapping is None or isinstance(mapping, Mapping):
-        return mapping or Mapping()
-    file = Path(mapping)
-    try:
-        return Mapping.model_validate(read_toml(file) | {"folder": file.absolute().parent})
-    except ValidationError as error:
-        raise UsageError(f"{file}: {describe_error(error, Mapping)[1]}") from None

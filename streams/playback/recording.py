@@ -3,7 +3,6 @@
 import base64
 import codecs
 import gzip
-import io
 import json
 import sys
 import zlib
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from adloom.schemas.errors import AdloomError, UsageError, quoted
+from adloom.schemas.text import marked_encoding, open_text
 from adloom.schemas.times import parse_time
 
 # Messages that arrived in the same millisecond are recorded in this order.
@@ -105,8 +105,7 @@ def _file_lines(path: str | Path) -> Iterator[bytes]:
             file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.open(file))
-            is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8", "surrogateescape")
+            text = open_text(file, marked_encoding(file.peek(4)))
             stack.callback(text.detach)  # or it would close standard input
             yield from (line.encode(errors="surrogateescape") for line in text)
     except FileNotFoundError:

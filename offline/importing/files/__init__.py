@@ -3,5 +3,5 @@
 from adloom.offline.importing.files.mapped import RefusedRow as RefusedRow
 from adloom.offline.importing.files.messages import read_encoded as read_encoded
 from adloom.offline.importing.files.messages import read_messages as read_messages
+from adloom.schemas.settings.load import load_mapping as load_mapping
 from adloom.schemas.settings.mapping import Mapping as Mapping
-from adloom.schemas.settings.mapping import load_mapping as load_mapping

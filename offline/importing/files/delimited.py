@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from adloom.offline.importing.files.names import plain
+from adloom.offline.importing.files.names import normalized
 from adloom.offline.importing.files.rows import BATCH_BYTES, BATCH_ROWS, CellBatch, problem_array, text_array
-from adloom.offline.importing.files.sources import SourceFile, detect_encoding
+from adloom.offline.importing.files.sources import SourceFile
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.mapping import FileOptions
 
@@ -25,14 +25,14 @@ _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 
 
 class DelimitedRows:
-    """`expected` has the plain names that tell the header from a title above it."""
+    """A reader of delimited text. `expected` has the normalized names that tell a header from a title."""
 
     unit = "line"
     open_ended = False
 
     def __init__(self, file: SourceFile, options: FileOptions, expected: set[str]) -> None:
         self._file, self._null = file, pa.array(["", *options.null], pa.string())
-        self._encoding = options.encoding or detect_encoding(file)
+        self._encoding = options.encoding or file.encoding()
         self._skipped = (options.header_line or 1) - 1
         with file.open_text(self._encoding) as text:
             lines = iter(lambda: text.readline(_SAMPLE_LINE_LIMIT), "")
@@ -170,7 +170,7 @@ def _layout(
     width, count = max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
 
     def likeness(row: list[str]) -> tuple[int, int]:
-        words = {plain(cell) for cell in row if re.match(r"\s*[^\W\d]", cell)}
+        words = {normalized(cell) for cell in row if re.match(r"\s*[^\W\d]", cell)}
         # One known name proves little: "click" is also a value.
         known = len(words & expected)
         return known if known > 1 else 0, min(len(words), width) + min(known, int(width == 1))

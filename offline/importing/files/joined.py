@@ -8,13 +8,15 @@ import pyarrow as pa
 
 from adloom.offline.duck import sql_text
 from adloom.offline.importing.files.delimited import DelimitedRows
-from adloom.offline.importing.files.json_rows import JsonRows, looks_like_json, pointer
-from adloom.offline.importing.files.names import find_column, plain
+from adloom.offline.importing.files.json_rows import JsonRows, looks_like_json
+from adloom.offline.importing.files.names import find_column, normalized
 from adloom.offline.importing.files.parquet_rows import MAGIC, ParquetRows
 from adloom.offline.importing.files.rows import CellBatch, RowReader
-from adloom.offline.importing.files.sources import SourceFile, marked_encoding, matching_files
+from adloom.offline.importing.files.sources import SourceFile, matching_files
 from adloom.schemas.errors import AdloomError, UsageError, quoted, suggestion
+from adloom.schemas.mapping.paths import pointer, routes
 from adloom.schemas.settings.mapping import FileOptions, Join, Mapping
+from adloom.schemas.text import marked_encoding
 
 # 12.0 is the id 12, after a trip through a float.
 _KEY = r"regexp_replace({}, '^(\d+)\.0$', '\1')"
@@ -43,7 +45,7 @@ class _SideTable:
 
 
 class JoinedRows:
-    """A name means the file's own column before a side table's; `a.b` is `b` inside the object `a`."""
+    """A file's rows with their side tables. A path means the file's own column before a side table's."""
 
     def __init__(
         self, file: SourceFile, mapping: Mapping, expected: set[str], connection: duckdb.DuckDBPyConnection
@@ -54,7 +56,7 @@ class JoinedRows:
         for join in mapping.join:
             side = _find_side(join, file, mapping)
             options = FileOptions(null=mapping.file.null, encoding=join.encoding)
-            rows = open_rows(side, options, expected | {plain(join.key or join.on)}, connection)
+            rows = open_rows(side, options, expected | {normalized(join.key or join.on)}, connection)
             self._sides.append(_SideTable(join, side, rows))
         self.side_files = [side.file for side in self._sides]
         self.columns = [*self.own.columns, *(name for side in self._sides for name in side.rows.columns)]
@@ -76,19 +78,22 @@ class JoinedRows:
                     cells.update(zip(names, self._look_up(number, cells[keys[number]]), strict=True))
             yield replace(batch, cells=[self._inside(cells[column], path) for column, path in places])
 
-    def _locate(self, name: str) -> tuple[str, list[str]]:
-        outer, *inner = name.split(".")
-        if inner and all(inner) and name not in self.columns and (column := find_column(outer, self.columns)):
+    def _locate(self, name: str) -> tuple[str, str]:
+        """A path's column, and the rest of the path."""
+        outer, _, inner = name.partition(".")
+        is_nested = all(inner.split(".")) and name not in self.columns
+        if is_nested and (column := find_column(outer, self.columns)):
             return column, inner
         if self.own.open_ended and not find_column(name, self.columns):
             return outer, inner
-        return _required(name, self.columns, self._file), []
+        return _required(name, self.columns, self._file), ""
 
-    def _inside(self, cells: pa.Array, path: list[str]) -> pa.Array:
+    def _inside(self, cells: pa.Array, path: str) -> pa.Array:
         if not path:
             return cells
         self._connection.register("cells", pa.table({"cell": cells}))
-        query = f"SELECT CASE WHEN json_valid(cell) THEN cell ->> {sql_text(pointer(path))} END FROM cells"
+        found = ", ".join(f"cell ->> {sql_text(pointer(route))}" for route in routes(path))
+        query = f"SELECT CASE WHEN json_valid(cell) THEN coalesce({found}) END FROM cells"
         return self._connection.sql(query).to_arrow_table().column(0).combine_chunks()
 
     def _load(self, number: int, side: _SideTable, columns: list[str]) -> None:

@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 
 from adloom.offline.duck import sql_text
 from adloom.offline.importing.files.rows import BATCH_BYTES, BATCH_ROWS, CellBatch, problem_array, text_array
-from adloom.offline.importing.files.sources import SourceFile, detect_encoding
+from adloom.offline.importing.files.sources import SourceFile
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.mapping.paths import pointer
 from adloom.schemas.settings.mapping import FileOptions
 
 _CHUNK = 1 << 20
@@ -34,7 +35,7 @@ def looks_like_json(start: str) -> bool:
 
 
 class JsonRows:
-    """`columns` are the keys found in the first batch."""
+    """A reader of JSON objects. `columns` are the keys found in the first batch."""
 
     separator: str | None = None
 
@@ -67,7 +68,7 @@ class JsonRows:
                 yield lines, texts
 
     def batches(self, wanted: Sequence[str]) -> Iterator[CellBatch]:
-        pointers = ", ".join(sql_text(pointer([name])) for name in wanted or [""])
+        pointers = ", ".join(sql_text(pointer((name,))) for name in wanted or [""])
         for lines, texts in self.chunks():
             problems: dict[int, str] = {}
             values = self._select(text_array(texts, problems), f"json_extract_string(text, [{pointers}])")
@@ -109,11 +110,6 @@ class JsonRows:
             yield held[start:at]
 
 
-def pointer(keys: Sequence[str]) -> str:
-    """The JSON Pointer to a value inside objects."""
-    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
-
-
 def _skip(pattern: re.Pattern[str], text: str, at: int = 0) -> str:
     match = pattern.match(text, at)
     return match[0] if match else ""
@@ -126,6 +122,6 @@ def _without_preamble(text: str) -> str:
 def _encoding_or_utf8(file: SourceFile) -> str:
     # JSON is UTF-8 by its standard, so where no other encoding is plain, only the odd rows are refused.
     try:
-        return detect_encoding(file)
+        return file.encoding()
     except AdloomError:
         return "utf-8"

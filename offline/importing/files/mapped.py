@@ -1,6 +1,5 @@
 """One file read through its mapping: each row as a JSON message, or with the reason why it is not one."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,20 +11,13 @@ import pyarrow.compute as pc
 from adloom.offline.duck import sql_text
 from adloom.offline.importing.files.joined import JoinedRows
 from adloom.offline.importing.files.json_rows import JsonRows
-from adloom.offline.importing.files.names import (
-    FIELDS,
-    MessageKind,
-    declared_types,
-    expected_names,
-    find_column,
-    missing_field,
-    recognise,
-)
+from adloom.offline.importing.files.names import expected_names, find_column, missing_field, recognise
 from adloom.offline.importing.files.rows import CellBatch
 from adloom.offline.importing.files.sources import SourceFile
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError, UsageError, quoted
-from adloom.schemas.mapping.cells import Cells
+from adloom.schemas.fields import FIELDS, MessageKind
+from adloom.schemas.mapping.cells import LITERAL_CELLS, Cells, Converted, as_cell, join_mark
 from adloom.schemas.mapping.numbers import Ambiguous
 from adloom.schemas.settings.mapping import FieldSource, Label, Mapping
 
@@ -47,7 +39,7 @@ class RefusedRow(NamedTuple):
 
 @dataclass(frozen=True)
 class MappedBatch:
-    """`fields` and `attributes` have the typed values in `messages`; `labels` a LABEL_TYPE array by type."""
+    """Rows as messages, with their typed `fields` and `attributes`, and a LABEL_TYPE array for each label."""
 
     rows: CellBatch
     messages: pa.Array
@@ -65,6 +57,8 @@ class _Target(NamedTuple):
 
 
 class MappedFile:
+    """A file with its mapping, which its columns' names complete."""
+
     def __init__(
         self,
         file: SourceFile,
@@ -76,7 +70,7 @@ class MappedFile:
         self.file, self._kind, self._connection = file, kind, connection
         self.table = JoinedRows(file, mapping, expected_names(kind, mapping, attributes), connection)
         self.mapping = recognise(kind, mapping, self.table.columns, attributes)
-        self._types = {name: type_.kind for name, type_ in declared_types(kind, attributes).items()}
+        self.attribute_types = self.mapping.attribute_types(kind, attributes)
         self._cells = Cells(mapping, self.table.own.separator)
 
     @property
@@ -86,14 +80,6 @@ class MappedFile:
             source == FieldSource(column=(name,)) for name, source in self.mapping.columns.items()
         )
         return isinstance(self.table.own, JsonRows) and unchanged and not self.mapping.attributes
-
-    @property
-    def attribute_types(self) -> dict[str, str]:
-        """How each mapped attribute is read. An undeclared one is text, or a list where it is split."""
-        return {
-            name: self._types.get(name) or ("string[]" if source.split and not source.item else "string")
-            for name, source in self.mapping.attributes.items()
-        }
 
     def require(self, field: str | None) -> None:
         if field and field not in self.mapping.columns and self.table.columns:
@@ -107,14 +93,16 @@ class MappedFile:
         if not self.is_native:
             self.require(missing_field(self._kind, self.mapping))
         targets = self._targets()
-        names = list(dict.fromkeys(name for target in targets for name in target.source.column or ()))
+        names = list(dict.fromkeys(name for target in targets for name in target.source.paths))
         others = self.unused_columns() if self._kind == "queries" else []
         names = list(dict.fromkeys(names + others))
         if not self.table.columns and not isinstance(self.table.own, JsonRows):
             return
         for batch in self.table.batches(names):
             cells = dict(zip(names, batch.cells, strict=True))
-            texts = [_text(target, cells, len(batch.lines)) for target in targets]
+            texts = [
+                _text(target, cells, len(batch.lines), self.mapping.file.named_null) for target in targets
+            ]
             yield replace(self._mapped(batch, targets, texts), others={name: cells[name] for name in others})
 
     def unused_columns(self) -> list[str]:
@@ -145,30 +133,37 @@ class MappedFile:
 
     def _mapped(self, batch: CellBatch, targets: list[_Target], texts: list[pa.Array]) -> MappedBatch:
         for target, text in zip(targets, texts, strict=True):
-            if target.source.column:
+            if target.source.paths:
                 self._cells.learn(text, target.type)
         values: dict[str, dict[str, pa.Array]] = {key: {} for key in ("columns", "attributes", *_LABEL_PARTS)}
         problems = batch.problems
         for target, text in zip(targets, texts, strict=True):
             values[target.section][target.name], reasons = self._convert(batch, target, text)
             if reasons.null_count < len(reasons):
-                name = " and ".join(target.source.column or [target.name])
+                name = " and ".join(target.source.paths or [target.name])
                 problems = pc.coalesce(problems, pc.binary_join_element_wise(f"{name}: ", reasons, ".", ""))
         labels = {name: _label(name, label, values) for name, label in self.mapping.labels.items()}
         fields, attributes = values["columns"], values["attributes"]
         messages = self._encode(batch, fields, attributes)
         return MappedBatch(replace(batch, problems=problems), messages, fields, attributes, labels, {})
 
-    def _convert(self, batch: CellBatch, target: _Target, text: pa.Array) -> tuple[pa.Array, pa.Array]:
-        # A constant is written in TOML, whatever the file's conventions are.
-        cells = self._cells if target.source.column else Cells(Mapping(), None)
+    def _convert(self, batch: CellBatch, target: _Target, text: pa.Array) -> Converted:
+        source = target.source
+        cells = self._cells if source.paths else LITERAL_CELLS
         try:
-            return cells.convert(pc.if_else(batch.problems.is_null(), text, None), target.type, target.source)
+            values, reasons = cells.convert(
+                pc.if_else(batch.problems.is_null(), text, None), target.type, source
+            )
         except Ambiguous as error:
-            cell, cure = error.args
-            index = max(pc.index(text, cell).as_py(), 0)
-            reason = f"{quoted(cell)} can be read in two ways; {cure}."
-            raise AdloomError(str(self.refused(batch, index, reason))) from None
+            index = max(pc.index(text, error.cell).as_py(), 0)
+            raise AdloomError(str(self.refused(batch, index, f"{error}."))) from None
+        if source.default is None:
+            return values, reasons
+        written = pa.array([as_cell(source.default)])
+        default, reason = LITERAL_CELLS.convert(written, target.type, FieldSource())
+        if reason[0].is_valid:
+            raise UsageError(f"in the mapping, the default of {target.name}: {reason[0]}.")
+        return pc.coalesce(values, default[0]), reasons
 
     def _encode(
         self, batch: CellBatch, fields: dict[str, pa.Array], attributes: dict[str, pa.Array]
@@ -190,16 +185,20 @@ def _json_object(members: dict[str, str]) -> str:
     return f"json_object({', '.join(f'{sql_text(name)}, {value}' for name, value in members.items())})"
 
 
-def _text(target: _Target, cells: dict[str, pa.Array], rows: int) -> pa.Array:
-    names, value = target.source.column, target.source.value
-    if names is None:
-        text = json.dumps(value, default=str) if isinstance(value, list | dict) else str(value)
-        return pa.repeat(pa.scalar(text, pa.string()), rows)
-    if len(names) == 1:
-        return cells[names[0]]
-    mark = {"time": " ", "vector": ","}.get(target.type, "|")
-    joined = pc.binary_join_element_wise(*(cells[name] for name in names), mark, null_handling="replace")
-    return pc.if_else(pc.equal(joined, mark * (len(names) - 1)), None, joined)
+def _text(target: _Target, cells: dict[str, pa.Array], rows: int, null: tuple[str, ...]) -> pa.Array:
+    """The text that a target's source gives in each row."""
+    source = target.source
+    if not source.paths:
+        text = str(source.value) if isinstance(source.value, bool) else as_cell(source.value)
+        return pa.repeat(pa.scalar(None if source.value is None else text, pa.string()), rows)
+    found = [cells[path] for path in source.paths]
+    if null := source.null_values(null):
+        found = [pc.if_else(pc.is_in(each, pa.array(null)), None, each) for each in found]
+    if len(found) == 1 or source.first:
+        return pc.coalesce(*found)
+    mark = join_mark(target.type)
+    joined = pc.binary_join_element_wise(*found, mark, null_handling="replace")
+    return pc.if_else(pc.equal(joined, mark * (len(found) - 1)), None, joined)
 
 
 def _label(name: str, label: Label, values: dict[str, dict[str, pa.Array]]) -> pa.Array:

@@ -10,11 +10,12 @@ import msgspec
 from adloom.offline.duck import open_duckdb
 from adloom.offline.importing.files.json_rows import JsonRows
 from adloom.offline.importing.files.mapped import MappedBatch, MappedFile, RefusedRow
-from adloom.offline.importing.files.names import MessageKind
 from adloom.offline.importing.files.sources import Paths, source_files
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.settings.mapping import MappingLike, load_mapping
+from adloom.schemas.fields import MessageKind
+from adloom.schemas.settings.load import load_mapping
+from adloom.schemas.settings.mapping import MappingLike
 
 Message = dict[str, Any]
 OnRefusal = Callable[[RefusedRow], None] | None

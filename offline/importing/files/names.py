@@ -1,63 +1,13 @@
-"""The fields of each kind of message, and recognising them by the names that columns usually have."""
+"""Recognising fields by the names that columns usually have."""
 
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
-from adloom.schemas.attributes import Attributes, AttributeType
-from adloom.schemas.errors import UsageError, suggestion
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.errors import UsageError
+from adloom.schemas.fields import ATTRIBUTE, FIELDS, MessageKind, declared_types
 from adloom.schemas.settings.mapping import FieldSource, Label, Mapping
-
-MessageKind = Literal["ads", "campaigns", "events", "requests", "queries"]
-
-# Each field with how its cells are read: an attribute's type, or id, word, bid, time or json.
-FIELDS: dict[MessageKind, dict[str, str]] = {
-    "ads": {
-        "ad_id": "id",
-        "campaign_id": "id",
-        "advertiser_id": "id",
-        "status": "word",
-        "bid_micros": "bid",
-        "bid_type": "word",
-        "starts_at": "time",
-        "ends_at": "time",
-        "targeting": "json",
-        "frequency_cap": "json",
-        "timestamp": "time",
-        "attributes": "json",
-    },
-    "campaigns": {
-        "campaign_id": "id",
-        "status": "word",
-        "daily_budget_micros": "int",
-        "lifetime_budget_micros": "int",
-        "timezone": "string",
-        "timestamp": "time",
-    },
-    "events": {
-        "type": "word",
-        "user_id": "id",
-        "ad_id": "id",
-        "event_id": "id",
-        "decision_id": "string",
-        "timestamp": "time",
-        "position": "int",
-        "value": "float",
-        "attributes": "json",
-    },
-    "requests": {
-        "request_id": "id",
-        "user_id": "id",
-        "slots": "int",
-        "candidates": "string[]",
-        "exclude": "string[]",
-        "floor_micros": "int",
-        "debug": "bool",
-        "attributes": "json",
-    },
-    "queries": {"timestamp": "time", "user_id": "id", "ad_id": "id", "attributes": "json"},
-}
 
 # Best first. A bare `id` is never an event's: row numbers start again in each file.
 _USUAL = {
@@ -84,23 +34,17 @@ _REQUIRED: dict[MessageKind, list[tuple[str, ...]]] = {
 }
 
 
-def plain(name: str) -> str:
+def normalized(name: str) -> str:
     """A name without its case, spaces and punctuation, so that "User ID" is user_id."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def declared_types(kind: MessageKind, attributes: Attributes) -> dict[str, AttributeType]:
-    if kind == "campaigns":
-        return {}
-    return attributes.ad_types if kind == "ads" else attributes.context_types
-
-
 def expected_names(kind: MessageKind, mapping: Mapping, attributes: Attributes) -> set[str]:
-    """The plain names that a header is likely to have."""
+    """The normalized names that a header is likely to have."""
     names = [*mapping.named_columns(), *declared_types(kind, attributes), *" ".join(_LABELS.values()).split()]
     for field in FIELDS[kind]:
         names += [field, *_usual_names(kind, field)]
-    return set(map(plain, names))
+    return set(map(normalized, names))
 
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:
@@ -108,26 +52,36 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
     columns = list(columns)
     if name in columns:
         return name
-    return next((column for column in columns if plain(column) == plain(name) != ""), None)
+    return next((column for column in columns if normalized(column) == normalized(name) != ""), None)
 
 
 def recognise(kind: MessageKind, mapping: Mapping, columns: Sequence[str], attributes: Attributes) -> Mapping:
     """The mapping, completed from the columns' names. Usual names count only where it has no [columns]."""
-    _check_fields(kind, mapping)
+    try:
+        mapping.check(kind)
+    except ValueError as error:
+        raise UsageError(f"in the mapping, {error}") from None
     taken = {find_column(name, columns) for name in mapping.named_columns()}
     found = dict(mapping.attributes)
-    for name in declared_types(kind, attributes):
-        if name not in found and (column := find_column(name, columns)):
-            found[name] = FieldSource(column=(column,))
+    for name in dict.fromkeys([*declared_types(kind, attributes), *found]):
+        source = found.get(name, FieldSource())
+        if not source.has_origin and (column := find_column(name, columns)):
+            found[name] = source.model_copy(update={"column": (column,)})
             taken.add(column)
+        elif name in found and not source.has_origin and "attributes" in columns:
+            found[name] = source.model_copy(update={"column": (ATTRIBUTE + name,)})
     free = [column for column in columns if column not in taken]
 
     fields = dict(mapping.columns)
+    is_explicit = any(source.has_origin for source in fields.values())
     for field in FIELDS[kind]:
-        usual = [] if mapping.columns else _usual_names(kind, field)
-        if field not in fields and (column := find_column(field, columns) or _first(usual, free)):
-            in_units = field.endswith(_MICROS) and plain(column) != plain(field)
-            fields[field] = FieldSource(column=(column,), scale=1_000_000 if in_units else 1)
+        source, usual = fields.get(field, FieldSource()), [] if is_explicit else _usual_names(kind, field)
+        if not source.has_origin and (column := find_column(field, columns) or _first(usual, free)):
+            in_units = (
+                field.endswith(_MICROS) and normalized(column) != normalized(field) and source.scale == 1
+            )
+            scale = {"scale": 1e6 if in_units else float(source.scale)}
+            fields[field] = source.model_copy(update={"column": (column,)} | scale)
     if "timestamp" not in mapping.columns:
         _join_date_and_time(fields, free)
 
@@ -173,12 +127,3 @@ def _usual_labels(
     if "conversion" in labels and move_value and (value := fields.pop("value", None)) and value.column:
         labels["conversion"] = Label(column=found["conversion"], value=value.column[0])
     return labels
-
-
-def _check_fields(kind: MessageKind, mapping: Mapping) -> None:
-    for field in mapping.columns:
-        if field not in FIELDS[kind]:
-            hint = suggestion(field, FIELDS[kind]) or "; an attribute goes under [attributes]."
-            raise UsageError(f"the mapping's columns.{field} is not a field of {kind}{hint}")
-    if mapping.labels and kind != "events":
-        raise UsageError(f"the mapping has [labels], which make events; remove them to read {kind}.")

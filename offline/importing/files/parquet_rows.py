@@ -18,6 +18,8 @@ MAGIC = b"PAR1"
 
 
 class ParquetRows:
+    """A reader of one Parquet file."""
+
     unit = "row"
     separator: str | None = None
     open_ended = False

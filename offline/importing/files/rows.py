@@ -14,7 +14,7 @@ NOT_TEXT = "the row has bytes that are not UTF-8; set `encoding` under [file] in
 
 @dataclass(frozen=True)
 class CellBatch:
-    """`cells` has a text array for each column asked for; a list or an object is JSON text."""
+    """Rows as a text array for each column asked for; a list or an object is JSON text."""
 
     lines: pa.Array
     cells: list[pa.Array]
@@ -23,6 +23,8 @@ class CellBatch:
 
 
 class RowReader(Protocol):
+    """A reader of one file format."""
+
     columns: list[str]
     unit: str  # what `CellBatch.lines` count: "line" or "row"
     separator: str | None  # set where cells were typed or exported as text, and so are read leniently

@@ -1,12 +1,10 @@
 """Finding files, and opening them whatever their compression and encoding."""
 
 import bz2
-import codecs
 import glob
 import gzip
 import io
 import lzma
-import re
 import shutil
 import sys
 import tempfile
@@ -21,24 +19,19 @@ from typing import IO, Any
 import pyarrow as pa
 
 from adloom.schemas.errors import AdloomError, UsageError
+from adloom.schemas.text import detect_encoding, open_text
 
 Paths = str | Path | Iterable[str | Path]
 
-_CHUNK = 1 << 20
 _ZSTD, _LZ4, _ZIP = b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"PK\x03\x04"
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
-_BYTE_ORDER_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
 _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowInvalid)
 
 
 @dataclass(frozen=True)
 class SourceFile:
+    """A file to read, and its name in reports."""
+
     path: Path
     name: str
 
@@ -54,14 +47,23 @@ class SourceFile:
 
     @contextmanager
     def open_text(self, encoding: str) -> Iterator[IO[str]]:
-        """Lines end in \\n. Bytes that are not UTF-8 become lone surrogates, and spoil one row only."""
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+        """The file's text. Bytes that are not UTF-8 spoil one row only."""
         with self.open() as file:
             try:
-                yield io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding, errors)
+                yield open_text(file, encoding)
             except UnicodeError:
                 raise AdloomError(
                     f"{self.name} is not all {encoding} text; set `encoding` under [file] in a mapping."
+                ) from None
+
+    def encoding(self) -> str:
+        with self.open() as file:
+            try:
+                return detect_encoding(file)
+            except UnicodeError as error:
+                raise AdloomError(
+                    f"{self.name} is not UTF-8 ({error}); save it as UTF-8, or set "
+                    '`encoding` under [file] in a mapping, such as "cp1251", "gbk" or "shift_jis".'
                 ) from None
 
     def head(self, size: int = 4096) -> bytes:
@@ -126,35 +128,3 @@ def matching_files(name: str, folder: Path = Path()) -> list[Path]:
         return sorted(f for f in inside if not any(p[0] in "._" for p in f.relative_to(path).parts))
     matches = glob.glob(str(Path(name).expanduser()), root_dir=folder, recursive=True)
     return sorted(folder / match for match in matches if (folder / match).is_file())
-
-
-def marked_encoding(head: bytes) -> str | None:
-    """The encoding that a byte-order mark, or the zeros of UTF-16, give away."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    for zeros, encoding in ((head[1:64:2], "utf-16-le"), (head[:64:2], "utf-16-be")):
-        if len(zeros) > 1 and zeros.count(0) > len(zeros) / 2:
-            return encoding
-    return None
-
-
-def detect_encoding(file: SourceFile) -> str:
-    """UTF-8 unless the first bytes beyond ASCII say otherwise. Only Western code pages are guessed."""
-    if marked := marked_encoding(file.head()):
-        return marked
-    with file.open() as stream:
-        while (chunk := stream.read(_CHUNK)) and chunk.isascii():
-            pass
-        chunk += stream.read(_CHUNK)
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(chunk)
-    invalid = len(re.findall("[\udc80-\udcff]", text))
-    if invalid <= len(re.findall("[\x80-\ud7ff\ue000-\U0010ffff]", text)):
-        return "utf-8"
-    # Western text has its accents among plain letters; other scripts fill whole words with high bytes.
-    if word := re.search(rb"[\x80-\xff]{4}|(?:[\x81-\x9f][\x40-\xfc]){3}", chunk):
-        raise AdloomError(
-            f"{file.name} is not UTF-8 (it has the bytes {word[0].hex(' ')}); save it as UTF-8, or set "
-            '`encoding` under [file] in a mapping, such as "cp1251", "gbk" or "shift_jis".'
-        )
-    return "cp1252"

@@ -298,7 +298,7 @@ def test_nested_fields_and_side_tables(read, tmp_path):
     ("text", "cause"),
     [
         ('[columns]\nuser_id = "usr_id"', "no column 'usr_id'; did you mean 'user_id'"),
-        ('[columns]\nuserid = "user_id"', "columns.userid is not a field of events; did you mean 'user_id'"),
+        ('[columns]\nuserid = "user_id"', "events have no field 'userid'; did you mean 'user_id'"),
         ("[columns]\nposition = 3", "value = 3"),
         ('[time]\nunits = "s"', "did you mean 'time.unit'"),
         ('[time]\nzone = "Berlin"', "not a time zone"),

@@ -1,0 +1,38 @@
+"""A path names a value inside a row: `page.country`, or `items.0.id` for a list's first item."""
+
+from functools import lru_cache
+from typing import Any
+
+Route = tuple[str, ...]
+
+_ABSENT = object()
+
+
+@lru_cache(maxsize=4096)
+def routes(path: str) -> tuple[Route, ...]:
+    """The sequences of keys that a path can mean, best first, since its last key may itself hold dots."""
+    return tuple(tuple(path.split(".", cuts)) for cuts in range(path.count(".") + 1))
+
+
+def follow(row: Any, path: str) -> Any:
+    """The value at the first of the path's routes that the row has, or None."""
+    for route in routes(path):
+        value = row
+        for key in route:
+            value = _step(value, key)
+        if value is not _ABSENT:
+            return value
+    return None
+
+
+def pointer(route: Route) -> str:
+    """A route as a JSON Pointer."""
+    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in route)
+
+
+def _step(value: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        return value.get(key, _ABSENT)
+    if isinstance(value, list) and key.isdecimal() and key == str(index := int(key)) and index < len(value):
+        return value[index]
+    return _ABSENT

@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,12 +16,13 @@ import pyarrow.parquet as pq
 from msgspec import Struct
 
 from adloom.schemas.attributes import Attributes
-from adloom.schemas.errors import AdloomError, check_format
+from adloom.schemas.errors import AdloomError
 from adloom.schemas.tables import ad_schema, conform, event_schema
 from adloom.schemas.times import DAY_MS, format_time
 from adloom.storage.ad_history import AdHistory
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
+from adloom.storage.records import NumberedRecords
 
 FORMAT = 1
 BATCH_ROWS = 65_536
@@ -80,15 +80,11 @@ class Segments:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._read: list[Segment] = []
+        self._manifests = NumberedRecords(storage, "imports/segments", Segment, FORMAT)
 
     def history(self) -> list[Segment]:
-        """Every segment, superseded ones too. When nothing is new this costs one look at a path."""
-        segments = list(self._read)
-        while self._storage.exists(path := _manifest(len(segments) + 1)):
-            segments.append(self._load(path))
-        self._read = segments
-        return list(segments)
+        """Every segment, superseded ones too."""
+        return self._manifests.all()
 
     def live(self) -> tuple[int, ...]:
         segments = self.history()
@@ -96,14 +92,8 @@ class Segments:
         return tuple(segment.number for segment in segments if segment.number not in superseded)
 
     def select(self, kind: SegmentKind, numbers: Sequence[int] | None = None) -> list[Segment]:
-        wanted = sorted(self.live() if numbers is None else numbers)
-        segments = self.history()
-        for number in wanted:
-            if not 1 <= number <= len(segments):
-                raise AdloomError(
-                    f"{_manifest(number)} is not in data_dir; check that data_dir is the right one."
-                )
-        return [segments[number - 1] for number in wanted if segments[number - 1].kind == kind]
+        segments = map(self._manifests.get, sorted(self.live() if numbers is None else numbers))
+        return [segment for segment in segments if segment.kind == kind]
 
     def cutover(self) -> int | None:
         """The newest imported event's time."""
@@ -161,7 +151,7 @@ class Segments:
             for table in _files(tables):
                 parts.append(self._write(kind, number, table))
             segment = Segment(FORMAT, number, kind, now_ms(), list(sources), parts, list(supersedes))
-            if not self._storage.create(_manifest(number), msgspec.json.encode(segment)):
+            if not self._manifests.create(number, segment):
                 raise AdloomError("another import finished first, so nothing was imported; run it again.")
         except BaseException:
             # An interrupt may come just after the manifest is written, and its files must then stay.
@@ -189,18 +179,6 @@ class Segments:
                 days.setdefault(part.start // DAY_MS, {}).setdefault(segment.number, []).append(part)
         for day in sorted(days):
             yield from _merge([(conform(t, schema) for t in self.read(run)) for run in days[day].values()])
-
-    def _load(self, path: str) -> Segment:
-        try:
-            fields = msgspec.json.decode(self._storage.read(path), type=dict)
-            check_format(path, fields.get("format"), FORMAT)
-            return msgspec.convert(fields, Segment)
-        except msgspec.DecodeError as error:
-            raise AdloomError(f"{path} in data_dir is damaged ({error}); restore it from a backup.") from None
-
-
-def _manifest(number: int) -> str:
-    return f"imports/segments/{number:08d}.json"
 
 
 def _merge(runs: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:

@@ -13,9 +13,10 @@ import msgspec
 
 from adloom.models.interface import BASELINE, Model
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
-from adloom.schemas.errors import AdloomError, check_format, quoted
+from adloom.schemas.errors import AdloomError, quoted
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
+from adloom.storage.records import decode_record
 from adloom.storage.releases import Release
 
 if TYPE_CHECKING:
@@ -90,13 +91,7 @@ class ModelStore:
     def card(self, version: str, checksum: str | None = None) -> Card:
         if not _VERSION.fullmatch(version) or not self._storage.exists(_card(version)):
             raise AdloomError(f"there is no model {quoted(version)} in data_dir; see `adloom models list`.")
-        data = self._read(_card(version), checksum)
-        try:
-            fields = msgspec.json.decode(data, type=dict)
-            check_format(_card(version), fields.get("format"), FORMAT)
-            return msgspec.convert(fields, Card)
-        except msgspec.DecodeError as error:
-            raise _damaged(_card(version), str(error)) from None
+        return decode_record(_card(version), self._read(_card(version), checksum), Card, FORMAT)
 
     def load(self, version: str, device: str = "cpu", checksum: str | None = None) -> "TrainedModel":
         from adloom.models.runtime.trained import ModelConfig, TrainedModel

@@ -9,10 +9,10 @@ from typing import Any, Literal, get_args
 import msgspec
 from msgspec import Struct
 
-from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
+from adloom.storage.records import NumberedRecords
 
 FORMAT = 1
 
@@ -46,28 +46,21 @@ class FeatureVersion(Struct, frozen=True):
 
 class Releases:
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self._read: dict[ReleaseKind, list[Release]] = {kind: [] for kind in get_args(ReleaseKind)}
+        self._records: dict[ReleaseKind, NumberedRecords[Release]] = {
+            kind: NumberedRecords(storage, f"releases/{kind}", Release, FORMAT)
+            for kind in get_args(ReleaseKind)
+        }
 
     def history(self, kind: ReleaseKind) -> list[Release]:
-        """Every release of a kind, oldest first. When nothing is new this costs one look at a path."""
-        releases = list(self._read[kind])
-        while self._storage.exists(path := _path(kind, len(releases) + 1)):
-            releases.append(self._load(path))
-        self._read[kind] = releases
-        return list(releases)
+        """Every release of a kind, oldest first."""
+        return self._records[kind].all()
 
     def latest(self, kind: ReleaseKind) -> Release | None:
         releases = self.history(kind)
         return releases[-1] if releases else None
 
     def get(self, kind: ReleaseKind, number: int) -> Release:
-        releases = self.history(kind)
-        if not 1 <= number <= len(releases):
-            raise AdloomError(
-                f"{_path(kind, number)} is not in data_dir; check that data_dir is the right one."
-            )
-        return releases[number - 1]
+        return self._records[kind].get(number)
 
     def publish(
         self,
@@ -82,7 +75,7 @@ class Releases:
             if check:
                 check()
             release = Release(FORMAT, kind, number, now_ms(), action, dict(body))
-            if self._storage.create(_path(kind, number), msgspec.json.encode(release)):
+            if self._records[kind].create(number, release):
                 return release
 
     def feature_versions(self, number: int | None = None) -> dict[str, list[FeatureVersion]]:
@@ -128,15 +121,3 @@ class Releases:
         if number:
             self.get("features", number)
         return self.history("features")[:number]
-
-    def _load(self, path: str) -> Release:
-        try:
-            fields = msgspec.json.decode(self._storage.read(path), type=dict)
-            check_format(path, fields.get("format"), FORMAT)
-            return msgspec.convert(fields, Release)
-        except msgspec.DecodeError as error:
-            raise AdloomError(f"{path} in data_dir is damaged ({error}); restore it from a backup.") from None
-
-
-def _path(kind: ReleaseKind, number: int) -> str:
-    return f"releases/{kind}/{number:08d}.json"

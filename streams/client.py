@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,11 +14,7 @@ from confluent_kafka.admin import TopicDescription
 
 from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.settings import Settings, load_settings
-from adloom.streams.kafka.reader import (
-    Offsets,
-    Reader,
-    place,
-)
+from adloom.streams.kafka.reader import Offsets, Reader, place
 from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import TopicAdmin
 
@@ -30,11 +27,28 @@ KEY_FIELDS = {"ads": "ad_id", "campaigns": "campaign_id", "events": "user_id", "
 _SEEK_BEYOND = 200
 
 
-class Client:
+class MessageSink(ABC):
+    """A client or a replay, as a taker of messages. Each `send_*` takes a dict, many or an Arrow table."""
+
+    def send_ads(self, ads: Messages) -> int:
+        return self._send("ads", ads)
+
+    def send_campaigns(self, campaigns: Messages) -> int:
+        return self._send("campaigns", campaigns)
+
+    def send_events(self, events: Messages) -> int:
+        return self._send("events", events)
+
+    @abstractmethod
+    def _send(self, kind: str, messages: Messages, /) -> int:
+        """Take messages of one kind, and return their number."""
+
+
+class Client(MessageSink):
     """A connection to a project's topics, for use by one thread.
 
     `project` is the project's folder or its settings; `brokers` and `prefix` beat the settings.
-    Each `send_*` takes a dict, many dicts or an Arrow table, and returns their number once Kafka has them.
+    Each `send_*` returns the number of messages once Kafka has them.
     """
 
     def __init__(
@@ -52,15 +66,6 @@ class Client:
         with suppress(AdloomError):  # a client that only sends need not be allowed to see results
             results = self._admin.describe([self._admin.topics.results])
             self._results_at = self._admin.ends(results)
-
-    def send_ads(self, ads: Messages) -> int:
-        return self._send("ads", ads)
-
-    def send_campaigns(self, campaigns: Messages) -> int:
-        return self._send("campaigns", campaigns)
-
-    def send_events(self, events: Messages) -> int:
-        return self._send("events", events)
 
     def send_requests(self, requests: Messages) -> int:
         """Sends requests without waiting for their answers, which `results` gives."""

@@ -20,7 +20,7 @@ from adloom.schemas.messages import DeadLetter, InputKind, Positions, Result
 from adloom.schemas.requests import parse_request
 from adloom.schemas.settings import Settings, load_settings
 from adloom.schemas.times import parse_duration, parse_time
-from adloom.streams.client import Messages, encode_messages
+from adloom.streams.client import Messages, MessageSink, encode_messages
 from adloom.streams.playback.recording import Recorded, Recording, read_recording
 from adloom.streams.playback.replay_setup import Features, fold_history, replay_engine
 
@@ -46,7 +46,7 @@ def replay(
     return [_plain(result) for result in player.play(read_recording(recording))]
 
 
-class Replay:
+class Replay(MessageSink):
     """Intake's checks and a worker's operators, fed by hand. The same input gives the same bytes.
 
     It has the project's features as written and its released model, or else the file `features` and the
@@ -84,15 +84,6 @@ class Replay:
 
     def advance(self, duration: str) -> None:
         self._now += parse_duration(duration)
-
-    def send_ads(self, ads: Messages) -> int:
-        return self._send("ads", ads)
-
-    def send_campaigns(self, campaigns: Messages) -> int:
-        return self._send("campaigns", campaigns)
-
-    def send_events(self, events: Messages) -> int:
-        return self._send("events", events)
 
     def rank(self, request: Mapping[str, Any] | None = None, /, **fields: Any) -> dict[str, Any]:
         """The result of one request, given as a dict or as keywords."""

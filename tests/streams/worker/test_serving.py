@@ -12,7 +12,6 @@ from adloom.streams.kafka.reader import (
 )
 from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import Topics
-from adloom.streams.local.pipeline import Pipeline
 from tests.streams.worker.project import clicks, eventually, metric, post, rank, served, small_project
 
 
@@ -20,15 +19,6 @@ from tests.streams.worker.project import clicks, eventually, metric, post, rank,
 def settings(tmp_path_factory, brokers):
     with small_project(tmp_path_factory.mktemp("serving"), brokers, rank_on=["like"]) as settings:
         yield settings
-
-
-@pytest.fixture(scope="module")
-def pipeline(settings):
-    with Pipeline(settings) as pipeline:
-        with Client(settings) as client:
-            client.send_ads({"ad_id": "a"})
-        eventually(lambda: served(pipeline), ["a"])
-        yield pipeline
 
 
 @pytest.fixture

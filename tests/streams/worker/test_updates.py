@@ -11,7 +11,6 @@ from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
 from adloom.storage.releases import Releases
 from adloom.streams.client import Client
-from adloom.streams.local.pipeline import Pipeline
 from tests.streams.worker.project import (
     clicks,
     eventually,
@@ -19,7 +18,6 @@ from tests.streams.worker.project import (
     metric,
     rank,
     release,
-    served,
     small_project,
 )
 
@@ -29,15 +27,6 @@ def settings(tmp_path_factory, real_kafka):
     limit = {"feature_store.memory_limit_mb": 0.05}
     with small_project(tmp_path_factory.mktemp("updates"), real_kafka, **limit) as settings:
         yield settings
-
-
-@pytest.fixture(scope="module")
-def pipeline(settings):
-    with Pipeline(settings) as pipeline:
-        with Client(settings) as client:
-            client.send_ads({"ad_id": "a"})
-        eventually(lambda: served(pipeline), ["a"])
-        yield pipeline
 
 
 @contextmanager

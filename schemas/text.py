@@ -46,11 +46,11 @@ def detect_encoding(stream: IO[bytes]) -> str:
     return "cp1252"
 
 
-def open_text(stream: IO[bytes], encoding: str | None) -> io.TextIOWrapper:
-    """Text whose lines end in \\n. In UTF-8, the default, a bad byte becomes a lone surrogate."""
+def open_text(stream: IO[bytes], encoding: str | None, errors: str = "strict") -> io.TextIOWrapper:
+    """Text whose lines end in \\n. In UTF-8, the default, a bad byte always becomes a lone surrogate."""
     if encoding in (None, "utf-8", "utf-8-sig"):
         return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
-    return io.TextIOWrapper(stream, encoding)
+    return io.TextIOWrapper(stream, encoding, errors)
 
 
 def decode_text(data: bytes) -> str:

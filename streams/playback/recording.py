@@ -105,7 +105,7 @@ def _file_lines(path: str | Path) -> Iterator[bytes]:
             file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.open(file))
-            text = open_text(file, marked_encoding(file.peek(4)))
+            text = open_text(file, marked_encoding(file.peek(4)), "surrogateescape")
             stack.callback(text.detach)  # or it would close standard input
             yield from (line.encode(errors="surrogateescape") for line in text)
     except FileNotFoundError:

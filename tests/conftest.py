@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from adloom.schemas.attributes import Attributes
+from tests.needs import unavailable
 
 pytest_plugins = ["tests.kafka_fixtures"]
 
@@ -27,9 +28,7 @@ def test_data():
     """The folder of real public logs."""
     folder = os.environ.get("TEST_DATA_DIR")
     if not folder or not Path(folder).is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "TEST_DATA_DIR does not name the public data sets"
-        )
+        unavailable("TEST_DATA_DIR does not name the public data sets.")
     return Path(folder)
 
 

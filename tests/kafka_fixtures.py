@@ -16,15 +16,7 @@ from adloom.streams.kafka.connection import is_in_memory
 from adloom.streams.local.broker import temporary_broker
 from adloom.streams.local.broker_jars import KAFKA_VERSION, KafkaUnavailable, find_jars, find_java
 from adloom.streams.local.processes import free_port
-
-IN_CI = os.environ.get("CI", "").lower() not in ("", "0", "false")
-
-
-def unavailable(reason):
-    """Skips a test that needs something missing, except in CI, where everything must run."""
-    if IN_CI:
-        pytest.fail(reason, pytrace=False)
-    pytest.skip(reason)
+from tests.needs import IN_CI, unavailable
 
 
 def docker_answers():

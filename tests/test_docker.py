@@ -15,15 +15,14 @@ import adloom.streams.intake.metrics
 import adloom.streams.worker.metrics  # noqa: F401
 from adloom.schemas.settings import load_settings
 from adloom.streams.local.broker_jars import KAFKA_VERSION
-from tests.kafka_fixtures import unavailable
+from tests.needs import require_program, unavailable
 
 ROOT = Path(__file__).parents[1]
 DOCKER = ROOT / "docker"
 
 
 def run(program, *arguments, **variables):
-    if shutil.which(program) is None:
-        unavailable(f"{program} is not installed.")
+    require_program(program)
     done = subprocess.run(
         [program, *arguments], cwd=DOCKER, env=os.environ | variables, capture_output=True, text=True
     )

@@ -11,12 +11,14 @@ from pathlib import Path
 from adloom.streams.local.pipeline import Pipeline
 from adloom.streams.local.processes import Child, free_port
 from adloom.streams.testing.settling import SettlingClient
+from tests.needs import require_program
 
 ROOT = Path(__file__).parents[2]
 
 
 def run_page(text, folder, settings, **variables):
     """Each block with what it printed. Like a reader, it lets the pipeline catch up between blocks."""
+    require_program("bash")
     port, kafka = free_port(), settings.kafka
     environment = os.environ | variables
     environment |= {

@@ -3,9 +3,11 @@ import json
 import shutil
 
 from tests.examples.pages import ROOT, output_of, run_page
+from tests.needs import require_program
 
 
 def test_the_tutorial_ends_with_ads_that_the_visitor_likes(real_kafka, kafka_settings, tmp_path):
+    require_program("curl")
     shutil.copytree(ROOT / "examples/tutorial", tmp_path / "examples/tutorial")
     printed = run_page((ROOT / "docs/tutorial.md").read_text(), tmp_path, kafka_settings)
 

@@ -1,7 +1,6 @@
 """`data_dir` on an S3-compatible server: SeaweedFS, on loopback."""
 
 import json
-import shutil
 import time
 from contextlib import suppress
 
@@ -18,7 +17,7 @@ from adloom.streams.client import Client
 from adloom.streams.local.pipeline import Pipeline
 from adloom.streams.local.processes import Child, free_port
 from adloom.streams.status import check_status
-from tests.kafka_fixtures import unavailable
+from tests.needs import require_program
 
 KEY, SECRET = "adloom", "only-for-this-test"
 
@@ -33,8 +32,7 @@ def eventually(check, timeout_s=120):
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     """The address of an empty bucket."""
-    if shutil.which("weed") is None:
-        unavailable("SeaweedFS's `weed` is not installed.")
+    require_program("weed")
     for name, value in {
         "ACCESS_KEY_ID": KEY,
         "SECRET_ACCESS_KEY": SECRET,

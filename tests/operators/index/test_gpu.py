@@ -6,10 +6,9 @@ from importlib.util import find_spec
 import pytest
 
 from adloom.operators.index import resolve_device
+from tests.needs import IN_CI
 
-pytestmark = pytest.mark.skipif(
-    not (find_spec("triton") or os.environ.get("CI")), reason="Triton is not installed"
-)
+pytestmark = pytest.mark.skipif(not (find_spec("triton") or IN_CI), reason="Triton is not installed")
 
 RESULTS = ["top_k_equals_the_reference", "the_index_follows_edits_and_models"]
 

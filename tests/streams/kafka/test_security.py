@@ -35,6 +35,7 @@ from adloom.streams.local.broker import LocalBroker
 from adloom.streams.local.pipeline import Pipeline
 from adloom.streams.local.processes import free_port
 from adloom.streams.status import check_status
+from tests.needs import require_program
 
 PASSWORD = "correct-horse-battery"
 
@@ -63,6 +64,7 @@ def allow(user, resource, operations):
 
 def make_certificate(folder):
     """One self-signed certificate serves as the authority, the broker's and the client's."""
+    require_program("openssl")
     command = (
         "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -keyout key.pem -out cert.pem -subj /CN=adloom"
     )

@@ -5,7 +5,7 @@ import subprocess
 import threading
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,8 +21,8 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Node(Pipeline):
     """One intake or worker, whose output goes to the file `log`."""
 
-    def __init__(self, settings: Settings, role: Role, log: Path) -> None:
-        super().__init__(settings, role, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    def __init__(self, settings: Settings, role: Role, log: Path, env: Mapping[str, str] | None) -> None:
+        super().__init__(settings, role, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env)
         self.role, self.log = role, log
         self.start(wait=False)
         threading.Thread(target=self._copy_output, daemon=True).start()
@@ -44,10 +44,10 @@ class Node(Pipeline):
 
 
 class Deployment:
-    """The running processes of one project. Leaving it kills them."""
+    """The running processes of one project, in the environment `env`. Leaving it kills them."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, env: Mapping[str, str] | None = None) -> None:
+        self.settings, self.env = settings, env
         self.nodes: list[Node] = []
         self._started = 0
 
@@ -55,7 +55,7 @@ class Deployment:
         self._started += 1
         logs = self.settings.path("logs")
         logs.mkdir(exist_ok=True)
-        self.nodes.append(Node(self.settings, role, logs / f"{self._started:03d}-{role}.log"))
+        self.nodes.append(Node(self.settings, role, logs / f"{self._started:03d}-{role}.log", self.env))
         return self.nodes[-1]
 
     def of(self, role: Role) -> list[Node]:

@@ -10,20 +10,17 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from confluent_kafka import Producer
 
-from adloom.offline.features.lifecycle import release_features
-from adloom.offline.simulator import Simulator, json_lines, make_project, messages
+from adloom.offline.simulator import Simulator, make_project
 from adloom.schemas.attributes import CONTEXT_PREFIX
 from adloom.schemas.decisions import Decision, Signer
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.storage.clock import now_ms
-from adloom.streams.client import Client
-from adloom.streams.kafka.config import producer_config
 from adloom.streams.kafka.topics import TopicAdmin
 from benchmarks.deployment import Deployment
-from benchmarks.pipeline.bench import Bench, cpu_s, resident_mib
+from benchmarks.pipeline.bench import Bench, resident_mib
 from benchmarks.pipeline.peers import PEERS, run_peer, tiles
+from benchmarks.pipeline.pump import pump, stage, start_pipeline
 
 _WARM_UP = 10_000  # events that load the kernels; no contender's start is counted
 _STATE_REPORT_S = 11  # a worker measures its state every 10 s
@@ -107,7 +104,7 @@ def _marketplace() -> Simulator:
 
 def _signed(events: pa.Table, signer: Signer) -> pa.Table:
     rows = events.select(["timestamp", "event_id", "user_id", "ad_id", "campaign_id", "position"])
-    ids = [signer.sign(Decision(*row.values(), "cpc", 100_000)) for row in rows.to_pylist()]
+    ids = signer.sign_all(Decision(*row.values(), "cpc", 100_000) for row in rows.to_pylist())
     return events.set_column(events.schema.get_field_index("decision_id"), "decision_id", pa.array(ids))
 
 
@@ -115,64 +112,25 @@ def _signed(events: pa.Table, signer: Signer) -> pa.Table:
 def _project(
     bench: Bench, name: str, sim: Simulator, own: dict[str, Any] | None = None
 ) -> Iterator[Deployment]:
-    """One intake and one worker, ready, with the simulator's ads."""
     settings = make_project(bench.folder / name, sim, 0, bench.overrides(name) | (own or {}))
     shutil.copyfile(Path(__file__).with_name("features.py"), settings.features_path)
-    release_features(settings)
-    with Client(settings) as client:
-        ads = client.send_ads(messages(sim.ads()))
-    with Deployment(settings) as deployment:
-        deployment.add("intake")
-        worker = deployment.add("worker")
-        deployment.wait_until_ready()
-        deployment.wait("the ads", lambda: worker.state()["ads"] == ads)
+    with start_pipeline(settings, sim) as deployment:
         yield deployment
 
 
 def _pump(bench: Bench, deployment: Deployment, events: pa.Table) -> dict[str, int]:
-    """Rates from the moment that the events appear until they are all in features and in the archive."""
-    (intake,), (worker,) = deployment.of("intake"), deployment.of("worker")
-    pids = {"intake": intake.process.pid, "worker": worker.process.pid, "broker": bench.broker.pid}
-    kafka, count = deployment.settings.kafka, len(events)
-    producer, total = _stage(kafka, events), worker.metric("adloom_events_folded_total") + count
-    before, started = {name: cpu_s(pid) for name, pid in pids.items()}, time.perf_counter()
-    producer.commit_transaction()
-    deployment.wait("the fold", lambda: worker.metric("adloom_events_folded_total") >= total, 1_800, 0.5)
-    wall_s = time.perf_counter() - started
-    deployment.wait(
-        "the archive",
-        lambda: intake.metric("adloom_archive_rows_total", dataset="events") >= total,
-        600,
-        0.25,
-    )
-    spent = {name: cpu_s(pid) - before[name] for name, pid in pids.items()}
+    wall_s, spent = pump(deployment, events, {"broker": bench.broker.pid})
     return {
-        "events": count,
-        "events_per_s": round(count / wall_s),
-        "events_per_cpu_s": round(count / (spent["intake"] + spent["worker"])),
-        **{f"{name}_events_per_cpu_s": round(count / seconds) for name, seconds in spent.items()},
+        "events": len(events),
+        "events_per_s": round(len(events) / wall_s),
+        "events_per_cpu_s": round(len(events) / (spent["intake"] + spent["worker"])),
+        **{f"{name}_events_per_cpu_s": round(len(events) / seconds) for name, seconds in spent.items()},
     }
-
-
-def _stage(kafka: KafkaSettings, events: pa.Table) -> Producer:
-    """Writes the events in an open transaction. They appear at once on commit, so sending is not measured."""
-    topic = kafka.topic_name("events")
-    TopicAdmin(kafka).ensure([topic])
-    own = {"transactional.id": topic, "transaction.timeout.ms": 900_000, "linger.ms": 20}
-    producer = Producer(producer_config(kafka, own))
-    producer.init_transactions()
-    producer.begin_transaction()
-    for start in range(0, len(events), 50_000):
-        part = events.slice(start, 50_000)
-        for value, key in zip(json_lines(part).to_pylist(), part["user_id"].to_pylist(), strict=True):
-            producer.produce(topic, value, key)
-        producer.flush()
-    return producer
 
 
 def _peer_rate(bench: Bench, name: str, events: pa.Table, keys: list[str]) -> float:
     kafka = KafkaSettings(brokers=bench.broker.address, prefix=f"{name}.")
-    _stage(kafka, events).commit_transaction()
+    stage(kafka, events).commit_transaction()
     if name == "faust":  # it takes minutes to notice a topic that it has made itself
         own = ("by-ad", "users-changelog", "ads-changelog")
         TopicAdmin(kafka).ensure([f"{kafka.topic_name('events')}-{topic}" for topic in own])

@@ -1,4 +1,4 @@
-"""Making typed nodes in one canonical form, so that expressions which mean the same get the same id."""
+"""The graph builder: typed nodes in canonical form, so that equivalent expressions get the same id."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Between Arrow columns and words."""
+"""Conversions between Arrow columns and the kernels' 64-bit words."""
 
 from typing import Any
 

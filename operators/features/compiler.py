@@ -1,4 +1,4 @@
-"""Compiling one feature, alone, into a typed graph."""
+"""The feature compiler, which turns one feature's expression into a typed graph."""
 
 import re
 from itertools import pairwise
@@ -73,6 +73,8 @@ def compile_feature(feature: Feature, attributes: Attributes) -> Graph:
 
 
 class Compiler(Builder):
+    """A translator from expressions to nodes, which checks them against the declared attributes."""
+
     def __init__(self, attributes: Attributes) -> None:
         super().__init__()
         self._declared = {"ad": (AD_PREFIX, attributes.ad), "context": (CONTEXT_PREFIX, attributes.context)}

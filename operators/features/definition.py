@@ -1,4 +1,4 @@
-"""`@feature`, and collecting the features that a file defines."""
+"""Feature definitions: the `@feature` decorator, and the collection of those in a file."""
 
 import traceback
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Folding events into the shared plan's state, and answering queries from it."""
+"""The feature engine, which folds events into windowed aggregates and answers queries from them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -26,7 +26,7 @@ _NO_ROWS = pa.table({})
 
 
 class FeatureEngine:
-    """Features are addressed by id, so two versions of one name can be live together. Not thread-safe."""
+    """A set of live features and their state. They go by id, so two versions of a name can be live."""
 
     def __init__(self, graphs: Iterable[Graph], settings: FeatureSettings) -> None:
         self._settings = settings
@@ -197,7 +197,7 @@ class FeatureEngine:
 
 
 def prepare(graphs: Iterable[Graph], *id_lists: Sequence[str]) -> Plan:
-    """The slow part of `missing` and `switch`, and of each list of ids' first query. Needs no lock."""
+    """A plan, built ahead of `missing`, `switch` and each list of ids' first query. It reads no state."""
     plan = Plan(graphs)
     for ids in ((), *id_lists):
         plan.query(ids)

@@ -12,6 +12,8 @@ from adloom.schemas.errors import AdloomError
 
 
 class Place(NamedTuple):
+    """A source location."""
+
     file: str
     line: int
 

@@ -37,6 +37,8 @@ _ARROW = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "string"
 
 
 class Node(NamedTuple):
+    """One operation of a feature's graph. Its id is a hash of what it computes."""
+
     id: str
     op: str
     dtype: str
@@ -90,6 +92,8 @@ def ancestry(roots: Iterable[str], nodes: Mapping[str, Node], through_state: boo
 
 @dataclass(frozen=True)
 class Graph:
+    """A compiled feature: its name and its nodes."""
+
     name: str
     nodes: tuple[Node, ...]  # each after its inputs, so the root is last
 

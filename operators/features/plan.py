@@ -18,7 +18,7 @@ _MAX_QUERIES = 16  # lists of ids whose tables are kept
 
 
 class Plan:
-    """It holds no state, so one can be built while another serves."""
+    """The execution plan of a set of features. It holds no state, so one can be built while another serves."""
 
     def __init__(self, graphs: Iterable[Graph]) -> None:
         self.graphs: dict[str, Graph] = {}
@@ -93,7 +93,7 @@ class Plan:
 
 
 class TextSources:
-    """Kernels see a string as its hash. These columns and constants can become the roots' text."""
+    """The columns and constants that can become some nodes' text. Kernels see a string as its hash."""
 
     def __init__(self, roots: Iterable[str], nodes: Mapping[str, Node]) -> None:
         found: dict[str, Node] = {}

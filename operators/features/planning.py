@@ -1,4 +1,4 @@
-"""What a release would change, in numbers and as a picture."""
+"""The plan of a release: the nodes, backfill and memory that it needs, and a diagram of each feature."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence

@@ -19,6 +19,8 @@ _NOT_BACKFILLED = "its history has not been backfilled"
 
 
 class PlanState:
+    """The stores of a plan's aggregates, and the strings that they refer to."""
+
     def __init__(
         self, plan: Plan, limit_mb: float, stores: Mapping[str, Store], texts: KeyTable, horizon: int
     ) -> None:

@@ -44,6 +44,8 @@ def _entries_for(keys: int) -> int:
 
 
 class Store:
+    """The state store of one aggregate: each key's tiles."""
+
     def __init__(self, node: Node, span: int) -> None:
         kind, hop, size = node.params
         hop = hop or _LIFETIME_HOP

@@ -1,4 +1,4 @@
-"""Compiling an aggregate into a node that holds state and a node that reads a window of it."""
+"""The compiler's rule for an aggregate: a node that holds state, and a node that reads a window of it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

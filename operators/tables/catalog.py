@@ -29,6 +29,8 @@ class CatalogChange(NamedTuple):
 
 
 class Catalog:
+    """The table of ads, in which the newest message of each wins."""
+
     def __init__(self, attributes: Attributes) -> None:
         self.attributes = attributes
         self.schema = ad_schema(attributes)

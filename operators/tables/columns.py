@@ -75,12 +75,14 @@ def unnested(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
 
 
 class Acquired(NamedTuple):
+    """The codes of a column of texts."""
+
     codes: np.ndarray
     new: np.ndarray  # for each text that was not held before, the first row that has it
 
 
 class Dictionary:
-    """Each distinct text once, under a small code that is reused when its last user lets go. Null is 0."""
+    """A reference-counted dictionary encoding: a small, reusable code for each distinct text. Null is 0."""
 
     def __init__(self) -> None:
         self._keys = KeyTable()
@@ -129,7 +131,7 @@ class Dictionary:
 
 
 class Column(Protocol):
-    """Row 0 is always null, so a caller that shifts its slots by one reads null for slot -1."""
+    """A mutable column. Row 0 is always null, so a caller that shifts its slots by one reads null for -1."""
 
     @property
     def nbytes(self) -> int: ...
@@ -154,7 +156,7 @@ def column_for(field: pa.Field) -> Column:
 
 
 class Numbers:
-    """Takes no memory until it holds a value, since most catalogues leave several fields unused."""
+    """A numeric column. It takes no memory until it holds a value, since many fields go unused."""
 
     def __init__(self, kind: pa.DataType, shape: tuple[int, ...] = ()) -> None:
         self._type = kind
@@ -193,6 +195,8 @@ class Numbers:
 
 
 class Vectors(Numbers):
+    """A column of float vectors of one size."""
+
     def __init__(self, size: int) -> None:
         super().__init__(pa.float32(), (size,))
         self._size = size
@@ -205,6 +209,8 @@ class Vectors(Numbers):
 
 
 class Texts:
+    """A dictionary-encoded column of strings."""
+
     def __init__(self) -> None:
         self.dictionary = Dictionary()
         self.codes = np.zeros(1, np.int8)
@@ -232,7 +238,7 @@ class Texts:
 
 
 class TextLists(Texts):
-    """A list is held as one text, with a separator before each item."""
+    """A column of lists of strings. A list is held as one text, with a separator before each item."""
 
     def write(self, rows: np.ndarray, values: pa.Array, length: int) -> None:
         items, nothing = values.values.fill_null("").view(pa.binary()), pa.scalar(b"")

@@ -25,7 +25,7 @@ _NO_TEXT = string_buffers(pa.array([], pa.string()))
 
 
 class KeyTable:
-    """Keys are compared by their bytes. The slots given out depend only on the sequence of calls."""
+    """A hash table of strings, compared by their bytes. The slots depend only on the sequence of calls."""
 
     def __init__(self) -> None:
         self._entries = np.empty((0, 3), np.int64)

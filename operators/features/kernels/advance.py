@@ -1,4 +1,4 @@
-"""The one loop over state: for each store in turn, fold the events and answer the queries between them.
+"""The engine's main loop: for each store in turn, fold the events and answer the queries between them.
 
 Taking one store at a time keeps its hot keys in cache, and lets the misses of the next events overlap.
 """

@@ -1,4 +1,4 @@
-"""Folding a run of events into one store, in three short passes that each keep the processor busy.
+"""The fold of a run of events into one store, in three short passes that each keep the processor busy.
 
 1. Find each key's entry, asking early for the memory that later keys will need.
 2. Apply the common cases, with no branch on which one an event is: that could not be predicted.

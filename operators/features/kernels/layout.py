@@ -1,4 +1,4 @@
-"""How a store lies in memory: a header, a hash table of keys, and a heap.
+"""The memory layout of a store: a header, a hash table of keys, and a heap.
 
 A key has one or more cells of `WIDTH` words. An entry of the table is the key's hash and then either its only
 cell, or a reference to a block of cells in the heap; the hash's lowest bit says which. So the many keys

@@ -1,4 +1,4 @@
-"""Reading one window of one key's cells."""
+"""The value of an aggregate over one window of one key's cells."""
 
 import math
 from typing import Any

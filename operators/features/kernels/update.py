@@ -1,4 +1,4 @@
-"""Folding one event into one key's cells. The result does not depend on the order of events."""
+"""The update of one key's cells by one event. The result does not depend on the order of events."""
 
 from typing import Any
 

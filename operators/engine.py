@@ -4,7 +4,7 @@ Workers, replays and explanations all run this class, which is why they agree.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from adloom.operators.market.ledger import Blocked, Ledger
 from adloom.operators.stopwatch import Stopwatch
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tables.columns import nested, unnested
+from adloom.operators.tasks import run_now
 from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.decisions import Signer
 from adloom.schemas.messages import Counts, Positions, ReleaseNumbers
@@ -106,9 +107,11 @@ class Engine:
 
         The index is left out: it follows from the catalogue and the model.
         """
+        with lock or nullcontext():  # queries add texts
+            features = run_now(self.features.snapshot())
         return {
-            **nested("catalog", self.catalog.snapshot()),
-            **nested("features", self.features.snapshot(lock)),
+            **nested("catalog", run_now(self.catalog.snapshot())),
+            **nested("features", features),
             **nested("ledger", self.ledger.snapshot()),
         }
 

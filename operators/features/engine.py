@@ -1,7 +1,6 @@
 """The feature engine, which folds events into windowed aggregates and answers queries from them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from adloom.operators.features.state import PlanState
 from adloom.operators.features.store import FOREVER, Store, window_of
 from adloom.operators.features.values import Values
 from adloom.operators.tables.keys import KeyTable
+from adloom.operators.tasks import Task
 from adloom.schemas.settings.features import FeatureSettings
 
 _FRAME_WORDS = 1 << 21  # long tables go through in pieces, so memory does not grow with them
@@ -135,9 +135,9 @@ class FeatureEngine:
         """The features that are null because of a stopped node, or of one that failed when it last ran."""
         return self._state.plan.failed(self._state.stopped | self._state.unreadable)
 
-    def snapshot(self, lock: AbstractContextManager[Any] | None = None) -> dict[str, NDArray[Any]]:
-        """Copies of the state's arrays, named by node id. Queries that hold `lock` may run meanwhile."""
-        return self._state.snapshot(lock or nullcontext())
+    def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
+        """Copies of the state's arrays. Until the task ends: queries, but no fold, eviction or switch."""
+        return self._state.snapshot()
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Replace the state with a snapshot's. `missing` then says what the snapshot lacked."""

@@ -18,7 +18,7 @@ _MAX_QUERIES = 16  # lists of ids whose tables are kept
 
 
 class Plan:
-    """The execution plan of a set of features. It holds no state, so one can be built while another serves."""
+    """The execution plan of some features. It holds no state, so it can be built while another serves."""
 
     def __init__(self, graphs: Iterable[Graph]) -> None:
         self.graphs: dict[str, Graph] = {}

@@ -1,7 +1,6 @@
 """All the state of a plan, by node id: its limits, its expiry, its hand-over and its snapshots."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from adloom.operators.features.kernels.words import HIGHEST, LOWEST
 from adloom.operators.features.plan import Plan
 from adloom.operators.features.store import Store, window_of
 from adloom.operators.tables.keys import KeyTable
+from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.errors import check_format
 
 _FORMAT = 1
@@ -80,10 +80,12 @@ class PlanState:
         if len(self.texts) > 2 * self._texts_kept + _MIN_TEXTS:
             self._collect_texts()
 
-    def snapshot(self, lock: AbstractContextManager[Any]) -> dict[str, NDArray[Any]]:
+    def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
+        return elsewhere(self._copies)
+
+    def _copies(self) -> dict[str, NDArray[Any]]:
         parts = {id_: store.snapshot() for id_, store in self.stores.items() if store.span}
-        with lock:  # queries add texts, and change nothing else that is stored
-            parts["texts"] = self.texts.snapshot()
+        parts["texts"] = self.texts.snapshot()
         arrays = {f"{part}.{name}": array for part, named in parts.items() for name, array in named.items()}
         return {"format": np.array([_FORMAT, self.horizon], np.int64), **arrays}
 

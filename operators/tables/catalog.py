@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.kernels.hashing import as_strings
-from adloom.operators.tables.columns import Arrays, Texts, column_for, grown, nested, unnested
+from adloom.operators.tables.columns import Arrays, Texts, column_for, nested, unnested
 from adloom.operators.tables.keys import KeyTable
+from adloom.operators.tables.memory import growable, grown
+from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import check_format
 from adloom.schemas.tables import ad_schema, conform
@@ -105,7 +107,27 @@ class Catalog:
         assert isinstance(column, Texts)
         return column
 
-    def snapshot(self) -> Arrays:
+    def snapshot(self) -> Task[Arrays]:
+        """Copies of the arrays. Until the task ends the catalogue may be read, and not changed."""
+        return elsewhere(self._copies)
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Fill an empty catalogue, slot for slot. Attributes may have been declared since the snapshot."""
+        check_format("The catalogue's snapshot", int(arrays["format"][0]), _FORMAT)
+        self._ids = KeyTable.restore(unnested("ids", arrays))
+        self._deleted = KeyTable.restore(unnested("deleted", arrays))
+        self._deleted_at = growable(arrays["deleted_at"])
+        declared = Attributes.model_validate_json(arrays["attributes"].tobytes())
+        if declared.ad == self.attributes.ad:
+            for name, column in self._columns.items():
+                column.restore(unnested(name, arrays))
+            return
+        earlier = Catalog(declared)
+        earlier.restore(arrays)
+        for slots in np.array_split(self.slots(), len(self) // _BATCH + 1):
+            self._write(slots, conform(earlier.take(slots), self.schema))
+
+    def _copies(self) -> Arrays:
         arrays = {
             "format": np.array([_FORMAT]),
             "attributes": np.frombuffer(self.attributes.model_dump_json().encode(), np.uint8),
@@ -116,22 +138,6 @@ class Catalog:
         for name, column in self._columns.items():
             arrays |= nested(name, column.snapshot())
         return arrays
-
-    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Fill an empty catalogue, slot for slot. Attributes may have been declared since the snapshot."""
-        check_format("The catalogue's snapshot", int(arrays["format"][0]), _FORMAT)
-        self._ids = KeyTable.restore(unnested("ids", arrays))
-        self._deleted = KeyTable.restore(unnested("deleted", arrays))
-        self._deleted_at = np.array(arrays["deleted_at"])
-        declared = Attributes.model_validate_json(arrays["attributes"].tobytes())
-        if declared.ad == self.attributes.ad:
-            for name, column in self._columns.items():
-                column.restore(unnested(name, arrays))
-            return
-        earlier = Catalog(declared)
-        earlier.restore(arrays)
-        for slots in np.array_split(self.slots(), len(self) // _BATCH + 1):
-            self._write(slots, conform(earlier.take(slots), self.schema))
 
     def _winners(self, ads: pa.Table) -> pa.Table:
         if ads["ad_id"].null_count:

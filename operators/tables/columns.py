@@ -1,9 +1,7 @@
 """Arrow columns that are written in place and read by slot, in time that does not grow with their length."""
 
 import math
-import mmap
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,13 +11,13 @@ import pyarrow.compute as pc
 from adloom.kernels.arrays import list_array, null_mask, number_array, string_array
 from adloom.kernels.hashing import string_buffers
 from adloom.operators.tables.keys import KeyTable
+from adloom.operators.tables.memory import growable
+from adloom.operators.tables.memory import grown as grown
 from adloom.schemas.attributes import parse_type
 
 Arrays = dict[str, np.ndarray]
 
 _CACHE_LINE = 64
-_HUGE_PAGE = 2**21
-_HEADROOM = 4
 _SEPARATOR = b"\xff"  # never part of UTF-8
 
 
@@ -30,40 +28,12 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, raw, start)
 
 
-def grown(array: np.ndarray, rows: int, unit: int = 1) -> np.ndarray:
-    """The array with zeros added, until it has `rows` and is a multiple of `unit` long.
-
-    It grows into address space that was set aside, and that takes no memory until it is written. So it
-    seldom has to be copied, which requests would wait for.
-    """
-    if rows <= len(array):
-        return array
-    shape = (-(-rows // unit) * unit, *array.shape[1:])
-    size = math.prod(shape) * array.itemsize
-    if isinstance(array.base, mmap.mmap) and size <= len(array.base):
-        return np.ndarray(shape, array.dtype, array.base)
-    larger = np.ndarray(shape, array.dtype, _set_aside(size))
-    larger[: len(array)] = array
-    return larger
-
-
-def _set_aside(size: int) -> mmap.mmap:
-    try:
-        space = mmap.mmap(-1, _HEADROOM * size, access=mmap.ACCESS_COPY)
-    except OSError:  # Linux refuses a mapping that is larger than the machine's memory
-        space = mmap.mmap(-1, size * 5 // 4, access=mmap.ACCESS_COPY)
-    if len(space) >= 4 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # the kernel has none
-            space.madvise(mmap.MADV_HUGEPAGE)
-    return space
-
-
 def _holding(array: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The array, widened if its integers are too narrow for `values`."""
     if array.dtype.kind != "i" or array.itemsize == 8 or not len(values):
         return array
     needed = np.min_scalar_type(min(int(values.min()), -1 - int(values.max())))
-    return array.astype(np.promote_types(array.dtype, needed), copy=False)
+    return growable(array, needed) if needed.itemsize > array.itemsize else array
 
 
 def nested(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
@@ -127,7 +97,7 @@ class Dictionary:
         return {"users": self._users[: self.size].copy(), **nested("keys", self._keys.snapshot())}
 
     def restore(self, arrays: Arrays) -> None:
-        self._keys, self._users = KeyTable.restore(unnested("keys", arrays)), np.array(arrays["users"])
+        self._keys, self._users = KeyTable.restore(unnested("keys", arrays)), growable(arrays["users"])
 
 
 class Column(Protocol):
@@ -185,7 +155,7 @@ class Numbers:
         return {"values": self._values.copy(), "valid": self._valid.copy()}
 
     def restore(self, arrays: Arrays) -> None:
-        self._values, self._valid = np.array(arrays["values"]), np.array(arrays["valid"])
+        self._values, self._valid = growable(arrays["values"]), growable(arrays["valid"])
 
     def _to_numpy(self, values: pa.Array) -> Any:
         return values.to_numpy(zero_copy_only=False)
@@ -233,7 +203,7 @@ class Texts:
         return {"codes": self.codes.copy(), **self.dictionary.snapshot()}
 
     def restore(self, arrays: Arrays) -> None:
-        self.codes = np.array(arrays["codes"])
+        self.codes = growable(arrays["codes"])
         self.dictionary.restore(arrays)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from adloom.operators.features import ad, context, event, events, user
 from adloom.operators.features.engine import prepare
+from adloom.operators.tasks import run_now
 from adloom.schemas.errors import AdloomError
 from tests.operators.features.feature_helpers import (
     DAY,
@@ -221,7 +222,7 @@ def test_a_snapshot_restores_what_it_shares_and_the_rest_is_missing():
     )
     old, new = engine_of(shared, dropped), engine_of(shared, added)
     old.fold(event_table([{}]))
-    arrays = old.snapshot()
+    arrays = run_now(old.snapshot())
     old.fold(event_table([{}]))
     new.restore(arrays)
     assert (ask(new, shared), ask(new, added), list(new.stopped())) == (1, None, [added.id])
@@ -234,7 +235,7 @@ def test_a_snapshot_restores_what_it_shares_and_the_rest_is_missing():
 
 def test_a_damaged_or_newer_snapshot_is_refused():
     engine = engine_of(compiled(by_user.count()))
-    arrays = engine.snapshot()
+    arrays = run_now(engine.snapshot())
     with pytest.raises(AdloomError, match="damaged"):
         engine.restore(
             {name: array[:-1] if name.endswith(".table") else array for name, array in arrays.items()}
@@ -256,7 +257,7 @@ def test_a_feature_past_its_memory_limit_stops_alone():
     assert engine.missing([large, small]) is None
 
     roomier = engine_of(large, small)
-    roomier.restore(engine.snapshot())
+    roomier.restore(run_now(engine.snapshot()))
     assert len(roomier.missing([large, small]).bytes_in_use()) == 1
 
 

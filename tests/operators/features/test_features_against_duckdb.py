@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 from adloom.operators.features import ad, context, event, events, user
+from adloom.operators.tasks import run_now
 from tests.operators.features.feature_helpers import (
     HOUR,
     MINUTE,
@@ -145,7 +146,7 @@ def test_any_batching_with_snapshots_and_eviction_equals_brute_force(batch):
         for id_ in IDS if end > first else ():
             found[id_] += values.column(id_).to_pylist()
         if rng.random() < max(batch / count, 0.05):
-            arrays, engine = engine.snapshot(), engine_of(*GRAPHS)
+            arrays, engine = run_now(engine.snapshot()), engine_of(*GRAPHS)
             engine.restore(arrays)
     assert_same(found, brute_force(logged, asked, seen))
 

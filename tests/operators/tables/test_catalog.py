@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from adloom.operators.tables.catalog import Catalog
-from adloom.operators.tables.columns import grown
+from adloom.operators.tasks import run_now
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.tables import ad_schema
@@ -47,7 +47,7 @@ def test_equals_a_dict_under_random_edits_and_restores(seed):
         assert all(held[ad["ad_id"]] == ad for ad in change.accepted.to_pylist())
         assert not set(change.slots) & set(change.removed)
         if rng.random() < 0.2:
-            arrays, catalog = catalog.snapshot(), Catalog(ATTRIBUTES)
+            arrays, catalog = run_now(catalog.snapshot()), Catalog(ATTRIBUTES)
             catalog.restore(arrays)
         live = {ad_id: ad for ad_id, ad in held.items() if ad["status"] != "deleted"}
         assert {ad["ad_id"]: ad for ad in catalog.table().to_pylist()} == live
@@ -79,13 +79,13 @@ def test_restore_lifts_an_attribute_declared_since():
     catalog = Catalog(before)
     catalog.apply(table([{"ad_id": "a", "ad_extra": '{"size": 3}'}], before))
     restored = Catalog(after)
-    restored.restore(catalog.snapshot())
+    restored.restore(run_now(catalog.snapshot()))
     assert restored.table()["ad__size"].to_pylist() == [3]
 
 
 def test_a_newer_snapshot_is_refused():
     with pytest.raises(AdloomError, match="upgrade"):
-        Catalog(ATTRIBUTES).restore(Catalog(ATTRIBUTES).snapshot() | {"format": np.array([99])})
+        Catalog(ATTRIBUTES).restore(run_now(Catalog(ATTRIBUTES).snapshot()) | {"format": np.array([99])})
 
 
 def test_integers_and_codes_widen_as_they_grow():
@@ -98,12 +98,3 @@ def test_integers_and_codes_widen_as_they_grow():
             catalog.apply(table(batch))
             ads += batch
             assert catalog.table().equals(table(ads))
-
-
-def test_an_array_grows_in_place_and_a_view_of_it_is_copied():
-    array = grown(np.ones(10, np.int64), 100)
-    array[:] = 1
-    longer = grown(array, 150, unit=64)
-    assert np.shares_memory(array, longer) and longer.tolist() == [1] * 100 + [0] * 92
-    assert grown(array[:5], 7).tolist() == [1] * 5 + [0] * 2
-    assert grown(longer, 10_000).sum() == 100

@@ -1,0 +1,19 @@
+import numpy as np
+
+from adloom.operators.tables.memory import growable, grown
+
+
+def test_an_array_grows_in_place_and_a_view_of_it_is_copied():
+    array = grown(np.ones(10, np.int64), 100)
+    array[:] = 1
+    longer = grown(array, 150, unit=64)
+    assert np.shares_memory(array, longer) and longer.tolist() == [1] * 100 + [0] * 92
+    assert grown(array[:5], 7).tolist() == [1] * 5 + [0] * 2
+    assert grown(longer, 10_000).sum() == 100
+
+
+def test_a_large_array_never_moves():
+    for array in (growable(np.arange(10_000)), grown(np.arange(10), 10_000)):
+        longer = grown(array, 10**9)
+        assert longer.ctypes.data == array.ctypes.data
+        assert (longer[9], longer[-1]) == (9, 0)

@@ -18,7 +18,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 @dataclass
 class GlobalOptions:
-    """What the flags before the command's name said."""
+    """The flags before the command's name."""
 
     folder: Path = Path()
     overrides: dict[str, Any] = field(default_factory=dict)

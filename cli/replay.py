@@ -38,8 +38,8 @@ def record(
 
     for name in topic or ():
         if name not in INPUT_TOPICS:
-            cure = suggestion(name, INPUT_TOPICS) or f"; use {', '.join(INPUT_TOPICS)}."
-            raise UsageError(f"--topic {quoted(name)} is not an input topic{cure}")
+            hint = suggestion(name, INPUT_TOPICS) or f"; use {', '.join(INPUT_TOPICS)}."
+            raise UsageError(f"--topic {quoted(name)} is not an input topic{hint}")
     if not file.parent.is_dir() or file.is_dir():
         raise UsageError(f"cannot write {file}; name a file in a folder that exists.")
     start, end = time_option("--since", since), time_option("--until", until)

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM unwind a command, so that it removes its temporary files."""
+"""Handlers of Ctrl-C and SIGTERM, which unwind a command so that it removes its temporary files."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""The whole product on simulated traffic, in a temporary folder and under a fresh topic prefix."""
+"""The demo: the whole product on simulated traffic, in a temporary folder and under a new topic prefix."""
 
 import os
 import statistics
@@ -28,7 +28,7 @@ from adloom.streams.local.pipeline import Pipeline
 
 _USERS, _ADS, _IMPRESSIONS = 2_000, 2_000, 60_000
 _TIMED_REQUESTS, _BURST_REQUESTS = 100, 300
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
 _SETTINGS = {
     # These two also override any ADLOOM_* variable that points at a real project.
     "data_dir": "data",
@@ -48,6 +48,8 @@ ResultFields = dict[str, Any]
 
 @dataclass(frozen=True)
 class Narrator:
+    """The functions through which the demo prints."""
+
     say: Callable[[str], None]
     table: Callable[[Sequence[str], Sequence[Sequence[Any]]], None]
     progress: Callable[[str], AbstractContextManager[Progress]]
@@ -103,6 +105,8 @@ def _train(settings: Settings, narrator: Narrator) -> dict[str, Any]:
 
 
 class _Tour:
+    """The demo's steps against the live pipeline."""
+
     def __init__(self, simulator: Simulator, client: Client, narrator: Narrator) -> None:
         self._simulator = simulator
         self._client = client
@@ -115,7 +119,7 @@ class _Tour:
     def load_catalogue(self, pipeline: Pipeline, model_version: str) -> None:
         self._client.send_campaigns(messages(self._simulator.campaigns()))
         self._client.send_ads(self._ads.values())
-        for _ in _patiently("the model and the ads to be served"):
+        for _ in _until_timeout("the model and the ads to be served"):
             state = pipeline.state()
             if (state["model_version"], state["ads"]) == (model_version, len(self._ads)):
                 return
@@ -154,14 +158,14 @@ class _Tour:
         self._ads |= new
         sent = time.monotonic()
         self._client.send_ads({"ad_id": ad_id, **ad} for ad_id, ad in new.items())
-        for _ in _patiently("a new ad to be served"):
+        for _ in _until_timeout("a new ad to be served"):
             if new.keys() & _top(result := self._rank(request)):
                 break
         took_ms = (time.monotonic() - sent) * 1000
         self._show(f"A newcomer creates ads that no model has seen. {took_ms:.0f} ms later:", result)
         # The simulated users know nothing of these ads, so they go before the traffic comes.
         self._client.send_ads({"ad_id": ad_id, "status": "deleted"} for ad_id in new)
-        for _ in _patiently("the new ads to be deleted"):
+        for _ in _until_timeout("the new ads to be deleted"):
             if not new.keys() & _top(self._rank(request)):
                 break
         return {"new_ad_served_ms": round(took_ms)}
@@ -177,7 +181,7 @@ class _Tour:
         waiting = {request["request_id"] for request in burst}
         start = time.perf_counter()
         self._requests += self._client.send_requests(burst)
-        for result in self._client.results(timeout=_PATIENCE_S):
+        for result in self._client.results(timeout=_TIMEOUT_S):
             if result["request_id"] in waiting:
                 waiting.remove(result["request_id"])
                 results.append(self._counted(result))
@@ -203,7 +207,7 @@ class _Tour:
 
     def _rank(self, request: dict[str, Any]) -> ResultFields:
         self._requests += 1
-        return self._counted(self._client.rank(request, timeout=_PATIENCE_S))
+        return self._counted(self._client.rank(request, timeout=_TIMEOUT_S))
 
     def _counted(self, result: ResultFields) -> ResultFields:
         if result["status"] != "ok":
@@ -212,10 +216,10 @@ class _Tour:
         return result
 
     def _result_where(self, wanted: Callable[[ResultFields], bool]) -> ResultFields:
-        for result in self._client.results(timeout=_PATIENCE_S):
+        for result in self._client.results(timeout=_TIMEOUT_S):
             if wanted(result):
                 return result
-        raise AdloomError(f"No result followed the click within {_PATIENCE_S} s; see the log above.")
+        raise AdloomError(f"No result followed the click within {_TIMEOUT_S} s; see the log above.")
 
     def _category(self, ad: dict[str, Any]) -> str:
         return str(self._ads[ad["ad_id"]]["attributes"]["category"])
@@ -238,7 +242,7 @@ class _Tour:
 def _query(settings: Settings, narrator: Narrator, impressions: int) -> None:
     narrator.say(f"\nDuckDB over the archive:\n{_QUERY}")
     with connect(settings) as connection:
-        for _ in _patiently("the archive"):
+        for _ in _until_timeout("the archive"):
             answer = connection.sql(_QUERY)
             rows = answer.fetchall()
             if sum(row[1] for row in rows) == impressions:
@@ -251,8 +255,8 @@ def _top(result: ResultFields) -> list[str]:
     return [ad["ad_id"] for ad in result["ads"][:5]]
 
 
-def _patiently(what: str) -> Iterator[None]:
-    deadline = time.monotonic() + _PATIENCE_S
+def _until_timeout(what: str) -> Iterator[None]:
+    deadline = time.monotonic() + _TIMEOUT_S
     while time.monotonic() < deadline:
         yield
-    raise AdloomError(f"Waited {_PATIENCE_S} s for {what}; see the log above.")
+    raise AdloomError(f"Waited {_TIMEOUT_S} s for {what}; see the log above.")

@@ -35,6 +35,8 @@ _FLOAT32_MAX = 3.4e38
 
 @dataclass(frozen=True)
 class AttributeType:
+    """The declared type of an attribute."""
+
     kind: AttributeKind
     size: int = 0  # the N of float[N]
 

@@ -1,11 +1,11 @@
-"""The errors a user is meant to read: one sentence, with the place and the cure."""
+"""The errors that a user is meant to read: one sentence, with the place and the fix."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class AdloomError(Exception):
-    """A check or an operation failed. The command line exits with status 1."""
+    """A failed check or operation. The command line exits with status 1."""
 
 
 class Terminated(KeyboardInterrupt):
@@ -13,7 +13,7 @@ class Terminated(KeyboardInterrupt):
 
 
 class UsageError(AdloomError):
-    """The call itself was wrong. The command line exits with status 2."""
+    """A wrong call. The command line exits with status 2."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -17,12 +17,14 @@ Ids = Annotated[list[Id], Meta(max_length=MAX_REQUEST_IDS)]
 
 
 class FrequencyCap(Struct):
+    """The most impressions that one user may have of an ad within a window."""
+
     impressions: Annotated[int, Meta(ge=1, le=10**6)]
     window: str
 
 
 class Ad(Struct):
-    """Replaces the whole ad, unless its timestamp is older than the one held."""
+    """An ad. It replaces the whole of the one held, unless its timestamp is older."""
 
     ad_id: Id
     campaign_id: Id | None = None
@@ -39,7 +41,7 @@ class Ad(Struct):
 
 
 class Campaign(Struct):
-    """Replaces the whole campaign, unless its timestamp is older than the one held."""
+    """A campaign. It replaces the whole of the one held, unless its timestamp is older."""
 
     campaign_id: Id
     status: Literal["active", "paused", "deleted"] | None = "active"
@@ -75,7 +77,7 @@ class LogPlace(Struct, frozen=True):
 
 
 class Request(Struct, omit_defaults=True):
-    """Asks for ranked ads. With `after`, the answer waits until that batch of the log is folded."""
+    """A request for ranked ads. With `after`, the answer waits until that batch of the log is folded."""
 
     request_id: Id | None = None
     user_id: Id | None = None
@@ -105,12 +107,16 @@ class ReleaseNumbers(Struct, frozen=True):
 
 
 class Counts(Struct, frozen=True):
+    """How many ads were in the index, were eligible and were retrieved."""
+
     indexed: int = 0
     eligible: int = 0
     retrieved: int = 0
 
 
 class RankedAd(Struct, omit_defaults=True):
+    """An ad of a result, with its scores and its price."""
+
     rank: int
     ad_id: str
     campaign_id: str | None
@@ -142,6 +148,8 @@ class Result(Struct, omit_defaults=True):
 
 
 class RetrievedAd(Struct, gc=False):
+    """A candidate and its retrieval score."""
+
     ad_id: str
     score: float
 

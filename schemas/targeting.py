@@ -56,6 +56,8 @@ def _leaf_holds(leaf: Clause, value: Any) -> bool:
 
 
 class _Checker:
+    """A checker of one targeting tree, which counts its clauses and values."""
+
     def __init__(self, attributes: Attributes) -> None:
         self._declared, self._of_ads = attributes.context, attributes.ad
         self._clauses = 0
@@ -85,10 +87,10 @@ class _Checker:
     def _type(self, leaf: Clause, place: str) -> AttributeType:
         name = leaf["attribute"]
         if not isinstance(name, str) or name not in self._declared:
-            cure = suggestion(str(name)[:80], self._declared) or "; declare it there."
+            hint = suggestion(str(name)[:80], self._declared) or "; declare it there."
             if isinstance(name, str) and name in self._of_ads:
-                cure = ": it describes ads, and targeting tests the attributes of the request."
-            raise AdloomError(f"{place} uses {quoted(name)}, which is not in [attributes.context]{cure}")
+                hint = ": it describes ads, and targeting tests the attributes of the request."
+            raise AdloomError(f"{place} uses {quoted(name)}, which is not in [attributes.context]{hint}")
         return parse_type(self._declared[name])
 
     def _members(self, leaf: Clause, place: str) -> list[Any]:

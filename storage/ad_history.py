@@ -13,7 +13,7 @@ Times: TypeAlias = pa.Array | pa.ChunkedArray | npt.NDArray[np.int64]
 
 
 class AdHistory:
-    """`versions` are `ad_schema` rows. Of two with one ad and time, the later row holds."""
+    """Every version of every ad, as `ad_schema` rows. Of two with one ad and time, the later row holds."""
 
     def __init__(self, versions: pa.Table) -> None:
         self._versions = versions.combine_chunks()

@@ -16,7 +16,7 @@ _ABANDONED_S = 3600
 
 
 class Storage:
-    """Paths are relative to `data_dir`, with forward slashes. Failures to read or write are OSError."""
+    """The files of `data_dir`, by relative paths with forward slashes. Failures of I/O are OSError."""
 
     def __init__(self, location: Settings | str | Path) -> None:
         address = location.data_location if isinstance(location, Settings) else str(location)

@@ -51,7 +51,7 @@ class Part(Struct, frozen=True):
 
 
 class Segment(Struct, frozen=True):
-    """Parts are in time order; events are sorted by (timestamp, event_id)."""
+    """One import's manifest. Parts are in time order; events are sorted by (timestamp, event_id)."""
 
     format: int
     number: int
@@ -76,7 +76,7 @@ def stored_schema(kind: SegmentKind, attributes: Attributes) -> pa.Schema:
 
 
 class Segments:
-    """`numbers` is always a set of segments as `live` once gave it; None means those live now."""
+    """The imported segments. `numbers` is a set of them as `live` once gave it, or None for those now."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -186,11 +186,11 @@ def _merge(runs: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:
     heads = {run: table for run in runs if (table := next(run, None)) is not None}
     while len(heads) > 1:
         # No run can still bring a row that sorts before the smallest of the heads' last rows.
-        moment, event_id = min(
+        last_time, event_id = min(
             (t["timestamp"][-1].as_py(), t["event_id"][-1].as_py()) for t in heads.values()
         )
         at, named = pc.field("timestamp"), pc.field("event_id")
-        is_ready = (at < moment) | ((at == moment) & (named <= event_id))
+        is_ready = (at < last_time) | ((at == last_time) & (named <= event_id))
         ready = {run: table.filter(is_ready) for run, table in heads.items()}
         yield pa.concat_tables(ready.values()).sort_by(_EVENT_ORDER)
         for run, taken in ready.items():

@@ -39,6 +39,8 @@ class Origin(msgspec.Struct, frozen=True):
 
 
 class Card(msgspec.Struct, frozen=True):
+    """A model card: what is stored beside a model's weights."""
+
     format: int
     version: str
     trained_at: int
@@ -62,6 +64,8 @@ class Card(msgspec.Struct, frozen=True):
 
 
 class ModelStore:
+    """The trained models, by version."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 

@@ -45,6 +45,8 @@ class FeatureVersion(Struct, frozen=True):
 
 
 class Releases:
+    """A project's releases of features, models and settings."""
+
     def __init__(self, storage: Storage) -> None:
         self._records: dict[ReleaseKind, NumberedRecords[Release]] = {
             kind: NumberedRecords(storage, f"releases/{kind}", Release, FORMAT)

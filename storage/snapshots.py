@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
+    """A snapshot's format, and the log and positions that it covers."""
+
     format: int = FORMAT
     log_uuid: str
     positions: Positions
@@ -38,6 +40,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A snapshot as read from its file."""
+
     path: str
     header: Header
     arrays: dict[str, NDArray[Any]]

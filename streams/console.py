@@ -1,4 +1,4 @@
-"""Files to topics, and topics to JSON Lines."""
+"""`produce` and `consume`: files to topics, and topics to JSON Lines."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar, get_args
@@ -26,8 +26,8 @@ def find_topic(kafka: KafkaSettings, name: str, among: tuple[Name, ...]) -> Name
     for topic in among:
         if name in (topic, kafka.topic_name(topic)):
             return topic
-    cure = suggestion(name, among) or f"; use one of {', '.join(among)}."
-    raise UsageError(f"{quoted(name)} is not a topic for this command{cure}")
+    hint = suggestion(name, among) or f"; use one of {', '.join(among)}."
+    raise UsageError(f"{quoted(name)} is not a topic for this command{hint}")
 
 
 def produce(

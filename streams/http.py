@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Probes:
+    """What a process's readiness and metrics are read from."""
+
     is_ready: Callable[[], bool]
     intake_url: str | None = None  # a child whose readiness and metrics count as this process's
 

@@ -1,4 +1,4 @@
-"""What a process makes sure of before it takes a share of a deployment's work."""
+"""The checks that a process makes before it joins a deployment."""
 
 import logging
 import time

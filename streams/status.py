@@ -21,9 +21,11 @@ from adloom.streams.startup import OTHER_DATA_DIR, has_other_data_dir
 
 
 class _Group(NamedTuple):
+    """A consumer group's topics, the lag that is too much for it, and the fix."""
+
     topics: tuple[str, ...]
     far_behind: int  # offsets; one of the log holds a whole batch
-    cure: str
+    hint: str
 
 
 _MORE_INTAKES = "unless that is falling, read intake's log or add intakes"
@@ -41,13 +43,15 @@ _GROUPS = {
 
 
 class Check(Struct):
+    """The outcome of one health check."""
+
     name: str
     state: Literal["ok", "warning", "failed"]
     detail: str
 
 
 class Lag(Struct):
-    """How many offsets of a topic a consumer group has yet to commit; transaction markers count too."""
+    """A consumer group's lag: the offsets of a topic that it has yet to commit, transaction markers too."""
 
     group: str
     members: int
@@ -56,6 +60,8 @@ class Lag(Struct):
 
 
 class Status(Struct):
+    """A deployment's checks and lag."""
+
     ok: bool
     checks: list[Check]
     lag: list[Lag]
@@ -90,6 +96,8 @@ def _check_storage(settings: Settings) -> Check:
 
 
 class _Inspection:
+    """One run of the health checks."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.cluster = TopicAdmin(settings.kafka)
@@ -204,7 +212,7 @@ class _Inspection:
                 lag = sum(max(0, ends[at] - max(committed.get(at, 0), starts[at])) for at in places)
                 self.lag.append(Lag(group_id, members[name], topic, lag))
                 if members[name] and lag > group.far_behind:
-                    yield Check("lag", "warning", f"{group_id} is {lag:,} behind in {topic}: {group.cure}.")
+                    yield Check("lag", "warning", f"{group_id} is {lag:,} behind in {topic}: {group.hint}.")
         for role, name in (("intake", "intake"), ("worker", "workers")):
             if members[name]:
                 yield Check(role, "ok", f"{members[name]} running.")

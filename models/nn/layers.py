@@ -29,7 +29,7 @@ class Mlp(nn.Module):
 
 
 class FieldPool(nn.Module):
-    """One token per field: the mean embedding of its known ids, or zeros."""
+    """Mean pooling into one token a field: the mean embedding of its known ids, or zeros."""
 
     field_of_column: Tensor
 

@@ -32,7 +32,7 @@ class Tokens(nn.Module):
 
 
 class HistoryAttention(nn.Module):
-    """History is encoded once per request; each candidate then attends to it."""
+    """Attention from each candidate over the user's history, which is encoded once a request."""
 
     def __init__(self, encoder: Encoder, settings: RankerSettings) -> None:
         super().__init__()
@@ -53,6 +53,8 @@ class HistoryAttention(nn.Module):
 
 
 class Ranker(nn.Module):
+    """The ranking network, from a request and its candidates to logits of click and conversion."""
+
     def __init__(self, encoder: Encoder, settings: RankerSettings) -> None:
         super().__init__()
         dim, tokens = settings.dim, settings.tokens

@@ -25,11 +25,15 @@ ABSENT = -1e4  # the score of an empty place in a history
 
 
 class UserVectors(NamedTuple):
+    """The weights and offsets with which requests score ads: a value and a key for each expert."""
+
     weights: Tensor  # [b, 2E, d]
     offsets: Tensor  # [b, 2E]
 
 
 class AdVectors(NamedTuple):
+    """The embeddings and biases of ads."""
+
     vectors: Tensor  # [n, d]
     biases: Tensor  # [n]
 
@@ -51,7 +55,7 @@ def score_pairs(queries: UserVectors, ads: AdVectors) -> tuple[Tensor, Tensor]:
 
 
 class RecentTower(nn.Module):
-    """The newest ad of each history asks which of the ads before them matter."""
+    """A tower that attends over the history, with its newest ads as the query."""
 
     def __init__(self, ages: list[int], dim: int) -> None:
         super().__init__()
@@ -67,7 +71,7 @@ class RecentTower(nn.Module):
 
 
 class Expert(nn.Module):
-    """From a tower's output to the value u, the key k and the prior r."""
+    """An expert's head, from a tower's output to the value u, the key k and the prior r."""
 
     def __init__(self, dim: int, dropout: float) -> None:
         super().__init__()
@@ -84,7 +88,10 @@ class Expert(nn.Module):
 
 
 class ContextMap(nn.Module):
-    """x = M a + beta with M = diag(1 + m) + P diag(s) Q^T, where m, s and beta come from the context."""
+    """An affine map of an ad's embedding, set by the context.
+
+    x = M a + beta with M = diag(1 + m) + P diag(s) Q^T, where m, s and beta come from the context.
+    """
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -101,6 +108,8 @@ class ContextMap(nn.Module):
 
 
 class Retriever(nn.Module):
+    """The retrieval network: towers that encode requests and ads apart."""
+
     from_features: Tensor
     popularity: Tensor
 

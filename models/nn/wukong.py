@@ -12,7 +12,7 @@ from adloom.schemas.settings.training import RankerSettings
 
 
 class TokenMix(nn.Module):
-    """W X: each output token is a weighted sum of the input tokens."""
+    """A linear map across tokens, W X: each output token is a weighted sum of the input tokens."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__()
@@ -24,7 +24,10 @@ class TokenMix(nn.Module):
 
 
 class Block(nn.Module):
-    """X' = LN(concat(FMB(X), LCB(X)) + X), for `own` tokens that may also read `shared` ones."""
+    """A Wukong block.
+
+    X' = LN(concat(FMB(X), LCB(X)) + X), for `own` tokens that may also read `shared` ones.
+    """
 
     def __init__(self, own: int, shared: int, settings: RankerSettings) -> None:
         super().__init__()
@@ -54,6 +57,8 @@ class Block(nn.Module):
 
 
 class Layer(nn.Module):
+    """A block for the request's tokens, and one for each candidate's that also reads those."""
+
     def __init__(self, request_tokens: int, candidate_tokens: int, settings: RankerSettings) -> None:
         super().__init__()
         self.request = Block(request_tokens, 0, settings)
@@ -65,7 +70,7 @@ class Layer(nn.Module):
 
 
 class CrossLayerAttention(nn.Module):
-    """Each token of the head's input attends, with a learned query, over that token at every depth."""
+    """Attention across depth: each token attends, with a learned query, over itself in every layer."""
 
     def __init__(self, tokens: int, dim: int) -> None:
         super().__init__()

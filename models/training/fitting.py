@@ -25,6 +25,8 @@ MAX_GRADIENT_NORM = 5.0
 
 
 class BatchSource(Protocol):
+    """A source of shuffled training batches."""
+
     @property
     def rows(self) -> int: ...
 
@@ -34,7 +36,7 @@ class BatchSource(Protocol):
 
 
 class Objective(Protocol[Seen]):
-    """What a network should learn."""
+    """A training objective: a loss, and a score on the validation rows."""
 
     def loss(self, network: Seen, batch: TensorBatch) -> Tensor: ...
 
@@ -44,10 +46,11 @@ class Objective(Protocol[Seen]):
 
 
 class Fitter(Generic[Network]):
-    """Fits `network`, which is left with the averaged weights that validated best.
+    """A training loop.
 
-    A copy takes the steps, sharded across the processes. All randomness follows from the seed and the step's
-    number, so a resumed run ends with the same weights as one that was never stopped.
+    `network` is left with the averaged weights that validated best. A copy takes the steps, sharded across
+    the processes. All randomness follows from the seed and the step's number, so a resumed run ends with the
+    same weights as one that was never stopped.
     """
 
     def __init__(

@@ -10,8 +10,9 @@ Array = npt.NDArray[Any]
 
 
 class RankingMetrics(msgspec.Struct, frozen=True):
-    """`normalized_entropy` is log loss over the entropy of the rows' own rate, so below 1 beats a constant.
+    """The quality of predicted probabilities.
 
+    `normalized_entropy` is log loss over the entropy of the rows' own rate, so below 1 beats a constant.
     `calibration` is predicted over observed positives. All are None unless both outcomes occur.
     """
 
@@ -23,7 +24,7 @@ class RankingMetrics(msgspec.Struct, frozen=True):
 
 
 class Calibration(msgspec.Struct, frozen=True):
-    """A probability is sigmoid(scale * logit + shift)."""
+    """Platt scaling: a probability is sigmoid(scale * logit + shift)."""
 
     scale: float = 1.0
     shift: float = 0.0

@@ -1,4 +1,4 @@
-"""What each model is trained to do, and how it is judged on the validation rows."""
+"""Each model's training objective, and its score on the validation rows."""
 
 import math
 from collections.abc import Iterator
@@ -66,7 +66,7 @@ class RankingObjective:
 
 
 class Distillation(RankingObjective):
-    """Learn another ranker's probabilities. One more pass over the labels themselves would overfit."""
+    """Log loss against another ranker's probabilities. One more pass over the labels would overfit."""
 
     def __init__(self, validation: TensorBatch, teacher: Ranker) -> None:
         super().__init__(validation, keep_negatives=1)
@@ -95,15 +95,15 @@ class RetrievalObjective:
 
     def loss(self, network: Retriever, batch: TensorBatch) -> Tensor:
         settings = network.settings
-        surprise, shares = self._surprise(network, batch, *self._draw(settings.negatives))
+        cross_entropy, shares = self._cross_entropy(network, batch, *self._draw(settings.negatives))
         # Mutual information between rows and experts (arXiv:2407.15462): decisive gates, used evenly.
         information = _entropy(shares.mean(0)) - _entropy(shares).mean()
-        return surprise.mean() - settings.balance * information
+        return cross_entropy.mean() - settings.balance * information
 
     def score(self, network: Retriever) -> float:
         drawn = self._draw(VALIDATION_NEGATIVES, torch.Generator().manual_seed(0))
         parts = chunks(self._validation, network.table.device)
-        return -float(torch.cat([self._surprise(network, part, *drawn)[0] for part in parts]).mean())
+        return -float(torch.cat([self._cross_entropy(network, part, *drawn)[0] for part in parts]).mean())
 
     @torch.no_grad()
     def mean_clicked_score(self, network: Retriever) -> float:
@@ -121,7 +121,7 @@ class RetrievalObjective:
         drawn = self._ads[torch.searchsorted(self._cumulative, lots)].unique()
         return drawn, (1 - (1 - self._chances[drawn]) ** count).log().float()
 
-    def _surprise(
+    def _cross_entropy(
         self, network: Retriever, batch: TensorBatch, drawn: Tensor, log_q: Tensor
     ) -> tuple[Tensor, Tensor]:
         request, clicked = Inputs.of(batch, "request"), Inputs.of(batch, "ad")

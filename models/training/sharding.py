@@ -22,7 +22,7 @@ from adloom.schemas.errors import AdloomError
 T = TypeVar("T")
 
 # The others wait for the first process while it prepares the rows.
-_PATIENCE = timedelta(hours=12)
+_TIMEOUT = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def join_process_group(device: str, shard_above: int) -> Iterator[ProcessGroup]:
     if device == "cuda":
         device = f"cuda:{os.environ['LOCAL_RANK']}"
         torch.cuda.set_device(device)
-    dist.init_process_group("gloo" if device == "cpu" else "nccl", timeout=_PATIENCE)
+    dist.init_process_group("gloo" if device == "cpu" else "nccl", timeout=_TIMEOUT)
     try:
         yield ProcessGroup(device, dist.get_rank(), dist.get_world_size(), shard_above)
     finally:

@@ -1,1 +1,1 @@
-"""Looking back: SQL views, the report, explanations and comparisons."""
+"""Analysis of past traffic: SQL views, the report, explanations and comparisons."""

@@ -1,4 +1,4 @@
-"""How two versions answer the same traffic differently.
+"""A comparison of two versions' answers to the same traffic.
 
 The recorded users reacted to what was really shown, so nothing here says which version would earn more.
 """
@@ -28,7 +28,7 @@ _EXAMPLES = 10
 
 
 class Shift(Struct):
-    """After minus before, over the ads that both versions showed for one request."""
+    """A score's change, after minus before, over the ads that both versions showed for one request."""
 
     mean: float
     mean_absolute: float
@@ -38,12 +38,16 @@ class Shift(Struct):
 
 
 class ChangedWinner(Struct):
+    """A request whose first ad changed."""
+
     request_id: str
     before: str | None
     after: str | None
 
 
 class MovedFeature(Struct):
+    """How often a feature's value changed, and by how much."""
+
     name: str
     compared: int
     moved: int
@@ -51,6 +55,8 @@ class MovedFeature(Struct):
 
 
 class Comparison(Struct):
+    """The differences between two versions' results."""
+
     model_before: str | None
     model_after: str | None
     requests: int
@@ -93,6 +99,8 @@ def compare(
 
 
 class _Tally:
+    """The running counts of a comparison."""
+
     def __init__(self) -> None:
         self.requests = self._winners = self._rankings = 0
         self._models: tuple[str | None, str | None] = (None, None)

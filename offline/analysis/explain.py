@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class Explanation(msgspec.Struct):
-    """`reproduced` says whether the rebuilt state gave the served ads, scores and prices again."""
+    """Why one request did or did not show an ad.
+
+    `reproduced` says whether the rebuilt state gave the served ads, scores and prices again.
+    """
 
     request_id: str
     ad_id: str

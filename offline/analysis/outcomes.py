@@ -1,4 +1,4 @@
-"""Which impression a click or conversion belongs to. Training and `adloom sql` share this one rule."""
+"""Attribution: which impression a click or conversion belongs to, in training and `adloom sql` alike."""
 
 import duckdb
 

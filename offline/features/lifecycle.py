@@ -21,7 +21,7 @@ Action = Literal["new", "changed", "unchanged", "failed", "rolled back", "retire
 
 
 class FeatureChange(Struct):
-    """What happened, or would happen, to one name."""
+    """What a release did, or would do, to one feature."""
 
     name: str
     action: Action
@@ -31,6 +31,8 @@ class FeatureChange(Struct):
 
 
 class ReleaseReport(Struct):
+    """A release's number, and its change to each feature."""
+
     number: int | None  # of the release that was published, if anything changed
     features: list[FeatureChange]
 
@@ -39,7 +41,7 @@ class ReleaseReport(Struct):
         return not any(change.error for change in self.features)
 
 
-class Listed(Struct):
+class ListedFeature(Struct):
     """A version that workers hold: live, kept warm for a rollback, or only for the model."""
 
     name: str
@@ -52,7 +54,7 @@ class Listed(Struct):
 
 
 class _Overtaken(Exception):
-    """Another process published first."""
+    """The error for a release that another process got ahead of."""
 
 
 def release_features(settings: Settings, names: Sequence[str] | None = None) -> ReleaseReport:
@@ -84,13 +86,13 @@ def release_first_features(settings: Settings) -> None:
         log.info("Released %d features.", sum(not change.error for change in report.features))
 
 
-def list_features(settings: Settings) -> list[Listed]:
+def list_features(settings: Settings) -> list[ListedFeature]:
     releases = Releases(Storage(settings))
     model, pinned = model_pins(releases)
-    listed: dict[tuple[str, str], Listed] = {}
+    listed: dict[tuple[str, str], ListedFeature] = {}
     for graph in pinned:
         name, id_ = graph["name"], graph["id"]
-        listed[name, id_] = Listed(name, id_, graph["dtype"], "pinned", None, model)
+        listed[name, id_] = ListedFeature(name, id_, graph["dtype"], "pinned", None, model)
     for name, versions in releases.feature_versions().items():
         for version in versions:
             id_, until = version.graph["id"], _warm_until(version, settings)
@@ -98,7 +100,7 @@ def list_features(settings: Settings) -> list[Listed]:
             pinned_by = held.pinned_by if held else None
             if version.replaced_at is None or until:
                 status: Literal["live", "warm"] = "warm" if until else "live"
-                listed[name, id_] = Listed(
+                listed[name, id_] = ListedFeature(
                     name, id_, version.graph["dtype"], status, version.release, pinned_by, until
                 )
             elif held:

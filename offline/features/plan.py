@@ -1,4 +1,4 @@
-"""What a release would change, and what that would cost the workers."""
+"""A release's plan: what it would change, and what that would cost the workers."""
 
 from collections.abc import Sequence
 from typing import Any

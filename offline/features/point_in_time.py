@@ -1,4 +1,4 @@
-"""Features as they were at past moments, from the operators that serve them and only what had arrived.
+"""Point-in-time feature values, from the operators that serve them and only what had arrived.
 
 History and queries are both read once, forwards, so neither has to fit in memory.
 """

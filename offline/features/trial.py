@@ -22,11 +22,15 @@ _QUERIES = 1_000
 
 @dataclass(frozen=True)
 class Sample:
+    """The newest events of history."""
+
     events: pa.Table  # in time order
     total_events: int  # in all of history; estimated from file sizes for the log
 
 
 class TrialResult(NamedTuple):
+    """A trial's error or note for one feature."""
+
     error: str | None = None
     note: str | None = None
 

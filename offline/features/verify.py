@@ -1,4 +1,4 @@
-"""Holding the feature values that workers served to the same features computed again from the archive."""
+"""Verification of the feature values that workers served, against those computed again from the archive."""
 
 import math
 from collections import defaultdict
@@ -42,14 +42,16 @@ _SERVED = pa.schema(
 
 
 class Mismatch(Struct):
+    """A served value that differs from the one computed again."""
+
     request_id: str
     ad_id: str
     served: Any
     recomputed: Any
 
 
-class Checked(Struct):
-    """One name. `failed` values were served as null by a node that had failed, and are not compared."""
+class FeatureCheck(Struct):
+    """One feature's counts. `failed` values were served as null by a failed node, and are not compared."""
 
     name: str
     checked: int = 0
@@ -59,10 +61,12 @@ class Checked(Struct):
 
 
 class VerifyReport(Struct):
+    """A verification's counts, in all and by feature."""
+
     requests: int = 0
     pending: int = 0  # requests that saw more of the log than is archived yet
     mismatches: int = 0
-    features: list[Checked] = []
+    features: list[FeatureCheck] = []
 
 
 def verify_features(
@@ -88,7 +92,7 @@ def verify_features(
     named = {numbers: _named_graphs(releases, numbers, names) for numbers, names in logged.items()}
     graphs = {g.id: replace(g, name=g.id) for graphs in named.values() for g in graphs.values()}
     queries = _queries(settings, sorted_tables(served(), "timestamp"), archive.positions(), report)
-    checks: dict[str, Checked] = {}
+    checks: dict[str, FeatureCheck] = {}
     for table in features_at(settings, list(graphs.values()), queries, fill_ads=True):
         for row in table.to_pylist():
             _compare(row, named[_numbers(row["releases"])], checks)
@@ -158,9 +162,9 @@ def _request_query(result: dict[str, Any], settings: Settings) -> dict[str, Any]
     return query | {"failed": result["failed_features"] or []}
 
 
-def _compare(row: dict[str, Any], named: dict[str, Graph], checks: dict[str, Checked]) -> None:
+def _compare(row: dict[str, Any], named: dict[str, Graph], checks: dict[str, FeatureCheck]) -> None:
     for name, served in msgspec.json.decode(row["served"] or "{}").items():
-        check = checks.get(name) or checks.setdefault(name, Checked(name))
+        check = checks.get(name) or checks.setdefault(name, FeatureCheck(name))
         if name in row["failed"]:
             check.failed += 1
             continue

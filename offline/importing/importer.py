@@ -70,6 +70,8 @@ def import_files(
 
 
 class _Import:
+    """One import in progress."""
+
     def __init__(
         self, settings: Settings, kind: SegmentKind, scratch: Path, database: duckdb.DuckDBPyConnection
     ):

@@ -40,12 +40,12 @@ ANTI JOIN fresh USING (sequence)
 _LABELLED = """
 CREATE TABLE labelled AS
 SELECT * EXCLUDE (sequence) FROM (
-    SELECT * EXCLUDE (label, moment) REPLACE (
+    SELECT * EXCLUDE (label, label_time) REPLACE (
         event_id || ':' || label.type AS event_id, label.type AS type, label.value AS value,
-        moment AS timestamp, moment AS received_at, moment AS logged_at
+        label_time AS timestamp, label_time AS received_at, label_time AS logged_at
     )
     FROM (
-        SELECT *, coalesce(label.timestamp, timestamp) AS moment FROM (
+        SELECT *, coalesce(label.timestamp, timestamp) AS label_time FROM (
             SELECT staged.* EXCLUDE (labels) REPLACE (firsts.event_id AS event_id), unnest(labels) AS label
             FROM staged JOIN ({firsts}) AS firsts USING (sequence) WHERE len(labels) > 0
         )

@@ -1,4 +1,4 @@
-"""What an import did."""
+"""An import's report."""
 
 from collections.abc import Iterator
 
@@ -59,5 +59,5 @@ class ImportReport(Struct):
         elif self.rows_imported:
             yield "None is an impression, which training needs; a mapping's `values` can rename types."
         yield f"Clicks with no impression: {self.clicks_without_impression:,}."
-        cure = "; import the ads to give them attributes" if self.unknown_ads else ""
-        yield f"Unknown ads: {self.unknown_ads:,}, in {self.events_with_unknown_ad:,} events{cure}."
+        hint = "; import the ads to give them attributes" if self.unknown_ads else ""
+        yield f"Unknown ads: {self.unknown_ads:,}, in {self.events_with_unknown_ad:,} events{hint}."

@@ -40,7 +40,7 @@ def source_of(file: MappedFile) -> Source:
 
 
 class Stager:
-    """Turns files into checked rows, counting them in the report and writing refused ones to `refused`."""
+    """A converter of files to checked rows. It counts them in the report, and writes out refused ones."""
 
     def __init__(
         self, settings: Settings, kind: SegmentKind, report: ImportReport, refused: IO[bytes]

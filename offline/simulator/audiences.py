@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from adloom.offline.simulator.chance import Flags, Ints, Traits, words_in
 from adloom.offline.simulator.people import People
+from adloom.offline.simulator.traits import Flags, Ints, Traits, words_in
 from adloom.offline.simulator.vocabulary import ATTRIBUTES, CATEGORIES, COUNTRIES, DEVICES, SEGMENTS, STAFF
 from adloom.schemas.targeting import check_targeting
 
@@ -16,7 +16,10 @@ _ANY_DEVICE = (1 << len(DEVICES)) - 1
 
 
 class Audiences:
-    """Each is some countries, an age range or some segments, and perhaps devices. One user in ten fits."""
+    """The pool of audiences that ads target.
+
+    Each is some countries, an age range or some segments, and perhaps devices. One user in ten fits.
+    """
 
     def __init__(self, traits: Traits) -> None:
         pool = np.arange(POOL)

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from adloom.offline.simulator.chance import Doubles, Ints, Traits, numbered, word_lists, words
 from adloom.offline.simulator.people import People
+from adloom.offline.simulator.traits import Doubles, Ints, Traits, numbered, word_lists, words
 from adloom.offline.simulator.vocabulary import BRANDS, BRANDS_PER_CATEGORY, CATEGORIES, TAGS
 
 _ADS_PER_CAMPAIGN = 5
@@ -37,9 +37,11 @@ class Inventory:
         self.tags = 1 << traits.pick("first tag", ads, len(TAGS)) | 1 << traits.pick(
             "second tag", ads, len(TAGS)
         )
-        self.dearness = traits.bell("dearness", ads)
-        self.price = np.round(30 * np.exp(0.7 * self.dearness), 2)
-        self.appeal = 0.35 * traits.bell("brand appeal", self.brand) + 0.25 * traits.bell("appeal", ads)
+        self.price_level = traits.logistic("dearness", ads)
+        self.price = np.round(30 * np.exp(0.7 * self.price_level), 2)
+        self.appeal = 0.35 * traits.logistic("brand appeal", self.brand) + 0.25 * traits.logistic(
+            "appeal", ads
+        )
 
     def columns(self) -> dict[str, pa.Array]:
         """The columns that ads and events share."""
@@ -61,8 +63,8 @@ class Inventory:
             -3.2
             + (_INTEREST * (people.interests(time) == self.category)).max(axis=0)
             + 0.7 * (self.tags >> people.favourite_tag & 1)
-            + 0.25 * self.dearness * (people.age - 42) / 18  # older users like dearer things
-            + 0.3 * people.eagerness
+            + 0.25 * self.price_level * (people.age - 42) / 18  # older users like dearer things
+            + 0.3 * people.click_bias
             + self.appeal
             + _PLACEMENT[placement]
         )
@@ -70,5 +72,5 @@ class Inventory:
 
     def conversion_probability(self, people: People) -> Doubles:
         """Given a click: cheap things sell, and so do those of a lasting interest."""
-        log_odds = -2.2 - 0.6 * self.dearness + 1.0 * (people.lasting_interest == self.category)
+        log_odds = -2.2 - 0.6 * self.price_level + 1.0 * (people.lasting_interest == self.category)
         return np.asarray(1 / (1 + np.exp(-log_odds)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from adloom.offline.simulator.chance import Ints, Traits, word_lists, words
+from adloom.offline.simulator.traits import Ints, Traits, word_lists, words
 from adloom.offline.simulator.vocabulary import (
     CATEGORIES,
     COUNTRIES,
@@ -29,7 +29,7 @@ class People:
         self.age = 16 + traits.pick("age", users, 60, skew=1.3)
         self.lasting_interest = traits.pick("lasting interest", users, len(CATEGORIES))
         self.favourite_tag = traits.pick("favourite tag", users, len(TAGS))
-        self.eagerness = traits.bell("eagerness", users)
+        self.click_bias = traits.logistic("eagerness", users)
 
         # Segments are imperfect: most users have the true one, and some have one that says nothing.
         true = (traits.uniform("in true segment", users) < 0.7) << self.lasting_interest

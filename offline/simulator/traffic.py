@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from adloom.offline.simulator.audiences import EVERYONE, POOL, Audiences
-from adloom.offline.simulator.chance import Doubles, Ints, Traits, numbered, skewed, words
 from adloom.offline.simulator.inventory import Inventory, campaign_of
 from adloom.offline.simulator.people import People
+from adloom.offline.simulator.traits import Doubles, Ints, Traits, numbered, skewed, words
 from adloom.offline.simulator.vocabulary import ATTRIBUTES, CATEGORIES, PLACEMENTS
 from adloom.schemas.attributes import CONTEXT_PREFIX
 from adloom.schemas.errors import UsageError
@@ -153,7 +153,7 @@ class Simulator:
         later = np.clip((ads - self._founding + 1) / (self.ad_count - self._founding + 1), 0, 1)
         created = self.start + (later * (self.end - self.start)).astype(np.int64)
         per_thousand = traits.uniform("cpm", campaigns) < 0.1
-        bids = np.where(per_thousand, 40e6, 0.5e6) * np.exp(0.2 * traits.bell("bid", ads))
+        bids = np.where(per_thousand, 40e6, 0.5e6) * np.exp(0.2 * traits.logistic("bid", ads))
         unscheduled = traits.uniform("scheduled", campaigns) >= 0.1
         uncapped = traits.uniform("capped", ads) >= self._capped
         columns = {

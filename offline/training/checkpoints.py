@@ -15,7 +15,7 @@ FORMAT = 1
 
 
 class Run(msgspec.Struct, frozen=True):
-    """What lets a resumed run find the same rows and the same start, though the archive has grown."""
+    """A training run's record, from which a resumed run finds the same rows and the same start."""
 
     until: int
     rows: int
@@ -24,6 +24,8 @@ class Run(msgspec.Struct, frozen=True):
 
 
 class Checkpoints:
+    """The checkpoints of one training run."""
+
     def __init__(self, storage: Storage, recipe: Any) -> None:
         self._storage = storage
         self._folder = f"checkpoints/{hashlib.sha256(msgspec.json.encode(recipe)).hexdigest()[:16]}"

@@ -1,4 +1,4 @@
-"""Models on held-out rows, beside the baseline and popularity."""
+"""Evaluation of models on held-out rows, beside the baseline and popularity."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager

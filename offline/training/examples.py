@@ -1,4 +1,4 @@
-"""From labelled rows to the tensors that each model trains on."""
+"""Training examples: labelled rows as the tensors that each model trains on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ from adloom.schemas.settings.training import TrainingSettings
 
 @dataclass
 class Examples:
-    """`clicks` train the retriever and `impressions` the ranker. Row i of `ads` has embedding row i."""
+    """Both models' training examples.
+
+    `clicks` train the retriever and `impressions` the ranker. Row i of `ads` has embedding row i.
+    """
 
     encoder: Encoder
     clicks: dict[Split, Shards]

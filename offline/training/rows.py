@@ -23,7 +23,7 @@ def no_progress(completed: float, total: float, description: str) -> None:
 
 
 class FeatureRows:
-    """The parts from `first` on, with the values of `graphs`, where one name may have several versions."""
+    """Labelled rows from the part `first` on, with the values of `graphs`, which may repeat a name."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""How well one model does on the test rows: its probabilities, and where it puts the clicked ads."""
+"""One model's scores on the test rows: its probabilities, and where it puts the clicked ads."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -33,7 +33,7 @@ Scorer = Callable[[pa.Table, Tensor], Tensor]
 
 
 class RetrievalMetrics(msgspec.Struct, frozen=True):
-    """`recall[k]` is the share of clicks whose ad is in the top k of all `ads`."""
+    """Retrieval quality. `recall[k]` is the share of clicks whose ad is in the top k of all `ads`."""
 
     clicks: int
     ads: int
@@ -42,12 +42,17 @@ class RetrievalMetrics(msgspec.Struct, frozen=True):
 
 
 class Slice(msgspec.Struct, frozen=True):
+    """The ranking and retrieval metrics of some test rows."""
+
     ranking: RankingMetrics | None
     retrieval: RetrievalMetrics
 
 
 class Scores(Slice, frozen=True):
-    """`new_ads` have no row before the test. `gate_shares` are the experts' mean weights on clicked ads."""
+    """A model's metrics on all test rows.
+
+    `new_ads` have no row before the test. `gate_shares` are the experts' mean weights on clicked ads.
+    """
 
     conversion: RankingMetrics | None
     new_ads: Slice
@@ -55,7 +60,7 @@ class Scores(Slice, frozen=True):
 
 
 class Evaluator:
-    """Scores models against one catalogue: `ads` as `Labels.ads` gives them, with `clicks` test clicks."""
+    """An evaluator on one catalogue: `ads` as `Labels.ads` gives them, with `clicks` test clicks."""
 
     def __init__(self, ads: pa.Table, clicks: int) -> None:
         self._ads = ads
@@ -65,20 +70,20 @@ class Evaluator:
         self._stride = max(math.ceil(clicks / max(_MAX_SCORES // len(ads), _MIN_CLICKS)), 1)
 
     def popularity(self, tables: Iterable[pa.Table]) -> Scores:
-        return self._evaluator(tables, None, _fixed(self._ads["clicks"].to_numpy()))
+        return self._evaluate(tables, None, _fixed(self._ads["clicks"].to_numpy()))
 
     @torch.inference_mode()
     def model(self, model: Model, tables: Iterable[pa.Table]) -> Scores:
         if not isinstance(model, TrainedModel):
             clicks, impressions = self._ads["clicks"].to_numpy(), self._ads["impressions"].to_numpy()
-            return self._evaluator(
+            return self._evaluate(
                 tables, model, _fixed((clicks + PRIOR_CLICKS) / (impressions + PRIOR_IMPRESSIONS))
             )
         experts = _Experts(model, self._ads, self._describe)
-        scores = self._evaluator(tables, model if model.ranker else None, experts)
+        scores = self._evaluate(tables, model if model.ranker else None, experts)
         return msgspec.structs.replace(scores, gate_shares=experts.shares())
 
-    def _evaluator(self, tables: Iterable[pa.Table], ranker: Model | None, scorer: Scorer) -> Scores:
+    def _evaluate(self, tables: Iterable[pa.Table], ranker: Model | None, scorer: Scorer) -> Scores:
         predictions, ranks = [np.empty((0, 5), np.float32)], [np.empty((0, 2))]
         for table in tables:
             if ranker is not None:

@@ -15,6 +15,8 @@ BUFFER_BYTES = 128 << 20
 
 
 class Shards:
+    """One set of encoded rows, as safetensors files in a folder."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
         self._folder = folder

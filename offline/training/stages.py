@@ -1,4 +1,4 @@
-"""From examples to a model: fit the retriever, fit the ranker, prune and fine-tune it, calibrate."""
+"""The stages of training: fit the retriever, fit the ranker, prune and fine-tune it, calibrate."""
 
 import copy
 import logging
@@ -35,13 +35,15 @@ FINE_TUNING_RATE = 0.2  # of the learning rate
 
 
 class FitResult(NamedTuple):
+    """The models that training gives."""
+
     model: TrainedModel
     unpruned: TrainedModel | None = None  # the same before pruning, to tell what that cost
 
 
 @dataclass
 class Stages:
-    """Every training process runs these alike. `base` is the model to start from, if any."""
+    """The stages of one run, which every process runs alike. `base` is the model to start from, if any."""
 
     settings: TrainingSettings
     examples: Examples

@@ -14,7 +14,7 @@ from adloom.offline.training.examples import Examples, builder, encode
 from adloom.offline.training.labels import Labels, Split
 from adloom.offline.training.rows import FeatureRows, Progress, no_progress
 from adloom.offline.training.stages import FitResult, Stages
-from adloom.offline.training.warm_start import misfit
+from adloom.offline.training.warm_start import incompatibility
 from adloom.offline.training.wiring import wire
 from adloom.operators.baseline import Baseline
 from adloom.operators.features.graph import Graph
@@ -72,7 +72,7 @@ def train(
 
 
 class _Leader:
-    """The work that is done once, however many processes train."""
+    """The first process's own work, which is done once however many processes train."""
 
     def __init__(self, settings: Settings, graphs: list[Graph], stack: ExitStack, progress: Progress) -> None:
         self._settings, self._graphs, self._stack, self._progress = settings, graphs, stack, progress
@@ -130,7 +130,7 @@ class _Leader:
         """A warm start's model, and the time from which rows are new to it."""
         base = self._store.load(version)
         ids = {graph.name: graph.id for graph in self._graphs}
-        if reason := misfit(base, self._fields, ids, self._settings.training):
+        if reason := incompatibility(base, self._fields, ids, self._settings.training):
             raise AdloomError(
                 f"model {version} cannot be the start, as {reason}; train without --warm-start."
             )
@@ -138,15 +138,15 @@ class _Leader:
 
 
 def _require_enough(labels: Labels, settings: Settings, since: int) -> None:
-    cure = "collect or import more events"
+    hint = "collect or import more events"
     if since:
-        cure += ", or train without --warm-start"
+        hint += ", or train without --warm-start"
     elif labels.has_open_windows():
-        cure += (
+        hint += (
             f", or shorten training.click_window ({settings.training.click_window}), within which rows wait"
         )
     if not labels.count("clicked"):
-        raise AdloomError(f"the {labels.count():,} labelled rows have no clicks to learn from; {cure}.")
+        raise AdloomError(f"the {labels.count():,} labelled rows have no clicks to learn from; {hint}.")
     has_impressions = labels.count("shown", Split.TRAIN) > 0
     wanted = {"clicks": "clicked"}
     if has_impressions:
@@ -156,5 +156,5 @@ def _require_enough(labels: Labels, settings: Settings, since: int) -> None:
             if (found := labels.count(f"{condition} AND timestamp >= {since}", part)) < needed:
                 rows = f"{part.name.lower()} rows" + (" that are new to the warm start" if since else "")
                 raise AdloomError(
-                    f"too little data: the {rows} have {found} {what} and need {needed}; {cure}."
+                    f"too little data: the {rows} have {found} {what} and need {needed}; {hint}."
                 )

@@ -1,4 +1,4 @@
-"""Starting from an earlier model's weights, though the vocabulary has changed."""
+"""Warm starts from an earlier model's weights, though the vocabulary has changed."""
 
 from collections.abc import Mapping, Sequence
 
@@ -18,7 +18,7 @@ _SHAPES = {
 }
 
 
-def misfit(
+def incompatibility(
     base: TrainedModel, fields: Sequence[Field], feature_ids: Mapping[str, str], settings: TrainingSettings
 ) -> str | None:
     """What differs so that `base`'s weights do not fit, if anything does."""

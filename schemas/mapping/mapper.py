@@ -18,7 +18,7 @@ _AS_SENT = FieldSource()
 
 
 class Feed(NamedTuple):
-    """What fills one field, in a mapping that only moves, translates and sets values."""
+    """The source of one field, in a mapping that only moves, translates and sets values."""
 
     field: str
     """Such as `user_id` or `attributes.country`."""

@@ -25,13 +25,13 @@ _PROOF = {
 class Ambiguous(Exception):
     """A cell that has two readings, so that the whole file needs a setting."""
 
-    def __init__(self, cell: str, cure: str) -> None:
-        super().__init__(f"{quoted(cell)} can be read in two ways; {cure}")
+    def __init__(self, cell: str, hint: str) -> None:
+        super().__init__(f"{quoted(cell)} can be read in two ways; {hint}")
         self.cell = cell
 
 
 class NumberParser:
-    """Reads one file's numbers. `mark` is its decimal mark, or None until a cell proves it."""
+    """A reader of one file's or topic's numbers. `mark` is the decimal mark, or None until proved."""
 
     def __init__(self, mark: str | None, separator: str | None) -> None:
         self._mark = mark or (None if separator else ".")

@@ -38,7 +38,7 @@ _PROOF = {True: r"^(1[3-9]|[23]\d)[-/.]\d\d?[-/.]\d{4}", False: r"^\d\d?[-/.](1[
 
 
 class TimeParser:
-    """Reads one file's times as epoch milliseconds."""
+    """A reader of one file's or topic's times, as epoch milliseconds."""
 
     def __init__(self, options: TimeOptions) -> None:
         self._options, self._day_first = options, options.day_first

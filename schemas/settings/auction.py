@@ -11,6 +11,8 @@ KEY_FILE = "decision.key"
 
 
 class AuctionSettings(Section):
+    """`[auction]`"""
+
     pricing: Literal["second", "first"] = "second"
     floor_micros: int = Field(default=0, ge=0, le=MAX_MICROS)
     slots_per_advertiser: int | None = Field(default=None, ge=1)

@@ -11,6 +11,8 @@ from adloom.schemas.settings.section import Duration, Section
 
 
 class RegistrySettings(Section):
+    """`[intake.schema_registry]`"""
+
     url: str = Field(pattern=r"^https?://[^@]+$")
     username: str | None = None
     password: Secret | None = None
@@ -26,12 +28,16 @@ class RegistrySettings(Section):
 
 
 class ArchiveSettings(Section):
+    """`[intake.archive]`"""
+
     flush_interval: Duration = "2s"
     event_retention: Duration | None = None
     output_retention: Duration | None = None
 
 
 class IntakeSettings(Section):
+    """`[intake]`"""
+
     dedupe_horizon: Duration = "1h"
     future_tolerance: Duration = "10m"
     batch_size: int = Field(default=20_000, ge=1, le=1_000_000)

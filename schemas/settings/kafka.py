@@ -62,6 +62,8 @@ class Secret(Section):
 
 
 class KafkaSettings(Section):
+    """`[kafka]`"""
+
     brokers: str = Field(default="127.0.0.1:9092", min_length=1)
     prefix: str = "adloom."
     topics: dict[str, str] = Field(default={})

@@ -73,8 +73,8 @@ def read_toml(file: Path) -> dict[str, Any]:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         lookalike = next((c for c in "\u201c\u201d\u2018\u2019\u00a0" if c in text), None)
-        cure = f"; replace each {lookalike!r} with a plain quote or space" if lookalike else ""
-        raise UsageError(f"{file} is not valid TOML: {error}{cure}.") from None
+        hint = f"; replace each {lookalike!r} with a plain quote or space" if lookalike else ""
+        raise UsageError(f"{file} is not valid TOML: {error}{hint}.") from None
 
 
 def describe_error(error: ValidationError, model: type[BaseModel]) -> tuple[SettingPath, str]:

@@ -8,6 +8,8 @@ from adloom.schemas.settings.section import Section
 
 
 class RetrievalSettings(Section):
+    """`[retrieval]`"""
+
     k: int = Field(default=200, ge=1, le=2000)  # ads passed on to the ranker
     bid_weight: float = Field(default=1.0, ge=0, le=1000)  # the w of w * log(eCPM) in the retrieval score
 

@@ -9,6 +9,8 @@ from adloom.schemas.times import parse_duration
 
 
 class Section(BaseModel):
+    """A table of settings, which is frozen and refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
 
 

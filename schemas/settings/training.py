@@ -8,6 +8,8 @@ from adloom.schemas.settings.section import Duration, Section
 
 
 class FitSettings(Section):
+    """The settings of fitting that both models have."""
+
     epochs: int = Field(default=8, ge=1)  # at most: fitting stops when validation no longer improves
     batch_size: int = Field(default=512, ge=16)
     learning_rate: float = Field(default=0.003, gt=0)
@@ -47,6 +49,8 @@ class RankerSettings(FitSettings):
 
 
 class TrainingSettings(Section):
+    """`[training]`"""
+
     seed: int = Field(default=0, ge=0, lt=2**31)
     split: Literal["time", "user"] = "time"
     validation_share: float = Field(default=0.1, gt=0, le=0.4)

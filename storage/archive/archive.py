@@ -69,6 +69,8 @@ def _size(table: pa.Table) -> int:
 
 
 class Archive:
+    """The archive's Parquet files, by dataset and partition."""
+
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
 

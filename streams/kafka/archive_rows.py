@@ -20,6 +20,8 @@ _UNREADABLE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError, p
 
 
 class _Output(NamedTuple):
+    """An output topic's decoder, and its schema and row in the archive."""
+
     decoder: msgspec.json.Decoder[Any]
     schema: pa.Schema
     row: Callable[[Any], dict[str, Any]]

@@ -31,16 +31,16 @@ def plain_text(error: KafkaError) -> str:
 
 def explain(action: str, error: KafkaError) -> AdloomError:
     if "AUTHORIZATION" in error.name() or "authorization failed" in error.str():
-        cure = "grant this client that permission; docs/kafka.md lists all that adloom needs"
+        hint = "grant this client that permission; docs/kafka.md lists all that adloom needs"
     elif error.code() in (KafkaError._TIMED_OUT, KafkaError._MSG_TIMED_OUT, KafkaError._TRANSPORT):
-        cure = "check that the brokers are up and that their advertised.listeners can be reached from here"
+        hint = "check that the brokers are up and that their advertised.listeners can be reached from here"
     elif error.code() == KafkaError._INVALID_ARG:
-        cure = "mend that librdkafka setting"
+        hint = "mend that librdkafka setting"
     elif error.code() == KafkaError.MSG_SIZE_TOO_LARGE:
-        cure = "send smaller messages, or raise the topic's max.message.bytes"
+        hint = "send smaller messages, or raise the topic's max.message.bytes"
     else:
-        cure = "run `adloom status` to see what to mend"
-    return AdloomError(f"Could not {action} ({plain_text(error)}): {cure}.")
+        hint = "run `adloom status` to see what to mend"
+    return AdloomError(f"Could not {action} ({plain_text(error)}): {hint}.")
 
 
 @contextmanager

@@ -23,6 +23,8 @@ _START_OVER = "restore the log, or start a new one with a new kafka.prefix and d
 
 
 class _Record(msgspec.Struct):
+    """The identity as its topic holds it."""
+
     format: int
     uuid: str = ""
     partitions: int = 0

@@ -11,8 +11,8 @@ _INCIDENTAL = re.compile(r"\[[^]]*\]|\(after [^)]*\)")
 _QUIET_S = 10
 
 
-class _Calm(logging.Filter):
-    """While a broker is down, each of a process's clients would report it many times a second."""
+class _RepeatFilter(logging.Filter):
+    """A filter of repeats. While a broker is down, each client would report it many times a second."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,4 +51,4 @@ class _LastFatal(threading.local):
 last_fatal = _LastFatal()
 librdkafka_log = logging.getLogger("adloom.librdkafka")
 librdkafka_log.addFilter(last_fatal)
-librdkafka_log.addFilter(_Calm())
+librdkafka_log.addFilter(_RepeatFilter())

@@ -73,7 +73,7 @@ def _field(topic: str) -> str:
 
 
 class TopicAdmin:
-    """Creates missing topics and inspects existing ones. It never alters or deletes any."""
+    """An admin client that creates missing topics and inspects others. It never alters or deletes any."""
 
     def __init__(self, kafka: KafkaSettings) -> None:
         self.kafka = kafka

@@ -36,7 +36,7 @@ _POM = f"""<project xmlns="http://maven.apache.org/POM/4.0.0">
 
 
 class KafkaUnavailable(AdloomError):
-    """This machine lacks what it takes to run Apache Kafka."""
+    """The error where this machine lacks what it takes to run Apache Kafka."""
 
 
 def find_java() -> str:

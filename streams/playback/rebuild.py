@@ -35,7 +35,7 @@ def checked_request(result: Result, settings: Settings) -> CheckedRequest:
 
 
 class Rebuilder:
-    """Engines for many results, in any order. In time order, history is folded once for each worker."""
+    """A maker of engines for results in any order. In time order, history is folded once a worker."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

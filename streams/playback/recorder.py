@@ -1,4 +1,4 @@
-"""Between Kafka and a recording: taking the input topics down, and sending them again."""
+"""Recording the input topics, and sending a recording to them again."""
 
 import gzip
 import heapq
@@ -34,7 +34,7 @@ _TIME_WIDTH = 16
 
 @dataclass(frozen=True, kw_only=True)
 class Span:
-    """Which messages of each partition, by Kafka's timestamp and by offset. The ends are exclusive."""
+    """A range of each partition's messages, by Kafka's timestamp and by offset. The ends are exclusive."""
 
     since: int | None = None
     until: int | None = None

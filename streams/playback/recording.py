@@ -26,7 +26,7 @@ _NOT_JSON = (ValueError, msgspec.DecodeError, RecursionError)
 
 
 class Recorded(NamedTuple):
-    """One line. With no time of its own, it arrived at the latest time so far."""
+    """One line of a recording. With no time of its own, it arrived at the latest time so far."""
 
     line: int
     topic: str
@@ -37,6 +37,8 @@ class Recorded(NamedTuple):
 
 
 class _Line(msgspec.Struct):
+    """A line as it is written."""
+
     topic: str
     value: msgspec.Raw = msgspec.Raw()
     value_base64: bytes | None = None
@@ -46,6 +48,8 @@ class _Line(msgspec.Struct):
 
 
 class _Stamped(msgspec.Struct):
+    """The timestamp of any message."""
+
     timestamp: int | float | str | None = None
 
 

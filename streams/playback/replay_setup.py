@@ -32,6 +32,8 @@ Features = str | Path | Mapping[str, Graph] | None
 
 
 class Folded(NamedTuple):
+    """The extent of the history that a replay folded."""
+
     imports: tuple[int, ...]
     cutover: int | None  # the time of the newest imported event that was folded
     arrived_at: int  # of the newest message that was folded

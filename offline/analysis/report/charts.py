@@ -20,6 +20,8 @@ _TIME_STEPS = [
 
 @dataclass(frozen=True)
 class Axis:
+    """An axis's range and its labelled ticks."""
+
     low: float
     high: float
     ticks: Mapping[float, str]
@@ -51,6 +53,8 @@ def time_axis(start: int, end: int, most_ticks: int) -> Axis:
 
 
 class Plot:
+    """An SVG plot, built one series at a time."""
+
     def __init__(self, title: str, width: int, height: int, x: Axis, y: Axis) -> None:
         self._title, self._width, self._height, self._x_axis, self._y_axis = title, width, height, x, y
         self._parts: list[str] = []

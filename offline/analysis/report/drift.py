@@ -18,7 +18,7 @@ _LEAST_VALUES = 250
 
 
 class FeatureHealth(Struct):
-    """`drift` is the population stability index, and None where there are too few values to tell."""
+    """A feature's null rate and drift: the population stability index, or None with too few values."""
 
     name: str
     values: int

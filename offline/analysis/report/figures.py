@@ -91,7 +91,7 @@ WHERE timestamp >= {start} AND timestamp < {until} ORDER BY timestamp, kind
 
 
 class Figures(Struct):
-    """The period is from `start` up to `end`; `traffic` has a row for each `step` of it."""
+    """A report's figures from `start` up to `end`. `traffic` has a row for each `step`."""
 
     start: int
     end: int

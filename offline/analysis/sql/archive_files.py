@@ -94,6 +94,8 @@ class _SharedFile(io.RawIOBase):
 
 
 class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
+    """A read-only fsspec file system over the archive, the imports and the releases."""
+
     protocol = PROTOCOL
     cachable = False
 

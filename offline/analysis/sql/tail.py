@@ -1,4 +1,4 @@
-"""What Kafka holds beyond the archive."""
+"""The log's tail: what Kafka holds beyond the archive."""
 
 import time
 from collections import defaultdict

@@ -39,6 +39,8 @@ def open_rows(
 
 @dataclass(frozen=True)
 class _SideTable:
+    """A joined file and its reader."""
+
     join: Join
     file: SourceFile
     rows: RowReader

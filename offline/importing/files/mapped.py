@@ -50,6 +50,8 @@ class MappedBatch:
 
 
 class _Target(NamedTuple):
+    """A field, attribute or part of a label, with its type and source."""
+
     section: str  # "columns", "attributes" or a part of a label
     name: str
     type: str

@@ -14,6 +14,8 @@ Flags = NDArray[np.bool_]
 
 
 class Traits:
+    """Seeded random values, by a trait's name and an index."""
+
     def __init__(self, seed: int) -> None:
         self._seed = seed
 
@@ -25,8 +27,8 @@ class Traits:
         x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         return np.asarray(((x >> np.uint64(12)).view(np.int64) + 0.5) / 2.0**52)
 
-    def bell(self, trait: str, index: Ints) -> Doubles:
-        """Logistic, with mean 0 and variance 1."""
+    def logistic(self, trait: str, index: Ints) -> Doubles:
+        """With mean 0 and variance 1."""
         u = self.uniform(trait, index)
         return np.asarray(np.log(u / (1 - u)) * (np.sqrt(3) / np.pi))
 

@@ -160,6 +160,11 @@ class Mapping(Section):
     join: tuple[Join, ...] = ()
     folder: Path = Field(default=Path(), exclude=True)  # of the mapping file, where side tables may be
 
+    def model_post_init(self, _: Any) -> None:
+        # A child process is sent the keys that are set, and must not merge the short forms again.
+        self.model_fields_set.difference_update({"fields", "values", "defaults", "time_unit"})
+        self.model_fields_set.update({"time", "columns", "attributes"})
+
     @property
     def sources(self) -> dict[str, FieldSource]:
         """`columns`, then `attributes` as `attributes.NAME`."""

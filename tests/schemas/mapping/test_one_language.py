@@ -10,6 +10,7 @@ from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.mapping.mapper import Feed, Mapper
 from adloom.schemas.settings.intake import IntakeSettings
 from adloom.schemas.settings.mapping import Mapping
+from adloom.streams.local.pipeline import _revealed
 
 T = 1767268800000
 NO_DEVICE = "00000000-0000-0000-0000-000000000000"
@@ -121,6 +122,19 @@ def test_text_that_is_no_budget_is_a_dead_letter(attributes, budget):
     message = json.dumps({"campaign_id": "c", "daily_budget_micros": budget}).encode()
     (refusal,) = Decoder(attributes).decode("campaigns", [message], T).refusals
     assert "daily_budget_micros" in refusal.reason
+
+
+def test_a_child_process_gets_the_same_mapping():
+    mapping = {
+        "fields": {"type": "action", "attributes.age": "age"},
+        "defaults": {"position": 1},
+        "time_unit": "s",
+        "columns": {"user_id": {"first": ["a", "b"]}},
+    }
+    settings = IntakeSettings(mapping={"events": mapping})
+    received = IntakeSettings.model_validate_json(json.dumps(settings, default=_revealed))
+    assert received.model_dump() == settings.model_dump()
+    assert received.mapping["events"].file.named_null == ()
 
 
 def test_a_mapping_that_computes_nothing_is_a_list_of_feeds(attributes):

@@ -13,7 +13,7 @@ from adloom.schemas.times import parse_duration
 from adloom.streams.kafka.config import client_config, consumer_config, producer_config
 from adloom.streams.kafka.errors import kafka_errors, plain_text
 
-_REFUSED_TIMEOUT_S = 3
+_REFUSED_LIMIT_S = 3
 
 
 def check_connection(kafka: KafkaSettings) -> str:
@@ -27,10 +27,10 @@ def check_connection(kafka: KafkaSettings) -> str:
         Consumer(consumer_config(kafka, own=unconnected)).close()
         quiet: dict[str, Any] = {"error_cb": errors.append, "log_level": 0, "allow.auto.create.topics": False}
         admin = AdminClient(client_config(kafka) | quiet)
-    started, timeout_s = time.monotonic(), parse_duration(kafka.connect_timeout) / 1000
-    while (waited_s := time.monotonic() - started) < timeout_s:
+    started, limit_s = time.monotonic(), parse_duration(kafka.connect_timeout) / 1000
+    while (waited_s := time.monotonic() - started) < limit_s:
         # Short tries notice a refusal at once, and longer ones follow for a distant cluster.
-        timeout_s = min(max(0.25, waited_s / 2), timeout_s - waited_s)
+        timeout_s = min(max(0.25, waited_s / 2), limit_s - waited_s)
         with suppress(KafkaException):
             return str(admin.list_topics(kafka.topic_name("events"), timeout=timeout_s).cluster_id)
         admin.poll(0)
@@ -38,7 +38,7 @@ def check_connection(kafka: KafkaSettings) -> str:
         if codes & {KafkaError._AUTHENTICATION, KafkaError._SSL}:
             break
         if KafkaError._ALL_BROKERS_DOWN in codes:
-            timeout_s = min(timeout_s, _REFUSED_TIMEOUT_S)
+            limit_s = min(limit_s, _REFUSED_LIMIT_S)
     raise _connection_error(kafka, errors)
 
 

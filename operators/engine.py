@@ -112,7 +112,7 @@ class Engine:
         return {
             **nested("catalog", run_now(self.catalog.snapshot())),
             **nested("features", features),
-            **nested("ledger", self.ledger.snapshot()),
+            **nested("ledger", run_now(self.ledger.snapshot())),
         }
 
     # Releases

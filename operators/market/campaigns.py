@@ -1,7 +1,7 @@
 """Campaigns: what each has been charged, and which of them may not be served."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from functools import lru_cache
 from typing import Any
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tables.sorted_runs import SortedRuns, keys_of
+from adloom.operators.tasks import Task
 from adloom.schemas.times import DAY_MS, UNIT_MS
 
 # Every time zone's day starts on a quarter of an hour, so spend kept by the quarter suits any zone.
@@ -25,6 +26,7 @@ NO_CAMPAIGN = ""
 
 # A decision is remembered for this long after it expires, in case a repeat is still on its way.
 _SLACK_MS = UNIT_MS["h"]
+_SPENDS_A_STEP = 16_384
 _CHARGE = ("decision_campaign_id", "decision_time", "bid_type", "price_micros")
 
 
@@ -47,7 +49,7 @@ def local_date(quarter: int, timezone: str) -> date:
     return datetime.fromtimestamp(quarter * QUARTER_MS // 1000, ZoneInfo(timezone)).date()
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16_384)
 def _local_day(quarter: int, timezone: str) -> range:
     """The quarters of the local day that holds this one."""
     today = local_date(quarter, timezone)
@@ -56,6 +58,11 @@ def _local_day(quarter: int, timezone: str) -> range:
         for day in (today, today + timedelta(days=1))
     )
     return range(start, stop)
+
+
+@lru_cache(maxsize=16)
+def _union(*sets: frozenset[str]) -> frozenset[str]:
+    return frozenset().union(*sets)
 
 
 class Campaigns:
@@ -70,19 +77,19 @@ class Campaigns:
         self._latest = 0
         self._terms: dict[str, _CampaignTerms] = {}
         self._lifetime: Counter[str] = Counter()
-        self._quarters: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        self._quarters: defaultdict[int, Counter[str]] = defaultdict(Counter)
 
-        # `_stopped` holds for all but the `_changed` campaigns, while each zone's day lasts.
-        self._stopped: frozenset[str] = frozenset()
-        self._changed: set[str] = set()
-        self._days: dict[str, range] = {}
-        self._quarter = 0
+        # These follow from the above. A day is a range of quarters, in the campaign's own time zone.
+        self._days: defaultdict[range, Counter[str]] = defaultdict(Counter)  # spend under daily budgets
+        self._closed: frozenset[str] = frozenset()  # stopped on every day
+        self._spent: dict[range, frozenset[str]] = {}
 
     @property
     def nbytes(self) -> int:
         return self._charged.nbytes
 
     def fold_campaigns(self, campaigns: pa.Table) -> None:
+        changed = set()
         for row in campaigns.to_pylist():
             held = self._terms.get(row["campaign_id"])
             if held is None or row["timestamp"] >= held.timestamp:
@@ -93,30 +100,29 @@ class Campaigns:
                     row["lifetime_budget_micros"],
                     row["timezone"] or "UTC",
                 )
-                self._changed.add(row["campaign_id"])
+                changed.add(row["campaign_id"])
+        self._reassess(changed)
 
     def fold_events(self, events: pa.Table) -> None:
         if events["decision_status"].null_count == len(events):
             return
-        charges = self._first_charges(events)
+        charges, spends = self._first_charges(events), []
         columns = (charges[name].to_pylist() for name in _CHARGE)
         for campaign, decided_at, bid_type, price in zip(*columns, strict=True):
-            campaign = campaign or NO_CAMPAIGN
+            campaign, quarter = campaign or NO_CAMPAIGN, decided_at // QUARTER_MS
             nanos = price * NANOS if bid_type == "cpc" else price
             self._lifetime[campaign] += nanos
-            self._quarters[campaign][decided_at // QUARTER_MS] += nanos
-            self._changed.add(campaign)
+            self._quarters[quarter][campaign] += nanos
+            spends.append((campaign, quarter, nanos))
+        self._close({campaign for campaign, _, _ in spends})
+        self._spend_daily(spends)
 
     def stopped(self, now: int) -> frozenset[str]:
-        """The paused and the spent. The same object is returned for as long as it stays true."""
-        if (quarter := now // QUARTER_MS) != self._quarter:
-            self._move_to(quarter)
-        if self._changed:
-            flipped = [name for name in self._changed if self._is_stopped(name) != (name in self._stopped)]
-            self._changed.clear()
-            if flipped:
-                self._stopped = self._stopped.symmetric_difference(flipped)
-        return self._stopped
+        """The paused and the spent. The same object is returned for as long as nothing changes."""
+        if not self._spent:
+            return self._closed
+        quarter = now // QUARTER_MS
+        return _union(self._closed, *[names for day, names in self._spent.items() if quarter in day])
 
     def limited(self) -> frozenset[str]:
         """The campaigns that cannot be served without knowing their spend."""
@@ -132,8 +138,9 @@ class Campaigns:
         """A known campaign's terms and what it had been charged."""
         terms = self._terms[campaign_id]
         today = _local_day(now // QUARTER_MS, terms.timezone)
+        daily = sum(self._quarters[at][campaign_id] for at in today if at in self._quarters)
         return msgspec.structs.asdict(terms) | {
-            "daily_charged_micros": self._charged_in(campaign_id, today) // NANOS,
+            "daily_charged_micros": daily // NANOS,
             "lifetime_charged_micros": self._lifetime[campaign_id] // NANOS,
         }
 
@@ -145,29 +152,40 @@ class Campaigns:
         expired = min(now, self._latest) - self._decision_lifetime_ms - _SLACK_MS
         self._charged.sweep(lambda rows: rows[1] >= expired)
         oldest = (now - 2 * DAY_MS) // QUARTER_MS
-        for campaign, quarters in list(self._quarters.items()):
-            # Quarters come nearly in order; one that came late goes when those before it have.
-            while quarters and (first := next(iter(quarters))) < oldest:
-                del quarters[first]
-            if not quarters:
-                del self._quarters[campaign]
+        for quarter in [quarter for quarter in self._quarters if quarter < oldest]:
+            del self._quarters[quarter]
+        for day in [day for day in self._days if day.start < oldest]:
+            del self._days[day]
+            self._spent.pop(day, None)
 
-    def snapshot(self) -> dict[str, NDArray[Any]]:
-        quarters = {campaign: dict(spend) for campaign, spend in self._quarters.items()}
-        saved = _Saved(self._terms, dict(self._lifetime), quarters, self._latest)
+    def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
+        names, quarters = list(self._lifetime), {}
+        step = _SPENDS_A_STEP // (len(self._quarters) + 8) + 1
+        for start in range(0, len(names), step):
+            for name in names[start : start + step]:
+                spend = {quarter: held[name] for quarter, held in self._quarters.items() if name in held}
+                quarters[name] = msgspec.Raw(msgspec.json.encode(spend))
+            yield None
+        saved = {
+            "terms": self._terms,
+            "lifetime": self._lifetime,
+            "quarters": quarters,
+            "latest": self._latest,
+        }
         return {
             **nested("decisions", self._charged.snapshot()),
             "campaigns": np.frombuffer(msgspec.json.encode(saved), np.uint8),
         }
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Fill an empty ledger."""
         saved = msgspec.json.decode(arrays["campaigns"].tobytes(), type=_Saved)
         self._charged.restore(unnested("decisions", arrays))
         self._terms, self._lifetime, self._latest = saved.terms, Counter(saved.lifetime), saved.latest
-        self._quarters = defaultdict(
-            Counter, {name: Counter(spend) for name, spend in saved.quarters.items()}
-        )
-        self._stopped, self._changed = frozenset(), set(self._terms)
+        for name, spend in saved.quarters.items():
+            for quarter, nanos in spend.items():
+                self._quarters[quarter][name] = nanos
+        self._reassess(set(self._terms))
 
     def _first_charges(self, events: pa.Table) -> pa.Table:
         """The events that charge a decision for the first time."""
@@ -178,32 +196,47 @@ class Campaigns:
             return events
         self._latest = max(self._latest, pc.max(events["received_at"]).as_py())
         keys, rows = np.unique(keys_of(events["decision_id"]), return_index=True)
-        fresh = self._charged.lookup(keys, 1) < 0
-        events = events.take(rows[fresh])
-        self._charged.add(np.stack([keys[fresh], events["decision_time"].to_numpy()]))
-        return events
+        times = events["decision_time"].to_numpy()[rows]
+        fresh = ~self._charged.holds(keys, times)
+        self._charged.add(np.stack([keys[fresh], times[fresh]]))
+        return events.take(rows[fresh])
 
-    def _move_to(self, quarter: int) -> None:
-        self._quarter = quarter
-        if ended := {zone for zone, day in self._days.items() if quarter not in day}:
-            self._days = {zone: day for zone, day in self._days.items() if zone not in ended}
-            known = self._terms.keys() & self._stopped.union(self._quarters)
-            self._changed.update(name for name in known if self._terms[name].timezone in ended)
+    def _reassess(self, names: set[str]) -> None:
+        """Work out afresh when these campaigns are stopped, since their terms have changed."""
+        if not names.isdisjoint(self._closed):
+            self._closed -= names
+        for day, spend in self._days.items():
+            for name in spend.keys() & names:
+                del spend[name]
+            if not names.isdisjoint(self._spent.get(day, ())):
+                self._spent[day] -= names
+        self._close(names)
+        daily = {name for name in names if self._terms[name].daily_budget_micros}
+        self._spend_daily(
+            (name, quarter, spend[name])
+            for quarter, spend in self._quarters.items()
+            for name in spend.keys() & daily
+        )
 
-    def _is_stopped(self, campaign_id: str) -> bool:
-        terms = self._terms.get(campaign_id)
-        if terms is None:
+    def _close(self, names: set[str]) -> None:
+        if closing := [name for name in names - self._closed if self._is_closed(name)]:
+            self._closed = self._closed.union(closing)
+
+    def _is_closed(self, name: str) -> bool:
+        if (terms := self._terms.get(name)) is None:
             return False
-        lifetime, daily = terms.lifetime_budget_micros, terms.daily_budget_micros
-        if terms.status != "active" or (
-            lifetime is not None and self._lifetime[campaign_id] >= lifetime * NANOS
-        ):
-            return True
-        if daily is None:
-            return False
-        today = self._days[terms.timezone] = _local_day(self._quarter, terms.timezone)
-        return self._charged_in(campaign_id, today) >= daily * NANOS
+        lifetime = terms.lifetime_budget_micros
+        spent = lifetime is not None and self._lifetime[name] >= lifetime * NANOS
+        return spent or terms.status != "active" or terms.daily_budget_micros == 0
 
-    def _charged_in(self, campaign_id: str, day: range) -> int:
-        quarters = self._quarters.get(campaign_id, Counter())
-        return sum(nanos for quarter, nanos in quarters.items() if quarter in day)
+    def _spend_daily(self, spends: Iterable[tuple[str, int, int]]) -> None:
+        """Count each (campaign, quarter, nanos) against the campaign's daily budget."""
+        spent = defaultdict(list)
+        for name, quarter, nanos in spends:
+            if (terms := self._terms.get(name)) and terms.daily_budget_micros:
+                spend = self._days[day := _local_day(quarter, terms.timezone)]
+                spend[name] = total = spend[name] + nanos
+                if total - nanos < terms.daily_budget_micros * NANOS <= total:
+                    spent[day].append(name)
+        for day, names in spent.items():
+            self._spent[day] = self._spent.get(day, frozenset()).union(names)

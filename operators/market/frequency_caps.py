@@ -8,12 +8,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from adloom.kernels.jit import compiled
 from adloom.operators.tables.columns import nested, unnested
+from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, key_of, keys_of
+from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.times import UNIT_MS
 
 # An impression outlives its use by this much, so that a cap still on its way finds it.
 _SLACK_MS = UNIT_MS["h"]
+_IDS_A_STEP = 8192
 
 # `limit` is 0 while the ad has no cap. `longest` is the longest window it ever had, which is how long its
 # impressions are kept. Those logged before `since` may be gone, so they never count, evicted or not.
@@ -26,13 +30,17 @@ class FrequencyCaps:
     def __init__(self, memory_ms: int) -> None:
         self._memory_ms = memory_ms
         self._impressions = SortedRuns(4)  # user, ad, timestamp, time logged
-        self._slots = SortedRuns(2)  # ad, its slot in the two below
-        self._ad_ids: list[str] = []
-        self._caps = np.zeros(0, _CAP)
+        self._ads = KeyTable()  # those that ever had a cap
+        self._caps = np.zeros(0, _CAP)  # by their slots
 
     @property
     def nbytes(self) -> int:
-        return self._impressions.nbytes + self._slots.nbytes + self._caps.nbytes
+        return self._impressions.nbytes + (self._ads.nbytes + self._caps.nbytes if len(self._caps) else 0)
+
+    @staticmethod
+    def warm() -> None:
+        """Compile or load the kernel."""
+        _count(np.zeros(0, np.int64), np.zeros((4, 0), np.int64), np.zeros(0, _CAP), 0)
 
     def fold_events(self, events: pa.Table) -> None:
         users, ads, times = (
@@ -47,64 +55,69 @@ class FrequencyCaps:
 
     def fold_ads(self, ads: pa.Table, accepted: pa.Table) -> None:
         self._extend_memory(ads)
-        if self._ad_ids and len(accepted):
-            slots = self._slots.lookup(keys_of(accepted["ad_id"]), 1)
+        if len(self._caps) and len(accepted):
+            slots = self._ads.lookup(accepted["ad_id"])
             known = slots >= 0
             for field, column in (("limit", "cap_impressions"), ("window", "cap_window_ms")):
                 self._caps[field][slots[known]] = accepted[column].fill_null(0).to_numpy()[known]
 
     def reached(self, user_id: str | None, now: int) -> list[str]:
-        if user_id is None or not self._ad_ids:
+        if user_id is None or not len(self._caps):
             return []
-        _, ads, times, logged = self._impressions.find(key_of(user_id))
-        if not len(ads):
+        impressions = self._impressions.find(key_of(user_id))
+        if not impressions.shape[1]:
             return []
-        slots = self._slots.lookup(ads, 1)
-        caps = self._caps[slots]
-        counted = (
-            (slots >= 0) & (caps["limit"] > 0) & (times > now - caps["window"]) & (logged >= caps["since"])
-        )
-        slots = np.sort(slots[counted])
+        slots = self._ads.lookup_hashes(impressions[1])
+        if not (count := _count(slots, impressions, self._caps, now)):
+            return []
+        slots = np.sort(slots[:count])
         # An ad at or past its limit has exactly one impression that is `limit` from the end of its run.
-        ahead = slots.searchsorted(slots, "right") - np.arange(len(slots))
-        return [self._ad_ids[slot] for slot in slots[ahead == self._caps["limit"][slots]].tolist()]
+        ahead = slots.searchsorted(slots, "right") - np.arange(count)
+        return self._ids(slots[ahead == self._caps["limit"][slots]])
 
     def capped_ads(self) -> list[str]:
-        return [self._ad_ids[slot] for slot in np.flatnonzero(self._caps["limit"]).tolist()]
+        return self._ids(np.flatnonzero(self._caps["limit"]))
 
     def evict(self, now: int) -> None:
         def wanted(rows: IntRows) -> NDArray[np.bool_]:
             age = now - _SLACK_MS - rows[3]
             keep: NDArray[np.bool_] = age <= self._memory_ms
-            if self._ad_ids:
+            if len(self._caps):
                 old = np.flatnonzero(~keep)
-                slots = self._slots.lookup(rows[1, old], 1)
+                slots = self._ads.lookup_hashes(rows[1, old])
                 keep[old] = (slots >= 0) & (age[old] <= self._caps["longest"][slots])
             return keep
 
         self._impressions.sweep(wanted)
 
-    def snapshot(self) -> dict[str, NDArray[Any]]:
+    def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
+        count, parts = len(self._ads), []
+        for start in range(0, count, _IDS_A_STEP):
+            ids = self._ids(np.arange(start, min(count, start + _IDS_A_STEP)))
+            parts.append(msgspec.json.encode(ids)[1:-1])
+            yield None
         return {
             **nested("impressions", self._impressions.snapshot()),
-            "capped_ads": np.frombuffer(msgspec.json.encode(self._ad_ids), np.uint8),
-            "caps": self._caps[: len(self._ad_ids)].view(np.int64).copy(),
+            "capped_ads": np.frombuffer(b"[%b]" % b",".join(parts), np.uint8),
+            "caps": (yield from elsewhere(self._caps[:count].view(np.int64).copy)),
         }
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         self._impressions.restore(unnested("impressions", arrays))
-        self._slots, self._ad_ids = SortedRuns(2), []
-        self._register(pa.array(msgspec.json.decode(arrays["capped_ads"].tobytes()), pa.string()))
-        self._caps = arrays["caps"].copy().view(_CAP)
+        self._ads, self._caps = KeyTable(), arrays["caps"].copy().view(_CAP)
+        self._ads.insert(pa.array(msgspec.json.decode(arrays["capped_ads"].tobytes()), pa.string()))
+
+    def _ids(self, slots: NDArray[np.int64]) -> list[str]:
+        return self._ads.take(slots).to_pylist() if len(slots) else []
 
     def _extend_memory(self, ads: pa.Table) -> None:
         """Lengthen each ad's retention to its longest window. Superseded messages count, as if unbatched."""
         ads = ads.select(["ad_id", "cap_window_ms", "logged_at"]).filter(ads["cap_window_ms"].is_valid())
         if not len(ads):
             return
-        keys = keys_of(ads["ad_id"])
-        self._register(ads["ad_id"].filter(self._slots.lookup(keys, 1) < 0).unique())
-        slots = self._slots.lookup(keys, 1)
+        slots = self._ads.insert(ads["ad_id"])
+        if len(self._ads) > len(self._caps):
+            self._caps = np.concatenate([self._caps, np.zeros(len(self._ads), _CAP)])
         windows, logged = ads["cap_window_ms"].to_numpy(), ads["logged_at"].fill_null(0).to_numpy()
         longest, since = self._caps["longest"], self._caps["since"]
         # Each round takes every ad's next message that lengthens its window.
@@ -115,9 +128,16 @@ class FrequencyCaps:
             since[grown] = np.maximum(since[grown], kept_from)
             longest[grown] = windows[rows]
 
-    def _register(self, ad_ids: pa.Array) -> None:
-        start = len(self._ad_ids)
-        self._ad_ids += ad_ids.to_pylist()
-        self._slots.add(np.stack([keys_of(ad_ids), np.arange(start, len(self._ad_ids))]))
-        if len(self._ad_ids) > len(self._caps):
-            self._caps = np.concatenate([self._caps, np.zeros(len(self._ad_ids), _CAP)])
+
+@compiled
+def _count(slots: Any, impressions: Any, caps: Any, now: int) -> int:
+    """Move to the front the slots whose impression counts. Returns how many, or 0 if too few for any cap."""
+    count, enough = 0, False
+    for row, slot in enumerate(slots):
+        if slot >= 0 and caps[slot].limit > 0:
+            cap = caps[slot]
+            if impressions[2, row] > now - cap.window and impressions[3, row] >= cap.since:
+                slots[count] = slot
+                count += 1
+                enough |= count >= cap.limit
+    return count if enough else 0

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from adloom.operators.market.campaigns import Campaigns
 from adloom.operators.market.frequency_caps import FrequencyCaps
+from adloom.operators.tables.sorted_runs import SortedRuns
+from adloom.operators.tasks import Task
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.auction import AuctionSettings
 from adloom.schemas.times import parse_duration
@@ -33,6 +35,12 @@ class Ledger:
     def nbytes(self) -> int:
         return self.campaigns.nbytes + self.caps.nbytes
 
+    @staticmethod
+    def warm() -> None:
+        """Compile or load the kernels."""
+        SortedRuns.warm()
+        FrequencyCaps.warm()
+
     def fold_events(self, events: pa.Table) -> None:
         for name, fold in (("budgets", self.campaigns.fold_events), ("caps", self.caps.fold_events)):
             try:
@@ -50,6 +58,7 @@ class Ledger:
         self.campaigns.fold_campaigns(campaigns)
 
     def blocked(self, user_id: str | None, now: int) -> Blocked:
+        """What may not be shown to the user at that time. It only reads."""
         return Blocked(
             self.campaigns.limited() if "budgets" in self.failed else self.campaigns.stopped(now),
             self.caps.capped_ads() if "caps" in self.failed else self.caps.reached(user_id, now),
@@ -66,12 +75,13 @@ class Ledger:
         if caught_up:
             self.campaigns.evict(now)
 
-    def snapshot(self) -> dict[str, NDArray[Any]]:
+    def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
+        """The state as arrays. Until the task ends the ledger may be read, and not changed."""
         if self.failed:
             raise AdloomError(
                 f"counting {min(self.failed)} failed, so no snapshot is kept; restart the worker."
             )
-        return self.campaigns.snapshot() | self.caps.snapshot()
+        return (yield from self.campaigns.snapshot()) | (yield from self.caps.snapshot())
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         self.campaigns.restore(arrays)

@@ -1,20 +1,24 @@
 """A multimap of 64-bit integers that grows by batches, with no Python object for each row."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from adloom.kernels.hashing import hash_string, hash_strings
+from adloom.kernels.intrinsics import items_at
 from adloom.kernels.jit import compiled
 
 IntRows = NDArray[np.int64]
 """Shape (columns, n). Column 0 is the key."""
 
-# These bound the pause that one insert or one sweep can cause.
-_LARGEST_RUN = 1 << 18
-_SWEPT_ROWS = 1 << 19
+Wanted = Callable[[IntRows], NDArray[np.bool_]]
+
+# This bounds the pause that one insert or one sweep can cause.
+_LARGEST_RUN = 1 << 17
+_ADDRESS, _LENGTH, _LATEST = range(3)  # a run's entry in the directory
 
 
 def keys_of(ids: pa.Array | pa.ChunkedArray) -> NDArray[np.int64]:
@@ -30,8 +34,10 @@ class SortedRuns:
 
     def __init__(self, columns: int) -> None:
         self._runs: list[IntRows] = []
+        self._directory = np.empty((0, 3), np.int64)  # the runs, as compiled code reads them
         self._empty = np.empty((columns, 0), np.int64)
-        self._cursor = 0
+        self._wanted: Wanted | None = None
+        self._cursor = self._added = 0
 
     @property
     def nbytes(self) -> int:
@@ -43,51 +49,51 @@ class SortedRuns:
         runs = SortedRuns(1)
         for _ in range(2):
             runs.add(np.zeros((1, 1), np.int64))
-        runs.lookup(np.zeros(1, np.int64), 0)
+        runs.holds(runs.find(0)[0], np.zeros(2, np.int64))
 
     def add(self, rows: IntRows) -> None:
+        """Once there has been a sweep, this carries it on, fast enough to outpace what is added."""
         if not rows.shape[1]:
             return
-        run = np.ascontiguousarray(rows.take(rows[0].argsort(), axis=1), np.int64)
-        while self._runs and self._runs[-1].shape[1] <= min(2 * run.shape[1], _LARGEST_RUN - run.shape[1]):
-            older = self._runs.pop()
-            merged = np.empty((len(run), older.shape[1] + run.shape[1]), np.int64)
-            _merge(older, run, merged, np.empty(merged.shape[1], np.uint32))
-            run = merged
-        self._runs.append(run)
+        self._push(np.ascontiguousarray(rows.take(rows[0].argsort(), axis=1), np.int64))
+        self._added += rows.shape[1]
+        if self._wanted and self._added >= _LARGEST_RUN // 8:
+            self.sweep(self._wanted)
 
     def find(self, key: int) -> IntRows:
         """Every row with this key."""
-        found = [self._empty]
-        for run in self._runs:
-            keys = run[0]
-            start = keys.searchsorted(key)
-            if start < len(keys) and keys[start] == key:
-                found.append(run[:, start : keys.searchsorted(key, "right")])
-        return np.concatenate(found, axis=1)
+        bounds = np.empty((2, len(self._runs)), np.int64)
+        if not (count := _locate(self._directory, key, bounds)):
+            return self._empty
+        rows = np.empty((len(self._empty), count), np.int64)
+        _gather(self._directory, bounds, rows)
+        return rows
 
-    def lookup(self, keys: NDArray[np.int64], column: int) -> NDArray[np.int64]:
-        """For each key, that column of one of its rows, or -1 when it has none."""
-        keys, found = np.array(keys, np.int64), np.full(len(keys), -1)
-        for run in self._runs:
-            _lookup(run, keys, column, found)
+    def holds(self, keys: NDArray[np.int64], times: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Whether each key has a row. `times` is that row's last column, which rules out older runs."""
+        found = np.zeros(len(keys), np.bool_)
+        _holds(self._directory, np.array(keys, np.int64), np.array(times, np.int64), found)
         return found
 
-    def sweep(self, wanted: Callable[[IntRows], NDArray[np.bool_]]) -> None:
+    def sweep(self, wanted: Wanted) -> None:
         """Drop unwanted rows from the next few runs. Repeated calls go round them all."""
-        remnants, budget = [], _SWEPT_ROWS
+        remnants, budget = [], _LARGEST_RUN // 2
+        self._wanted, self._added = wanted, 0
         self._cursor = self._cursor if self._cursor < len(self._runs) else 0
         while budget > 0 and self._cursor < len(self._runs):
             run = self._runs[self._cursor]
             budget -= run.shape[1]
             if not (mask := wanted(run)).all():
-                run = self._runs[self._cursor] = np.ascontiguousarray(run.compress(mask, axis=1))
+                run = np.ascontiguousarray(run.compress(mask, axis=1))
                 if run.shape[1] < _LARGEST_RUN // 4:
-                    remnants.append(self._runs.pop(self._cursor))
+                    remnants.append(run)
+                    self._replace(self._cursor, self._cursor + 1, [])
                     continue
+                self._replace(self._cursor, self._cursor + 1, [run])
             self._cursor += 1
         for run in remnants:
-            self.add(run)
+            if run.shape[1]:
+                self._push(run)
 
     def rows(self) -> IntRows:
         return np.concatenate([self._empty, *self._runs], axis=1)
@@ -97,18 +103,69 @@ class SortedRuns:
         return {str(place): run for place, run in enumerate(self._runs)}
 
     def restore(self, runs: Mapping[str, IntRows]) -> None:
-        self._runs = [runs[str(place)] for place in range(len(runs))]
+        held = [np.ascontiguousarray(runs[str(place)], np.int64) for place in range(len(runs))]
+        self._replace(0, len(self._runs), held)
+
+    def _push(self, run: IntRows) -> None:
+        kept = len(self._runs)
+        while kept and self._runs[kept - 1].shape[1] <= min(2 * run.shape[1], _LARGEST_RUN - run.shape[1]):
+            older = self._runs[kept := kept - 1]
+            merged = np.empty((len(run), older.shape[1] + run.shape[1]), np.int64)
+            _merge(older, run, merged, np.empty(merged.shape[1], np.uint32))
+            run = merged
+        self._replace(kept, len(self._runs), [run])
+
+    def _replace(self, start: int, stop: int, runs: list[IntRows]) -> None:
+        entries = np.array([(run.ctypes.data, run.shape[1], run[-1].max()) for run in runs], np.int64)
+        parts = self._directory[:start], entries.reshape(-1, 3), self._directory[stop:]
+        self._runs[start:stop], self._directory = runs, np.concatenate(parts)
 
 
 @compiled
-def _lookup(run: IntRows, keys: NDArray[np.int64], column: int, found: NDArray[np.int64]) -> None:
-    for i, key in enumerate(keys):
-        at, length = 0, run.shape[1]
-        while length > 1:
-            half = length >> 1
-            at, length = at + half * (run[0, at + half] <= key), length - half
-        if run[0, at] == key:
-            found[i] = run[column, at]
+def _locate(directory: Any, key: int, bounds: Any) -> int:
+    """Count the key's rows, and note their bounds. The runs are bisected in step, so cache misses overlap."""
+    starts, lengths, longest = bounds[0], bounds[1], 0
+    for run in range(len(directory)):
+        starts[run], lengths[run] = 0, directory[run, _LENGTH]
+        longest = max(longest, lengths[run])
+    while longest > 1:
+        longest -= longest >> 1
+        for run in range(len(directory)):
+            keys, half = items_at(directory[run, _ADDRESS], np.int64), lengths[run] >> 1
+            starts[run] += half * (keys[starts[run] + half] < key)
+            lengths[run] -= half
+    count = 0
+    for run in range(len(directory)):
+        keys = items_at(directory[run, _ADDRESS], np.int64)
+        start = stop = starts[run] + (keys[starts[run]] < key)
+        while stop < directory[run, _LENGTH] and keys[stop] == key:
+            stop += 1
+        bounds[0, run], bounds[1, run], count = start, stop, count + stop - start
+    return count
+
+
+@compiled
+def _gather(directory: Any, bounds: Any, rows: Any) -> None:
+    row = 0
+    for run in range(len(directory)):
+        held = items_at(directory[run, _ADDRESS], np.int64)
+        for at in range(bounds[0, run], bounds[1, run]):
+            for column in range(len(rows)):
+                rows[column, row] = held[column * directory[run, _LENGTH] + at]
+            row += 1
+
+
+@compiled
+def _holds(directory: Any, keys: Any, times: Any, found: Any) -> None:
+    for run in range(len(directory)):
+        held = items_at(directory[run, _ADDRESS], np.int64)
+        for i, key in enumerate(keys):
+            if times[i] <= directory[run, _LATEST]:
+                at, length = 0, directory[run, _LENGTH]
+                while length > 1:
+                    half = length >> 1
+                    at, length = at + half * (held[at + half] <= key), length - half
+                found[i] |= held[at] == key
 
 
 @compiled

@@ -14,7 +14,7 @@ from contextlib import suppress
 import faust
 
 from adloom.operators.index import resolve_device
-from adloom.operators.tables.sorted_runs import SortedRuns
+from adloom.operators.market.ledger import Ledger
 from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.requests import check_request
@@ -205,7 +205,7 @@ class Worker:
             engine = state.engine
             engine.features.warm()
             engine.index.warm()
-            SortedRuns.warm()
+            Ledger.warm()
             engine.answer([request], now_ms())
         state.tidy()
         # A full collection over the libraries' objects would stall requests for a quarter of a second.

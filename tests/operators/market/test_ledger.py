@@ -1,3 +1,4 @@
+import pickle
 from collections import Counter
 from datetime import datetime
 from zoneinfo import ZoneInfo
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from adloom.operators.market.ledger import Ledger
 from adloom.operators.tables import sorted_runs
 from adloom.operators.tables.catalog import Catalog
+from adloom.operators.tasks import run_now
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.auction import AuctionSettings
@@ -38,7 +40,7 @@ class Books:
         self.ledger.fold_ads(ads, self.catalog.apply(ads).accepted)
 
     def restart(self):
-        arrays, self.ledger = self.ledger.snapshot(), Ledger(AuctionSettings())
+        arrays, self.ledger = run_now(self.ledger.snapshot()), Ledger(AuctionSettings())
         self.ledger.restore(arrays)
 
     def stopped(self, now):
@@ -160,7 +162,7 @@ def test_a_failed_fold_blocks_what_it_guards(books):
     books.ledger.fold_events(pa.table({"type": ["impression"]}))
     assert books.ledger.blocked("u", T) == ({"c"}, ["a"])
     with pytest.raises(AdloomError, match="restart"):
-        books.ledger.snapshot()
+        run_now(books.ledger.snapshot())
 
 
 NAMES, BUDGETS = st.sampled_from("ab"), st.none() | st.integers(0, 30)
@@ -253,7 +255,6 @@ def is_stopped(terms, charges, now):
 
 def test_sorted_runs_equal_a_list_past_the_size_at_which_merging_stops(monkeypatch):
     monkeypatch.setattr(sorted_runs, "_LARGEST_RUN", 32)
-    monkeypatch.setattr(sorted_runs, "_SWEPT_ROWS", 50)
     random, runs, rows = np.random.default_rng(0), sorted_runs.SortedRuns(2), []
     for step in range(200):
         keys = random.integers(-20, 20, random.integers(0, 12))
@@ -262,10 +263,30 @@ def test_sorted_runs_equal_a_list_past_the_size_at_which_merging_stops(monkeypat
         runs.sweep(lambda run, step=step: run[1] > step - 50)
         if step % 30 == 0:
             runs.restore(runs.snapshot())
-    for _ in range(20):
+    for _ in range(50):
         runs.sweep(lambda run: run[1] >= 190)
     expected = [
         sorted(step for other, step in rows if other == key and step >= 190) for key in range(-21, 21)
     ]
     assert [sorted(runs.find(key)[1]) for key in range(-21, 21)] == expected
-    assert (runs.lookup(np.arange(-21, 21), 1) >= 0).tolist() == [bool(steps) for steps in expected]
+    times = np.array([max(steps, default=0) for steps in expected])
+    assert runs.holds(np.arange(-21, 21), times).tolist() == [bool(steps) for steps in expected]
+
+
+def test_a_sweep_keeps_pace_with_what_is_added(monkeypatch):
+    monkeypatch.setattr(sorted_runs, "_LARGEST_RUN", 64)
+    runs, step = sorted_runs.SortedRuns(2), 0
+    runs.sweep(lambda run: run[1] > step - 100)
+    for step in range(1000):
+        runs.add(np.stack([np.arange(5), np.full(5, step)]))
+    assert 500 <= runs.rows().shape[1] < 800
+
+
+def test_asking_what_is_blocked_changes_nothing(books):
+    books.campaigns(campaign(daily=1), campaign("paused", status="paused"))
+    books.ads(ad(limit=1, window=HOUR))
+    books.events(charge("d", 1), impression(T))
+    before = pickle.dumps(books.ledger)
+    assert books.ledger.blocked("u", T + DAY) == ({"paused"}, [])
+    assert books.ledger.blocked("u", T) == ({"c", "paused"}, ["a"])
+    assert pickle.dumps(books.ledger) == before

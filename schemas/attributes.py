@@ -30,7 +30,7 @@ _ARROW = {
     # Not a fixed-size list: Parquet readers disagree about null ones.
     "vector": pa.list_(pa.float32()),
 }
-_FLOAT32_MAX = 3.4e38
+FLOAT32_MAX = 3.4e38
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class AttributeType:
             case "string[]" if isinstance(value, list) and len(value) <= MAX_LIST_LENGTH:
                 return [_text(item) for item in value]
             case "vector" if isinstance(value, list) and len(value) == self.size:
-                if all(_is_number(x) and abs(x) < _FLOAT32_MAX and math.isfinite(x) for x in value):
+                if all(_is_number(x) and abs(x) < FLOAT32_MAX and math.isfinite(x) for x in value):
                     return [float(x) for x in value]
         raise ValueError(value)
 

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = {
     "": "kernels schemas models operators storage streams offline cli",
     "schemas": "settings mapping codecs decisions",
+    "schemas.codecs": "plain",
     "models": "inputs nn training runtime",
     "models.runtime": "compiled",
     "operators": "tables features index market",

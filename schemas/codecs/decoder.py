@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike, NDArray
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
 from adloom.schemas.codecs.columns import ColumnBuilder
 from adloom.schemas.codecs.formats import MAX_MESSAGE_BYTES, BadMessage, Formats, Value, encode_row, is_arrow
-from adloom.schemas.codecs.plain import Plain, PlainEvents
+from adloom.schemas.codecs.plain.events import Plain, PlainEvents
 from adloom.schemas.errors import AdloomError, quoted, suggestion
 from adloom.schemas.messages import INPUTS, FrequencyCap, InputKind
 from adloom.schemas.settings.intake import IntakeSettings
@@ -91,7 +91,7 @@ class Decoder:
         self._attributes = attributes
         self._settings = settings or IntakeSettings()
         self._formats = Formats(attributes, self._settings)
-        self._plain_events = PlainEvents(attributes)
+        self._plain_events = PlainEvents(attributes, self._formats.mappers["events"])
         self._tolerance_ms = parse_duration(self._settings.future_tolerance)
 
     def decode(
@@ -137,7 +137,7 @@ class Decoder:
         return decoded.without(columns.faults)
 
     def _read_plain(self, kind: InputKind, values: Sequence[Value]) -> Plain:
-        if kind == "events" and kind not in self._formats.mappings:
+        if kind == "events":
             return self._plain_events.read(values)
         return Plain(np.zeros(len(values), np.bool_), {})
 

@@ -44,7 +44,8 @@ class Mapper:
         self._converted = [field for field, type_ in self._types.items() if type_ in _NUMBERS + _LISTS]
         self._times = [field for field, type_ in self._types.items() if type_ == "time"]
         unit_only = mapping.time == TimeOptions(unit=mapping.time.unit)
-        self._ns_per_unit = _NS_PER_UNIT.get(mapping.time.unit or "ms") if unit_only else None
+        self.ns_per_unit = _NS_PER_UNIT.get(mapping.time.unit or "ms") if unit_only else None
+        self.has_decimal_point = mapping.file.decimal != ","
 
     def feeds(self) -> list[Feed] | None:
         """The whole mapping but for `time.unit`, or None where it also computes values."""
@@ -52,7 +53,7 @@ class Mapper:
             source.scale != 1 or source.item or source.split or source.is_joined
             for source in self._sources.values()
         )
-        return None if computes or self._ns_per_unit is None else self._feeds
+        return None if computes or self.ns_per_unit is None else self._feeds
 
     def apply(self, row: dict[str, Any]) -> dict[str, Any]:
         """The message for a row. What cannot be read stays as it is, for the usual checks to refuse."""
@@ -94,8 +95,8 @@ class Mapper:
         return feed.values.get(as_cell(value), value) if feed.values and value is not None else value
 
     def _time(self, field: str, value: Any) -> Any:
-        if self._ns_per_unit is not None:
-            return value if self._ns_per_unit == 10**6 else _to_ms(value, self._ns_per_unit)
+        if self.ns_per_unit is not None:
+            return value if self.ns_per_unit == 10**6 else _to_ms(value, self.ns_per_unit)
         try:
             return self._cells.read_time(value)
         except ValueError as error:

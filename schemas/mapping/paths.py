@@ -30,9 +30,14 @@ def pointer(route: Route) -> str:
     return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in route)
 
 
+def list_index(key: str) -> int | None:
+    """The item of a list that a key names, if any."""
+    return int(key) if key.isdecimal() and key == str(int(key)) else None
+
+
 def _step(value: Any, key: str) -> Any:
     if isinstance(value, dict):
         return value.get(key, _ABSENT)
-    if isinstance(value, list) and key.isdecimal() and key == str(index := int(key)) and index < len(value):
+    if isinstance(value, list) and (index := list_index(key)) is not None and index < len(value):
         return value[index]
     return _ABSENT

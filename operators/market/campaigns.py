@@ -1,6 +1,6 @@
 """Campaigns: what each has been charged, and which of them may not be served."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from functools import lru_cache
@@ -10,11 +10,11 @@ from zoneinfo import ZoneInfo
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from adloom.kernels.hashing import as_strings
 from adloom.operators.tables.columns import nested, unnested
-from adloom.operators.tables.sorted_runs import SortedRuns, keys_of
+from adloom.operators.tables.sorted_runs import SortedRuns, key_of, keys_of, numbers_of
 from adloom.operators.tasks import Task
 from adloom.schemas.times import DAY_MS, UNIT_MS
 
@@ -27,7 +27,8 @@ NO_CAMPAIGN = ""
 # A decision is remembered for this long after it expires, in case a repeat is still on its way.
 _SLACK_MS = UNIT_MS["h"]
 _SPENDS_A_STEP = 16_384
-_CHARGE = ("decision_campaign_id", "decision_time", "bid_type", "price_micros")
+
+_Charge = tuple[str, int, int]  # campaign, quarter, nanos
 
 
 class _CampaignTerms(msgspec.Struct, array_like=True, gc=False):
@@ -76,11 +77,12 @@ class Campaigns:
         self._charged = SortedRuns(2)  # decision id, its time
         self._latest = 0
         self._terms: dict[str, _CampaignTerms] = {}
-        self._lifetime: Counter[str] = Counter()
-        self._quarters: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._lifetime: dict[str, int] = {}
+        self._quarters: defaultdict[int, dict[str, int]] = defaultdict(dict)
 
         # These follow from the above. A day is a range of quarters, in the campaign's own time zone.
-        self._days: defaultdict[range, Counter[str]] = defaultdict(Counter)  # spend under daily budgets
+        self._budgeted: set[str] = set()
+        self._days: defaultdict[range, dict[str, int]] = defaultdict(dict)  # spend under daily budgets
         self._closed: frozenset[str] = frozenset()  # stopped on every day
         self._spent: dict[range, frozenset[str]] = {}
 
@@ -106,16 +108,16 @@ class Campaigns:
     def fold_events(self, events: pa.Table) -> None:
         if events["decision_status"].null_count == len(events):
             return
-        charges, spends = self._first_charges(events), []
-        columns = (charges[name].to_pylist() for name in _CHARGE)
-        for campaign, decided_at, bid_type, price in zip(*columns, strict=True):
-            campaign, quarter = campaign or NO_CAMPAIGN, decided_at // QUARTER_MS
-            nanos = price * NANOS if bid_type == "cpc" else price
-            self._lifetime[campaign] += nanos
-            self._quarters[quarter][campaign] += nanos
-            spends.append((campaign, quarter, nanos))
-        self._close({campaign for campaign, _, _ in spends})
-        self._spend_daily(spends)
+        lifetime, quarters, limited = self._lifetime, self._quarters, []
+        for charge in self._first_charges(events):
+            name, quarter, nanos = charge
+            spend = quarters[quarter]
+            spend[name] = spend.get(name, 0) + nanos
+            lifetime[name] = lifetime.get(name, 0) + nanos
+            if name in self._budgeted:
+                limited.append(charge)
+        self._close({name for name, _, _ in limited if self._terms[name].lifetime_budget_micros})
+        self._spend_daily(limited)
 
     def stopped(self, now: int) -> frozenset[str]:
         """The paused and the spent. The same object is returned for as long as nothing changes."""
@@ -138,10 +140,10 @@ class Campaigns:
         """A known campaign's terms and what it had been charged."""
         terms = self._terms[campaign_id]
         today = _local_day(now // QUARTER_MS, terms.timezone)
-        daily = sum(self._quarters[at][campaign_id] for at in today if at in self._quarters)
+        daily = sum(self._quarters[at].get(campaign_id, 0) for at in today if at in self._quarters)
         return msgspec.structs.asdict(terms) | {
             "daily_charged_micros": daily // NANOS,
-            "lifetime_charged_micros": self._lifetime[campaign_id] // NANOS,
+            "lifetime_charged_micros": self._lifetime.get(campaign_id, 0) // NANOS,
         }
 
     def charged_micros(self) -> dict[str, int]:
@@ -181,25 +183,30 @@ class Campaigns:
         """Fill an empty ledger."""
         saved = msgspec.json.decode(arrays["campaigns"].tobytes(), type=_Saved)
         self._charged.restore(unnested("decisions", arrays))
-        self._terms, self._lifetime, self._latest = saved.terms, Counter(saved.lifetime), saved.latest
+        self._terms, self._lifetime, self._latest = saved.terms, saved.lifetime, saved.latest
         for name, spend in saved.quarters.items():
             for quarter, nanos in spend.items():
                 self._quarters[quarter][name] = nanos
         self._reassess(set(self._terms))
 
-    def _first_charges(self, events: pa.Table) -> pa.Table:
-        """The events that charge a decision for the first time."""
-        paid_on = pc.if_else(pc.equal(events["bid_type"], "cpc"), "click", "impression")
-        due = pc.and_(pc.equal(events["decision_status"], "valid"), pc.equal(events["type"], paid_on))
-        events = events.select(["decision_id", "received_at", *_CHARGE]).filter(due)
-        if not len(events):
-            return events
-        self._latest = max(self._latest, pc.max(events["received_at"]).as_py())
-        keys, rows = np.unique(keys_of(events["decision_id"]), return_index=True)
-        times = events["decision_time"].to_numpy()[rows]
+    def _first_charges(self, events: pa.Table) -> Iterable[_Charge]:
+        """The charges of the events that are the first to pay for their decision."""
+        per_click = keys_of(events["bid_type"]) == key_of("cpc")
+        paid_on = np.where(per_click, key_of("click"), key_of("impression"))
+        due = (keys_of(events["type"]) == paid_on) & (keys_of(events["decision_status"]) == key_of("valid"))
+        if not len(rows := np.flatnonzero(due)):
+            return ()
+        self._latest = max(self._latest, int(numbers_of(events["received_at"])[rows].max()))
+        keys, firsts = np.unique(keys_of(events["decision_id"], rows), return_index=True)
+        times = numbers_of(events["decision_time"])[rows := rows[firsts]]
         fresh = ~self._charged.holds(keys, times)
-        self._charged.add(np.stack([keys[fresh], times[fresh]]))
-        return events.take(rows[fresh])
+        keys, times, rows = keys[fresh], times[fresh], rows[fresh]
+        self._charged.add(np.stack([keys, times]))
+        names = as_strings(events["decision_campaign_id"]).take(rows).to_numpy(zero_copy_only=False).tolist()
+        prices = events["price_micros"].combine_chunks().take(rows).to_numpy()  # which refuses a null
+        nanos = prices * np.where(per_click[rows], NANOS, 1)
+        quarters = (times // QUARTER_MS).tolist()
+        return zip([name or NO_CAMPAIGN for name in names], quarters, nanos.tolist(), strict=True)
 
     def _reassess(self, names: set[str]) -> None:
         """Work out afresh when these campaigns are stopped, since their terms have changed."""
@@ -212,6 +219,8 @@ class Campaigns:
                 self._spent[day] -= names
         self._close(names)
         daily = {name for name in names if self._terms[name].daily_budget_micros}
+        self._budgeted -= names
+        self._budgeted |= daily.union(name for name in names if self._terms[name].lifetime_budget_micros)
         self._spend_daily(
             (name, quarter, spend[name])
             for quarter, spend in self._quarters.items()
@@ -223,19 +232,18 @@ class Campaigns:
             self._closed = self._closed.union(closing)
 
     def _is_closed(self, name: str) -> bool:
-        if (terms := self._terms.get(name)) is None:
-            return False
+        terms = self._terms[name]
         lifetime = terms.lifetime_budget_micros
-        spent = lifetime is not None and self._lifetime[name] >= lifetime * NANOS
+        spent = lifetime is not None and self._lifetime.get(name, 0) >= lifetime * NANOS
         return spent or terms.status != "active" or terms.daily_budget_micros == 0
 
-    def _spend_daily(self, spends: Iterable[tuple[str, int, int]]) -> None:
-        """Count each (campaign, quarter, nanos) against the campaign's daily budget."""
+    def _spend_daily(self, spends: Iterable[_Charge]) -> None:
+        """Count each charge against its campaign's daily budget."""
         spent = defaultdict(list)
         for name, quarter, nanos in spends:
-            if (terms := self._terms.get(name)) and terms.daily_budget_micros:
+            if (terms := self._terms[name]).daily_budget_micros:
                 spend = self._days[day := _local_day(quarter, terms.timezone)]
-                spend[name] = total = spend[name] + nanos
+                spend[name] = total = spend.get(name, 0) + nanos
                 if total - nanos < terms.daily_budget_micros * NANOS <= total:
                     spent[day].append(name)
         for day, names in spent.items():

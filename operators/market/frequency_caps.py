@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from adloom.kernels.jit import compiled
 from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tables.keys import KeyTable
-from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, key_of, keys_of
+from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, key_of, keys_of, numbers_of
 from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.times import UNIT_MS
 
@@ -46,12 +46,12 @@ class FrequencyCaps:
         users, ads, times = (
             keys_of(events["user_id"]),
             keys_of(events["ad_id"]),
-            events["timestamp"].to_numpy(),
+            numbers_of(events["timestamp"]),
         )
         # A null has the key 0.
         shown = (users != 0) & (ads != 0) & (keys_of(events["type"]) == key_of("impression"))
-        logged = np.maximum(times, events["logged_at"].fill_null(0).to_numpy())
-        self._impressions.add(np.stack([users, ads, times, logged], dtype=np.int64).compress(shown, 1))
+        logged = np.maximum(times, numbers_of(events["logged_at"]))
+        self._impressions.add(np.stack([users, ads, times, logged]), shown)
 
     def fold_ads(self, ads: pa.Table, accepted: pa.Table) -> None:
         self._extend_memory(ads)

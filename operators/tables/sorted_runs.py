@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from adloom.kernels.hashing import hash_string, hash_strings
+from adloom.kernels.hashing import as_strings, hash_string, hash_strings
 from adloom.kernels.intrinsics import items_at
 from adloom.kernels.jit import compiled
 
@@ -19,14 +19,22 @@ Wanted = Callable[[IntRows], NDArray[np.bool_]]
 # This bounds the pause that one insert or one sweep can cause.
 _LARGEST_RUN = 1 << 17
 _ADDRESS, _LENGTH, _LATEST = range(3)  # a run's entry in the directory
+_ZERO = pa.scalar(0, pa.int64())
 
 
-def keys_of(ids: pa.Array | pa.ChunkedArray) -> NDArray[np.int64]:
-    return hash_strings(ids).view(np.int64)
+def keys_of(ids: pa.Array | pa.ChunkedArray, rows: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
+    """Each id's key, or that of some rows. A null has 0."""
+    return hash_strings(ids if rows is None else as_strings(ids).take(rows)).view(np.int64)
 
 
 def key_of(id_: str) -> int:
-    return int(np.uint64(hash_string(id_)).view(np.int64))
+    return (hash_string(id_) + 2**63) % 2**64 - 2**63
+
+
+def numbers_of(column: pa.ChunkedArray) -> NDArray[np.int64]:
+    """A column of integers, with 0 for a null."""
+    numbers: NDArray[np.int64] = (column.fill_null(_ZERO) if column.null_count else column).to_numpy()
+    return numbers
 
 
 class SortedRuns:
@@ -51,12 +59,13 @@ class SortedRuns:
             runs.add(np.zeros((1, 1), np.int64))
         runs.holds(runs.find(0)[0], np.zeros(2, np.int64))
 
-    def add(self, rows: IntRows) -> None:
-        """Once there has been a sweep, this carries it on, fast enough to outpace what is added."""
-        if not rows.shape[1]:
+    def add(self, rows: IntRows, chosen: NDArray[np.bool_] | None = None) -> None:
+        """Add all rows, or the chosen. It carries on any sweep, fast enough to outpace what is added."""
+        order = np.arange(rows.shape[1]) if chosen is None else np.flatnonzero(chosen)
+        if not len(order):
             return
-        self._push(np.ascontiguousarray(rows.take(rows[0].argsort(), axis=1), np.int64))
-        self._added += rows.shape[1]
+        self._push(np.ascontiguousarray(rows.take(order[rows[0, order].argsort()], axis=1), np.int64))
+        self._added += len(order)
         if self._wanted and self._added >= _LARGEST_RUN // 8:
             self.sweep(self._wanted)
 

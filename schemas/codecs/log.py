@@ -13,6 +13,8 @@ from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, event_schema
 FORMAT_VERSION = 1
 KINDS = ("events", "ads", "campaigns")
 MAX_RECORD_BYTES = 900_000  # under Kafka's default limit of 1 MB
+# Requests wait while a worker folds a record, and a row of the catalogue costs far more than an event.
+MAX_CATALOG_ROWS, MAX_CATALOG_BYTES = 256, 64 << 10
 # Partition numbers for the catalogue and for imported history, beside those of the events.
 CATALOG, IMPORTED = -1, -2
 
@@ -52,7 +54,8 @@ def encode_batch(kind: str, table: pa.Table) -> bytes:
 
 def encode_records(kind: str, table: pa.Table) -> Iterator[tuple[pa.Table, bytes]]:
     """Cut a table, in order, into pieces that each fit a Kafka record. Yields each piece and its bytes."""
-    return _pieces(kind, table, sum(map(pa.ipc.get_record_batch_size, table.to_batches())))
+    for part in [table] if kind == "events" else _quick_to_fold(table):
+        yield from _pieces(kind, part, sum(map(pa.ipc.get_record_batch_size, part.to_batches())))
 
 
 def restamped(record: bytes, table: pa.Table, logged_at: int) -> bytes:
@@ -64,6 +67,16 @@ def restamped(record: bytes, table: pa.Table, logged_at: int) -> bytes:
         return encode_batch("events", table.set_column(at, table.field(at), pa.repeat(logged_at, len(table))))
     times = logged_at.to_bytes(8, "little", signed=True) * len(table)
     return b"".join([whole[:start], times, whole[start + len(times) :]])
+
+
+def _quick_to_fold(table: pa.Table) -> Iterator[pa.Table]:
+    parts = math.ceil(max(len(table) / MAX_CATALOG_ROWS, table.nbytes / MAX_CATALOG_BYTES))
+    if parts <= 1 or len(table) <= 1:
+        yield table
+        return
+    rows = max(1, len(table) * 7 // 8 // parts)  # with room, so that few parts are cut again
+    for start in range(0, len(table), rows):
+        yield from _quick_to_fold(table.slice(start, rows))
 
 
 def _pieces(kind: str, table: pa.Table, size: int) -> Iterator[tuple[pa.Table, bytes]]:

@@ -19,6 +19,7 @@ from adloom.schemas.decisions.payload import (
     BID_TYPES,
     DASHED_HEX,
     HEAD_BYTES,
+    HEX,
     MAX_POSITION,
     MAX_VARINT_BYTES,
     PRICE,
@@ -29,6 +30,8 @@ from adloom.schemas.decisions.payload import (
 from adloom.schemas.messages import MAX_MICROS
 from adloom.schemas.times import MAX_TIME_MS
 
+Places = NDArray[np.int64]
+
 PREFIX_BYTES = len("2.key_.")
 MAX_DECISION_ID_LENGTH = 16_384
 
@@ -37,7 +40,7 @@ _REQUEST, _AD = _IDS.index("request_id"), _IDS.index("ad_id")
 _ARM_COUNT, _BID_TYPE_COUNT = len(ARMS), len(BID_TYPES)
 _WORD = 8
 _DASH = ord("-")
-_HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
+_HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), "<u2").astype(np.uint64)
 _ALPHABET = string.ascii_uppercase + string.ascii_lowercase + string.digits + "-_"
 _SEXTETS = np.array([_ALPHABET.find(chr(byte)) for byte in range(256)], np.int32)
 
@@ -49,29 +52,24 @@ class Opened(NamedTuple):
     fields: dict[str, pa.Array]
 
 
-def split_ids(ids: pa.Array, prefixes: list[str]) -> tuple[NDArray[np.int64], NDArray[Any]]:
-    """Which prefix each id has, or -1 if it is malformed; and the bytes of its base64url."""
+def split_ids(ids: pa.Array, prefixes: list[str]) -> tuple[Places, NDArray[np.uint8], Places]:
+    """Which prefix each id has, or -1 if it is malformed; and the bytes of its base64url, with bounds."""
     bounds, text = string_buffers(ids)
     words = np.array([int.from_bytes(prefix.encode(), "little") for prefix in prefixes], np.uint64)
     keys, ends = np.full(len(ids), -1), np.zeros(len(ids) + 1, np.int64)
-    data = np.empty(bounds[-1] - bounds[0], np.uint8)
+    data = np.empty(bounds[-1] - bounds[0] + 2 * _WORD, np.uint8)
     _split(bounds, text, words, keys, ends, data)
     keys[null_mask(ids)] = -1
-    sealed = pa.Array.from_buffers(
-        pa.large_binary(), len(ids), [None, pa.py_buffer(ends), pa.py_buffer(data)]
-    )
-    return keys, sealed.to_numpy(zero_copy_only=False)
+    return keys, data, ends
 
 
-def read_payloads(payloads: list[bytes], places: NDArray[np.int64]) -> Opened:
-    """`unpack` of the payload at each place, and nothing for -1. It finds none if an id is not UTF-8."""
-    rows, data = len(places), np.frombuffer(b"".join([*payloads, bytes(_WORD)]), np.uint8)
-    bounds = np.zeros(len(payloads) + 1, np.int64)
-    np.cumsum(np.fromiter(map(len, payloads), np.int64, len(payloads)), out=bounds[1:])
+def read_payloads(data: NDArray[np.uint8], starts: Places, stops: Places) -> Opened:
+    """`unpack` of the bytes between each pair of bounds. It finds none if an id is not UTF-8."""
+    rows = len(starts)
     found, held = np.zeros(rows, np.bool_), np.zeros((len(_IDS), rows), np.bool_)
     numbers, ends = np.zeros((4, rows), np.int64), np.zeros((len(_IDS), rows + 1), np.int64)
-    texts = np.empty((len(_IDS), 3 * len(data)), np.uint8)  # a UUID grows the most, from 16 bytes to 36
-    _unpack(data, bounds, places, found, numbers, held, ends, texts)
+    texts = np.empty((len(_IDS), 2 * len(data)), np.uint8)  # `data` is as long as the ids were in base64url
+    _unpack(data, starts, stops, found, numbers, held, ends, texts)
 
     time, price, position, bid_type = numbers
     fields = {
@@ -85,7 +83,7 @@ def read_payloads(payloads: list[bytes], places: NDArray[np.int64]) -> Opened:
         try:
             fields[name].validate(full=True)
         except pa.ArrowInvalid:
-            return read_payloads([], np.full(rows, -1))
+            return read_payloads(data, starts, starts)
     return Opened(found, fields)
 
 
@@ -109,14 +107,12 @@ def _split(bounds: Any, text: Any, prefixes: Any, keys: Any, ends: Any, data: An
 
 @compiled
 def _unpack(
-    data: Any, bounds: Any, places: Any, found: Any, numbers: Any, held: Any, ends: Any, texts: Any
+    data: Any, starts: Any, stops: Any, found: Any, numbers: Any, held: Any, ends: Any, texts: Any
 ) -> None:
-    for row in range(len(places)):
+    for row in range(len(starts)):
         for field in range(len(held)):
             ends[field, row + 1] = ends[field, row]
-        if places[row] < 0:
-            continue
-        at, stop = bounds[places[row]], bounds[places[row] + 1]
+        at, stop = starts[row], stops[row]
         if stop - at < HEAD_BYTES:
             continue
         time = np.int64(load_word(data, at)) & (1 << 8 * TIME_BYTES) - 1
@@ -145,6 +141,8 @@ def _unpack(
 @inlined
 def _varint(data: Any, at: int, stop: int) -> tuple[int, int]:
     """The number, and the place after it. That is past `stop` if there is none."""
+    if at < stop and data[np.uint64(at)] < 128:
+        return int(data[np.uint64(at)]), at + 1
     number = 0
     for place in range(min(MAX_VARINT_BYTES, stop - at)):
         number |= (data[at + place] & 127) << 7 * place
@@ -160,9 +158,22 @@ def _spell(data: Any, at: int, size: int, form: int, text: Any, end: int) -> int
         for step in range(0, size, _WORD):
             store_word(text, end + step, load_word(data, at + step))
         return end + size
-    for place in range(size):
-        if form == DASHED_HEX and place in (4, 6, 8, 10):
+    if form == HEX:
+        for step in range(0, size, 4):
+            store_word(text, end + 2 * step, _hex_word(load_word(data, at + step)))
+        return end + 2 * size
+    for place in range(0, UUID_BYTES, 2):
+        if place in (4, 6, 8, 10):
             text[end], end = _DASH, end + 1
-        text[end], text[end + 1] = _HEX_DIGITS[data[at + place] >> 4], _HEX_DIGITS[data[at + place] & 15]
-        end += 2
+        store_word(text, end, _hex_word(load_word(data, at + place)))
+        end += 4
     return end
+
+
+@inlined
+def _hex_word(word: Any) -> Any:
+    """The eight hexadecimal digits of a word's first four bytes."""
+    digits = np.uint64(0)
+    for place in range(4):
+        digits |= _HEX_PAIRS[word >> np.uint64(8 * place) & np.uint64(255)] << np.uint64(16 * place)
+    return digits

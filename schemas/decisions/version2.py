@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from adloom.schemas.decisions.batches import PREFIX_BYTES, Opened, read_payloads, split_ids
 from adloom.schemas.decisions.payload import Decision, pack, unpack
+from adloom.schemas.decisions.siv import BatchSiv
 
 _TAG_BYTES = 16
 _PADDING = [bytes(-(size + _TAG_BYTES) % 3) for size in range(3)]
@@ -27,10 +28,12 @@ class Version2:
 
     def __init__(self, keys: Sequence[str]) -> None:
         self._ciphers: dict[str, AESSIV] = {}  # by the prefix of their ids
+        self._batch_ciphers: dict[str, BatchSiv] = {}
         for key in keys or [""]:
             secret = hashlib.blake2b(key.encode(), digest_size=32, person=b"adloom.key.2").digest()
             key_id = hashlib.blake2b(secret, digest_size=3, person=b"adloom.key-id").digest()
-            self._ciphers.setdefault(f"2.{urlsafe_b64encode(key_id).decode()}.", AESSIV(secret))
+            if (prefix := f"2.{urlsafe_b64encode(key_id).decode()}.") not in self._ciphers:
+                self._ciphers[prefix], self._batch_ciphers[prefix] = AESSIV(secret), BatchSiv(secret)
 
     def seal(self, decisions: Iterable[Decision]) -> list[str]:
         prefix, cipher = next(iter(self._ciphers.items()))
@@ -41,26 +44,16 @@ class Version2:
         cipher, sealed = self._ciphers.get(decision_id[:PREFIX_BYTES]), decision_id[PREFIX_BYTES:]
         if cipher is None or not _is_base64(sealed):
             return None
-        return unpack(_decrypted(cipher, [urlsafe_b64decode(sealed)])[0])
+        try:
+            return unpack(cipher.decrypt(urlsafe_b64decode(sealed), None))
+        except InvalidTag:
+            return None
 
     def open_all(self, ids: pa.Array) -> Opened:
         """`open` for a column."""
-        keys, sealed = split_ids(ids, list(self._ciphers))
-        rows = [np.flatnonzero(keys == key) for key in range(len(self._ciphers))]
-        payloads = []
-        for cipher, own in zip(self._ciphers.values(), rows, strict=True):
-            payloads += _decrypted(cipher, sealed[own].tolist())
-        places = np.full(len(ids), -1)
-        places[np.concatenate(rows)] = np.arange(len(payloads))
-        return read_payloads(payloads, places)
-
-
-def _decrypted(cipher: AESSIV, sealed: list[bytes]) -> list[bytes]:
-    """The payloads, with an empty one for each that is not genuine."""
-    decrypt, payloads = cipher.decrypt, []
-    for each in sealed:
-        try:
-            payloads.append(decrypt(each, None))
-        except InvalidTag:
-            payloads.append(b"")
-    return payloads
+        keys, data, bounds = split_ids(ids, list(self._batch_ciphers))
+        starts, stops, genuine = bounds[:-1], bounds[1:], np.zeros(len(ids), np.bool_)
+        for key, cipher in enumerate(self._batch_ciphers.values()):
+            if len(rows := np.flatnonzero(keys == key)):
+                genuine[rows] = cipher.decrypt(data, starts[rows], stops[rows])
+        return read_payloads(data, np.where(genuine, starts + _TAG_BYTES, stops), stops)

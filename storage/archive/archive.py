@@ -28,8 +28,8 @@ ROW_GROUP_BYTES = 32 << 20
 
 _IDENTITY = f"{ROOT}/log.json"
 _LISTINGS = 8
-_RISING = ("timestamp", "received_at", "row")
-_DISTINCT = ("event_id", "user_id", "decision_id", "request_id")
+_RISING = ("timestamp", "received_at", "decision_time", "row")
+_DISTINCT = ("event_id", "user_id", "decision_id", "request_id", "decision_user_id")
 
 
 def with_place(table: pa.Table, partition: int, offset: ArrayLike) -> pa.Table:
@@ -190,9 +190,12 @@ class Archive:
         """Store all rows of offsets `start` up to `end`, which may be none, under the date of `time_ms`."""
         self.write_file(file_path(dataset, utc_date(time_ms), partition, start, end), table.schema, [table])
 
-    def write_file(self, path: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    def write_file(
+        self, path: str, schema: pa.Schema, tables: Iterable[pa.Table], brief: bool = False
+    ) -> None:
+        """A `brief` file is one that a merge will replace, so the ids in it are not compressed yet."""
         sink = pa.BufferOutputStream()
-        with pq.ParquetWriter(sink, schema, **_parquet_options(schema)) as writer:
+        with pq.ParquetWriter(sink, schema, **_parquet_options(schema, brief)) as writer:
             for table in _row_groups(tables):
                 writer.write_table(table, ROW_GROUP_ROWS)
         self.storage.write(path, sink.getvalue())
@@ -214,11 +217,11 @@ class Archive:
                 ) from None
 
 
-def _parquet_options(schema: pa.Schema) -> dict[str, Any]:
+def _parquet_options(schema: pa.Schema, brief: bool) -> dict[str, Any]:
     """Trying a dictionary on values that rarely repeat would cost a third of the time, and of the size."""
     leaves = [leaf for field in schema for leaf in _leaves(field.name, field.type)]
     return {
-        "compression": "zstd",
+        "compression": {leaf: "none" if brief and leaf in _DISTINCT else "zstd" for leaf in leaves},
         "write_batch_size": 8192,
         "write_page_checksum": True,
         "use_compliant_nested_type": False,  # so that a schema reads back equal to the one written

@@ -49,7 +49,7 @@ class Pending:
             draft, *later = self._drafts or [_Draft(self._empty.schema, now // DAY_MS)]
             until = later[0].tables[0]["offset"][0].as_py() if later else end
             path = file_path(self.dataset, utc_date(draft.day * DAY_MS), self.partition, self.start, until)
-            archive.write_file(path, draft.schema, draft.tables)
+            archive.write_file(path, draft.schema, draft.tables, brief=True)
             self._drafts, self.start = later, until
             yield sum(map(len, draft.tables))
         self.nbytes = 0

@@ -16,7 +16,7 @@ from adloom.operators.tables.keys import KeyTable
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.codecs.plain.events import PlainEvents
-from adloom.schemas.decisions import Signer
+from adloom.schemas.decisions import Decision, Signer
 from adloom.schemas.settings import Settings
 from adloom.storage.archive import Archive
 from adloom.storage.clock import now_ms
@@ -60,7 +60,8 @@ def _load_kernels(attributes: Attributes) -> None:
     decoder, catalog = Decoder(attributes), Catalog(attributes)
     catalog.apply(decoder.decode("ads", [b'{"ad_id":"a"}'], now_ms()).table)
     PlainEvents.warm()
-    event = b'{"type":"click","user_id":"u","ad_id":"a","decision_id":"d"}'
+    signed = Signer().sign(Decision(0, "r", "u", "a", None, 1, "cpc", 0))
+    event = {"type": "click", "user_id": "u", "ad_id": "a", "decision_id": signed}
     events = Signer().verify(decoder.decode("events", [event], now_ms()).table)
     for _, table in by_partition(join_ads(events, catalog, 0), 1):
         Deduplicator(1).fresh(table.take([0] * 5_000))  # enough to make its table grow

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import compress
 from operator import not_
@@ -218,8 +218,7 @@ class Reader:
                     self._check(error, event.topic() or "from Kafka")
             messages = list(compress(messages, map(not_, errors)))
             self.behind -= ends.keys()
-        one_topic = len({topic for topic, _ in self.positions}) == 1
-        for key, offset in _next_offsets(messages, one_topic).items():
+        for key, offset in _next_offsets(messages, self.positions).items():
             ends[key] = max(ends.get(key, 0), offset)
         moved = {key: offset for key, offset in ends.items() if offset > self.positions.get(key, offset)}
         self.positions |= moved
@@ -258,7 +257,14 @@ def as_offsets(found: list[TopicPartition]) -> Offsets:
     return {(each.topic, each.partition): each.offset for each in found}
 
 
-def _next_offsets(messages: list[Message], one_topic: bool = False) -> Offsets:
-    keys = map(Message.partition, messages) if one_topic else map(place, messages)
-    lasts = dict(zip(keys, messages, strict=True)).values()
-    return {place(last): (last.offset() or 0) + 1 for last in lasts}
+def _next_offsets(messages: list[Message], partitions: Collection[Partition] = ()) -> Offsets:
+    """It looks back from the end, and no further than to the last message of each of `partitions`."""
+    found: Offsets = {}
+    key_of = Message.partition if len({topic for topic, _ in partitions}) == 1 else place
+    for end in range(len(messages), 0, -_LIMIT):
+        part = messages[max(0, end - _LIMIT) : end]
+        for last in dict(zip(map(key_of, part), part, strict=True)).values():
+            found.setdefault(place(last), (last.offset() or 0) + 1)
+        if partitions and found.keys() >= set(partitions):
+            break
+    return found

@@ -77,12 +77,14 @@ class JsonScanner:
 
     def scan(self, values: Sequence[Any], lead: bytes = b"") -> Scanned:
         """Scan these messages. `data` starts with `lead`, which is empty or starts with a zero byte."""
-        data, sizes = _joined(values, lead)
-        starts = np.cumsum(np.concatenate([[len(lead)], sizes]) + 1)
+        data = _joined(values, lead)
         spans, valid = np.zeros((len(self._nodes), len(values)), np.int64), np.zeros(len(values), np.bool_)
         others, ends = np.empty(len(data), np.uint8), np.zeros(len(values) + 1, np.int64)
-        stack = np.empty((_MAX_DEPTH, _ITEMS + 1), np.int64)
+        starts, stack = np.full(len(values) + 1, len(lead) + 1), np.empty((_MAX_DEPTH, _ITEMS + 1), np.int64)
         _scan(data, starts, self._nodes, self._names, stack, spans, valid, others, ends)
+        if starts[-1] != len(data) - WORD:  # the scan took a zero byte within a message for its end
+            return self.scan([v if isinstance(v, bytes) and 0 not in v else b"" for v in values], lead)
+        sizes = np.diff(starts) - 1
         valid &= sizes <= MAX_LENGTH
         kept = None
         if ends[-1]:
@@ -91,8 +93,8 @@ class JsonScanner:
         return Scanned(data, sizes, valid, dict(zip(self._routes, spans, strict=True)), kept)
 
 
-def _joined(values: Sequence[Any], lead: bytes) -> tuple[Bytes, Spans]:
-    """The messages between zero bytes, and their sizes. What is not UTF-8 text counts as empty."""
+def _joined(values: Sequence[Any], lead: bytes) -> Bytes:
+    """The messages between zero bytes. What is not UTF-8 text counts as empty."""
     try:
         data = b"\0".join([lead, *values, bytes(WORD)])
     except TypeError:
@@ -101,7 +103,7 @@ def _joined(values: Sequence[Any], lead: bytes) -> tuple[Bytes, Spans]:
         return _joined([b""] * len(values), lead)
     if not _is_text(data):
         return _joined([value if _is_text(value) else b"" for value in values], lead)
-    return np.frombuffer(data, np.uint8), np.fromiter(map(len, values), np.int64, len(values))
+    return np.frombuffer(data, np.uint8)
 
 
 def _is_text(data: bytes) -> bool:
@@ -115,6 +117,7 @@ def _is_text(data: bytes) -> bool:
 def _scan(
     data: Any, starts: Any, nodes: Any, names: Any, stack: Any, spans: Any, valid: Any, others: Any, ends: Any
 ) -> None:
+    """Fills in `starts` after the first, since asking Python for each message's length would cost more."""
     for message in range(len(valid)):
         at, kept = skip_space(data, starts[message]), ends[message]
         depth = node = key = form = 0
@@ -149,7 +152,8 @@ def _scan(
                 node, start, key = stack[depth, _NODE], stack[depth, _START], stack[depth, _KEY]
                 form = OBJECT if bracket == OPEN else LIST
             if depth == 0:
-                valid[message] = skip_space(data, at) == starts[message + 1] - 1
+                at = skip_space(data, at)
+                valid[message] = at != FAILED and byte_at(data, at) == 0
                 break
 
             key = at = at if opens else after(data, at, COMMA)
@@ -160,6 +164,10 @@ def _scan(
             else:
                 node = _item(stack[depth - 1, _ITEMS], parent, nodes)
                 stack[depth - 1, _ITEMS] += 1
+        at = at if valid[message] else starts[message]
+        while byte_at(data, at):
+            at += 1
+        starts[message + 1] = at + 1
         ends[message + 1] = kept if valid[message] else ends[message]
 
 

@@ -20,6 +20,7 @@ from adloom.schemas.codecs.plain.tokens import (
     Spans,
     bounds_of,
     byte_at,
+    fetch_ahead,
     is_digit,
 )
 from adloom.schemas.codecs.plain.values import read_texts
@@ -47,6 +48,7 @@ def read_times(data: Bytes, spans: Spans, ns_per_unit: int) -> Spans:
 @compiled
 def _read(data: Any, spans: Any, factor: int, divisor: int, times: Any) -> None:
     for row in range(len(spans)):
+        fetch_ahead(data, spans, row)
         start, end = bounds_of(spans[row])
         if not spans[row] & (NATURAL | VERBATIM):
             times[row] = -1

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from adloom.kernels.intrinsics import load_word, lowest_bit
+from adloom.kernels.intrinsics import load_word, lowest_bit, prefetch
 from adloom.kernels.jit import inlined, outlined
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -36,6 +36,7 @@ _MEANINGS = dict(zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t', strict=True))
 UNESCAPED = np.array([_MEANINGS.get(letter, 0) for letter in range(256)], np.uint8)
 
 _LONGEST_NUMBER = 40
+_ROWS_AHEAD = 16
 _E = ord("e")
 _ONES, _HIGH_BITS = np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)
 _TRUE, _FALSE, _NULL = (np.uint64(int.from_bytes(word, "little")) for word in (b"true", b"false", b"null"))
@@ -52,6 +53,14 @@ def span_of(form: int, start: int, end: int) -> int:
 @inlined
 def bounds_of(span: int) -> tuple[int, int]:
     return span >> START_SHIFT, (span >> START_SHIFT) + (span >> LENGTH_SHIFT & MAX_LENGTH)
+
+
+@inlined
+def fetch_ahead(data: Any, spans: Any, row: int) -> None:
+    """Start fetching a later row's value. A batch outgrows the cache, and its values lie a message apart."""
+    start, end = bounds_of(spans[min(row + _ROWS_AHEAD, len(spans) - 1)])
+    prefetch(data, start)
+    prefetch(data, end)
 
 
 @inlined

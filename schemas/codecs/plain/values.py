@@ -28,6 +28,7 @@ from adloom.schemas.codecs.plain.tokens import (
     after,
     bounds_of,
     code_unit,
+    fetch_ahead,
     number_end,
     scalar_end,
     skip_space,
@@ -102,6 +103,7 @@ def _total_length(spans: Any) -> int:
 def _gather(data: Any, spans: Any, ends: Any, packed: Any) -> None:
     at = 0
     for row in range(len(spans)):
+        fetch_ahead(data, spans, row)
         start, end = bounds_of(spans[row])
         if spans[row] & ESCAPED:
             at = _unescape(data, start, end, packed, at)
@@ -141,6 +143,7 @@ def _encode(point: int, packed: Any, at: int) -> int:
 def _split(data: Any, spans: Any, forms: int, ends: Any, items: Any, fits: Any) -> None:
     count = 0
     for row in range(len(spans)):
+        fetch_ahead(data, spans, row)
         at = skip_space(data, bounds_of(spans[row])[0] + 1) if spans[row] else FAILED
         while at != FAILED and data[at] != _CLOSE_LIST:
             form, end = scalar_end(data, at)

@@ -15,9 +15,18 @@ def test_a_batch_keeps_its_kind_rows_and_declared_types(attributes):
 
 def test_uneven_rows_are_cut_into_records_that_fit():
     table = pa.table({"text": ["x" * 400_000] * 5 + ["y"] * 5000})
-    records = [record for _, record in log.encode_records("ads", table)]
+    records = [record for _, record in log.encode_records("events", table)]
     assert max(map(len, records)) <= log.MAX_RECORD_BYTES
     assert pa.concat_tables(log.decode_batch(record)[1] for record in records) == table
+
+
+def test_records_of_the_catalogue_are_small_enough_to_fold_between_requests():
+    table = pa.table({"text": ["y"] * 2000 + ["x" * 100_000] + ["z" * 3000] * 300})
+    parts = [log.decode_batch(record)[1] for _, record in log.encode_records("ads", table)]
+    assert pa.concat_tables(parts) == table
+    assert len(parts) < 80
+    for part in parts:
+        assert len(part) == 1 or (len(part) <= log.MAX_CATALOG_ROWS and part.nbytes <= log.MAX_CATALOG_BYTES)
 
 
 def test_newer_and_foreign_records_are_refused(monkeypatch):

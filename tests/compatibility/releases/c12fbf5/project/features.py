@@ -1,0 +1,21 @@
+from adloom.operators import features as f
+
+clicks = f.events.where(f.event.type == "click")
+impressions = f.events.where(f.event.type == "impression")
+sales = f.events.where(f.event.type == "conversion")
+
+ad_clicks = clicks.by(f.ad.id).count("36500d")
+f.feature((ad_clicks + 1) / (impressions.by(f.ad.id).count() + 20), name="ad_ctr")
+f.feature(clicks.by(f.user.id).last(f.ad.id, n=5), name="recent_clicks")
+f.feature(clicks.by(f.user.id).last(f.ad.category), name="last_category")
+f.feature(clicks.by(f.user.id, f.ad.tags).count().max(), name="best_tag_clicks")
+f.feature(impressions.by(f.user.id).distinct(f.ad.brand), name="brands_seen")
+f.feature(clicks.by(f.user.id).stddev(f.ad.price), name="price_spread")
+f.feature(f.log1p(sales.by(f.user.id).sum(f.event.value)), name="user_sales")
+f.feature(f.cross(f.context.country, f.ad.category, buckets=50), name="country_category")
+f.feature(f.when(f.context.age >= 18, f.context.age.bucketize([25, 35, 50]), -1), name="age_band")
+f.feature(clicks.by(f.user.id).count("1h"), name="timed_clicks_1h")
+f.feature(impressions.by(f.ad.category).mean(f.ad.price, "2d", hop="1h"), name="timed_price_2d")
+f.feature(clicks.by(f.ad.id).decayed_sum(half_life="1d"), name="timed_decayed_clicks")
+f.feature(clicks.by(f.user.id).time_since_last(), name="timed_since_click")
+f.feature(f.hour("Europe/Berlin") + 24 * f.weekday(), name="timed_hour_of_week")

@@ -15,9 +15,11 @@ import pyarrow as pa
 from adloom.models.interface import Model
 from adloom.offline.simulator import Simulator, make_project
 from adloom.offline.training import release_model, train
-from adloom.operators.engine import Engine
-from adloom.operators.market.auction import Outcome
+from adloom.operators.answers import Stamp
+from adloom.operators.market.auction import Bids, Outcome
 from adloom.operators.market.ledger import Blocked
+from adloom.operators.pipeline import answer
+from adloom.operators.state import State
 from adloom.schemas.requests import CheckedRequest, check_request
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import event_schema
@@ -37,14 +39,15 @@ def overhead(
 ) -> dict[str, Any]:
     """Time the same requests on the same state, from checked request to encoded result."""
     sim = Simulator(users=USERS, ads=ads, days=1, capped=0.5, budgeted=1)
-    engine = Engine(settings, model=model)
+    state = State(settings, model=model)
     for start in range(0, ads, 100_000):
-        engine.fold_ads(sim.ads(start, min(start + 100_000, ads)))
+        state.fold_ads(sim.ads(start, min(start + 100_000, ads)))
     campaigns = sim.campaigns()
-    engine.fold_campaigns(campaigns)
-    engine.fold_campaigns(_paused(campaigns.take(np.arange(0, len(campaigns), 10))))
+    state.fold_campaigns(campaigns)
+    state.fold_campaigns(_paused(campaigns.take(np.arange(0, len(campaigns), 10))))
     for events in sim.history(impressions, batch=20_000):
-        engine.fold_events(events)
+        state.fold_events(events)
+    state.settle()
 
     seconds: dict[str, list[float]] = {"with": [], "without": []}
     capped = []
@@ -52,38 +55,38 @@ def overhead(
         requests = [
             check_request(r, "", settings.attributes, settings.retrieval.k) for r in sim.requests(TURN)
         ]
-        with _no_marketplace(engine):
-            _wear_out(engine, requests, sim.end)
-            seconds["without"].append(_answer_each(engine, requests, sim.end))
+        with _no_marketplace(state):
+            _wear_out(state, requests, sim.end)
+            seconds["without"].append(_answer_each(state, requests, sim.end))
         # A worker's index never forgets the campaigns stopped earlier, so relearning them is not timed.
-        engine.answer([check_request({"candidates": []}, "", settings.attributes, 1)], sim.end)
-        engine.fold_campaigns(_paused(campaigns.slice((10 * turn + 1) % len(campaigns), 1)))
-        seconds["with"].append(_answer_each(engine, requests, sim.end))
-        capped += [len(engine.ledger.blocked(request.user_id, sim.end).ads) for request in requests]
+        answer(state, [check_request({"candidates": []}, "", settings.attributes, 1)], Stamp(sim.end))
+        state.fold_campaigns(_paused(campaigns.slice((10 * turn + 1) % len(campaigns), 1)))
+        seconds["with"].append(_answer_each(state, requests, sim.end))
+        capped += [len(state.ledger.blocked(request.user_id, sim.end).ads) for request in requests]
     return {
         f"{name}_ms": statistics.median(samples[1:]) / TURN * 1000 for name, samples in seconds.items()
     } | {
         "ads": ads,
-        "campaigns_stopped": len(engine.ledger.blocked(None, sim.end).campaigns),
+        "campaigns_stopped": len(state.ledger.blocked(None, sim.end).campaigns),
         "ads_capped_per_request": statistics.mean(capped),
     }
 
 
-def _wear_out(engine: Engine, requests: list[CheckedRequest], now: int) -> None:
+def _wear_out(state: State, requests: list[CheckedRequest], now: int) -> None:
     """Show each user their best ads often enough to reach any cap. It also warms both contenders' caches."""
-    results = [answer.result for answer in engine.answer(requests, now)]
+    results = [each.result for each in answer(state, requests, Stamp(now))]
     shown = {"type": "impression", "timestamp": now, "logged_at": now}
     rows = [shown | {"user_id": result.user_id, "ad_id": ad.ad_id} for result in results for ad in result.ads]
-    engine.ledger.fold_events(pa.Table.from_pylist(rows * 5, event_schema(engine.settings.attributes)))
+    state.ledger.fold_events(pa.Table.from_pylist(rows * 5, event_schema(state.settings.attributes)))
 
 
-def _answer_each(engine: Engine, requests: list[CheckedRequest], now: int) -> float:
+def _answer_each(state: State, requests: list[CheckedRequest], now: int) -> float:
     """CPU seconds. All the work is on this thread, so the figure holds on a machine that is not idle."""
     start = time.thread_time()
     for request in requests:
-        answer = engine.answer([request], now)[0]
-        msgspec.json.encode(answer.result)
-        msgspec.json.encode(answer.retrieval)
+        (answered,) = answer(state, [request], Stamp(now))
+        msgspec.json.encode(answered.result)
+        msgspec.json.encode(answered.retrieval())
     return time.thread_time() - start
 
 
@@ -92,18 +95,18 @@ def _paused(campaigns: pa.Table) -> pa.Table:
 
 
 @contextmanager
-def _no_marketplace(engine: Engine) -> Iterator[None]:
+def _no_marketplace(state: State) -> Iterator[None]:
     """A plain recommender: the best by expected value, with no ledger, prices or decision ids."""
     nothing = Blocked(frozenset(), [])
 
-    def best(candidates: pa.Table, p_click: np.ndarray, slots: int, *_: object) -> Outcome:
-        rows = np.argsort(-p_click * candidates["bid_micros"].to_numpy())[:slots].tolist()
+    def best(bids: Bids, slots: int, *_: object) -> Outcome:
+        rows = np.argsort(-1.0 * bids.rates * bids.micros)[:slots].tolist()
         return Outcome(rows, [0] * len(rows), [0] * len(rows))
 
     with (
-        patch("adloom.operators.engine.run_auction", best),
-        patch.object(engine.ledger, "blocked", lambda *_: nothing),
-        patch.object(engine.signer, "sign", lambda _: ""),
+        patch("adloom.operators.pipeline.run_auction", best),
+        patch.object(state.ledger, "blocked", lambda *_: nothing),
+        patch.object(state.signer, "sign_all", lambda decisions: [""] * len(decisions)),
     ):
         yield
 

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from adloom.offline.features.verify import agree
@@ -23,6 +24,7 @@ from adloom.operators.features.graph import SOURCES, Graph, Node, ancestry, make
 from adloom.operators.features.values import Values
 from adloom.schemas.messages import Positions, ReleaseNumbers
 from adloom.schemas.requests import check_request
+from adloom.schemas.rows import ArrowRows
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.features import FeatureSettings
 from adloom.storage.data_dir import Storage
@@ -204,7 +206,8 @@ def sharing(count: int, figures: Figures, ratios: Figures) -> None:
 
 def answer(engine: FeatureEngine, ids: list[str], requests: list[pa.Table]) -> list[Values]:
     """Each request has one ad, and ends with all of its values computed and copied into one array."""
-    return [engine.serve(request, request, ids) for request in requests]
+    one = np.ones(1, np.int64)
+    return [engine.serve_candidates(rows, rows, one, ids) for rows in map(ArrowRows, requests)]
 
 
 def merged(expressions: dict[str, Expr]) -> list[Graph]:

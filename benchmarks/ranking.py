@@ -4,7 +4,6 @@ The models have the default shapes and are trained briefly on the simulator. ben
 what pruning and bias terms do to AUC.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,12 +13,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from adloom.models.runtime.trained import TrainedModel, TrainedRequestScorer
+from adloom.models.interface import Requests
+from adloom.models.runtime.trained import TrainedModel
 from adloom.offline.features.point_in_time import features_at
 from adloom.offline.simulator import Simulator, make_project
 from adloom.offline.training import train
 from adloom.offline.training.evaluation import graphs_of
 from adloom.operators.tables.catalog import Catalog
+from adloom.schemas.rows import ArrowRows, Rows
 from adloom.schemas.settings import load_settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.models import ModelStore
@@ -59,31 +60,36 @@ class Case:
     catalog: Catalog
 
     def __post_init__(self) -> None:
-        self.request = self.candidates.slice(0, 1)
-        self.model.read(self.request, self._take_history)
+        self.request, self.ads = ArrowRows(self.candidates.slice(0, 1)), ArrowRows(self.candidates)
+        self.all, self.each = np.array([CANDIDATES]), np.ones(CANDIDATES, np.int64)
+        self.model.queries(Requests(self.request, self._take_history))
 
-    def _take_history(self, hashes: np.ndarray, columns: Sequence[str]) -> pa.Table:
-        self.history = self.catalog.describe(hashes, columns)
+    def _take_history(self, hashes: np.ndarray) -> Rows:
+        self.history = self.catalog.describe(hashes)
         return self.history
 
-    def read(self, look_up: bool = False) -> TrainedRequestScorer:
-        return self.model.read(self.request, self.catalog.describe if look_up else lambda *_: self.history)
+    def requests(self, look_up: bool = False) -> Requests:
+        return Requests(self.request, self.catalog.describe if look_up else lambda _: self.history)
 
     def shared(self, look_up: bool = False) -> np.ndarray:
-        return self.read(look_up).rank(self.candidates)[0]
+        return self.model.rank(self.requests(look_up), self.ads, self.all)[0]
 
     def unshared(self, look_up: bool = False) -> np.ndarray:
         """The request is still read out of Arrow once, but the kernel works on it for every candidate."""
-        scorer, each = self.read(look_up), np.zeros(len(self.candidates), np.int64)
-        repeated = {name: getattr(scorer.encoded, name)[each] for name in ("ids", "floats", "history")}
-        return scorer._replace(encoded=scorer.encoded._replace(**repeated)).rank(self.candidates)[0]
+        requests = self.requests(look_up)
+        encoded = self.model.networks.encode(requests)
+        repeated = {
+            name: getattr(encoded, name).repeat(CANDIDATES, 0) for name in ("ids", "floats", "history")
+        }
+        requests.encoded[self.model] = encoded._replace(**repeated)
+        return self.model.rank(requests, self.ads, self.each)[0]
 
     def as_pairs(self) -> np.ndarray:
-        return self.model.read(self.candidates, self.catalog.describe).rank(self.candidates)[0]
+        return self.model.rank(Requests(self.ads, self.catalog.describe), self.ads, self.each)[0]
 
     def with_torch(self) -> np.ndarray:
         networks = self.model.reference
-        return networks.logits(networks.encode(self.request, lambda *_: self.history), self.candidates)
+        return networks.logits(networks.encode(self.requests()), self.ads, self.all)
 
 
 def main() -> None:
@@ -112,7 +118,7 @@ def main() -> None:
 
     torch.set_num_threads(1)
     contenders = {
-        "user_towers": lambda: dense.read().query(),
+        "user_towers": lambda: dense.model.queries(dense.requests()),
         "rank_with_torch": dense.with_torch,
         "rank": dense.shared,
         "rank_unshared": dense.unshared,
@@ -129,7 +135,7 @@ def main() -> None:
     seconds = time_in_turns(contenders, options.rounds, shuffle=True)
     counted = collectives(dense.model.config.fields, dense.candidates)
     figures = {f"{name}_ms": 1000 * value for name, value in seconds.items()}
-    figures["long_history_ads"] = len(long.request["feature__recent_clicks"][0])
+    figures["long_history_ads"] = len(long.candidates["feature__recent_clicks"][0])
     for name, ranker in {"dense": dense.model.ranker, "pruned": pruned.model.ranker}.items():
         figures[f"{name}_weights"] = sum(p.numel() for p in ranker.parameters()) - ranker.table.numel()
     ratios = {

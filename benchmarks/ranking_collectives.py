@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from adloom.models.inputs.encoder import Encoder
 from adloom.models.inputs.fields import SIDES, Field
-from adloom.models.nn.ranker import Ranker
+from adloom.models.nn.ranker import RankerNetwork
 from adloom.models.training.fitting import Fitter
 from adloom.models.training.objectives import RankingObjective
 from adloom.models.training.sharding import ProcessGroup, join_process_group
@@ -58,7 +58,10 @@ def _process(rank: int, port: int, fields: list[Field], rows: pa.Table, queue) -
         examples = Shards(folder / "rows")
         examples.add(batch, torch.ones(len(rows), dtype=torch.bool))
         for name, above in {"delegated": settings.shard_above, "all_sharded": 0}.items():
-            group, ranker = ProcessGroup("cpu", rank, PROCESSES, above), Ranker(encoder, settings.ranker)
+            group, ranker = (
+                ProcessGroup("cpu", rank, PROCESSES, above),
+                RankerNetwork(encoder, settings.ranker),
+            )
             fitter = Fitter(ranker, RankingObjective(batch, 1), examples, settings.ranker, 0, group)
             fitter.learn(batch)
             with _Count() as count:

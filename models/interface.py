@@ -1,15 +1,19 @@
 """What serving needs from a model. Importing this does not import torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from adloom.schemas.rows import Rows, Words
+
 Floats = npt.NDArray[np.float32]
-# From the `hash_strings` of ad ids to those of the named columns that exist, with nulls for an unknown ad.
-Describe = Callable[[npt.NDArray[np.int64], Sequence[str]], pa.Table]
+Counts = npt.NDArray[np.int64]
+# From the `hash_strings` of ad ids to those ads, with nulls for an unknown one.
+Describe = Callable[[Words], Rows]
 
 BASELINE = "baseline"  # the version that serves until a model is trained
 
@@ -25,25 +29,30 @@ class ExpertQuery(NamedTuple):
     offsets: Floats  # [2E]
 
 
-class RequestScorer(Protocol):
-    """A request as a model has read it, once for both retrieval and ranking."""
+@dataclass(frozen=True)
+class Requests:
+    """A batch of requests as a model reads it. No request's result depends on the others."""
 
-    def query(self) -> ExpertQuery: ...
+    rows: Rows  # with a `feature__NAME` column for each pinned request-only feature
+    describe: Describe | None = None  # tells of the ads in users' histories
+    # What each model has made of them, so that one that both retrieves and ranks reads them once.
+    encoded: dict[object, Any] = field(default_factory=dict)
 
-    def rank(self, candidates: pa.Table) -> tuple[Floats, Floats]:
-        """Each candidate's probability of a click, and of a conversion given a click."""
-        ...
 
-
-class Model(Protocol):
-    """A retrieval model and a ranker that were trained together and switch as one.
-
-    `request` is one query row with a `feature__NAME` column for each pinned request-only feature.
-    `candidates` are ad rows with a `feature__NAME` column for each pinned per-candidate feature.
-    """
+class Pinning(Protocol):
+    """A model's version, and the features that it reads."""
 
     @property
     def version(self) -> str: ...
+
+    @property
+    def features(self) -> list[dict[str, Any]]:
+        """The graphs, as JSON, of the feature versions that the model was trained on."""
+        ...
+
+
+class Retriever(Pinning, Protocol):
+    """The model that the index scores every ad with."""
 
     @property
     def dim(self) -> int: ...
@@ -54,15 +63,24 @@ class Model(Protocol):
     @property
     def mean_click_rate(self) -> float: ...
 
-    @property
-    def features(self) -> list[dict[str, Any]]:
-        """The graphs, as JSON, of the feature versions that the model was trained on."""
-        ...
-
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
         """Vectors [n, d] and biases [n]. A row's result does not depend on the rest of its batch."""
         ...
 
-    def read(self, request: pa.Table, describe: Describe | None = None) -> RequestScorer:
-        """`describe` tells of the ads in the user's histories. Several requests rank a candidate each."""
+    def queries(self, requests: Requests) -> list[ExpertQuery]: ...
+
+
+class Ranker(Pinning, Protocol):
+    """The model that predicts what happens to each retrieved ad."""
+
+    def rank(self, requests: Requests, candidates: Rows, counts: Counts) -> tuple[Floats, Floats]:
+        """Each candidate's probability of a click, and of a conversion given a click.
+
+        `candidates` are ads with a `feature__NAME` column for each pinned per-candidate feature. The first
+        `counts[0]` are the first request's, and so on.
+        """
         ...
+
+
+class Model(Retriever, Ranker, Protocol):
+    """A retriever and a ranker that were trained together, and are released as one."""

@@ -1,16 +1,19 @@
-"""What one request went through, and the messages that are made of it."""
+"""The messages that are made of a batch that has passed every stage."""
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
+from xxhash import xxh64_intdigest
 
-from adloom.models.interface import ExpertQuery, Floats
-from adloom.operators.index import Found
-from adloom.operators.market.auction import Outcome
-from adloom.operators.market.ledger import Blocked
-from adloom.schemas.decisions import Decision, Signer
+from adloom.models.interface import Floats
+from adloom.operators.batch import RequestBatch
+from adloom.operators.state import State
+from adloom.schemas.decisions import Decision
 from adloom.schemas.messages import (
     Counts,
     Positions,
@@ -22,27 +25,23 @@ from adloom.schemas.messages import (
 )
 from adloom.schemas.requests import CheckedRequest
 
+Refusal = Literal["invalid", "expired", "error"]
 
-@dataclass(frozen=True, kw_only=True)
-class Trace:
-    """Every stage's values for one request."""
-
-    request: CheckedRequest
-    row: pa.Table  # the query row, with the model's request-only features
-    query: ExpertQuery
-    blocked: Blocked
-    found: Found
-    candidates: pa.Table  # the retrieved ads, best first, with the model's per-candidate features
-    p_click: Floats
-    p_conversion: Floats
-    floor_micros: int
-    outcome: Outcome
+_NOWHERE, _NO_RELEASES = Positions(), ReleaseNumbers()
 
 
 class Answer(NamedTuple):
     result: Result
-    retrieval: Retrieval | None = None
     served: Result | None = None  # the result with its features, where the request is one of the logged share
+    retrieved: tuple[pa.Array, Floats] | None = None  # the candidates' ids and scores
+
+    def retrieval(self) -> Retrieval | None:
+        """The record of the candidates. No caller waits for it, so it is made only when asked for."""
+        if self.retrieved is None:
+            return None
+        result, (ids, scores) = self.result, self.retrieved
+        ads = list(map(RetrievedAd, ids.to_pylist(), scores.tolist()))
+        return Retrieval(result.request_id, result.user_id, result.model_version, ads)
 
 
 @dataclass(frozen=True)
@@ -50,62 +49,79 @@ class Stamp:
     """When, and from what state, a request is answered."""
 
     now: int
-    model_version: str
-    positions: Positions
-    releases: ReleaseNumbers
+    positions: Positions = _NOWHERE
+    releases: ReleaseNumbers = _NO_RELEASES
 
-    def result(
-        self, request: CheckedRequest, counts: Counts, ads: list[RankedAd], failed: list[str]
-    ) -> Result:
+    def result(self, request: CheckedRequest, version: str, counts: Counts, ads: list[RankedAd]) -> Result:
         return Result(
             request_id=request.request_id,
             user_id=request.user_id,
             timestamp=self.now,
             status="ok",
-            model_version=self.model_version,
+            model_version=version,
             releases=self.releases,
             positions=self.positions,
             request=request.received,
             counts=counts,
             ads=ads,
-            failed_features=failed,
         )
 
-    def refusal(
-        self, request: CheckedRequest, status: Literal["invalid", "expired", "error"], why: str
-    ) -> Answer:
-        result = self.result(request, Counts(), [], [])
+    def refusal(self, request: CheckedRequest, version: str, status: Refusal, why: str) -> Answer:
+        result = self.result(request, version, Counts(), [])
         result.status, result.error = status, why
         return Answer(result)
 
 
-def retrieval_message(trace: Trace, model_version: str) -> Retrieval:
-    ads = list(map(RetrievedAd, trace.candidates["ad_id"].to_pylist(), trace.found.scores.tolist()))
-    return Retrieval(trace.request.request_id, trace.request.user_id, model_version, ads)
+def answers(state: State, batch: RequestBatch, stamp: Stamp, version: str) -> list[Answer]:
+    ids, indexed, failed = batch.ads.column("ad_id"), len(state.catalog), state.failed_features()
+    assert ids is not None
+    logged_below = state.settings.feature_store.log_share * 2**64
+    made = []
+    for place, (request, ads) in enumerate(zip(batch.requests, ranked_ads(state, batch), strict=True)):
+        found, span = batch.found[place], batch.spans[place]
+        # Chosen by id, so that a replay logs the same requests.
+        is_logged = bool(ads) and xxh64_intdigest(request.request_id.encode()) < logged_below
+        with_features = ads
+        if ads and (is_logged or request.debug):
+            values = features_of(state, batch, place, batch.outcomes[place].rows)
+            with_features = [replace(ad, features=row) for ad, row in zip(ads, values, strict=True)]
+        counts = Counts(indexed, found.eligible, len(found.slots))
+        result = stamp.result(request, version, counts, with_features if request.debug else ads)
+        result.failed_features = failed
+        served = replace(result, ads=with_features) if is_logged else None
+        made.append(Answer(result, served, (ids[span], found.scores)))
+    return made
 
 
-def ranked_ads(trace: Trace, now: int, signer: Signer) -> list[RankedAd]:
-    request, outcome = trace.request, trace.outcome
-    columns = [trace.candidates[name] for name in ("ad_id", "campaign_id", "bid_type")]
-    ads = []
-    for index, row in enumerate(outcome.rows):
-        ad_id, campaign_id, bid_type = (column[row].as_py() for column in columns)
-        rank, price = index + 1, outcome.price_micros[index]
-        decision = Decision(
-            now, request.request_id, request.user_id, ad_id, campaign_id, rank, bid_type, price
-        )
-        p_conversion = float(trace.p_conversion[row])
-        ads.append(
-            RankedAd(
-                rank=rank,
-                ad_id=ad_id,
-                campaign_id=campaign_id,
-                decision_id=signer.sign(decision),
-                retrieval_score=float(trace.found.scores[row]),
-                p_click=float(trace.p_click[row]),
-                p_conversion=None if math.isnan(p_conversion) else p_conversion,
-                ecpm_micros=outcome.ecpm_micros[index],
-                price_micros=price,
-            )
-        )
-    return ads
+def ranked_ads(state: State, batch: RequestBatch) -> list[list[RankedAd]]:
+    """Each request's winners."""
+    parts = list(zip(batch.requests, batch.outcomes, batch.spans, strict=True))
+    rows = np.array([span.start + row for _, outcome, span in parts for row in outcome.rows], np.int64)
+    texts = state.catalog.take(batch.ads.slots[rows], ("ad_id", "campaign_id")).columns
+    numbers = np.concatenate([found.scores for found in batch.found]), batch.p_click, batch.p_conversion
+    winners = zip(
+        *(column.to_pylist() for column in texts),
+        *(column[rows].tolist() for column in (*numbers, batch.bids.per_click)),
+        strict=True,
+    )
+    ads, decisions = [], []
+    for request, outcome, _ in parts:
+        asked = batch.now, request.request_id, request.user_id
+        priced = zip(outcome.ecpm_micros, outcome.price_micros, winners, strict=False)
+        for rank, (ecpm, price, winner) in enumerate(priced, 1):
+            ad_id, campaign_id, score, p_click, p_conversion, per_click = winner
+            decisions.append(Decision(*asked, ad_id, campaign_id, rank, "cpc" if per_click else "cpm", price))
+            p_conversion = None if math.isnan(p_conversion) else p_conversion
+            ads.append(RankedAd(rank, ad_id, campaign_id, "", score, p_click, ecpm, price, p_conversion))
+    for ad, decision_id in zip(ads, state.signer.sign_all(decisions), strict=True):
+        ad.decision_id = decision_id
+    each = iter(ads)
+    return [list(islice(each, len(outcome.rows))) for outcome in batch.outcomes]
+
+
+def features_of(state: State, batch: RequestBatch, place: int, rows: list[int]) -> list[dict[str, Any]]:
+    """Every live feature by name, for these of one request's candidates."""
+    named, ads = state.named_features(), state.catalog.rows(batch.found[place].slots[rows])
+    counts = np.zeros(len(batch.requests), np.int64)
+    counts[place] = len(rows)
+    return state.features.serve_candidates(batch.rows, ads, counts, list(named.values())).rows(named)

@@ -88,6 +88,7 @@ class Request(Struct, omit_defaults=True):
     floor_micros: Micros | None = None
     debug: bool | None = None
     after: LogPlace | None = None
+    timeout_ms: Annotated[float, Meta(ge=0)] | None = None
 
 
 class Positions(Struct, frozen=True):

@@ -1,16 +1,13 @@
 """Checking a request. A bad one is a value too, because it must still be answered."""
 
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import msgspec
-import pyarrow as pa
 
-from adloom.schemas.attributes import CONTEXT_PREFIX, Attributes, check_attributes
+from adloom.schemas.attributes import Attributes, check_attributes
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import MAX_ID_LENGTH, LogPlace, Request, parse_json
-from adloom.schemas.tables import query_schema
 
 DEFAULT_SLOTS = 10
 # A result echoes its request, and has to fit in one Kafka message.
@@ -34,19 +31,7 @@ class CheckedRequest:
     floor_micros: int | None = None
     debug: bool = False
     after: LogPlace | None = None
-
-    def query_row(self, attributes: Attributes, now: int) -> pa.Table:
-        """The request as one row of `query_schema`, with no ad."""
-        row = {CONTEXT_PREFIX + name: value for name, value in self.attributes.items()}
-        row |= {"timestamp": now, "user_id": self.user_id}
-        return pa.Table.from_batches(
-            [pa.RecordBatch.from_struct_array(pa.array([row], _row_type(attributes)))]
-        )
-
-
-@cache
-def _row_type(attributes: Attributes) -> pa.DataType:
-    return pa.struct(query_schema(attributes))
+    timeout_ms: float | None = None
 
 
 def parse_request(
@@ -57,7 +42,7 @@ def parse_request(
     try:
         if len(data) > MAX_REQUEST_BYTES:
             raise AdloomError(f"the request has {len(data)} bytes; the limit is {MAX_REQUEST_BYTES}.")
-        value = msgspec.json.decode(msgspec.json.encode(parse_json(data)))  # which turns NaN into null
+        value = _decode(data)
         if data.count(b"{") + data.count(b"[") > _MAX_DEPTH and _nests_deeper(value, _MAX_DEPTH):
             raise AdloomError(f"the request nests more than {_MAX_DEPTH} deep.")
     except (AdloomError, ValueError, msgspec.DecodeError, RecursionError) as error:
@@ -90,7 +75,15 @@ def check_request(value: Any, default_id: str, attributes: Attributes, max_slots
         floor_micros=request.floor_micros,
         debug=bool(request.debug),
         after=request.after,
+        timeout_ms=request.timeout_ms,
     )
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        return msgspec.json.decode(msgspec.json.encode(parse_json(data)))  # which turns NaN into null
 
 
 class _Named(msgspec.Struct):

@@ -100,9 +100,8 @@ def _stop_with(child: Pipeline, stop: threading.Event) -> None:
 def _timestamp_logs(role: Role) -> None:
     name = "intake" if role == "intake" else "worker"
     logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s", force=True)
-    # Faust warns whenever a timer is late, and aiokafka for each retry that adloom reports itself.
-    for chatty in ("faust", "mode", "aiokafka"):
-        logging.getLogger(chatty).setLevel(logging.ERROR if chatty != "aiokafka" else logging.CRITICAL)
+    for chatty in ("faust", "mode"):  # which warn whenever a timer is late
+        logging.getLogger(chatty).setLevel(logging.ERROR)
 
 
 def _main(role: Role, level: int) -> None:

@@ -14,14 +14,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.models.interface import Model
+from adloom.models.interface import Model, Requests
 from adloom.offline.features.point_in_time import features_at
 from adloom.offline.simulator import ATTRIBUTES, Simulator, make_project
 from adloom.offline.training import train
-from adloom.operators.engine import pinned_graphs
 from adloom.operators.index import AdIndex, Search
 from adloom.operators.tables.catalog import Catalog
+from adloom.operators.variants import pinned_graphs
 from adloom.schemas.attributes import CONTEXT_PREFIX
+from adloom.schemas.rows import ArrowRows
 from adloom.schemas.settings import Settings, load_settings
 from adloom.schemas.settings.retrieval import RetrievalSettings
 from adloom.storage.data_dir import Storage
@@ -146,7 +147,7 @@ def _searches(settings: Settings, model: Model, count: int) -> list[Search]:
     (requests,) = features_at(settings, graphs, [rows])
     return [
         Search(
-            model.read(requests.slice(row, 1)).query(),
+            model.queries(Requests(ArrowRows(requests.slice(row, 1))))[0],
             sim.end,
             K,
             {name.removeprefix(CONTEXT_PREFIX): value for name, value in attributes.items()},

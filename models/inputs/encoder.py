@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from adloom.models.inputs.fields import SIDES, Field, Side, select, width_of
 from adloom.models.inputs.reader import InputReader
-from adloom.models.interface import Describe
+from adloom.models.interface import Requests
+from adloom.schemas.rows import Rows
 
 BINS = 12
 VECTOR_LIMIT = 5
@@ -131,9 +132,9 @@ class Encoder(nn.Module):
         self.newcomer_keys, order = keys[new, 0].sort()
         self.newcomers = ids[new][order]
 
-    def encode(self, table: pa.Table, side: Side) -> Inputs:
+    def encode(self, rows: Rows | pa.Table, side: Side) -> Inputs:
         """Histories hold rows of `known_ads`, and past its end those of `newcomers`."""
-        keys, floats = map(self._tensor, self.reader.read(table, side))
+        keys, floats = map(self._tensor, self.reader.read(rows, side))
         own, listed = keys.tensor_split([width_of(select(self.fields, side, "id"))], 1)
         history = self.look_up(listed)
         if count := len(self.newcomer_keys):
@@ -141,9 +142,9 @@ class Encoder(nn.Module):
             history += (self.ads + 1 + place) * (self.newcomer_keys[place] == listed)
         return self._inputs(side, own, history, floats)
 
-    def encode_requests(self, table: pa.Table, describe: Describe | None) -> tuple[Inputs, Tensor]:
+    def encode_requests(self, requests: Requests) -> tuple[Inputs, Tensor]:
         """The requests, and the ads that their histories hold rows of. A deleted ad is as training saw it."""
-        own, *rest = self.reader.requests(table, describe)
+        own, *rest = self.reader.requests(requests)
         keys, floats, history, ad_keys, gone = map(self._tensor, (*own, *rest))
         ads = self.look_up(ad_keys)
         ads[gone] = self.known_ads[ads[gone, 0]]

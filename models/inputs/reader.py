@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from adloom.models.inputs.columns import ColumnReader, Keys, Read
 from adloom.models.inputs.fields import SIDES, Field, FieldKind, Side, select, width_of
-from adloom.models.interface import Describe
+from adloom.models.interface import Requests
+from adloom.schemas.rows import Rows
 
 
 class RequestInputs(NamedTuple):
@@ -33,20 +34,19 @@ class InputReader:
         self._ads = ColumnReader(select(fields, "ad", "id"))
         self._ids, self._listed = width_of(select(fields, "request", "id")), width_of(lists)
 
-    def read(self, table: pa.Table, side: Side) -> Read:
+    def read(self, rows: Rows | pa.Table, side: Side) -> Read:
         """The keys of the id fields and then of the histories; the numbers and then the vectors."""
-        return self._sides[side].read(table)
+        return self._sides[side].read(rows)
 
-    def candidates(self, table: pa.Table) -> Read:
+    def candidates(self, rows: Rows) -> Read:
         """The ads' side, and then the pairs'."""
-        return self._candidates.read(table)
+        return self._candidates.read(rows)
 
-    def requests(self, table: pa.Table, describe: Describe | None) -> RequestInputs:
-        (keys, floats), end = self._requests.read(table), self._ids + self._listed
+    def requests(self, requests: Requests) -> RequestInputs:
+        (keys, floats), end = self._requests.read(requests.rows), self._ids + self._listed
         listed, fields = keys[:, self._ids : end], self._ads.fields
-        if describe and listed.any():
-            hashes = np.append(0, keys[:, end:])
-            ad_keys = self._ads.read(describe(hashes, [field.column for field in fields])).keys
+        if requests.describe and listed.any():
+            ad_keys = self._ads.read(requests.describe(np.append(0, keys[:, end:]))).keys
         else:
             ad_keys = np.zeros((1 + listed.size, width_of(fields)), np.int64)
         undescribed = ad_keys[:, 0] == 0

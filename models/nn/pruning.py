@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from adloom.models.nn.ranker import Ranker
+from adloom.models.nn.ranker import RankerNetwork
 
 _LANES = 16  # widths stay multiples of a vector register
 
 
 @torch.no_grad()
-def prune(ranker: Ranker, share: float, run: Callable[[], object]) -> bool:
+def prune(ranker: RankerNetwork, share: float, run: Callable[[], object]) -> bool:
     """Cut that share of the hidden units in the blocks and the heads, and say whether any were left to cut.
 
     The units kept are those that best explain the next layer's output on the rows that `run` passes through,

@@ -52,7 +52,7 @@ class HistoryAttention(nn.Module):
         return means, torch.stack([attended, attended * ads_bnd], 2)
 
 
-class Ranker(nn.Module):
+class RankerNetwork(nn.Module):
     """The ranking network, from a request and its candidates to logits of click and conversion."""
 
     def __init__(self, encoder: Encoder, settings: RankerSettings) -> None:

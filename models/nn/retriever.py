@@ -107,7 +107,7 @@ class ContextMap(nn.Module):
         return UserVectors(rows_bed * (1 + m) + (rows_bed @ self.p * s) @ self.q.T, (rows_bed * beta).sum(-1))
 
 
-class Retriever(nn.Module):
+class RetrieverNetwork(nn.Module):
     """The retrieval network: towers that encode requests and ads apart."""
 
     from_features: Tensor

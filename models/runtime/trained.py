@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from adloom.models.inputs.encoder import Encoder
 from adloom.models.inputs.fields import AD_IDS, Field
-from adloom.models.interface import Describe, ExpertQuery, Floats
+from adloom.models.interface import Counts, ExpertQuery, Floats, Requests
 from adloom.models.nn.pruning import resize_to
-from adloom.models.nn.ranker import Ranker
-from adloom.models.nn.retriever import Retriever
+from adloom.models.nn.ranker import RankerNetwork
+from adloom.models.nn.retriever import RetrieverNetwork
 from adloom.models.runtime.compiled.networks import CompiledNetworks
 from adloom.models.runtime.networks import TorchNetworks
 from adloom.models.training.fitting import Network
 from adloom.models.training.metrics import Calibration
+from adloom.schemas.rows import ArrowRows, Rows
 from adloom.schemas.settings.training import RankerSettings, RetrieverSettings
 
 _LARGEST_EXPONENT = 80  # that a float32 can hold
@@ -42,11 +43,11 @@ class ModelConfig(msgspec.Struct, frozen=True):
 class Networks(Protocol):
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]: ...
 
-    def encode(self, requests: pa.Table, describe: Describe | None) -> Any: ...
+    def encode(self, requests: Requests) -> Any: ...
 
-    def query(self, request: Any) -> ExpertQuery: ...
+    def queries(self, requests: Any) -> list[ExpertQuery]: ...
 
-    def logits(self, requests: Any, candidates: pa.Table) -> Floats: ...
+    def logits(self, requests: Any, candidates: Rows, counts: Counts) -> Floats: ...
 
 
 class TrainedModel:
@@ -57,8 +58,8 @@ class TrainedModel:
         version: str,
         config: ModelConfig,
         encoder: Encoder,
-        retriever: Retriever,
-        ranker: Ranker | None,
+        retriever: RetrieverNetwork,
+        ranker: RankerNetwork | None,
     ) -> None:
         self.version, self.config = version, config
         self.encoder, self.retriever, self.ranker = encoder, retriever.eval(), ranker and ranker.eval()
@@ -74,8 +75,8 @@ class TrainedModel:
     def from_bytes(cls, version: str, config: ModelConfig, data: bytes, device: str) -> "TrainedModel":
         tensors = safetensors.torch.load(data)
         encoder = _filled(Encoder(config.fields, config.ids, config.ads), tensors, "encoder.")
-        retriever = Retriever(encoder, RetrieverSettings(**config.retriever))
-        ranker = Ranker(encoder, RankerSettings(**config.ranker)) if config.ranker else None
+        retriever = RetrieverNetwork(encoder, RetrieverSettings(**config.retriever))
+        ranker = RankerNetwork(encoder, RankerSettings(**config.ranker)) if config.ranker else None
         _filled(retriever, tensors, "retriever.").to(device)
         if ranker is not None:
             _filled(ranker, tensors, "ranker.").to(device)
@@ -94,14 +95,21 @@ class TrainedModel:
 
     def warm(self) -> None:
         """Compile or load the kernels, so that no request waits for that."""
-        nobody = pa.table({AD_IDS: [""]})
-        self.read(nobody).rank(nobody)
+        nobody = ArrowRows(pa.table({AD_IDS: [""]}))
+        self.rank(Requests(nobody), nobody, np.ones(1, np.int64))
 
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
         return self.networks.embed_ads(ads)
 
-    def read(self, request: pa.Table, describe: Describe | None = None) -> "TrainedRequestScorer":
-        return TrainedRequestScorer(self, self.networks.encode(request, describe))
+    def queries(self, requests: Requests) -> list[ExpertQuery]:
+        return self.networks.queries(self._encoded(requests))
+
+    def rank(self, requests: Requests, candidates: Rows, counts: Counts) -> tuple[Floats, Floats]:
+        if not len(candidates):
+            return np.empty(0, np.float32), np.empty(0, np.float32)
+        logits = self.networks.logits(self._encoded(requests), candidates, counts)
+        p_click, p_conversion = self.calibrated(logits)
+        return p_click, p_conversion
 
     def calibrated(self, logits_n2: Floats) -> Floats:
         """Both heads' probabilities, [2, n]. That of a head which was not trained is NaN."""
@@ -110,19 +118,10 @@ class TrainedModel:
         probabilities: Floats = odds / (1 + odds)
         return probabilities
 
-
-class TrainedRequestScorer(NamedTuple):
-    model: TrainedModel
-    encoded: Any  # in the form that the model's networks take
-
-    def query(self) -> ExpertQuery:
-        return self.model.networks.query(self.encoded)
-
-    def rank(self, candidates: pa.Table) -> tuple[Floats, Floats]:
-        if not candidates.num_rows:
-            return np.empty(0, np.float32), np.empty(0, np.float32)
-        p_click, p_conversion = self.model.calibrated(self.model.networks.logits(self.encoded, candidates))
-        return p_click, p_conversion
+    def _encoded(self, requests: Requests) -> Any:
+        if self not in requests.encoded:
+            requests.encoded[self] = self.networks.encode(requests)
+        return requests.encoded[self]
 
 
 def _filled(module: Network, tensors: dict[str, Tensor], prefix: str) -> Network:

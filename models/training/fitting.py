@@ -158,7 +158,7 @@ class Fitter(Generic[Network]):
         with torch.no_grad():
             score = self._group.broadcast(self._objective.score(self._network))
         if not math.isfinite(score):
-            name = type(self._network).__name__.lower()
+            name = type(self._network).__name__.removesuffix("Network").lower()
             raise AdloomError(f"the {name}'s training diverged; lower training.{name}.learning_rate.")
         self._stale += 1
         if score > self._best_score:

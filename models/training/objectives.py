@@ -9,8 +9,8 @@ from torch import Tensor
 
 from adloom.models.inputs.encoder import Inputs
 from adloom.models.inputs.fields import SIDES
-from adloom.models.nn.ranker import Ranker
-from adloom.models.nn.retriever import AdVectors, Retriever, score_all, score_pairs
+from adloom.models.nn.ranker import RankerNetwork
+from adloom.models.nn.retriever import AdVectors, RetrieverNetwork, score_all, score_pairs
 from adloom.models.training.fitting import TensorBatch
 from adloom.models.training.metrics import Calibration, calibrate
 
@@ -32,7 +32,7 @@ class RankingObjective:
         # Keeping a share of the negatives multiplies the odds; adding that here keeps it out of the weights.
         self._sampling_shift = -math.log(keep_negatives)
 
-    def loss(self, network: Ranker, batch: TensorBatch) -> Tensor:
+    def loss(self, network: RankerNetwork, batch: TensorBatch) -> Tensor:
         clicks, conversions = network(*_sides(batch), batch["position"]).unbind(1)
         click_loss = F.binary_cross_entropy_with_logits(clicks + self._sampling_shift, batch["clicked"])
         converted = batch["converted"]
@@ -41,7 +41,7 @@ class RankingObjective:
         )
         return click_loss + CONVERSION_WEIGHT * conversion_loss
 
-    def score(self, network: Ranker) -> float:
+    def score(self, network: RankerNetwork) -> float:
         """Minus the click log loss as it will be served: with no position, and calibrated."""
         logits, clicked = self.logits(network)[:, 0], self._validation["clicked"]
         if not logits.isfinite().all():
@@ -49,7 +49,7 @@ class RankingObjective:
         fitted = calibrate(logits.numpy(), clicked.numpy())
         return -float(F.binary_cross_entropy_with_logits(fitted.scale * logits + fitted.shift, clicked))
 
-    def calibrations(self, network: Ranker) -> tuple[Calibration, Calibration]:
+    def calibrations(self, network: RankerNetwork) -> tuple[Calibration, Calibration]:
         """For clicks and for conversions."""
         clicks, conversions = self.logits(network).numpy().T
         converted = self._validation["converted"]
@@ -60,7 +60,7 @@ class RankingObjective:
         )
 
     @torch.no_grad()
-    def logits(self, network: Ranker, limit: int | None = None) -> Tensor:
+    def logits(self, network: RankerNetwork, limit: int | None = None) -> Tensor:
         rows = {name: values[:limit] for name, values in self._validation.items()}
         return torch.cat([network(*_sides(part)) for part in chunks(rows, network.table.device)]).cpu()
 
@@ -68,11 +68,11 @@ class RankingObjective:
 class Distillation(RankingObjective):
     """Log loss against another ranker's probabilities. One more pass over the labels would overfit."""
 
-    def __init__(self, validation: TensorBatch, teacher: Ranker) -> None:
+    def __init__(self, validation: TensorBatch, teacher: RankerNetwork) -> None:
         super().__init__(validation, keep_negatives=1)
         self._teacher = teacher
 
-    def loss(self, network: Ranker, batch: TensorBatch) -> Tensor:
+    def loss(self, network: RankerNetwork, batch: TensorBatch) -> Tensor:
         with torch.no_grad():
             clicks, conversions = self._teacher(*_sides(batch), batch["position"]).sigmoid().unbind(1)
         known = batch["converted"].isfinite()
@@ -93,20 +93,20 @@ class RetrievalObjective:
         self._chances = (weights / weights.sum()).double()
         self._cumulative = self._chances[self._ads].cumsum(0)
 
-    def loss(self, network: Retriever, batch: TensorBatch) -> Tensor:
+    def loss(self, network: RetrieverNetwork, batch: TensorBatch) -> Tensor:
         settings = network.settings
         cross_entropy, shares = self._cross_entropy(network, batch, *self._draw(settings.negatives))
         # Mutual information between rows and experts (arXiv:2407.15462): decisive gates, used evenly.
         information = _entropy(shares.mean(0)) - _entropy(shares).mean()
         return cross_entropy.mean() - settings.balance * information
 
-    def score(self, network: Retriever) -> float:
+    def score(self, network: RetrieverNetwork) -> float:
         drawn = self._draw(VALIDATION_NEGATIVES, torch.Generator().manual_seed(0))
         parts = chunks(self._validation, network.table.device)
         return -float(torch.cat([self._cross_entropy(network, part, *drawn)[0] for part in parts]).mean())
 
     @torch.no_grad()
-    def mean_clicked_score(self, network: Retriever) -> float:
+    def mean_clicked_score(self, network: RetrieverNetwork) -> float:
         parts = chunks(self._validation, network.table.device)
         scores = [
             score_pairs(*network(Inputs.of(part, "request"), Inputs.of(part, "ad")))[0] for part in parts
@@ -122,7 +122,7 @@ class RetrievalObjective:
         return drawn, (1 - (1 - self._chances[drawn]) ** count).log().float()
 
     def _cross_entropy(
-        self, network: Retriever, batch: TensorBatch, drawn: Tensor, log_q: Tensor
+        self, network: RetrieverNetwork, batch: TensorBatch, drawn: Tensor, log_q: Tensor
     ) -> tuple[Tensor, Tensor]:
         request, clicked = Inputs.of(batch, "request"), Inputs.of(batch, "ad")
         rows, device = len(clicked.ids), clicked.ids.device

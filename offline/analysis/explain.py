@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from adloom.offline.analysis.verdicts import Stage, Verdict, judge
 from adloom.operators.answers import ranked_ads
+from adloom.operators.pipeline import trace
 from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.messages import RankedAd, ReleaseNumbers, Result
 from adloom.schemas.settings import Settings
@@ -42,13 +43,13 @@ def explain_request(settings: Settings, request_id: str, ad_id: str) -> Explanat
         reason = f"no ad was scored, as the request ended as {result.status}: {result.error}"
         verdict = Verdict("unanswered", reason, {"status": result.status})
     else:
-        engine = rebuild(settings, result)
-        request = checked_request(result, engine.settings)
+        state = rebuild(settings, result)
+        request = checked_request(result, state.settings)
         if request.error:
             raise AdloomError(f"request {quoted(request_id)} no longer reads as it did: {request.error}")
-        trace = engine.trace(request, result.timestamp)
-        verdict = judge(engine, trace, ad_id, result.timestamp)
-        reproduced = _priced(ranked_ads(trace, result.timestamp, engine.signer)) == _priced(result.ads)
+        batch = trace(state, request, result.timestamp)
+        verdict = judge(state, batch, ad_id)
+        reproduced = _priced(ranked_ads(state, batch)[0]) == _priced(result.ads)
         if not reproduced:
             log.warning("The rebuilt result differs from the served one, so this explanation is approximate.")
     return Explanation(

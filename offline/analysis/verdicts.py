@@ -5,11 +5,12 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-import pyarrow as pa
-
-from adloom.operators.answers import Trace
-from adloom.operators.engine import Engine
-from adloom.operators.market.auction import charge_rates, ecpm_micros, run_auction
+from adloom.models.interface import Retriever
+from adloom.operators.answers import features_of
+from adloom.operators.batch import RequestBatch
+from adloom.operators.market.auction import ecpm_micros, run_auction
+from adloom.operators.state import State
+from adloom.operators.variants import Variant
 from adloom.schemas.messages import MAX_MICROS
 from adloom.schemas.targeting import failing_clause
 from adloom.schemas.times import format_duration, format_time
@@ -36,26 +37,26 @@ class Verdict(NamedTuple):
     details: dict[str, Any]
 
 
-def judge(engine: Engine, trace: Trace, ad_id: str, now: int) -> Verdict:
-    """`trace` is what `engine` made of the request at `now`."""
-    slot = int(engine.catalog.lookup([ad_id])[0])
+def judge(state: State, batch: RequestBatch, ad_id: str) -> Verdict:
+    """`batch` is the trace of one request over `state`."""
+    slot = int(state.catalog.lookup([ad_id])[0])
     if slot < 0:
         return Verdict("unknown", "unknown then: it had not reached the worker yet, or had been deleted.", {})
-    ad = engine.catalog.take([slot]).to_pylist()[0]
-    if verdict := next(_bars(engine, trace, ad, now), None):
+    ad = state.catalog.take([slot]).to_pylist()[0]
+    if verdict := next(_bars(state, batch, ad), None):
         return verdict
-    retrieved = trace.found.slots.tolist()
+    retrieved = batch.found[0].slots.tolist()
     if slot not in retrieved:
-        return _not_retrieved(engine, trace, slot)
-    return _in_auction(engine, trace, ad, retrieved.index(slot))
+        return _not_retrieved(state, batch, slot)
+    return _in_auction(state, batch, ad, retrieved.index(slot))
 
 
-def _bars(engine: Engine, trace: Trace, ad: dict[str, Any], now: int) -> Iterator[Verdict]:
+def _bars(state: State, batch: RequestBatch, ad: dict[str, Any]) -> Iterator[Verdict]:
     """Each thing that makes the ad ineligible, in the order that the stages are documented."""
-    request, campaign_id = trace.request, ad["campaign_id"]
-    stopped = campaign_id in trace.blocked.campaigns
+    request, now, campaign_id = batch.requests[0], batch.now, ad["campaign_id"]
+    stopped = campaign_id in batch.blocked[0].campaigns
     campaign = {"campaign_id": campaign_id} | (
-        engine.ledger.campaigns.describe(campaign_id, now) if stopped else {}
+        state.ledger.campaigns.describe(campaign_id, now) if stopped else {}
     )
     if ad["status"] == "paused":
         yield Verdict("paused", "paused.", {})
@@ -89,34 +90,37 @@ def _bars(engine: Engine, trace: Trace, ad: dict[str, Any], now: int) -> Iterato
             spent = f"{charged:,} micros of a {period} budget of {budget:,}"
             yield Verdict("budget", f"its campaign {campaign_id!r} had spent {spent}.", campaign)
 
-    if ad["ad_id"] in trace.blocked.ads:
+    if ad["ad_id"] in batch.blocked[0].ads:
         cap = {"impressions": ad["cap_impressions"], "window": format_duration(ad["cap_window_ms"])}
         yield Verdict(
             "cap", f"the user had reached its frequency cap of {cap['impressions']} in {cap['window']}.", cap
         )
 
 
-def _not_retrieved(engine: Engine, trace: Trace, slot: int) -> Verdict:
-    score, cutoff = engine.index.score(trace.query, slot).score, float(trace.found.scores[-1])
+def _not_retrieved(state: State, batch: RequestBatch, slot: int) -> Verdict:
+    score, cutoff = (
+        _variant(state, batch).index.score(batch.searches[0].query, slot).score,
+        float(batch.found[0].scores[-1]),
+    )
     reason = (
-        f"not retrieved: it scored {score:.6g}, and the cut-off for the top {len(trace.found.slots):,} "
-        f"of {trace.found.eligible:,} eligible ads was {cutoff:.6g}"
+        f"not retrieved: it scored {score:.6g}, and the cut-off for the top {len(batch.found[0].slots):,} "
+        f"of {batch.found[0].eligible:,} eligible ads was {cutoff:.6g}"
     )
     tie = " (it lost the tie)" if score == cutoff else ""
     return Verdict("not_retrieved", f"{reason}{tie}.", {"score": score, "cutoff": cutoff})
 
 
-def _in_auction(engine: Engine, trace: Trace, ad: dict[str, Any], row: int) -> Verdict:
-    candidates, outcome = trace.candidates, trace.outcome
-    ecpm = int(ecpm_micros(candidates["bid_micros"].to_numpy(), charge_rates(candidates, trace.p_click))[row])
+def _in_auction(state: State, batch: RequestBatch, ad: dict[str, Any], row: int) -> Verdict:
+    bids, outcome = batch.bids, batch.outcomes[0]
+    ecpm, floor = int(ecpm_micros(bids.micros, bids.rates)[row]), int(bids.floors[row])
     unit = "micros a click" if ad["bid_type"] == "cpc" else "micros a thousand impressions"
     details = {
-        "retrieval_score": float(trace.found.scores[row]),
-        "p_click": float(trace.p_click[row]),
+        "retrieval_score": float(batch.found[0].scores[row]),
+        "p_click": float(batch.p_click[row]),
         "bid_type": ad["bid_type"],
         "bid_micros": ad["bid_micros"],
         "ecpm_micros": ecpm,
-        "floor_micros": trace.floor_micros,
+        "floor_micros": floor,
     }
     bidding = (
         f"bidding {ad['bid_micros']:,} {unit} at p_click {details['p_click']:.4g}, its eCPM was {ecpm:,}"
@@ -124,52 +128,50 @@ def _in_auction(engine: Engine, trace: Trace, ad: dict[str, Any], row: int) -> V
     if row in outcome.rows:
         place = outcome.rows.index(row)
         price = outcome.price_micros[place]
-        details |= {"rank": place + 1, "price_micros": price} | _inputs(engine, trace, row)
+        details |= {"rank": place + 1, "price_micros": price} | _inputs(state, batch, row)
         return Verdict("shown", f"shown at rank {place + 1} for {price:,} {unit}: {bidding}.", details)
 
-    details["winning_bid_micros"] = winning = _winning_bid(engine, trace, row)
+    details["winning_bid_micros"] = winning = _winning_bid(state, batch, row)
     cure = "No bid would have won." if winning is None else f"A bid of {winning:,} would have won."
-    if ecpm < trace.floor_micros:
-        return Verdict(
-            "below_floor", f"below the floor of {trace.floor_micros:,}: {bidding}. {cure}", details
-        )
-    limit = engine.settings.auction.slots_per_advertiser
-    by_own = len(outcome.rows) < trace.request.slots or ecpm > outcome.ecpm_micros[-1]
+    if ecpm < floor:
+        return Verdict("below_floor", f"below the floor of {floor:,}: {bidding}. {cure}", details)
+    limit = _variant(state, batch).auction.slots_per_advertiser
+    by_own = len(outcome.rows) < batch.requests[0].slots or ecpm > outcome.ecpm_micros[-1]
     details["last_ecpm_micros"] = last = outcome.ecpm_micros[-1]
     by_whom = f" by its advertiser's own ads, which may take {limit} of the slots"
     by_whom = by_whom if by_own else f" for the last slot by an eCPM of {last:,}"
     return Verdict("outbid", f"outbid{by_whom}: {bidding}. {cure}", details)
 
 
-def _winning_bid(engine: Engine, trace: Trace, row: int) -> int | None:
+def _winning_bid(state: State, batch: RequestBatch, row: int) -> int | None:
     """The least bid that takes a slot among the same candidates, found by running the auction itself."""
-    bids = trace.candidates["bid_micros"].to_numpy().copy()
-    others = trace.candidates.drop_columns("bid_micros")
+    bids, settings = batch.bids._replace(micros=batch.bids.micros.copy()), _variant(state, batch).auction
 
     def wins(bid: int) -> bool:
-        bids[row] = bid
-        candidates = others.append_column("bid_micros", pa.array(bids))
-        slots, floor = trace.request.slots, trace.floor_micros
-        return row in run_auction(candidates, trace.p_click, slots, floor, engine.settings.auction).rows
+        bids.micros[row] = bid
+        return row in run_auction(bids, batch.requests[0].slots, settings).rows
 
     bid = bisect_left(range(MAX_MICROS + 1), True, key=wins)
     return bid if bid <= MAX_MICROS else None
 
 
-def _inputs(engine: Engine, trace: Trace, row: int) -> dict[str, Any]:
-    named = engine.named_features()
-    values = engine.features.serve(trace.row, trace.candidates.slice(row, 1), list(named.values()))
-    weights = engine.index.score(trace.query, int(trace.found.slots[row])).weights
+def _inputs(state: State, batch: RequestBatch, row: int) -> dict[str, Any]:
+    index = _variant(state, batch).index
+    weights = index.score(batch.searches[0].query, int(batch.found[0].slots[row])).weights
     return {
-        "features": values.rows(named)[0],
-        "experts": dict(zip(_expert_names(engine), weights, strict=True)),
+        "features": features_of(state, batch, 0, [row])[0],
+        "experts": dict(zip(_expert_names(index.model), weights, strict=True)),
     }
 
 
-def _expert_names(engine: Engine) -> list[str]:
+def _expert_names(model: Retriever) -> list[str]:
     """Numbered, since two experts may read the same towers."""
-    names = getattr(engine.model, "expert_names", None) or [engine.model.version] * engine.model.experts
+    names = getattr(model, "expert_names", None) or [model.version] * model.experts
     return [f"{number}: {name}" for number, name in enumerate(names, 1)]
+
+
+def _variant(state: State, batch: RequestBatch) -> Variant:
+    return state.variant_for(batch.requests[0].user_id)
 
 
 def _attributes_in(clause: dict[str, Any]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """One model's scores on the test rows: its probabilities, and where it puts the clicked ads."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -12,12 +12,13 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from adloom.models.interface import Describe, Model
+from adloom.models.interface import Describe, Model, Requests
 from adloom.models.nn.retriever import AdVectors, score_all, score_pairs
 from adloom.models.runtime.trained import TrainedModel
 from adloom.models.training.metrics import RankingMetrics, ranking_metrics
 from adloom.operators.baseline import PRIOR_CLICKS, PRIOR_IMPRESSIONS
 from adloom.operators.tables.keys import KeyTable
+from adloom.schemas.rows import ArrowRows, Rows
 
 CUTOFFS = (10, 50, 200)
 
@@ -107,7 +108,8 @@ class Evaluator:
         )
 
     def _predict(self, model: Model, rows: pa.Table) -> Array:
-        p_click, p_conversion = model.read(rows, self._describe).rank(rows)
+        pairs, counts = ArrowRows(rows), np.ones(len(rows), np.int64)
+        p_click, p_conversion = model.rank(Requests(pairs, self._describe), pairs, counts)
         clicked, converted = (rows[name].cast(pa.float32()).to_numpy() for name in ("clicked", "converted"))
         return np.stack(
             [p_click, clicked, p_conversion, converted, self._is_new[self._places(rows["ad_id"])]], 1
@@ -124,12 +126,9 @@ class Evaluator:
         rank = ((scores - own).sign_().sum(1) + len(self._ads)) / 2
         return np.stack([rank.numpy(), self._is_new[targets.numpy()]], 1)
 
-    def _describe(self, hashes: Array, columns: Sequence[str]) -> pa.Table:
-        held, slots = (
-            [name for name in columns if name in self._ads.schema.names],
-            self._slots.lookup_hashes(hashes),
-        )
-        return self._ads.select(held).take(pa.array(slots, mask=slots < 0))
+    def _describe(self, hashes: Array) -> Rows:
+        slots = self._slots.lookup_hashes(hashes)
+        return ArrowRows(self._ads.take(pa.array(slots, mask=slots < 0)))
 
     def _places(self, ad_ids: pa.Array | pa.ChunkedArray) -> Array:
         return self._slots.lookup(ad_ids)
@@ -154,7 +153,8 @@ class _Experts:
         self._shares = torch.zeros(model.experts)
 
     def __call__(self, clicks: pa.Table, targets: Tensor) -> Tensor:
-        queries = self._model.retriever.encode_requests(*self._model.reference.encode(clicks, self._describe))
+        requests = self._model.reference.encode(Requests(ArrowRows(clicks), self._describe))
+        queries = self._model.retriever.encode_requests(*requests)
         clicked = AdVectors(self._ads.vectors[targets], self._ads.biases[targets])
         self._shares += score_pairs(queries, clicked)[1].sum(0).cpu()
         return score_all(queries, self._ads)

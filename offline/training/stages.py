@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from adloom.models.nn.pruning import prune
-from adloom.models.nn.ranker import Ranker
-from adloom.models.nn.retriever import Retriever
+from adloom.models.nn.ranker import RankerNetwork
+from adloom.models.nn.retriever import RetrieverNetwork
 from adloom.models.runtime.trained import ModelConfig, TrainedModel
 from adloom.models.training.fitting import Fitter, Network, Objective
 from adloom.models.training.metrics import Calibration
@@ -56,7 +56,9 @@ class Stages:
         encoder = self.examples.encoder
         retriever, clicked_score = self._retriever()
 
-        def model(ranker: Ranker | None, click: Calibration, conversion: Calibration | None) -> TrainedModel:
+        def model(
+            ranker: RankerNetwork | None, click: Calibration, conversion: Calibration | None
+        ) -> TrainedModel:
             config = ModelConfig(
                 fields=list(encoder.fields),
                 features=features,
@@ -86,10 +88,10 @@ class Stages:
             return FitResult(dense)
         return FitResult(model(pruned, *objective.calibrations(pruned)), unpruned=dense)
 
-    def _retriever(self) -> tuple[Retriever, float]:
+    def _retriever(self) -> tuple[RetrieverNetwork, float]:
         examples, settings = self.examples, self.settings
         torch.manual_seed(settings.seed)
-        retriever = Retriever(examples.encoder, settings.retriever)
+        retriever = RetrieverNetwork(examples.encoder, settings.retriever)
         if self.base:
             inherit(retriever, examples.encoder, self.base.retriever, self.base.encoder)
         validation = examples.clicks[Split.VALIDATION].sample(VALIDATION_CLICKS)
@@ -97,16 +99,16 @@ class Stages:
         self._fit("retriever", retriever, objective, examples.clicks[Split.TRAIN], settings.retriever)
         return retriever, objective.mean_clicked_score(retriever)
 
-    def _ranker(self, objective: RankingObjective) -> Ranker:
+    def _ranker(self, objective: RankingObjective) -> RankerNetwork:
         examples, settings = self.examples, self.settings.ranker
         torch.manual_seed(self.settings.seed)
-        ranker = Ranker(examples.encoder, settings)
+        ranker = RankerNetwork(examples.encoder, settings)
         if self.base and self.base.ranker:
             inherit(ranker, examples.encoder, self.base.ranker, self.base.encoder)
         self._fit("ranker", ranker, objective, examples.impressions[Split.TRAIN], settings)
         return ranker
 
-    def _pruned(self, ranker: Ranker, objective: Distillation) -> Ranker | None:
+    def _pruned(self, ranker: RankerNetwork, objective: Distillation) -> RankerNetwork | None:
         settings, shards = self.settings.ranker, self.examples.impressions[Split.TRAIN]
         if not prune(ranker, settings.prune, lambda: objective.logits(ranker, PRUNING_ROWS)):
             return None

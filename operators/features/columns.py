@@ -1,4 +1,4 @@
-"""Conversions between Arrow columns and the kernels' 64-bit words."""
+"""Columns into the words of a frame, and those back into Arrow."""
 
 from typing import Any
 
@@ -6,18 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.kernels.arrays import list_array, list_bounds, null_mask, number_array
-from adloom.kernels.hashing import hash_strings
+from adloom.kernels.arrays import list_array, number_array
 from adloom.operators.features.graph import Node, arrow_type, item_type
-from adloom.operators.features.kernels.words import LIST_BITS, LIST_LENGTH, NULL, Words
+from adloom.operators.features.kernels.evaluate import pack_lists
 from adloom.operators.tables.keys import KeyTable
-
-_READABLE = {
-    "bool": [pa.types.is_boolean],
-    "int": [pa.types.is_integer],
-    "float": [pa.types.is_floating, pa.types.is_integer],
-    "string": [pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view, pa.types.is_dictionary],
-}
+from adloom.schemas.rows import LIST_BITS, LIST_LENGTH, NULL, Rows, WordColumn, Words, to_words
 
 
 class Arena:
@@ -39,57 +32,43 @@ class Arena:
         self.top += len(items)
         return self.top - len(items)
 
-
-def source_column(table: pa.Table, node: Node) -> pa.Array:
-    """The column that a source node reads. One that the table lacks is all null."""
-    index = table.schema.get_field_index(node.params[0])
-    if index < 0:
-        return pa.nulls(len(table))
-    chunks = table.column(index)
-    column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-    if node.op == "input":
-        return column
-    times = column.cast(pa.timestamp("ms", node.params[1]))
-    return pc.hour(times) if node.op == "hour" else pc.day_of_week(times)
+    def adopt(self, lists: Words, items: Words) -> Words:
+        """Append the lists' items, and return the lists as they now stand."""
+        return np.where(lists == NULL, NULL, lists + (self.add(items) << LIST_BITS))
 
 
-def to_words(column: pa.Array, dtype: str, arena: Arena) -> Words:
-    """Raises TypeError if the column is not of that type."""
-    if column.null_count == len(column):
-        return np.full(len(column), NULL)
-    if dtype in _READABLE:
-        return single_words(column, dtype)
-    if not hasattr(column, "value_lengths"):
-        raise TypeError(f"it holds {column.type}, not {dtype}")
-    if not pa.types.is_list(column.type):
-        column = column.cast(pa.list_(column.type.value_type))
-    bounds = list_bounds(column).astype(np.int64)
-    start = arena.add(to_words(column.values[bounds[0] : bounds[-1]], dtype.partition("[")[0], arena))
-    return _with_nulls((start - bounds[0] + bounds[:-1]) << LIST_BITS | bounds[1:] - bounds[:-1], column)
-
-
-def single_words(column: pa.Array, dtype: str) -> Words:
-    if not any(accepts(column.type) for accepts in _READABLE[dtype]):
-        raise TypeError(f"it holds {column.type}, not {dtype}")
-    if dtype == "string":
-        return _with_nulls(hash_strings(column).view(np.int64), column)
-    if dtype == "float":
-        numbers = column.to_numpy(zero_copy_only=False).astype(np.float64, copy=False) + 0.0
-        return np.where(np.isfinite(numbers), numbers.view(np.int64), NULL)
-    if column.type != pa.int64():
-        column = column.cast(pa.int64())
-    words: Words = (column.fill_null(NULL) if column.null_count else column).to_numpy()
-    return words
-
-
-def _with_nulls(words: Words, column: pa.Array) -> Words:
-    if column.null_count:
-        words[null_mask(column)] = NULL
-    return words
+def source_words(rows: Rows, node: Node, arena: Arena) -> Words | int:
+    """What a source node reads. Raises TypeError if its column is of another type."""
+    name = node.params[0]
+    column = rows.words(name)
+    if column is None:
+        return NULL
+    if node.op != "input":
+        times = pa.array(column.words, mask=column.words == NULL).cast(pa.timestamp("ms", node.params[1]))
+        column = to_words(pc.hour(times) if node.op == "hour" else pc.day_of_week(times))
+    held, words, items = column
+    wanted, is_list, _ = node.dtype.partition("[")
+    values = words if items is None else items
+    if (held, wanted) == ("int", "float"):
+        held, values = "float", np.where(values == NULL, NULL, values.astype(np.float64).view(np.int64))
+    if held not in (wanted, "null") or bool(is_list) == (items is None):
+        raise TypeError(f"it holds {getattr(rows.column(name), 'type', held)}, not {node.dtype}")
+    return values if items is None else arena.adopt(words, values)
 
 
 def constant_words(values: list[Any], dtype: str) -> Words:
-    return single_words(pa.array(values, arrow_type(item_type(dtype))), item_type(dtype))
+    return to_words(pa.array(values, arrow_type(item_type(dtype)))).words
+
+
+def rehashed(strings: WordColumn, texts: KeyTable, seed: int) -> WordColumn:
+    """The strings' hashes from another seed."""
+    if strings.items is None:
+        return strings._replace(words=texts.hashes(texts.lookup_hashes(strings.words), seed))
+    lists, items = np.empty_like(strings.words), np.empty_like(strings.items)
+    if (size := pack_lists(strings.words, strings.items, lists, items)) > len(items):  # lists may share items
+        items = np.empty(size, np.int64)
+        pack_lists(strings.words, strings.items, lists, items)
+    return WordColumn("string", lists, texts.hashes(texts.lookup_hashes(items[:size]), seed))
 
 
 def to_arrow(words: Words, dtype: str, items: Words, texts: KeyTable) -> pa.Array:

@@ -19,6 +19,7 @@ from adloom.operators.features.store import FOREVER, Store, window_of
 from adloom.operators.features.values import Values
 from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tasks import Task
+from adloom.schemas.rows import ArrowRows, Rows
 from adloom.schemas.settings.features import FeatureSettings
 
 _FRAME_WORDS = 1 << 21  # long tables go through in pieces, so memory does not grow with them
@@ -45,13 +46,23 @@ class FeatureEngine:
         if self._state.stores:
             self.fold_and_query(events, _NO_ROWS, np.zeros(0, np.int64), ())
 
-    def serve(self, request: pa.Table, ads: pa.Table | None, ids: Sequence[str]) -> Values:
-        """The features of one request for each ad. What the request alone decides is computed once."""
+    def serve(self, requests: Rows, ids: Sequence[str]) -> Values:
+        """The features of each request, with no ad."""
         query = self._state.plan.query(ids)
-        frame = Frame(query.program, 1 if ads is None else len(ads), query.program.request_slots)
-        frame.load(request, request if ads is None else ads)
-        self._step(query, _NO_ROWS, frame, np.zeros(max(frame.rows, 1), np.int64))
-        return self._values(query, frame.gather(query.slots), frame.arena, frame.failed)
+        frame = self._read(query, Frame(query.program, len(requests)), requests)
+        return self._values(query, frame.gather(query.slots), frame.arena, frame.failed, [requests])
+
+    def serve_candidates(self, requests: Rows, ads: Rows, counts: Words, ids: Sequence[str]) -> Values:
+        """The features of each ad, of which the first `counts[0]` are the first request's, and so on."""
+        if len(counts) != len(requests) or counts.sum() != len(ads):  # the kernel checks no bounds
+            raise ValueError("counts needs the number of each request's ads")
+        query = self._state.plan.query(ids)
+        split = query.split
+        shared = self._read(split.requests, Frame(split.requests.program, len(requests)), requests)
+        frame = Frame(split.candidates.program, len(ads))
+        frame.spread(split.given_slots, shared, split.requests.slots, split.given_lists, counts)
+        words = self._read(split.candidates, frame, ads).gather(split.candidates.slots)
+        return self._values(query, words, frame.arena, shared.failed | frame.failed, [requests, ads])
 
     def values(self, queries: pa.Table, ids: Sequence[str]) -> Values:
         """The features of each row, from the events so far."""
@@ -68,14 +79,14 @@ class FeatureEngine:
         failed: dict[str, str] = {}
         sizes = (_piece_rows(len(each.slots)) for each in (self._state.plan.events, program))
         for folded, asked in _pieces(len(events), seen, *sizes):
-            frame = Frame(program, asked.stop - asked.start, program.constant_slots, arena)
+            frame = Frame(program, asked.stop - asked.start, arena)
             if frame.rows:
-                frame.load(queries[asked], queries[asked])
+                frame.load(ArrowRows(queries[asked]))
             self._step(query, events[folded], frame, seen[asked] - folded.start)
             if frame.rows:
                 words[:, asked] = frame.gather(query.slots)
             failed |= frame.failed
-        return self._values(query, words, arena, failed)
+        return self._values(query, words, arena, failed, [ArrowRows(queries)])
 
     def evict(self, now: int) -> None:
         """Free what no window holds any more. It is a promise that no later query is earlier than `now`."""
@@ -131,9 +142,16 @@ class FeatureEngine:
         """By stateful node, the bytes that its keys and cells take, apart from when its arrays last grew."""
         return {id_: store.bytes_in_use for id_, store in self._state.stores.items()}
 
-    def stopped(self) -> Mapping[str, str]:
-        """The features that are null because of a stopped node, or of one that failed when it last ran."""
-        return self._state.plan.failed(self._state.stopped | self._state.unreadable)
+    def stopped(self, unreadable: Mapping[str, str] | None = None) -> Mapping[str, str]:
+        """The features that are null because of a stopped node, or of these sources."""
+        causes = {**self._state.stopped, **(unreadable or {})}
+        return self._state.plan.failed(causes) if causes else causes
+
+    def unreadable(self, rows: Rows) -> dict[str, str]:
+        """The sources whose columns in such rows are of the wrong type, each with the reason."""
+        frame = Frame(self._state.plan.inputs, len(rows))
+        frame.load(rows)
+        return frame.failed
 
     def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
         """Copies of the state's arrays. Until the task ends: queries, but no fold, eviction or switch."""
@@ -145,20 +163,23 @@ class FeatureEngine:
 
     def warm(self) -> None:
         """Compile or load every kernel, so that no request or event waits for that."""
-        self.serve(pa.table({"timestamp": [0]}), None, list(self.graphs))
+        row = ArrowRows(pa.table({"timestamp": [0]}))
+        self.serve_candidates(row, row, np.ones(1, np.int64), list(self.graphs))
         Store.warm()
         KeyTable.warm()
 
-    def _values(self, query: Query, words: Words, arena: Arena, unreadable: dict[str, str]) -> Values:
-        state, ran = self._state, query.program.slots
-        if words.size:
-            state.unreadable = {
-                id_: why for id_, why in state.unreadable.items() if id_ not in ran
-            } | unreadable
-        failed = {id_: why for id_, why in self.stopped().items() if id_ in query.lines}
+    def _values(
+        self, query: Query, words: Words, arena: Arena, unreadable: dict[str, str], sources: list[Rows]
+    ) -> Values:
+        failed = {id_: why for id_, why in self.stopped(unreadable).items() if id_ in query.lines}
         if failed:
             words[[query.lines[id_] for id_ in failed]] = NULL
-        return Values(failed, query, words, arena.items, state.texts)
+        return Values(failed, query, words, arena.items[: arena.top], self._state.texts, sources, unreadable)
+
+    def _read(self, query: Query, frame: Frame, rows: Rows) -> Frame:
+        frame.load(rows)
+        self._step(query, _NO_ROWS, frame, np.zeros(frame.rows, np.int64))
+        return frame
 
     def _step(self, query: Query, events: pa.Table, asked: Frame, seen: Words) -> None:
         """Fold the events and finish the queries' frame."""
@@ -174,14 +195,13 @@ class FeatureEngine:
             state.make_room(state.plan.states[cursor[JOB]])
         if len(seen):
             asked.run(query.program.after_reads)
-            query.texts.copy(asked.columns, state.texts)
 
     def _load_events(self, events: pa.Table) -> Frame:
         state, plan = self._state, self._state.plan
-        frame = Frame(plan.events, len(events), plan.events.constant_slots)
+        frame = Frame(plan.events, len(events))
         if not frame.rows:
             return frame
-        frame.load(events, events)
+        frame.load(ArrowRows(events))
         if frame.failed:  # a store that has missed events would be wrong from here on
             failed = dependants(frame.failed, plan.events.nodes)
             for id_ in plan.states:
@@ -192,7 +212,7 @@ class FeatureEngine:
             rows = np.flatnonzero((frame[condition] == 1) & (words != NULL))
             rows = rows[state.texts.lookup_hashes(words[rows]) < 0]
             if len(rows):
-                sources.copy(frame.columns, state.texts, rows)
+                sources.copy(ArrowRows(events), frame.failed, state.texts, rows)
         return frame
 
 
@@ -200,7 +220,7 @@ def prepare(graphs: Iterable[Graph], *id_lists: Sequence[str]) -> Plan:
     """A plan, built ahead of `missing`, `switch` and each list of ids' first query. It reads no state."""
     plan = Plan(graphs)
     for ids in ((), *id_lists):
-        plan.query(ids)
+        _ = plan.query(ids).split
     return plan
 
 

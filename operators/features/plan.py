@@ -1,18 +1,19 @@
 """The shared plan: live graphs merged by node id, and the tables that drive the kernels."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from adloom.operators.features.graph import Graph, Node, is_list, item_type
+from adloom.operators.features.graph import SOURCES, Graph, Node, is_list, item_type
 from adloom.operators.features.kernels.advance import END_READ, MEAN, NEWEST, PLAIN, QUERY_KEY
 from adloom.operators.features.kernels.words import Words
-from adloom.operators.features.program import TIME, Program, dependants
+from adloom.operators.features.program import GIVEN, TIME, Program, dependants
 from adloom.operators.features.store import window_of
 from adloom.operators.tables.keys import KeyTable
+from adloom.schemas.rows import Rows
 
 _MAX_QUERIES = 16  # lists of ids whose tables are kept
 
@@ -34,7 +35,7 @@ class Plan:
         self.spans = {id_: max(map(window_of, reads)) for id_, reads in self.reads.items()}
         self.states = sorted(self.spans, key=lambda id_: self.nodes[id_].inputs)
         self._queries: deque[Query] = deque(maxlen=_MAX_QUERIES)
-        self._failures: tuple[Mapping[str, str], dict[str, str]] = {}, {}
+        self._failures: deque[tuple[Mapping[str, str], dict[str, str]]] = deque(maxlen=_MAX_QUERIES)
 
     def query(self, ids: Sequence[str]) -> "Query":
         """The tables for these features, made at the first call."""
@@ -48,10 +49,12 @@ class Plan:
 
     def failed(self, causes: Mapping[str, str]) -> Mapping[str, str]:
         """The features that depend on these failed nodes. Those seldom change, so the answer is kept."""
-        if causes != self._failures[0]:
-            failed = dependants(causes, self.nodes.values())
-            self._failures = causes, {id_: why for id_, why in failed.items() if id_ in self.graphs}
-        return self._failures[1]
+        for known, features in self._failures:
+            if known == causes:
+                return features
+        failed = dependants(causes, self.nodes.values())
+        self._failures.append((causes, {id_: why for id_, why in failed.items() if id_ in self.graphs}))
+        return self._failures[-1][1]
 
     def only(self, spans: Mapping[str, int]) -> "Plan":
         """A plan that keeps these stateful nodes, each so far back, and serves nothing."""
@@ -66,6 +69,11 @@ class Plan:
         return Program(
             [TIME.id, *(id_ for state in self.spans for id_ in self.nodes[state].inputs)], self.nodes
         )
+
+    @cached_property
+    def inputs(self) -> Program:
+        """What reads every column that a feature does, and computes nothing."""
+        return Program([id_ for id_, node in self.nodes.items() if node.op == "input"], self.nodes)
 
     @cached_property
     def jobs(self) -> Words:
@@ -100,19 +108,24 @@ class TextSources:
         stack = list(roots)
         while stack:
             node = nodes[stack.pop()]
-            if item_type(node.dtype) == "string" and node.id not in found:
+            # A read's text is already with the state.
+            if item_type(node.dtype) == "string" and node.op != "read" and node.id not in found:
                 found[node.id] = node
                 stack += node.operands
-        self.columns = [node.id for node in found.values() if node.op == "input"]
+        self.columns = {node.id: node.params[0] for node in found.values() if node.op == "input"}
         self.constants = pa.array(
             [node.params[0] for node in found.values() if node.op == "constant"], pa.string()
         )
 
-    def copy(self, columns: Mapping[str, pa.Array], texts: KeyTable, rows: Words | None = None) -> None:
-        """Put the sources' strings, of these rows or of all, into `texts`."""
-        for column in (columns[id_] for id_ in self.columns if id_ in columns):
-            chosen = column if rows is None else column.take(rows)
-            texts.insert(chosen.flatten() if hasattr(chosen, "value_lengths") else chosen)
+    def __bool__(self) -> bool:
+        return bool(self.columns or len(self.constants))
+
+    def copy(self, source: Rows, failed: Container[str], texts: KeyTable, rows: Words | None = None) -> None:
+        """Put the strings of the sources that did not fail, of these rows or of all, into `texts`."""
+        for id_, name in self.columns.items():
+            if id_ not in failed and (column := source.column(name)) is not None:
+                chosen = column if rows is None else column.take(rows)
+                texts.insert(chosen.flatten() if hasattr(chosen, "value_lengths") else chosen)
         if len(self.constants):
             texts.insert(self.constants)
 
@@ -120,10 +133,9 @@ class TextSources:
 class Query:
     """The part of the plan that some features need."""
 
-    def __init__(self, ids: Sequence[str], plan: Plan) -> None:
-        self.ids = list(dict.fromkeys(ids))
-        self.program = Program([TIME.id, *self.ids], plan.nodes)
-        self.texts = TextSources(self.ids, plan.nodes)
+    def __init__(self, ids: Sequence[str], plan: Plan, nodes: Mapping[str, Node] | None = None) -> None:
+        self.ids, self._plan = list(dict.fromkeys(ids)), plan
+        self.program = Program([TIME.id, *self.ids], plan.nodes if nodes is None else nodes)
 
         # An answer has a line for each feature.
         self.lines = {id_: line for line, id_ in enumerate(self.ids)}
@@ -132,6 +144,8 @@ class Query:
         dtypes = np.array(self.dtypes, str)
         self.int_lines, self.float_lines = np.flatnonzero(dtypes == "int"), np.flatnonzero(dtypes == "float")
         self.other_ids = [self.ids[line] for line in np.flatnonzero((dtypes != "int") & (dtypes != "float"))]
+        strings = (id_ for id_ in self.other_ids if item_type(plan.nodes[id_].dtype) == "string")
+        self.texts = {id_: TextSources([id_], plan.nodes) for id_ in strings}
         self.asked, self._asked_lines = list(ids), np.array([self.lines[id_] for id_ in ids], np.int64)
 
         by_state: dict[str, list[Node]] = defaultdict(list)
@@ -152,9 +166,34 @@ class Query:
         self.reads = np.array(reads, np.int64).reshape(-1, 3)
         self.reading_jobs = self.folding_jobs[self.folding_jobs[:, END_READ] > 0]
 
+    @cached_property
+    def split(self) -> "SplitQuery":
+        return SplitQuery(self, self._plan)
+
     def lines_of(self, named: Mapping[str, str]) -> Words:
         ids = list(named.values())
         return self._asked_lines if ids == self.asked else np.array([self.lines[i] for i in ids], np.int64)
+
+
+class SplitQuery:
+    """A query in two parts, so that what a request alone decides is computed once for all its candidates."""
+
+    def __init__(self, query: Query, plan: Plan) -> None:
+        of_ad, of_request = set[str](), set[str]()
+        wanted = {TIME.id, *query.ids}
+        for node in query.program.nodes:
+            if node.reads_ad or not of_ad.isdisjoint(node.operands):
+                of_ad.add(node.id)
+                wanted.update(node.operands)
+            elif node.op in SOURCES or not of_request.isdisjoint(node.operands):
+                of_request.add(node.id)
+        nodes = [plan.nodes[id_] for id_ in sorted(wanted & of_request)]
+        nodes.sort(key=lambda node: "[" not in node.dtype)
+        given = {node.id: node._replace(op=GIVEN, inputs=()) for node in nodes}
+        self.requests = Query(list(given), plan)
+        self.candidates = Query(query.ids, plan, ChainMap(given, plan.nodes))
+        self.given_slots = np.array([self.candidates.program.slots[id_] for id_ in given], np.int64)
+        self.given_lists = sum("[" in node.dtype for node in nodes)  # which come first
 
 
 def _mode(read: Node, nodes: Mapping[str, Node]) -> int:

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from adloom.operators.features.columns import Arena, constant_words, source_column, to_words
+from adloom.operators.features.columns import Arena, constant_words, source_words
 from adloom.operators.features.graph import SOURCES, Node, ancestry, is_list, make_node
-from adloom.operators.features.kernels.evaluate import ARENA, ARENA_TOP, OPERATIONS, evaluate
+from adloom.operators.features.kernels.evaluate import ARENA, ARENA_TOP, OPERATIONS, evaluate, gather, scatter
 from adloom.operators.features.kernels.words import LIST_BITS, NULL, Words, address
+from adloom.schemas.rows import Rows
 
 TIME = make_node("input", "int", ("timestamp",))
+GIVEN = "given"  # the operation of a node whose words another program has computed
 
 _CODES = {name: code for code, name in enumerate(OPERATIONS)}
-_CONSTANT, _REQUEST, _CANDIDATE = range(3)
 
 # How many of an operation's first operands are taken item by item, where that is not all of them.
 _ITEMWISE = {
@@ -24,7 +25,7 @@ _ITEMWISE = {
 
 
 class Program:
-    """Everything that the roots need for one row. Constants have the first slots, then request-only nodes."""
+    """Everything that the roots need for one row. Constants have the first slots."""
 
     def __init__(self, roots: Iterable[str], nodes: Mapping[str, Node]) -> None:
         self.nodes = ancestry(roots, nodes, through_state=False)
@@ -33,16 +34,14 @@ class Program:
         sizes = {node.id: _list_size(node, nodes) for node in self.reads if is_list(node.dtype)}
         listed = {node.id: node for node in [*(size for size in sizes.values() if size), *self.nodes]}
 
-        levels: dict[str, int] = {}
+        varies: dict[str, bool] = {}
         after_reads: set[str] = set()
         for node in listed.values():
-            own = _CANDIDATE if node.reads_ad else _REQUEST if node.op in SOURCES else _CONSTANT
-            levels[node.id] = max([own, *(levels[id_] for id_ in node.operands)])
+            varies[node.id] = node.op in (*SOURCES, GIVEN) or any(varies[id_] for id_ in node.operands)
             if node.op == "read" or not after_reads.isdisjoint(node.operands):
                 after_reads.add(node.id)
-        self.slots = {id_: slot for slot, id_ in enumerate(sorted(levels, key=levels.__getitem__))}
-        self.constant_slots = sum(level == _CONSTANT for level in levels.values())
-        self.request_slots = sum(level <= _REQUEST for level in levels.values())
+        self.slots = {id_: slot for slot, id_ in enumerate(sorted(varies, key=varies.__getitem__))}
+        self.constant_slots = len(varies) - sum(varies.values())
         self._load_constants([node for node in listed.values() if node.op == "constant"])
 
         before: list[tuple[int, ...]] = []
@@ -102,13 +101,13 @@ def _list_size(read: Node, nodes: Mapping[str, Node]) -> Node | None:
 class Frame:
     """The words of one run of a program. Which nodes failed is held apart, in `failed`."""
 
-    def __init__(self, program: Program, rows: int, shared: int, arena: Arena | None = None) -> None:
+    def __init__(self, program: Program, rows: int, arena: Arena | None = None) -> None:
+        shared = program.constant_slots
         self.program, self.rows, self.shared = program, rows, shared
         self.arena = arena or Arena(program.constant_items)
         self.words = np.empty(shared + (len(program.slots) - shared) * rows, np.int64)
-        self.words[: program.constant_slots] = program.constants
+        self.words[:shared] = program.constants
         self.header = np.array([address(self.words), shared, rows, 0, 0, 0], np.int64)
-        self.columns: dict[str, pa.Array] = {}
         self.failed: dict[str, str] = {}
 
     def __getitem__(self, id_: str) -> Words:
@@ -119,18 +118,22 @@ class Frame:
 
     def gather(self, slots: Words) -> Words:
         """A copy of these slots, each as a line with a word for every row."""
-        lines, own = np.empty((len(slots), self.rows), np.int64), slots >= self.shared
-        by_row = self.words[self.shared :].reshape(len(self.program.slots) - self.shared, self.rows)
-        lines[own], lines[~own] = by_row[slots[own] - self.shared], self.words[slots[~own], None]
+        lines = np.empty((len(slots), self.rows), np.int64)
+        gather(self.header, slots, lines)
         return lines
 
-    def load(self, table: pa.Table, ads: pa.Table) -> None:
+    def spread(self, slots: Words, source: "Frame", its_slots: Words, lists: int, counts: Words) -> None:
+        """Fill these slots from the source's, `counts[i]` rows from row i. The first `lists` are lists."""
+        lines = source.gather(its_slots)
+        if lists:
+            lines[:lists] = self.arena.adopt(lines[:lists], source.arena.items[: source.arena.top])
+        scatter(self.header, slots, lines, counts)
+
+    def load(self, rows: Rows) -> None:
         """Read the sources, and compute all that needs no state."""
         for node in self.program.sources:
             try:
-                column = source_column(ads if node.reads_ad else table, node)
-                self[node.id][:] = to_words(column, node.dtype, self.arena)
-                self.columns[node.id] = column
+                self[node.id][:] = source_words(rows, node, self.arena)
             except (TypeError, pa.ArrowException) as error:
                 self[node.id][:] = NULL
                 self.failed[node.id] = f"the column {node.params[0]!r} cannot be read: {error}"

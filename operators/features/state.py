@@ -30,7 +30,6 @@ class PlanState:
         self.horizon = horizon  # no query is earlier
         self.stores: dict[str, Store] = {}
         self.stopped: dict[str, str] = {}  # the reads that cannot be answered, each with the reason
-        self.unreadable: dict[str, str] = {}  # the sources that failed when a query last read them
         self._limit_bytes, self._texts_kept = int(limit_mb * 2**20), len(texts)
         for id_, span in plan.spans.items():
             store = self.stores[id_] = stores.get(id_) or Store(plan.nodes[id_], span)

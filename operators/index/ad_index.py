@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.models.interface import ExpertQuery, Model
+from adloom.models.interface import ExpertQuery, Retriever
 from adloom.operators.index.cpu import CpuScanner
 from adloom.operators.index.device import resolve_device
 from adloom.operators.index.embeddings import Embeddings, embed
@@ -63,7 +63,7 @@ class AdIndex:
     """The catalogue's ads as retrieval reads them. One thread owns it and the catalogue."""
 
     def __init__(
-        self, catalog: Catalog, settings: RetrievalSettings, model: Model, device: str = "cpu"
+        self, catalog: Catalog, settings: RetrievalSettings, model: Retriever, device: str = "cpu"
     ) -> None:
         self.device = resolve_device(device)
         self._catalog, self._settings, self._version = catalog, settings, catalog.version
@@ -79,7 +79,7 @@ class AdIndex:
         return len(self._catalog)
 
     @property
-    def model(self) -> Model:
+    def model(self) -> Retriever:
         return self._live.model
 
     @property
@@ -131,7 +131,7 @@ class AdIndex:
             scores.item(), logits[:, 0].tolist(), weights[:, 0].tolist(), float(self.ads.biases[slot])
         )
 
-    def prepare(self, model: Model) -> Task[Embeddings]:
+    def prepare(self, model: Retriever) -> Task[Embeddings]:
         """Embed the catalogue for another model, to `switch` to. Edits may go on meanwhile."""
         prepared = Embeddings(model)
         self._waiting.add(prepared)
@@ -146,7 +146,7 @@ class AdIndex:
         run_now(self._catch_up(prepared))
         self._live = prepared
 
-    def set_model(self, model: Model) -> None:
+    def set_model(self, model: Retriever) -> None:
         self.switch(run_now(self.prepare(model)))
 
     def maintenance(self) -> Task[None] | None:

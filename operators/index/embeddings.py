@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.kernels.hashing import hash_strings
-from adloom.models.interface import Model
+from adloom.models.interface import Retriever
 from adloom.operators.index.layout import TILE, Ads
 from adloom.operators.index.quantize import finite, quantize
 from adloom.operators.tables.columns import grown
@@ -20,14 +20,14 @@ class Embedded(NamedTuple):
     bids: np.ndarray
 
 
-def embed(model: Model, ads: pa.Table, bid_weight: float) -> Embedded:
+def embed(model: Retriever, ads: pa.Table, bid_weight: float) -> Embedded:
     vectors, biases = model.embed_ads(ads)
     bids = bid_weight * np.log(_typical_ecpm(ads, model.mean_click_rate))
     return Embedded(Ads(*quantize(vectors), biases, hash_strings(ads["ad_id"]).view(np.int64)), bids)
 
 
 class Embeddings:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Retriever) -> None:
         self.model = model
         self.ads = Ads.empty(model.dim)
         self.placed: Any = None  # `ads` where the kernel reads them

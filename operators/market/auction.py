@@ -1,18 +1,46 @@
 """The auction: which candidates get the slots, and what each pays. Money is integer micros throughout."""
 
 from collections import Counter
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
+from xxhash import xxh64_intdigest
 
-from adloom.kernels.hashing import hash_string, hash_strings
+from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.settings.auction import AuctionSettings
 
 BILLION = 10**9
 MILLION = 10**6
+
+_CPC = xxh64_intdigest(b"cpc")
+_ALONE = 1 << 40  # above every code of an advertiser
+
+
+class Bids(NamedTuple):
+    """The terms on which each candidate enters the auction."""
+
+    micros: NDArray[np.int64]
+    per_click: NDArray[np.bool_]  # or else for a thousand impressions
+    rates: NDArray[np.int64]  # how often the bid is paid in a billion impressions
+    floors: NDArray[np.int64]  # the least eCPM that takes part
+    ties: NDArray[np.uint64]  # of two equal eCPMs, the lower of these wins
+    owners: NDArray[np.int64]  # the advertiser; without one the campaign; without either, the ad alone
+
+    @classmethod
+    def of(cls, catalog: Catalog, slots: NDArray[np.int64], p_click: NDArray[np.floating[Any]]) -> Self:
+        """The ads' own bids, with no floor. From here on the arithmetic is exact."""
+        ads = catalog.rows(slots)
+        micros, types, ids = (ads.held_words(name) for name in ("bid_micros", "bid_type", "ad_id"))
+        per_click = types.view(np.uint64) == _CPC
+        probability = np.minimum(np.fmax(p_click, 0.0, dtype=np.float64), 1.0)  # fmax also turns NaN to 0
+        rates = np.where(per_click, np.rint(probability * BILLION).astype(np.int64), MILLION)
+        advertisers, campaigns = ads.codes("advertiser_id"), ads.codes("campaign_id")
+        owners = np.where(advertisers, advertisers, np.where(campaigns, -campaigns, slots + _ALONE))
+        return cls(micros, per_click, rates, np.zeros(len(slots), np.int64), ids.view(np.uint64), owners)
+
+    def part(self, span: slice) -> "Bids":
+        return Bids._make([column[span] for column in self])
 
 
 class Outcome(NamedTuple):
@@ -23,37 +51,23 @@ class Outcome(NamedTuple):
     price_micros: list[int]
 
 
-def run_auction(
-    candidates: pa.Table,
-    p_click: NDArray[np.floating[Any]],
-    slots: int,
-    floor_micros: int,
-    settings: AuctionSettings,
-) -> Outcome:
-    bids = candidates["bid_micros"].to_numpy()
-    rates = charge_rates(candidates, p_click)
-    ecpm = ecpm_micros(bids, rates)
-    order = np.lexsort((hash_strings(candidates["ad_id"]), -ecpm))
-    line = _Bidders(candidates, order[ecpm[order] >= floor_micros], settings.slots_per_advertiser)
+def run_auction(bids: Bids, slots: int, settings: AuctionSettings) -> Outcome:
+    ecpm = ecpm_micros(bids.micros, bids.rates)
+    order = np.lexsort((bids.ties, -ecpm))
+    line = _Bidders(order[(ecpm >= bids.floors)[order]], bids.owners, settings.slots_per_advertiser)
 
     outcome = Outcome([], [], [])
     while len(outcome.rows) < slots and (row := line.at(len(outcome.rows))) is not None:
         if settings.pricing == "first":
-            price = int(bids[row])
+            price = bids.micros.item(row)
         else:
             rival = line.rival_of(len(outcome.rows))
-            price = least_bid(floor_micros if rival is None else int(ecpm[rival]), int(rates[row]))
+            to_beat = max(bids.floors.item(row), 0 if rival is None else ecpm.item(rival))
+            price = least_bid(to_beat, bids.rates.item(row))
         outcome.rows.append(row)
-        outcome.ecpm_micros.append(int(ecpm[row]))
+        outcome.ecpm_micros.append(ecpm.item(row))
         outcome.price_micros.append(price)
     return outcome
-
-
-def charge_rates(candidates: pa.Table, p_click: NDArray[np.floating[Any]]) -> NDArray[np.int64]:
-    """How often each bid is paid in a billion impressions. From here on the arithmetic is exact."""
-    per_click = hash_strings(candidates["bid_type"]) == _cpc()
-    probability = np.minimum(np.fmax(p_click, 0.0, dtype=np.float64), 1.0)  # fmax also turns NaN to 0
-    return np.where(per_click, np.rint(probability * BILLION).astype(np.int64), MILLION)
 
 
 def ecpm_micros(bids: NDArray[np.int64], rates: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -67,29 +81,21 @@ def least_bid(ecpm: int, rate: int) -> int:
     return -(-ecpm * MILLION // rate) if rate else 0
 
 
-@cache
-def _cpc() -> np.uint64:
-    return np.uint64(hash_string("cpc"))
-
-
 class _Bidders:
     """Bidders from best to worst, less those past their advertiser's limit. Read only as far as needed."""
 
-    def __init__(self, candidates: pa.Table, order: NDArray[np.intp], limit: int | None) -> None:
-        self._advertisers = candidates["advertiser_id"]
-        self._campaigns = candidates["campaign_id"]
-        self._waiting = iter(order.tolist())
+    def __init__(self, order: NDArray[np.intp], owners: NDArray[np.int64], limit: int | None) -> None:
+        self._waiting = zip(order.tolist(), owners[order].tolist(), strict=True)
         self._limit = limit
-        self._taken: Counter[object] = Counter()
+        self._taken: Counter[int] = Counter()
         self._rows: list[int] = []
-        self._owners: list[object] = []
+        self._owners: list[int] = []
 
     def at(self, place: int) -> int | None:
         while len(self._rows) <= place:
-            row = next(self._waiting, None)
+            row, owner = next(self._waiting, (None, 0))
             if row is None:
                 return None
-            owner = self._owner(row)
             if self._limit is None or self._taken[owner] < self._limit:
                 self._taken[owner] += 1
                 self._rows.append(row)
@@ -101,12 +107,4 @@ class _Bidders:
         behind = place + 1
         while (row := self.at(behind)) is not None and self._owners[behind] == self._owners[place]:
             behind += 1
-        return row
-
-    def _owner(self, row: int) -> object:
-        """The advertiser; without one the campaign; without either, the ad stands alone."""
-        if (advertiser := self._advertisers[row].as_py()) is not None:
-            return advertiser
-        if (campaign := self._campaigns[row].as_py()) is not None:
-            return ("campaign", campaign)
         return row

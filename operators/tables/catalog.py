@@ -8,12 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.kernels.hashing import as_strings
-from adloom.operators.tables.columns import Arrays, Texts, column_for, nested, unnested
+from adloom.operators.tables.columns import Arrays, Column, Texts, column_for, nested, unnested
 from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tables.memory import growable, grown
 from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import check_format
+from adloom.schemas.rows import Rows, WordColumn, Words
 from adloom.schemas.tables import ad_schema, conform
 
 EARLIEST = np.iinfo(np.int64).min
@@ -94,9 +95,12 @@ class Catalog:
             schema = self._schemas[names] = pa.schema([self.schema.field(name) for name in names])
         return pa.Table.from_arrays([self._read(name, wanted) for name in names], schema=schema)
 
-    def describe(self, hashes: np.ndarray, columns: Sequence[str]) -> pa.Table:
-        """The ads whose ids have these hashes, with those of the columns that are declared."""
-        return self.take(self._ids.lookup_hashes(hashes), [name for name in columns if name in self._names])
+    def rows(self, slots: np.ndarray) -> "AdRows":
+        return AdRows(self._ids, self._columns, slots.astype(np.int64, copy=False))
+
+    def describe(self, hashes: np.ndarray) -> "AdRows":
+        """The ads whose ids have these hashes."""
+        return self.rows(self._ids.lookup_hashes(hashes))
 
     def table(self) -> pa.Table:
         return self.take(self.slots())
@@ -166,6 +170,39 @@ class Catalog:
 
     def _read(self, name: str, slots: np.ndarray) -> pa.Array:
         return self._ids.take(slots) if name == "ad_id" else self._columns[name].take(slots + 1)
+
+
+class AdRows(Rows):
+    """The ads in some slots, with nulls for -1. It reads the catalogue, so it is valid until that changes."""
+
+    def __init__(self, ids: KeyTable, columns: Mapping[str, Column], slots: np.ndarray) -> None:
+        self.slots, self._rows = slots, slots + 1
+        self._ids, self._columns = ids, columns
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def column(self, name: str) -> pa.Array | None:
+        if name == "ad_id":
+            return self._ids.take(self.slots)
+        return self._columns[name].take(self._rows) if name in self._columns else None
+
+    def words(self, name: str, seed: int = 0) -> WordColumn | None:
+        if name == "ad_id":
+            return WordColumn("string", self._ids.hashes(self.slots, seed))
+        return self._columns[name].words(self._rows, seed) if name in self._columns else None
+
+    def held_words(self, name: str) -> Words:
+        """The words of a column that every catalogue has."""
+        column = self.words(name)
+        assert column is not None
+        return column.words
+
+    def codes(self, name: str) -> Words:
+        """A number for each distinct text of a column, and 0 for null."""
+        column = self._columns[name]
+        assert isinstance(column, Texts)
+        return np.array(column.codes.take(self._rows), np.int64)
 
 
 def _times(column: pa.Array | pa.ChunkedArray) -> np.ndarray:

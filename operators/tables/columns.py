@@ -14,11 +14,13 @@ from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tables.memory import growable
 from adloom.operators.tables.memory import grown as grown
 from adloom.schemas.attributes import parse_type
+from adloom.schemas.rows import LIST_BITS, NULL, WordColumn, WordType, float_words
 
 Arrays = dict[str, np.ndarray]
 
 _CACHE_LINE = 64
 _SEPARATOR = b"\xff"  # never part of UTF-8
+_WORD_TYPES: dict[str, WordType] = {"b": "bool", "i": "int", "f": "float"}
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -55,29 +57,29 @@ class Dictionary:
     """A reference-counted dictionary encoding: a small, reusable code for each distinct text. Null is 0."""
 
     def __init__(self) -> None:
-        self._keys = KeyTable()
+        self.keys = KeyTable()  # in which a text's slot is its code less one
         self._users = np.zeros(1, np.int64)
 
     @property
     def size(self) -> int:
         """Every code is below this."""
-        return self._keys.capacity + 1
+        return self.keys.capacity + 1
 
     @property
     def nbytes(self) -> int:
-        return self._keys.nbytes + self._users.nbytes
+        return self.keys.nbytes + self._users.nbytes
 
     def lookup(self, texts: pa.Array) -> np.ndarray:
         """Each text's code; 0 if it is not held."""
-        return self._keys.lookup(texts) + 1
+        return self.keys.lookup(texts) + 1
 
     def take(self, codes: np.ndarray) -> pa.Array:
-        return self._keys.take(codes - 1)
+        return self.keys.take(codes - 1)
 
     def acquire(self, texts: pa.Array) -> Acquired:
         # The key table makes room for all that it is given, so it gets each text once.
         encoded = texts.dictionary_encode(null_encoding="encode")
-        distinct, rows = self._keys.insert(encoded.dictionary) + 1, encoded.indices.to_numpy()
+        distinct, rows = self.keys.insert(encoded.dictionary) + 1, encoded.indices.to_numpy()
         self._users = grown(self._users, self.size)
         first = np.empty(len(distinct), np.int64)
         first[rows[::-1]] = np.arange(len(rows))[::-1]
@@ -90,14 +92,14 @@ class Dictionary:
         codes = codes[codes > 0]
         np.subtract.at(self._users, codes, 1)
         if len(unused := np.unique(codes[self._users[codes] == 0])):
-            self._keys.remove(self.take(unused))
+            self.keys.remove(self.take(unused))
         return unused
 
     def snapshot(self) -> Arrays:
-        return {"users": self._users[: self.size].copy(), **nested("keys", self._keys.snapshot())}
+        return {"users": self._users[: self.size].copy(), **nested("keys", self.keys.snapshot())}
 
     def restore(self, arrays: Arrays) -> None:
-        self._keys, self._users = KeyTable.restore(unnested("keys", arrays)), growable(arrays["users"])
+        self.keys, self._users = KeyTable.restore(unnested("keys", arrays)), growable(arrays["users"])
 
 
 class Column(Protocol):
@@ -110,6 +112,8 @@ class Column(Protocol):
         """Set distinct rows, all below `length`."""
 
     def take(self, rows: np.ndarray) -> pa.Array: ...
+
+    def words(self, rows: np.ndarray, seed: int) -> WordColumn: ...
 
     def snapshot(self) -> Arrays: ...
 
@@ -151,6 +155,10 @@ class Numbers:
             rows = np.zeros_like(rows)
         return self._to_arrow(self._values[rows], self._valid[rows])
 
+    def words(self, rows: np.ndarray, seed: int) -> WordColumn:
+        # A column that never held a value has only its null row.
+        return self._to_words(self._values.take(rows, 0, mode="clip"), self._valid.take(rows, mode="clip"))
+
     def snapshot(self) -> Arrays:
         return {"values": self._values.copy(), "valid": self._valid.copy()}
 
@@ -162,6 +170,11 @@ class Numbers:
 
     def _to_arrow(self, values: np.ndarray, valid: np.ndarray) -> pa.Array:
         return number_array(self._type, values.astype(self._dtype, copy=False), valid)
+
+    def _to_words(self, values: np.ndarray, valid: np.ndarray) -> WordColumn:
+        type_ = _WORD_TYPES[self._dtype.kind]
+        words = float_words(values) if type_ == "float" else values.astype(np.int64)
+        return WordColumn(type_, np.where(valid, words, NULL))
 
 
 class Vectors(Numbers):
@@ -176,6 +189,10 @@ class Vectors(Numbers):
 
     def _to_arrow(self, values: np.ndarray, valid: np.ndarray) -> pa.Array:
         return list_array(np.append(0, valid.cumsum() * self._size), pa.array(values[valid].ravel()), valid)
+
+    def _to_words(self, values: np.ndarray, valid: np.ndarray) -> WordColumn:
+        lists = np.arange(len(values)) * self._size << LIST_BITS | self._size
+        return WordColumn("float", np.where(valid, lists, NULL), float_words(values.ravel()))
 
 
 class Texts:
@@ -199,12 +216,18 @@ class Texts:
     def take(self, rows: np.ndarray) -> pa.Array:
         return self.dictionary.take(self.codes[rows])
 
+    def words(self, rows: np.ndarray, seed: int) -> WordColumn:
+        return WordColumn("string", self.dictionary.keys.hashes(self._slots(rows), seed))
+
     def snapshot(self) -> Arrays:
         return {"codes": self.codes.copy(), **self.dictionary.snapshot()}
 
     def restore(self, arrays: Arrays) -> None:
         self.codes = growable(arrays["codes"])
         self.dictionary.restore(arrays)
+
+    def _slots(self, rows: np.ndarray) -> Any:
+        return np.subtract(self.codes[rows], 1, dtype=np.int64)
 
 
 class TextLists(Texts):
@@ -224,3 +247,6 @@ class TextLists(Texts):
         (starts,) = marks.nonzero()
         items = string_array(np.append(starts, len(text)) - np.arange(len(starts) + 1), text[~marks])
         return list_array(starts.searchsorted(bounds), items, ~null_mask(joined))
+
+    def words(self, rows: np.ndarray, seed: int) -> WordColumn:
+        return self.dictionary.keys.split_hashes(self._slots(rows), _SEPARATOR[0], seed)

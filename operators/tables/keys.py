@@ -8,10 +8,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from adloom.kernels.arrays import null_mask, string_array
-from adloom.kernels.hashing import as_strings, hash_strings, string_buffers
-from adloom.kernels.intrinsics import load_word, store_word
+from adloom.kernels.hashing import as_strings, hash_bytes, hash_strings, string_buffers
+from adloom.kernels.intrinsics import load_word, prefetch, store_word
 from adloom.kernels.jit import compiled
 from adloom.schemas.errors import check_format
+from adloom.schemas.rows import LIST_BITS, NULL, WordColumn, Words
 
 Slots = NDArray[np.int64]
 Strings: TypeAlias = pa.Array | pa.ChunkedArray
@@ -77,6 +78,20 @@ class KeyTable:
         valid, offsets, text = self._gather(np.array(slots, np.int64))
         return string_array(offsets, text, pa.py_buffer(valid))
 
+    def hashes(self, slots: Slots, seed: int = 0) -> Words:
+        """The hash from `seed` of the key in each slot; `NULL` for -1 or a free slot."""
+        hashes = np.empty(len(slots), np.int64)
+        _hash_keys(self._entries, self.capacity, self._text, slots, seed, hashes)
+        return hashes
+
+    def split_hashes(self, slots: Slots, mark: int, seed: int = 0) -> WordColumn:
+        """`hashes` for keys that are lists, with the byte `mark` before each item."""
+        lists, items = np.empty(len(slots), np.int64), np.empty(4 * len(slots), np.int64)
+        keys = self._entries, self.capacity, self._text, slots, mark, seed, lists
+        while (size := _hash_items(*keys, items)) > len(items):
+            items = np.empty(size, np.int64)
+        return WordColumn("string", lists, items[:size])
+
     def snapshot(self) -> dict[str, NDArray[Any]]:
         entries = self._entries[: self.capacity].copy()
         _, offsets, text = self._gather(np.arange(self.capacity))
@@ -136,6 +151,39 @@ def _grown(array: NDArray[Any], rows: int) -> NDArray[Any]:
     grown = np.empty((rows, *array.shape[1:]), array.dtype)
     grown[: len(array)] = array
     return grown
+
+
+@compiled
+def _hash_keys(entries: Any, capacity: int, text: Any, slots: Any, seed: int, hashes: Any) -> None:
+    # Two loops, so that the first's cache misses overlap.
+    for row, slot in enumerate(slots):
+        hashes[row] = entries[slot, _HASH] if 0 <= slot < capacity and entries[slot, _LENGTH] >= 0 else NULL
+        if seed and hashes[row] != NULL:
+            prefetch(text, entries[slot, _START])
+    for row, slot in enumerate(slots):
+        if seed and hashes[row] != NULL:
+            start = entries[slot, _START]
+            hashes[row] = hash_bytes(text, len(text), start, start + entries[slot, _LENGTH], np.uint64(seed))
+
+
+@compiled
+def _hash_items(
+    entries: Any, capacity: int, text: Any, slots: Any, mark: int, seed: int, lists: Any, items: Any
+) -> int:
+    """Fills `items` as far as it reaches, and returns the length that it needs."""
+    top = 0
+    for row, slot in enumerate(slots):
+        lists[row] = NULL
+        if 0 <= slot < capacity and entries[slot, _LENGTH] >= 0:
+            first, start = top, entries[slot, _START] + 1
+            end = start + entries[slot, _LENGTH] - 1
+            for at in range(start, end + 1):
+                if at == end or text[at] == mark:
+                    if top < len(items):
+                        items[top] = hash_bytes(text, len(text), start, at, np.uint64(seed))
+                    top, start = top + 1, at + 1
+            lists[row] = first << LIST_BITS | top - first
+    return top
 
 
 @compiled

@@ -34,13 +34,13 @@ _COMMIT_THREADS = 16
 
 
 @dataclass
-class _Owner:
+class _PartitionOwner:
     writer: Writer
     seen: Deduplicator
     logged_at: int = 0
 
 
-class LogStep(Step[_Owner]):
+class LogStep(Step[_PartitionOwner]):
     """The step from staged partition N to log partition N, each under a transactional id of its own."""
 
     name = "log"
@@ -53,14 +53,14 @@ class LogStep(Step[_Owner]):
         self._deadline_ms = parse_duration(settings.worker.deadline)
         self._commits = ThreadPoolExecutor(_COMMIT_THREADS, "adloom-commit")
 
-    def take_over(self, partition: Partition) -> _Owner:
+    def take_over(self, partition: Partition) -> _PartitionOwner:
         # The fence comes first: only then is the log's tail final.
         writer = Writer(self.settings.kafka, f"{self.name}-{partition[1]}")
-        owner = _Owner(writer, Deduplicator(self._horizon_ms))
+        owner = _PartitionOwner(writer, Deduplicator(self._horizon_ms))
         self._read_tail((self.topics.log_events, partition[1]), owner)
         return owner
 
-    def start_reading(self, partition: Partition, state: _Owner) -> None:
+    def start_reading(self, partition: Partition, state: _PartitionOwner) -> None:
         self.resume(partition, self.topics.log_events)
 
     def process(self, batch: MessageBatch) -> None:
@@ -100,7 +100,7 @@ class LogStep(Step[_Owner]):
         for events, _ in logged:
             _count(events, owner.logged_at)
 
-    def _send(self, owner: _Owner, partition: int, events: pa.Table, record: bytes) -> None:
+    def _send(self, owner: _PartitionOwner, partition: int, events: pa.Table, record: bytes) -> None:
         options = {"partition": partition, "timestamp": owner.logged_at}
         if not (requests := rank_requests(events, self.settings.rank_on)):
             return owner.writer.send(self.topics.log_events, record, **options)
@@ -117,7 +117,7 @@ class LogStep(Step[_Owner]):
                 timestamp=overdue_at if is_backlog else owner.logged_at,
             )
 
-    def _read_tail(self, logged: Partition, owner: _Owner) -> None:
+    def _read_tail(self, logged: Partition, owner: _PartitionOwner) -> None:
         """Remember the ids within the horizon. A record's Kafka timestamp is its `logged_at`."""
         with Reader(self.settings.kafka, service=True) as reader:
             ends = reader.ends([logged])

@@ -75,19 +75,3 @@ def producer_config(kafka: KafkaSettings, own: Mapping[str, Any] | None = None) 
         config.pop("delivery.timeout.ms", None)
         config["message.max.bytes"] = MAX_RECORD_BYTES
     return {**config, "enable.idempotence": True, **own}
-
-
-def faust_options(kafka: KafkaSettings) -> dict[str, Any]:
-    """Arguments for `faust.App` that reach the same cluster with the same credentials."""
-    from adloom.streams.kafka.security import faust_credentials  # only workers pay for importing faust
-
-    client = kafka.resolved_client()
-    return {
-        "broker": [f"kafka://{node.strip().rpartition('://')[2]}" for node in kafka.brokers.split(",")],
-        "broker_client_id": client.get("client.id", "adloom"),
-        "broker_credentials": faust_credentials(client),
-        "producer_max_request_size": MAX_RECORD_BYTES,
-        "producer_request_timeout": REQUEST_TIMEOUT_S,  # faust would wait 20 minutes on a silent broker
-        "topic_allow_declare": False,
-        "topic_disable_leader": True,
-    }

@@ -5,9 +5,10 @@ from functools import partial
 
 import msgspec
 
-from adloom.operators.answers import Answer
-from adloom.operators.engine import Engine
+from adloom.operators.answers import Answer, Stamp
 from adloom.operators.features.graph import Graph
+from adloom.operators.pipeline import answer
+from adloom.operators.state import State
 from adloom.schemas.decisions import Signer
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions, Result
@@ -20,12 +21,12 @@ from adloom.storage.releases import Releases
 from adloom.storage.snapshots import read_snapshots
 from adloom.streams.playback.replay_setup import released_model
 
-_MAX_ENGINES = 4
+_MAX_STATES = 4
 
 
-def rebuild(settings: Settings, result: Result) -> Engine:
-    """The engine as it stood when it gave `result`."""
-    return Rebuilder(settings).engine_at(result)
+def rebuild(settings: Settings, result: Result) -> State:
+    """The state as it stood when it gave `result`."""
+    return Rebuilder(settings).state_at(result)
 
 
 def checked_request(result: Result, settings: Settings) -> CheckedRequest:
@@ -35,39 +36,40 @@ def checked_request(result: Result, settings: Settings) -> CheckedRequest:
 
 
 class Rebuilder:
-    """A maker of engines for results in any order. In time order, history is folded once a worker."""
+    """A maker of states for results in any order. In time order, history is folded once a worker."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._storage = Storage(settings)
         self._history, self._releases = History(self._storage, settings.attributes), Releases(self._storage)
-        self._engines: FoldCache[tuple[Engine, Result]] = FoldCache(_MAX_ENGINES)  # with their last results
+        self._states: FoldCache[tuple[State, Result]] = FoldCache(_MAX_STATES)  # with their last results
 
-    def engine_at(self, result: Result) -> Engine:
-        """The engine as it stood then. It is valid until the next call."""
+    def state_at(self, result: Result) -> State:
+        """The state as it stood then. It is valid until the next call."""
         self._history.require(result.positions)
-        if held := self._engines.take(result.positions, lambda fold: _leads_to(fold[1], result)):
-            (engine, _), start = held
+        if held := self._states.take(result.positions, lambda fold: _leads_to(fold[1], result)):
+            (state, _), start = held
         else:
-            engine, start = self._first_state(result)
-        for batch in History(self._storage, engine.settings.attributes).between(start, result.positions):
-            engine.fold(batch.kind, batch.table)
-        self._engines.put((engine, result), result.positions)
-        return engine
+            state, start = self._first_state(result)
+        for batch in History(self._storage, state.settings.attributes).between(start, result.positions):
+            state.fold(batch.kind, batch.table)
+        state.settle()
+        self._states.put((state, result), result.positions)
+        return state
 
     def answer_again(self, result: Result) -> Answer:
-        engine = self.engine_at(result)
-        request = checked_request(result, engine.settings)
-        return engine.answer([request], result.timestamp, result.positions, result.releases)[0]
+        state = self.state_at(result)
+        request = checked_request(result, state.settings)
+        return answer(state, [request], Stamp(result.timestamp, result.positions, result.releases))[0]
 
-    def _first_state(self, result: Result) -> tuple[Engine, Positions]:
+    def _first_state(self, result: Result) -> tuple[State, Positions]:
         numbers, positions = result.releases, result.positions
         settings = self._releases.settings_at(numbers.settings, self._settings)
         features = {name: Graph.from_json(g) for name, g in self._releases.features(numbers.features).items()}
         release = self._releases.get("model", numbers.model) if numbers.model else None
         model = released_model(settings, self._storage, release)
         # Keys are never part of a release, so decisions are signed with today's.
-        build = partial(Engine, settings, features, model, Signer.from_settings(self._settings))
+        build = partial(State, settings, features, model, Signer.from_settings(self._settings))
 
         log = self._history.archive.identity()
         for snapshot in read_snapshots(self._storage):
@@ -82,15 +84,15 @@ class Rebuilder:
                 with suppress(
                     AdloomError, KeyError, ValueError
                 ):  # a cache, so one that does not fit is no loss
-                    engine = build(snapshot=snapshot.arrays)
-                    if engine.features.missing(engine.with_those_in_use(())) is None:
-                        return engine, header.positions
+                    state = build(snapshot=snapshot.arrays)
+                    if state.features.missing(state.with_those_in_use(())) is None:
+                        return state, header.positions
 
-        engine = build()
-        engine.features.evict(result.timestamp)
+        state = build()
+        state.features.evict(result.timestamp)
         for batch in History(self._storage, settings.attributes).imported(positions.imports):
-            engine.fold(batch.kind, batch.table)
-        return engine, Positions()
+            state.fold(batch.kind, batch.table)
+        return state, Positions()
 
 
 def _leads_to(last: Result, result: Result) -> bool:

@@ -13,7 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from adloom.operators.answers import Stamp
 from adloom.operators.intake import admit, rank_requests
+from adloom.operators.pipeline import answer
 from adloom.operators.tables.deduplicator import Deduplicator
 from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.messages import DeadLetter, InputKind, Positions, Result
@@ -22,7 +24,7 @@ from adloom.schemas.settings import Settings, load_settings
 from adloom.schemas.times import parse_duration, parse_time
 from adloom.streams.client import Messages, MessageSink, encode_messages
 from adloom.streams.playback.recording import Recorded, Recording, read_recording
-from adloom.streams.playback.replay_setup import Features, fold_history, replay_engine
+from adloom.streams.playback.replay_setup import Features, fold_history, replay_state
 
 _BATCH = 8192
 # Requests may be stamped out of order, so state is freed only now and then, and well behind the clock.
@@ -64,7 +66,7 @@ class Replay(MessageSink):
         debug: bool = False,
     ) -> None:
         self._settings = settings = project if isinstance(project, Settings) else load_settings(project)
-        self._engine, self._releases = replay_engine(settings, features, model)
+        self._state, self._releases = replay_state(settings, features, model)
         self._decoder = Decoder(settings.attributes, settings.intake)
         self._repeats = Deduplicator(parse_duration(settings.intake.dedupe_horizon))
         self._awaits_history, self._debug = from_history, debug
@@ -133,7 +135,7 @@ class Replay(MessageSink):
             if message.topic in ("events", "requests"):
                 start = message.arrived_at
                 break
-        history = fold_history(self._settings, self._engine, self._repeats, start)
+        history = fold_history(self._settings, self._state, self._repeats, start)
         self._positions, self._cutover = Positions(imports=history.imports), history.cutover
         self._logged_at, self._now = history.arrived_at, max(self._now, history.arrived_at)
         self._awaits_history = False
@@ -155,7 +157,7 @@ class Replay(MessageSink):
             offsets=[line.line for line in lines],
         )
         if topic == "events":
-            decoded = admit(decoded, self._engine.catalog, 0, self._engine.signer, self._cutover)
+            decoded = admit(decoded, self._state.catalog, 0, self._state.signer, self._cutover)
         for refusal in sorted(decoded.refusals, key=lambda refusal: refusal.index):
             line = lines[refusal.index]
             refuse(DeadLetter(topic, 0, line.line, refusal.reason, line.key, line.value))
@@ -166,7 +168,7 @@ class Replay(MessageSink):
         if topic == "events":
             yield from self._fold_events(self._repeats.fresh(table))
         else:
-            self._engine.fold(topic, table)
+            self._state.fold(topic, table)
 
     def _fold_events(self, events: pa.Table) -> Iterator[Result]:
         """An event of a `rank_on` type is answered before any later one is folded."""
@@ -174,7 +176,7 @@ class Replay(MessageSink):
         triggers = np.flatnonzero(pc.is_in(events["type"], pa.array(rank_on, pa.string())).to_numpy())
         for start, stop in pairwise(sorted({0, *(triggers + 1).tolist(), len(events)})):
             stretch = events.slice(start, stop - start)
-            self._engine.fold_events(stretch)
+            self._state.fold_events(stretch)
             for request in rank_requests(stretch, rank_on):
                 yield self._answer(msgspec.json.encode(request), "", stretch["logged_at"][-1].as_py())
         self._unevicted += len(events)
@@ -185,9 +187,10 @@ class Replay(MessageSink):
         request = replace(request, debug=True) if self._debug else request
         if self._unevicted >= _EVICT_EVERY:
             self._evicted_to, self._unevicted = max(self._evicted_to, arrived_at - _EVICT_LAG_MS), 0
-            self._engine.evict(self._evicted_to)
+            self._state.evict(self._evicted_to)
         now = max(arrived_at, self._evicted_to)
-        return self._engine.answer([request], now, self._positions, self._releases)[0].result
+        self._state.settle()
+        return answer(self._state, [request], Stamp(now, self._positions, self._releases))[0].result
 
 
 def _plain(result: Result) -> dict[str, Any]:

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.models.interface import BASELINE, Model
-from adloom.operators.engine import Engine
 from adloom.operators.features.graph import Graph
 from adloom.operators.index import resolve_device
+from adloom.operators.state import State
 from adloom.operators.tables.deduplicator import Deduplicator
 from adloom.schemas.codecs.log import CATALOG, IMPORTED
 from adloom.schemas.messages import ReleaseNumbers
@@ -39,10 +39,8 @@ class Folded(NamedTuple):
     arrived_at: int  # of the newest message that was folded
 
 
-def replay_engine(
-    settings: Settings, features: Features, version: str | None
-) -> tuple[Engine, ReleaseNumbers]:
-    """An empty engine. Features as written belong to no release, and nor does a model chosen by version."""
+def replay_state(settings: Settings, features: Features, version: str | None) -> tuple[State, ReleaseNumbers]:
+    """An empty state. Features as written belong to no release, and nor does a model chosen by version."""
     storage = Storage(settings)
     if not isinstance(features, Mapping):
         named = {} if features is None else {"features": str(Path(features).absolute())}
@@ -55,17 +53,17 @@ def replay_engine(
         model = None if version == BASELINE else store.load(version, resolve_device(settings.device))
     if model is not None:
         store.warn_of_mismatch(model.version, settings.attributes)
-    return Engine(settings, features, model), ReleaseNumbers(model=number)
+    return State(settings, features, model), ReleaseNumbers(model=number)
 
 
 def released_model(settings: Settings, storage: Storage, release: Release | None) -> Model | None:
-    """The model as `Engine` takes it, where None is the baseline."""
+    """The model as `State` takes it, where None is the baseline."""
     if release is None or release.body["version"] == BASELINE:
         return None
     return load_model(storage, release, resolve_device(settings.device))
 
 
-def fold_history(settings: Settings, engine: Engine, repeats: Deduplicator, before: int | None) -> Folded:
+def fold_history(settings: Settings, state: State, repeats: Deduplicator, before: int | None) -> Folded:
     """Fold the imports and the archived messages that arrived before a time, or all of them.
 
     The cut is by Kafka's time, as a recording's is, so that between the two no event is missed or doubled.
@@ -77,7 +75,7 @@ def fold_history(settings: Settings, engine: Engine, repeats: Deduplicator, befo
     for kind, partition, _, table in chain(history.read(CATALOG), history.events(imports)):
         if not len(rows := table.filter(pc.less(table["received_at"], end))):
             continue
-        engine.fold(kind, rows)
+        state.fold(kind, rows)
         if partition == IMPORTED:
             cutover = _last_arrival(rows)
             continue

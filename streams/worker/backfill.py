@@ -3,28 +3,29 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Sequence
 
 from adloom.operators.features.engine import FeatureEngine
+from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.codecs.log import LogBatch
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.history import History
-from adloom.streams.worker.log import LogReader, Stopped
-from adloom.streams.worker.state import ServingState
+from adloom.streams.worker.log import LogReader, Merged, Stopped
+from adloom.streams.worker.replica import Replica
 
 # Once a pass over the log is this short, the live batches that arrive during one more fit in memory.
 _SHORT_PASS_S = 2.0
 
 log = logging.getLogger(__name__)
 
-Fold = Callable[[LogBatch], None]
+Fold = Callable[[LogBatch | Merged], None]
 
 
 def into_features(features: FeatureEngine) -> Fold:
-    def fold(batch: LogBatch) -> None:
+    def fold(batch: LogBatch | Merged) -> None:
         if batch.kind == "events":
             features.fold(batch.table)
 
@@ -50,20 +51,20 @@ class Backfill:
             for batch in reader.read_all(self._stop):
                 fold(batch)
 
-    @contextmanager
-    def catch_up(self, state: ServingState, start: Positions, fold: Fold) -> Iterator[None]:
-        """Fold the log from `start`. The body runs under the lock, with both at the same positions."""
+    def catch_up(self, replica: Replica, start: Positions, fold: Fold) -> Task[None]:
+        """Fold the log from `start`. In the step in which this ends, both are at the same positions."""
         while True:
-            began, end = time.monotonic(), state.positions
-            self.fold_log(start, end, fold)
+            began, end = time.monotonic(), replica.positions
+            yield from elsewhere(self.fold_log, start, end, fold)
             start = end
             if time.monotonic() - began < _SHORT_PASS_S:
                 break
-        with state.tap() as (end, live):
-            self.fold_log(start, end, fold)
-            while live:
-                fold(live.popleft())
-            with state.lock:
-                while live:
-                    fold(live.popleft())
-                yield
+        with replica.tap() as live:
+            yield from elsewhere(self.fold_log, start, replica.positions, fold)
+            yield from elsewhere(_fold_all, live, fold)
+            _fold_all(live, fold)
+
+
+def _fold_all(batches: deque[Merged], fold: Fold) -> None:
+    while batches:
+        fold(batches.popleft())

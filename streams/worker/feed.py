@@ -6,11 +6,10 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from confluent_kafka import KafkaException, Message, TopicPartition
 
-from adloom.schemas.requests import CheckedRequest, parse_request
+from adloom.schemas.requests import parse_request
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
 from adloom.streams.kafka.reader import (
@@ -19,32 +18,25 @@ from adloom.streams.kafka.reader import (
 )
 from adloom.streams.kafka.topics import Topics
 from adloom.streams.worker import metrics
+from adloom.streams.worker.job import Job
 
 GROUP = "workers"
 _HANDOVER_S = 2
 _DRAIN_S = 10
+_MOST_TAKEN = 64  # before they are handed to the owner
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class Job:
-    """One request on its way to a delivered result."""
-
-    request: CheckedRequest
-    arrived_at: int
-    on_result: Callable[[str, bytes], None] | None = None  # gets the status and the JSON
-    delivered: threading.Event = field(default_factory=threading.Event)
-
-
 class RequestFeed:
-    def __init__(self, settings: Settings, submit: Callable[[Job], object]) -> None:
+    def __init__(self, settings: Settings, submit: Callable[[list[Job]], object]) -> None:
         self._settings = settings
         self._submit = submit
         self._topic = Topics.of(settings.kafka).requests
         # Each partition's offsets from its first undelivered one on, with their jobs' `delivered`.
         self._pending: defaultdict[int, deque[tuple[int, threading.Event]]] = defaultdict(deque)
         self._undelivered: list[threading.Event] = []
+        self._taken: list[Job] = []
         self._reported_at = 0.0
 
     def run(self, stop: threading.Event, joined: threading.Event) -> None:
@@ -60,12 +52,23 @@ class RequestFeed:
                 self._store_delivered()
                 self._report_lag()
                 if self._is_full():
-                    time.sleep(0.02)  # the backlog waits in Kafka, not in memory
+                    time.sleep(0.005)  # the backlog waits in Kafka, not in memory
                     continue
-                # One at a time, since a rebalance within a batch would revoke what was read before it.
-                for message in self._reader.poll(1, 0.1).messages:
-                    self._take(message)
+                self._take_waiting()
             self._let_go(list(self._pending), _DRAIN_S)
+
+    def _take_waiting(self) -> None:
+        # One at a time, since a rebalance within a batch would revoke what was read before it.
+        while messages := self._reader.poll(1, 0 if self._taken else 0.1).messages:
+            self._take(messages[0])
+            if len(self._taken) == _MOST_TAKEN or self._is_full():
+                break
+        self._submit_taken()
+
+    def _submit_taken(self) -> None:
+        if self._taken:
+            taken, self._taken = self._taken, []
+            self._submit(taken)
 
     def _is_full(self) -> bool:
         """One slow request holds back its partition's offset, but not the requests after it."""
@@ -82,7 +85,7 @@ class RequestFeed:
         job = Job(request, min(stamped, now_ms()) if stamped > 0 else now_ms())
         self._pending[partition].append((offset, job.delivered))
         self._undelivered.append(job.delivered)
-        self._submit(job)
+        self._taken.append(job)
 
     def _store_delivered(self) -> None:
         offsets = {}
@@ -107,6 +110,7 @@ class RequestFeed:
             del self._pending[partition]
 
     def _hand_over(self, revoked: list[Partition], lost: bool) -> None:
+        self._submit_taken()
         if lost:
             self._pending.clear()
         else:  # a cooperative rebalance takes only some partitions, and the others keep their order

@@ -2,12 +2,9 @@
 
 import logging
 import threading
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import groupby
-from operator import attrgetter
-from typing import Self
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 from confluent_kafka import KafkaException, Message
@@ -30,10 +27,9 @@ from adloom.streams.kafka.reader import (
 )
 from adloom.streams.kafka.topics import Topics
 
-# A fold holds the lock that requests wait for, so small batches are merged only up to this.
-_MAX_MERGED_EVENTS, _MAX_MERGED_ADS = 16_384, 256
-# Each fold of a busy worker waits its turn for the lock, so one poll must take in all that came meanwhile.
-_MAX_RECORDS = 512
+# Requests wait for a fold, so records are merged only up to so many rows.
+_MERGED_ROWS = {"events": 4096, "ads": 64, "campaigns": 1024}
+_MAX_RECORDS = 512  # in a poll
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +38,16 @@ class Stopped(Exception):
     """The worker is shutting down, so a long read ended early."""
 
 
-def advanced(positions: Positions, batch: LogBatch) -> Positions:
-    if batch.partition == CATALOG:
-        return replace(positions, catalog=batch.end)
-    events = list(positions.events)
-    events[batch.partition] = batch.end
-    return replace(positions, events=tuple(events))
+class Merged(NamedTuple):
+    """Records of one kind as one table, since much of a fold's cost is the same for any number of rows."""
+
+    kind: str
+    table: pa.Table
+    ends: dict[int, int]  # each partition's next offset
+
+    def advance(self, positions: Positions) -> Positions:
+        events = tuple(self.ends.get(*each) for each in enumerate(positions.events))
+        return replace(positions, catalog=self.ends.get(CATALOG, positions.catalog), events=events)
 
 
 class LogReader:
@@ -70,10 +70,10 @@ class LogReader:
             return self._assigned and not self._reader.behind
         return not any(map(self._wanted, self._next))
 
-    def poll(self, timeout_s: float) -> Iterator[LogBatch]:
+    def poll(self, timeout_s: float) -> Iterator[Merged]:
         """What has arrived, waiting up to `timeout_s` for the first of it."""
         if not self._assigned:
-            yield from self._assign()
+            yield from _merged(self._assign())
         try:
             messages, offsets = self._reader.poll(_MAX_RECORDS, timeout_s)
         except KafkaException as error:
@@ -81,18 +81,12 @@ class LogReader:
                 raise
             self._assigned = False  # retention has overtaken this reader
             return
-        waiting: defaultdict[int, list[LogBatch]] = defaultdict(list)
-        for message in messages:
-            if batch := self._read(message):
-                waiting[batch.partition].append(batch)
+        batches = [batch for message in messages if (batch := self._read(message))]
         for key, offset in offsets.items():
             self._next[self._number(key)] = offset
-        for _, batches_of_kind in groupby(waiting.pop(CATALOG, ()), attrgetter("kind")):
-            yield from _merged(list(batches_of_kind), _MAX_MERGED_ADS)
-        for batches in waiting.values():
-            yield from _merged(batches, _MAX_MERGED_EVENTS)
+        yield from _merged(sorted(batches, key=lambda batch: batch.partition != CATALOG))
 
-    def read_all(self, stop: threading.Event) -> Iterator[LogBatch]:
+    def read_all(self, stop: threading.Event) -> Iterator[Merged]:
         """Everything until the reader has caught up."""
         while not self.caught_up:
             if stop.is_set():
@@ -102,11 +96,14 @@ class LogReader:
     def lag(self) -> int:
         return self._reader.lag()
 
+    def close(self) -> None:
+        self._reader.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._reader.close()
+        self.close()
 
     def _assign(self) -> Iterator[LogBatch]:
         for partition in filter(self._wanted, self._next):
@@ -148,10 +145,19 @@ class LogReader:
         return CATALOG if key[0] == self._topics.log_catalog else key[1]
 
 
-def _merged(batches: list[LogBatch], rows: int) -> Iterator[LogBatch]:
-    tables: list[pa.Table] = []
+def _merged(batches: Iterable[LogBatch]) -> Iterator[Merged]:
+    run: list[LogBatch] = []
+    rows = 0
     for batch in batches:
-        tables.append(batch.table)
-        if batch is batches[-1] or sum(map(len, tables)) >= rows:
-            yield batch._replace(table=pa.concat_tables(tables).combine_chunks())
-            tables = []
+        if run and (batch.kind != run[0].kind or rows + len(batch.table) > _MERGED_ROWS[batch.kind]):
+            yield _joined(run)
+            run, rows = [], 0
+        run.append(batch)
+        rows += len(batch.table)
+    if run:
+        yield _joined(run)
+
+
+def _joined(run: list[LogBatch]) -> Merged:
+    table = pa.concat_tables(batch.table for batch in run).combine_chunks()
+    return Merged(run[0].kind, table, {batch.partition: batch.end for batch in run})

@@ -1,5 +1,7 @@
 """The worker's Prometheus metrics."""
 
+from collections.abc import Mapping
+
 import pyarrow as pa
 import pyarrow.compute as pc
 from prometheus_client import Counter, Gauge, Histogram
@@ -10,6 +12,11 @@ _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 
 ready = Gauge("adloom_worker_ready", "1 once the worker has caught up and takes requests")
 results = Counter("adloom_results", "Requests answered", ["status"])
+_refusals = Counter("adloom_refusals", "Requests turned away unscored for want of time or room", ["reason"])
+refusals = {
+    reason: _refusals.labels(reason)
+    for reason in ("deadline", "overload", "queue_full", "not_ready", "too_large")
+}
 request_seconds = Histogram(
     "adloom_request_seconds", "From a request's arrival to its result", buckets=_SECONDS
 )
@@ -43,11 +50,20 @@ snapshot_time = Gauge("adloom_snapshot_timestamp_seconds", "When this worker las
 snapshot_failures = Counter("adloom_snapshot_failures", "Snapshots that could not be written")
 
 
+def count_stages(seconds: Mapping[str, float], requests: int) -> None:
+    for stage, spent in seconds.items():
+        observe = stage_seconds.labels(stage).observe
+        for _ in range(requests):
+            observe(spent / requests)
+
+
 def count_result(result: Result, slots: int) -> None:
+    request_seconds.observe((result.latency_ms or 0) / 1000)
     results.labels(result.status).inc()
     if result.status == "ok":
         slots_requested.inc(slots)
         slots_filled.inc(len(result.ads))
+        calibration.remember(result)
     for name in result.failed_features:
         feature_failures.labels(name).inc()
 
@@ -76,3 +92,6 @@ class LiveCalibration:
         ids = events["decision_id"].filter(pc.equal(events["type"], type_)).drop_null().to_pylist()
         found = (self._newer.get(key, self._older.get(key)) for key in map(hash, ids))
         return [p_click for p_click in found if p_click is not None]
+
+
+calibration = LiveCalibration()

@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from adloom.operators.engine import Engine
+from adloom.operators.state import State
 from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions, ReleaseNumbers
@@ -11,33 +11,33 @@ from adloom.storage.clock import now_ms
 from adloom.storage.snapshots import Snapshot, read_snapshots
 from adloom.streams.worker.backfill import Backfill, into_features
 from adloom.streams.worker.release_loader import ReleaseLoader
-from adloom.streams.worker.state import CLOCK_SKEW_MS, ServingState, fold_into
+from adloom.streams.worker.replica import CLOCK_SKEW_MS, Replica, fold_into
 
 log = logging.getLogger(__name__)
 
 
-def restore(backfill: Backfill, loader: ReleaseLoader, identity: LogIdentity) -> ServingState:
+def restore(backfill: Backfill, loader: ReleaseLoader, identity: LogIdentity) -> Replica:
     settings, imports = backfill.settings, backfill.history.segments.live()
     features, (model_number, model) = loader.features(), loader.newest_model_that_loads()
     releases = ReleaseNumbers(features.number, model_number, loader.releases.record_settings(settings))
-    build = partial(Engine, settings, features.live, model, warm=features.warm(now_ms()))
+    build = partial(State, settings, features.live, model, warm=features.warm(now_ms()))
 
     for snapshot in read_snapshots(backfill.history.storage):
         if not _fits(snapshot, identity, imports):
             continue
         try:
-            engine = build(snapshot=snapshot.arrays)
+            state = build(snapshot=snapshot.arrays)
         except (AdloomError, KeyError, ValueError) as error:
             log.warning("Snapshot %s does not fit and is passed over: %s", snapshot.path, error)
             continue
         log.info("Restored %s.", snapshot.path)
-        _backfill_new_features(backfill, engine, snapshot.header.positions)
-        return ServingState(engine, snapshot.header.positions, releases)
+        _backfill_new_features(backfill, state, snapshot.header.positions)
+        return Replica(state, snapshot.header.positions, releases)
 
-    engine = build()
-    engine.features.evict(now_ms() - CLOCK_SKEW_MS)
-    backfill.fold_imports(imports, partial(fold_into, engine))
-    return ServingState(engine, Positions(0, (0,) * identity.partitions, imports), releases)
+    state = build()
+    state.features.evict(now_ms() - CLOCK_SKEW_MS)
+    backfill.fold_imports(imports, partial(fold_into, state))
+    return Replica(state, Positions(0, (0,) * identity.partitions, imports), releases)
 
 
 def _fits(snapshot: Snapshot, identity: LogIdentity, imports: tuple[int, ...]) -> bool:
@@ -49,13 +49,13 @@ def _fits(snapshot: Snapshot, identity: LogIdentity, imports: tuple[int, ...]) -
     return header.positions.imports == imports or snapshot.is_base
 
 
-def _backfill_new_features(backfill: Backfill, engine: Engine, positions: Positions) -> None:
-    graphs = list(engine.features.graphs.values())
-    if (new := engine.features.missing(graphs)) is None:
+def _backfill_new_features(backfill: Backfill, state: State, positions: Positions) -> None:
+    graphs = list(state.features.graphs.values())
+    if (new := state.features.missing(graphs)) is None:
         return
     log.info("Backfilling the features that the snapshot lacks.")
     new.evict(now_ms() - CLOCK_SKEW_MS)
     backfill.fold_imports(positions.imports, into_features(new))
     start = backfill.history.start_for_features(positions, new.oldest_wanted())
     backfill.fold_log(start, positions, into_features(new))
-    engine.features.switch(graphs, new)
+    state.features.switch(graphs, new)

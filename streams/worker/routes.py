@@ -1,7 +1,7 @@
 """The worker's own HTTP routes: `POST /rank` and `GET /state`."""
 
 import asyncio
-import uuid
+import os
 from collections.abc import Callable
 
 import msgspec
@@ -11,35 +11,42 @@ from adloom.schemas.requests import MAX_REQUEST_BYTES, parse_request
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
 from adloom.streams.http import error_response
-from adloom.streams.worker.agent import RequestAgent
-from adloom.streams.worker.feed import Job
+from adloom.streams.worker import metrics
+from adloom.streams.worker.job import Job
+from adloom.streams.worker.server import Server
 
 _HTTP_STATUS = {"ok": 200, "invalid": 400, "error": 500, "expired": 503}
 _NOT_READY = "The worker is not ready; wait for /readyz."
 
 
-def worker_routes(
-    settings: Settings, agent: RequestAgent, is_ready: Callable[[], bool]
-) -> list[web.RouteDef]:
+def worker_routes(settings: Settings, ready_server: Callable[[], Server | None]) -> list[web.RouteDef]:
     async def rank(http: web.Request) -> web.Response:
+        is_small = (http.content_length or MAX_REQUEST_BYTES) < MAX_REQUEST_BYTES
+        is_plain = is_small and "Content-Encoding" not in http.headers  # so it needs no limit of its own
         try:
-            body = await http.clone(client_max_size=MAX_REQUEST_BYTES).read()
+            body = await (http if is_plain else http.clone(client_max_size=MAX_REQUEST_BYTES)).read()
         except web.HTTPRequestEntityTooLarge:
-            return error_response(413, f"The body is over {MAX_REQUEST_BYTES} bytes; send fewer ids.")
-        if not is_ready():
-            return error_response(503, _NOT_READY)
-        if agent.pending >= 2 * settings.worker.max_pending:
-            return error_response(503, "The worker has too many requests waiting; try again or add workers.")
-        request = parse_request(body, uuid.uuid4().hex, settings.attributes, settings.retrieval.k)
-        answered: asyncio.Queue[tuple[str, bytes]] = asyncio.Queue()
-        agent.submit(Job(request, now_ms(), lambda *reply: answered.put_nowait(reply)))
-        status, result = await answered.get()
+            return _refuse("too_large", 413, f"The body is over {MAX_REQUEST_BYTES} bytes; send fewer ids.")
+        if (server := ready_server()) is None:
+            return _refuse("not_ready", 503, _NOT_READY)
+        if server.pending >= 2 * settings.worker.max_pending:
+            why = "The worker has too many requests waiting; try again or add workers."
+            return _refuse("queue_full", 503, why)
+        request = parse_request(body, os.urandom(16).hex(), settings.attributes, settings.retrieval.k)
+        reply: asyncio.Future[tuple[str, bytes]] = asyncio.get_running_loop().create_future()
+        server.owner.submit(Job(request, now_ms(), reply))
+        status, result = await reply
         return web.Response(body=result, status=_HTTP_STATUS[status], content_type="application/json")
 
     async def state(_: web.Request) -> web.Response:
-        if not is_ready():
+        if (server := ready_server()) is None:
             return error_response(503, _NOT_READY)
-        described = await asyncio.to_thread(agent.state.describe)
+        described = server.replica.describe()  # a handler runs between two of the owner's steps
         return web.Response(body=msgspec.json.encode(described), content_type="application/json")
 
     return [web.post("/rank", rank), web.get("/state", state)]
+
+
+def _refuse(reason: str, status: int, why: str) -> web.Response:
+    metrics.refusals[reason].inc()
+    return error_response(status, why)

@@ -1,32 +1,33 @@
 """Taking in new releases and imports while serving.
 
 A release of features whose state is warm takes effect at once, even while an earlier one is being backfilled.
-Anything else first grows its state in one background thread, and switches once that has joined the live log.
+Anything else first grows its state in the background, and switches once that has joined the live log.
 """
 
 import logging
 import time
+from asyncio import Future
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
 from adloom.models.interface import Model
-from adloom.operators.engine import Engine, pinned_graphs
 from adloom.operators.features.engine import prepare
 from adloom.operators.features.graph import Graph
-from adloom.operators.tasks import T, Task, run_now
+from adloom.operators.state import State
+from adloom.operators.tasks import Task, elsewhere, run_now
+from adloom.operators.variants import pinned_graphs
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.storage.clock import now_ms
 from adloom.streams.worker import metrics
 from adloom.streams.worker.backfill import Backfill, into_features
 from adloom.streams.worker.log import Stopped
-from adloom.streams.worker.release_loader import ReleaseLoader
-from adloom.streams.worker.state import CLOCK_SKEW_MS, ServingState, fold_into
+from adloom.streams.worker.release_loader import FeatureSet, ReleaseLoader
+from adloom.streams.worker.replica import CLOCK_SKEW_MS, Replica, fold_into
 
 POLL_S = 0.25  # between steps
 _RETRY_S = 30
@@ -41,162 +42,151 @@ class _LoadedModel(NamedTuple):
 
 
 class Updater:
-    def __init__(self, state: ServingState, backfill: Backfill, loader: ReleaseLoader) -> None:
-        self._state = state
-        self._backfill = backfill
-        self._loader = loader
+    """Tasks for the owner. `start` runs one beside the others."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        backfill: Backfill,
+        loader: ReleaseLoader,
+        start: Callable[[Task[None]], Future[None]],
+    ) -> None:
+        self._replica, self._backfill, self._loader, self._start = replica, backfill, loader, start
         self._next_model: _LoadedModel | None = None
         self._formerly_pinned: list[tuple[Graph, int]] = []
-        self._background = ThreadPoolExecutor(1, "backfill")
         self._job: Future[None] | None = None
-        self._embedding = ThreadPoolExecutor(1, "model")
         self._model_job: Future[None] | None = None
         self._failed: dict[str, tuple[object, float]] = {}
 
-    def step(self) -> None:
+    def step(self) -> Task[None]:
         """Do whatever can be done now. A release that fails leaves the one before it serving."""
+        features = None
         with self._attempt("features"):
-            self._switch_features()
+            features = yield from elsewhere(self._loader.features)
+            yield from self._switch_features(features)
         if self._model_job is None or self._model_job.done():
             with self._attempt("model"):
-                self._switch_model()
+                yield from self._switch_model()
         if self._job is None or self._job.done():
             with self._attempt("backfill"):
-                self._start_job()
-        for kind, number in asdict(self._state.releases).items():
+                imports = yield from elsewhere(self._backfill.history.segments.live)
+                is_stale = imports != self._replica.positions.imports
+                if not (is_stale and self._submit("imports", imports, self._rebuild(imports))) and features:
+                    self._plan_for(features)
+        for kind, number in asdict(self._replica.releases).items():
             metrics.release.labels(kind).set(number)
 
-    def close(self) -> None:
-        self._background.shutdown()
-        self._embedding.shutdown()
-
-    def _switch_features(self) -> None:
-        state, features = self._state, self._loader.features()
-        engine = state.engine
-        if features.number == state.releases.features and not engine.awaited:
+    def _switch_features(self, features: FeatureSet) -> Task[None]:
+        replica, state = self._replica, self._replica.state
+        if features.number == replica.releases.features and not state.awaited:
             return
-        with state.lock:
-            held = engine.features.graphs
-            if not all(graph.id in held or engine.features.is_warm(graph) for graph in features.changed):
-                return
-            new = [g for g in features.live.values() if g.id not in held and engine.features.is_warm(g)]
+        held = state.features.graphs
+        if not all(graph.id in held or state.features.is_warm(graph) for graph in features.changed):
+            return
+        new = [g for g in features.live.values() if g.id not in held and state.features.is_warm(g)]
         ids = held.keys() | {graph.id for graph in new}
         awaited = frozenset(name for name, graph in features.live.items() if graph.id not in ids)
-        if features.number == state.releases.features and awaited == engine.awaited:
+        if features.number == replica.releases.features and awaited == state.awaited:
             return
         # Where an earlier release still awaits its backfill, the version before it goes on as `NAME@ID`.
         live = {name: graph for name, graph in features.live.items() if name not in awaited}
-        live |= {f"{g.name}@{g.id[:8]}": g for g in engine.graphs.values() if g.name in awaited}
-        plan = prepare([*held.values(), *new], [graph.id for graph in live.values()]) if new else None
-        with state.lock:
-            if state.engine is not engine or engine.features.graphs is not held:
-                return  # the background thread got in first, so the next step starts from what it left
-            if plan:
-                engine.use_plan(plan)
-            engine.graphs, engine.awaited = live, awaited
-            state.releases = replace(state.releases, features=features.number)
+        live |= {f"{g.name}@{g.id[:8]}": g for g in state.graphs.values() if g.name in awaited}
+        if new:
+            plan = yield from elsewhere(prepare, [*held.values(), *new], [g.id for g in live.values()])
+            if replica.state is not state or state.features.graphs is not held:
+                return  # a backfill got in first, so the next step starts from what it left
+            state.use_plan(plan)
+        state.use_features(live, awaited)
+        replica.releases = replace(replica.releases, features=features.number)
         log.info("Feature release %d is live: %d features.", features.number, len(live))
 
-    def _switch_model(self) -> None:
-        state, number = self._state, len(self._loader.releases.history("model"))
-        if number == state.releases.model or self._failed_lately("model", number):
+    def _switch_model(self) -> Task[None]:
+        number = len((yield from elsewhere(self._loader.releases.history, "model")))
+        if number == self._replica.releases.model or self._failed_lately("model", number):
             return
         if self._next_model is None or self._next_model.number != number:
             self._next_model = None
             with self._attempt("model", number):
-                model = self._loader.model(number)
-                self._next_model = _LoadedModel(number, model, pinned_graphs(model))
-        engine, loaded = state.engine, self._next_model
-        if loaded is None or not engine.holds(loaded.graphs):
-            return
-        # Embedding a large catalogue takes long, and no feature's rollback should wait for it.
-        use = partial(self._use, engine, loaded)
-        self._model_job = self._embedding.submit(self._run, "model", number, use)
+                self._next_model = yield from elsewhere(self._load, number)
+        state, loaded = self._replica.state, self._next_model
+        if loaded is not None and state.holds(loaded.graphs):
+            # Embedding a large catalogue takes long, and no feature's rollback should wait for it.
+            self._model_job = self._start(self._attempted("model", number, self._use(state, loaded)))
 
-    def _use(self, engine: Engine, loaded: _LoadedModel) -> None:
-        state, model = self._state, loaded.model
-        prepared = _run_beside(engine.index.prepare(model), state.lock)
-        with state.lock:
-            if state.engine is not engine or not engine.holds(loaded.graphs):
-                return
-            until = now_ms() + self._loader.keep_warm_ms
-            self._formerly_pinned += [(graph, until) for graph in engine.pinned]
-            engine.use_model(model, prepared)
-            state.releases = replace(state.releases, model=loaded.number)
+    def _load(self, number: int) -> _LoadedModel:
+        model = self._loader.model(number)
+        return _LoadedModel(number, model, pinned_graphs(model))
+
+    def _use(self, state: State, loaded: _LoadedModel) -> Task[None]:
+        replica, model = self._replica, loaded.model
+        prepared = yield from state.index.prepare(model)
+        if replica.state is not state or not state.holds(loaded.graphs):
+            return
+        until = now_ms() + self._loader.keep_warm_ms
+        self._formerly_pinned += [(graph, until) for graph in state.pinned]
+        state.use_model(model, prepared)
+        replica.releases = replace(replica.releases, model=loaded.number)
         self._next_model = None
         log.info("Model %s is live.", model.version)
 
-    def _start_job(self) -> None:
-        state, now = self._state, now_ms()
-        imports = self._backfill.history.segments.live()
-        if imports != state.positions.imports and self._submit(
-            "imports", imports, partial(self._rebuild, imports)
-        ):
-            return
-        features = self._loader.features()
-        next_model = self._next_model
-        with state.lock:
-            self._formerly_pinned = [(graph, until) for graph, until in self._formerly_pinned if now < until]
-            warm = [*features.warm(now), *(graph for graph, _ in self._formerly_pinned)]
-        wanted = [*features.live.values(), *(next_model.graphs if next_model else ())]
+    def _plan_for(self, features: FeatureSet) -> None:
+        state, now = self._replica.state, now_ms()
+        self._formerly_pinned = [(graph, until) for graph, until in self._formerly_pinned if now < until]
+        warm = [*features.warm(now), *(graph for graph, _ in self._formerly_pinned)]
+        wanted = [*features.live.values(), *(self._next_model.graphs if self._next_model else ())]
         # Staying warm is no reason to backfill.
-        graphs = state.engine.with_those_in_use([*wanted, *(g for g in warm if state.engine.holds([g]))])
+        graphs = state.with_those_in_use([*wanted, *(graph for graph in warm if state.holds([graph]))])
         ids = {graph.id for graph in graphs}
-        if ids != state.engine.features.graphs.keys():
-            self._submit("backfill", ids, partial(self._hold, graphs))
+        if ids != state.features.graphs.keys():
+            self._submit("backfill", ids, self._hold(graphs, features))
 
-    def _submit(self, kind: str, target: object, job: Callable[[], None]) -> bool:
+    def _submit(self, kind: str, target: object, job: Task[None]) -> bool:
         if self._failed_lately(kind, target):
             return False
-        self._job = self._background.submit(self._run, kind, target, job)
+        self._job = self._start(self._attempted(kind, target, job))
         return True
 
-    def _run(self, kind: str, target: object, job: Callable[[], None]) -> None:
-        with self._attempt(kind, target):
-            job()
-
-    def _hold(self, graphs: list[Graph]) -> None:
+    def _hold(self, graphs: list[Graph], features: FeatureSet) -> Task[None]:
         """Make the plan hold these graphs: backfill their new nodes, and free the nodes that none needs."""
-        state, engine, backfill = self._state, self._state.engine, self._backfill
-        plan = prepare(graphs, [graph.id for graph in self._loader.features().live.values()])
-        with state.lock:
-            new = engine.features.missing(plan)
-            if new is None:
-                engine.use_plan(plan)
-                return
-        log.info("Backfilling new feature nodes.")
-        metrics.backfills.inc()
-        new.evict(now_ms() - CLOCK_SKEW_MS)
-        since, fold = new.oldest_wanted(), into_features(new)
-        backfill.fold_imports(state.positions.imports, fold, since)
-        with backfill.catch_up(state, backfill.history.start_for_features(state.positions, since), fold):
-            engine.use_plan(plan, new)
+        replica, state, backfill = self._replica, self._replica.state, self._backfill
+        plan = yield from elsewhere(prepare, graphs, [graph.id for graph in features.live.values()])
+        if (new := state.features.missing(plan)) is not None:
+            log.info("Backfilling new feature nodes.")
+            metrics.backfills.inc()
+            new.evict(now_ms() - CLOCK_SKEW_MS)
+            since, fold = new.oldest_wanted(), into_features(new)
+            yield from elsewhere(backfill.fold_imports, replica.positions.imports, fold, since)
+            start = yield from elsewhere(backfill.history.start_for_features, replica.positions, since)
+            yield from backfill.catch_up(replica, start, fold)
+        state.use_plan(plan, new)
 
-    def _rebuild(self, imports: tuple[int, ...]) -> None:
+    def _rebuild(self, imports: tuple[int, ...]) -> Task[None]:
         """Fold everything again. An import may replace an earlier one, and a fold cannot be taken back."""
-        state = self._state
         log.info("The imports have changed; rebuilding state in the background.")
         metrics.backfills.inc()
-        with state.lock:
-            old = state.engine
-            graphs, model, held = old.graphs, old.model, list(old.features.graphs.values())
-        engine = Engine(old.settings, graphs, model, old.signer, held)
-        engine.features.evict(now_ms() - CLOCK_SKEW_MS)
-        fold = partial(fold_into, engine)
-        self._backfill.fold_imports(imports, fold)
-        reached = Positions(0, (0,) * len(state.positions.events))
+        replica, old = self._replica, self._replica.state
+        held = list(old.features.graphs.values())
+        state = yield from elsewhere(State, old.settings, old.graphs, old.model, old.signer, held)
+        state.features.evict(now_ms() - CLOCK_SKEW_MS)
+        fold = partial(fold_into, state)
+        yield from elsewhere(self._backfill.fold_imports, imports, fold)
+        reached, is_settled = Positions(0, (0,) * len(replica.positions.events)), False
         while True:
-            with self._backfill.catch_up(state, reached, fold):
-                # Warm releases and rollbacks went on meanwhile, and the new engine must not undo them.
-                engine.graphs, engine.awaited = old.graphs, old.awaited
-                if not engine.holds(old.features.graphs.values()):
-                    engine.use_plan(prepare(old.features.graphs.values()))
-                if old.model is model:
-                    state.engine, state.positions = engine, replace(state.positions, imports=imports)
-                    break
-                reached, model = state.positions, old.model
-            engine.use_model(model, run_now(engine.index.prepare(model)))
+            yield from self._backfill.catch_up(replica, reached, fold)
+            # Warm releases and rollbacks went on meanwhile, and the new state must not undo them.
+            state.use_features(old.graphs, old.awaited)
+            if not state.holds(old.features.graphs.values()):
+                state.use_plan(prepare(old.features.graphs.values()))
+            if is_settled and state.model is old.model:
+                break
+            reached, is_settled = replica.positions, True
+            yield from elsewhere(_make_ready, state, old.model)
+        replica.state, replica.positions = state, replace(replica.positions, imports=imports)
         log.info("The new imports are live.")
+
+    def _attempted(self, kind: str, target: object, job: Task[None]) -> Task[None]:
+        with self._attempt(kind, target):
+            yield from job
 
     def _failed_lately(self, kind: str, target: object) -> bool:
         failed, when = self._failed.get(kind, (None, 0))
@@ -216,14 +206,8 @@ class Updater:
                 log.error("Serving goes on without the new %s: %s", kind, error, exc_info=not expected)
 
 
-def _run_beside(task: Task[T], lock: AbstractContextManager[object]) -> T:
-    """Run a task in this thread, holding the lock only for the owner's steps."""
-    outcome = None
-    try:
-        while True:
-            with lock:
-                work = task.send(outcome)
-            outcome = work() if work else None
-    except StopIteration as end:
-        result: T = end.value
-        return result
+def _make_ready(state: State, model: Model) -> None:
+    """The slow part of taking over, for a state that no one serves from yet."""
+    if state.model is not model:
+        state.use_model(model, run_now(state.index.prepare(model)))
+    state.settle()

@@ -1,4 +1,4 @@
-"""A project's topics and consumer groups, saved to files and put back on another Kafka at the same offsets."""
+"""A project's topics and consumer groups, saved to files and put on another Kafka at the same offsets."""
 
 import json
 import time

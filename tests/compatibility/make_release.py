@@ -38,7 +38,7 @@ FOR_EVER = "36500d"
 SETTINGS = """\
 [attributes]
 ad = {{ category = "string", brand = "string", tags = "string[]", price = "float" }}
-context = {{ country = "string", device = "string", placement = "string", age = "int", segments = "string[]" }}
+context = {{country = "string", device = "string", placement = "string", age = "int", segments = "string[]"}}
 
 [kafka]
 partitions = 2

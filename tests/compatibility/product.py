@@ -8,7 +8,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
 
 from typer.testing import CliRunner
@@ -84,14 +84,13 @@ class Server:
 def running(**project_by_role):
     """A ready server for each role, in the order given."""
     servers = []
-    with tempfile.TemporaryDirectory() as logs:
+    with tempfile.TemporaryDirectory() as logs, ExitStack() as files:
         try:
             for role, project in project_by_role.items():
-                servers.append(Server(project, role, Path(logs, role).open("a+b")))
+                servers.append(Server(project, role, files.enter_context(Path(logs, role).open("a+b"))))
             for server in servers:
                 wait_for(f"the {server.role}", server.is_ready)
             yield servers
         finally:
             for server in reversed(servers):
-                with server.log:
-                    server.stop()
+                server.stop()

@@ -140,7 +140,9 @@ def fields(path, schema, definitions=None):
         yield path, {}
     for form in _forms(schema, definitions):
         inner = dict(form.get("properties", {}))
-        inner |= {"*": form[k] for k in ("items", "additionalProperties") if isinstance(form.get(k), dict)}
+        for key in ("items", "additionalProperties"):
+            if isinstance(form.get(key), dict):
+                inner["*"] = form[key]
         for name, field in inner.items():
             forms = _forms(field, definitions)
             facts = {

@@ -3,11 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from adloom.kernels.jit import compiled, inlined
+from adloom.kernels.jit import compiled, inlined, outlined
 from adloom.kernels.llvm import (
+    I32,
     Typed,
     address,
     advance,
@@ -36,32 +38,73 @@ class Code(NamedTuple):
 
     Its operands are lists in `places` that start at `left` and `right`, as [batches, lines, depth] and
     [batches, outputs, depth]. It writes consecutive registers. A register is known by its place in memory.
+    Candidates read their request from copies: `shared` has pairs of a register and its copy.
     """
 
     request_steps: np.ndarray
     candidate_steps: np.ndarray
     request_inputs: np.ndarray
     candidate_inputs: np.ndarray
+    shared: np.ndarray
     outputs: np.ndarray
     places: np.ndarray
     weights: np.ndarray
 
 
 @compiled
-def run(code: Code, memory: Any, requests: Any, candidates: Any, results: Any) -> None:
-    """One request serves every candidate, and its steps run once. More requests pair with one each."""
-    for first in range(0, len(results), LANES):
-        for side in range(0 if first == 0 or len(requests) > 1 else 1, 2):
-            rows, inputs = (candidates, code.candidate_inputs) if side else (requests, code.request_inputs)
+def run(
+    code: Code, memory: Any, requests: Any, candidates: Any, ends: Any, owners: Any, results: Any
+) -> None:
+    """Request i has the candidates up to `ends[i]`. Its steps run once, in a lane beside other requests'.
+
+    `owners` is room for the lane of each lane's request.
+    """
+    row = 0
+    for first in range(0, len(requests), LANES):
+        last, owner = min(first + LANES, len(requests)) - 1, first
+        _run_steps(code, code.request_steps, code.request_inputs, requests, first, last, memory)
+        owners[0] = -1
+        while row < ends[last]:
+            changed = False
             for lane in range(LANES):
-                row = _at(min(first + lane, len(rows) - 1))
-                for column in range(_at(len(inputs))):
-                    memory[_at(inputs[column] + lane)] = rows[row, column]
-            for step in code.candidate_steps if side else code.request_steps:
-                _step(step, code.places, code.weights, memory)
-        for lane in range(min(LANES, len(results) - first)):
-            for column in range(len(code.outputs)):
-                results[first + lane, column] = memory[_at(code.outputs[column] + lane)]
+                while owner < last and ends[owner] <= row + lane:
+                    owner += 1
+                changed |= owners[lane] != owner - first
+                owners[lane] = owner - first
+            for pair in range(len(code.shared) if changed else 0):
+                store(memory, code.shared[pair, 1], _permute(_load(memory, code.shared[pair, 0]), owners))
+            _run_steps(
+                code, code.candidate_steps, code.candidate_inputs, candidates, row, ends[last] - 1, memory
+            )
+            for lane in range(min(LANES, ends[last] - row)):
+                for column in range(len(code.outputs)):
+                    results[row, column] = memory[_at(code.outputs[column] + lane)]
+                row += 1
+
+
+@outlined
+def _run_steps(code: Code, steps: Any, inputs: Any, rows: Any, first: int, last: int, memory: Any) -> None:
+    for lane in range(LANES):
+        row = _at(min(first + lane, last))
+        for column in range(_at(len(inputs))):
+            memory[_at(inputs[column] + lane)] = rows[row, column]
+    for step in steps:
+        _step(step, code.places, code.weights, memory)
+
+
+@intrinsic
+def _permute(typing: Any, value: Any, lanes: Any) -> Typed:
+    """Lane i gets the value's lane `lanes[i]`. LLVM knows this pattern, and makes it one instruction."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = args[0]
+        chosen = read(builder, address(context, builder, lanes, args[1]), ir.VectorType(I32, LANES))
+        for lane in map(I32, range(LANES)):
+            item = builder.extract_element(args[0], builder.extract_element(chosen, lane))
+            result = builder.insert_element(result, item, lane)
+        return result
+
+    return value(value, lanes), generate
 
 
 @inlined

@@ -3,11 +3,12 @@
 import numpy as np
 import pyarrow as pa
 
-from adloom.models.interface import Describe, ExpertQuery, Floats
+from adloom.models.interface import Counts, ExpertQuery, Floats, Requests
 from adloom.models.runtime.compiled.embedding import EncodedRequests, Vocabulary
 from adloom.models.runtime.compiled.ranker import CompiledRanker
 from adloom.models.runtime.compiled.retriever import CompiledRetriever
 from adloom.models.runtime.networks import TorchNetworks
+from adloom.schemas.rows import Rows
 
 
 class CompiledNetworks:
@@ -16,19 +17,22 @@ class CompiledNetworks:
         self._retriever = CompiledRetriever(networks.retriever)
         self._ranker = CompiledRanker(networks.ranker) if networks.ranker else None
 
-    def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
+    def embed_ads(self, ads: Rows | pa.Table) -> tuple[Floats, Floats]:
         return self._retriever.embed_ads(self._vocabulary.encode(self._reader.read(ads, "ad")))
 
-    def encode(self, requests: pa.Table, describe: Describe | None) -> EncodedRequests:
-        return self._vocabulary.encode_requests(self._reader.requests(requests, describe))
+    def encode(self, requests: Requests) -> EncodedRequests:
+        return self._vocabulary.encode_requests(self._reader.requests(requests))
 
-    def query(self, request: EncodedRequests) -> ExpertQuery:
-        return self._retriever.query(request)
+    def queries(self, requests: EncodedRequests) -> list[ExpertQuery]:
+        return self._retriever.queries(requests)
 
-    def logits(self, requests: EncodedRequests, candidates: pa.Table) -> Floats:
-        if self._ranker is None:
-            return _mixture(self.query(requests), *self.embed_ads(candidates))[:, None]
-        return self._ranker(requests, self._vocabulary.encode(self._reader.candidates(candidates)))
+    def logits(self, requests: EncodedRequests, candidates: Rows, counts: Counts) -> Floats:
+        if self._ranker is not None:
+            return self._ranker(
+                requests, self._vocabulary.encode(self._reader.candidates(candidates)), counts
+            )
+        vectors, biases = (np.split(part, counts.cumsum()[:-1]) for part in self.embed_ads(candidates))
+        return np.concatenate(list(map(_mixture, self.queries(requests), vectors, biases)))[:, None]
 
 
 def _mixture(query: ExpertQuery, vectors: Floats, biases: Floats) -> Floats:

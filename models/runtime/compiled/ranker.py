@@ -1,9 +1,9 @@
-"""`Ranker` on a tape, for one request and one candidate."""
+"""`RankerNetwork` on a tape, for one request and one candidate."""
 
 import numpy as np
 
-from adloom.models.interface import Floats
-from adloom.models.nn.ranker import HistoryAttention, Ranker, Tokens
+from adloom.models.interface import Counts, Floats
+from adloom.models.nn.ranker import HistoryAttention, RankerNetwork, Tokens
 from adloom.models.nn.wukong import Block, CrossLayerAttention, TokenMix
 from adloom.models.runtime.compiled.embedding import (
     Encoded,
@@ -17,22 +17,22 @@ from adloom.models.runtime.compiled.tape import Registers, Tape
 
 
 class CompiledRanker:
-    def __init__(self, ranker: Ranker) -> None:
+    def __init__(self, ranker: RankerNetwork) -> None:
         self._ranker, self._table = ranker, table_of(ranker.table)
         self._widths = np.append(ranker.ad.pool.widths, ranker.pair.pool.widths)
         self._program = Tape.record(lambda tape: _logits(tape, ranker))
 
-    def __call__(self, requests: EncodedRequests, candidates: Encoded) -> Floats:
+    def __call__(self, requests: EncodedRequests, candidates: Encoded, counts: Counts) -> Floats:
         """Click and conversion logits [n, 2]."""
         ranker, table = self._ranker, self._table
         asked = [pool(ranker.request.pool.widths, table, requests.ids), requests.floats]
         if ranker.attention is not None:
             asked += embed_history(ranker.attention.history, table, requests.history, requests.history_ads)
         offered = [pool(self._widths, table, candidates.ids), candidates.floats]
-        return self._program(np.concatenate(asked, 1), np.concatenate(offered, 1))
+        return self._program(np.concatenate(asked, 1), np.concatenate(offered, 1), counts)
 
 
-def _logits(tape: Tape, ranker: Ranker) -> Registers:
+def _logits(tape: Tape, ranker: RankerNetwork) -> Registers:
     dim = ranker.settings.dim
     asked = tape.input(ranker.request.pool.fields, dim)
     ad, pair = (tape.input(side.pool.fields, dim, of_candidate=True) for side in (ranker.ad, ranker.pair))

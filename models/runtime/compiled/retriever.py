@@ -1,10 +1,10 @@
-"""`Retriever` on two tapes: the user towers for one request, and the ad tower for one ad."""
+"""`RetrieverNetwork` on two tapes: the user towers for one request, and the ad tower for one ad."""
 
 import numpy as np
 import torch
 
 from adloom.models.interface import ExpertQuery, Floats
-from adloom.models.nn.retriever import ABSENT, ContextMap, Expert, RecentTower, Retriever
+from adloom.models.nn.retriever import ABSENT, ContextMap, Expert, RecentTower, RetrieverNetwork
 from adloom.models.runtime.compiled.embedding import (
     Encoded,
     EncodedRequests,
@@ -15,11 +15,9 @@ from adloom.models.runtime.compiled.embedding import (
 from adloom.models.runtime.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
 from adloom.models.runtime.compiled.tape import Registers, Tape
 
-_NOTHING = np.zeros((1, 0), np.float32)
-
 
 class CompiledRetriever:
-    def __init__(self, retriever: Retriever) -> None:
+    def __init__(self, retriever: RetrieverNetwork) -> None:
         self._retriever, self._table = retriever, table_of(retriever.table)
         self._popularity = retriever.popularity.numpy()
         self._user_towers = Tape.record(lambda tape: _query(tape, retriever))
@@ -27,20 +25,21 @@ class CompiledRetriever:
 
     def embed_ads(self, ads: Encoded) -> tuple[Floats, Floats]:
         inputs = np.concatenate([pool(self._retriever.pool_ad.widths, self._table, ads.ids), ads.floats], 1)
-        outputs = self._ad_tower(_NOTHING, inputs)
+        outputs = self._ad_tower(np.zeros((1, 0), np.float32), inputs, np.array([len(inputs)]))
         return outputs[:, 1:].copy(), outputs[:, 0] + self._popularity[ads.ids[:, 0]]
 
-    def query(self, request: EncodedRequests) -> ExpertQuery:
+    def queries(self, request: EncodedRequests) -> list[ExpertQuery]:
         retriever, table = self._retriever, self._table
         asked = [pool(retriever.pool_request.widths, table, request.ids), request.floats]
         if retriever.recent is not None:
             asked += embed_history(retriever.history, table, request.history, request.history_ads)
-        (query,) = self._user_towers(np.concatenate(asked, 1), _NOTHING)
-        rows = 2 * retriever.settings.experts
-        return ExpertQuery(query[rows:].reshape(rows, -1), query[:rows])
+        count, rows = len(request.ids), 2 * retriever.settings.experts
+        nothing = np.zeros((count, 0), np.float32)
+        queries = self._user_towers(np.concatenate(asked, 1), nothing, np.ones(count, np.int64))
+        return [ExpertQuery(query[rows:].reshape(rows, -1), query[:rows]) for query in queries]
 
 
-def _ad(tape: Tape, retriever: Retriever) -> Registers:
+def _ad(tape: Tape, retriever: RetrieverNetwork) -> Registers:
     """The bias, and then the vector."""
     hidden = tape.add(*tape.input(retriever.pool_ad.fields, retriever.settings.dim, of_candidate=True))
     if retriever.ad_dense is not None:
@@ -49,7 +48,7 @@ def _ad(tape: Tape, retriever: Retriever) -> Registers:
     return np.concatenate([linear(tape, retriever.ad_bias, hidden), tape.normalize(hidden)])
 
 
-def _query(tape: Tape, retriever: Retriever) -> Registers:
+def _query(tape: Tape, retriever: RetrieverNetwork) -> Registers:
     """The offsets, and then the weights."""
     settings, towers = retriever.settings, _towers(tape, retriever)
     outputs = [
@@ -68,7 +67,7 @@ def _query(tape: Tape, retriever: Retriever) -> Registers:
     return np.concatenate([of_logits, tape.add(of_gates, priors), weights.ravel()])
 
 
-def _towers(tape: Tape, retriever: Retriever) -> dict[str, Registers]:
+def _towers(tape: Tape, retriever: RetrieverNetwork) -> dict[str, Registers]:
     dim, from_features = retriever.settings.dim, retriever.from_features.numpy()
     tokens = tape.input(len(from_features), dim)
     numbers, vectors = scaled_inputs(tape, retriever.scaler)

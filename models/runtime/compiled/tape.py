@@ -7,36 +7,52 @@ A step that reads nothing of a candidate goes to the request's part, and so is s
 import math
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 from torch import Tensor, nn
 
-from adloom.models.interface import Floats
+from adloom.models.interface import Counts, Floats
 from adloom.models.runtime.compiled import kernels
 from adloom.models.runtime.compiled.kernels import LANES, TOGETHER, Code
+from adloom.models.runtime.compiled.registers import Registers as Registers
+from adloom.models.runtime.compiled.registers import allocate
 
-Registers = npt.NDArray[np.int64]
+
+class _Operation(NamedTuple):
+    operation: int
+    out: Registers
+    operands: list[Registers]
+    weights_at: int
+    sizes: tuple[int, int, int, int]
 
 
 class CompiledTape:
     """A finished tape. A row's result has the same bits whatever the other rows are."""
 
-    def __init__(self, code: Code, memory: Floats) -> None:
-        self.code, self._memory, self._lock = code, memory, threading.Lock()
+    def __init__(self, code: Code, constants: Floats) -> None:
+        """`constants` has a number for each register, which it holds at the start."""
+        self.code, self._constants, self._threads = code, constants, threading.local()
 
-    def __call__(self, requests: Floats, candidates: Floats) -> Floats:
-        """The outputs for each candidate, given one request or one for each."""
-        code, rows = self.code, len(candidates)
-        assert len(requests) in (1, rows)  # the kernel checks no bounds
-        assert (requests.shape[1], candidates.shape[1]) == (
-            len(code.request_inputs),
-            len(code.candidate_inputs),
-        )
-        results = np.empty((rows, len(code.outputs)), np.float32)
-        with self._lock:
-            kernels.run(code, self._memory, requests, candidates, results)
+    def __call__(self, requests: Floats, candidates: Floats, counts: Counts) -> Floats:
+        """The outputs for each candidate. The first `counts[0]` are the first request's, and so on."""
+        code, ends = self.code, counts.cumsum()
+        # The kernel checks no bounds.
+        assert requests.shape == (len(counts), len(code.request_inputs))
+        assert candidates.shape == (ends[-1], len(code.candidate_inputs))
+        results = np.empty((len(candidates), len(code.outputs)), np.float32)
+        kernels.run(code, self._memory(), requests, candidates, ends, np.empty(LANES, np.int32), results)
         return results
+
+    def _memory(self) -> Floats:
+        if not hasattr(self._threads, "memory"):
+            spare = np.empty((len(self._constants) + 1) * LANES, np.float32)
+            start = -spare.ctypes.data // spare.itemsize % LANES  # a register is one cache line
+            self._threads.memory = spare[start : start + len(self._constants) * LANES]
+            self._threads.memory[:] = self._constants.repeat(LANES)
+        memory: Floats = self._threads.memory
+        return memory
 
 
 class Tape:
@@ -45,9 +61,8 @@ class Tape:
     def __init__(self) -> None:
         self._of_candidate = np.zeros(0, np.bool_)  # for each register
         self._inputs: tuple[list[Registers], list[Registers]] = [], []
-        self._steps: tuple[list[list[int]], list[list[int]]] = [], []
+        self._steps: tuple[list[_Operation], list[_Operation]] = [], []
         self._constants: list[tuple[Registers, Floats]] = []
-        self._places: list[Registers] = []
         self._weights: list[Floats] = []
 
     @classmethod
@@ -112,22 +127,55 @@ class Tape:
         return self._step(kernels.MISSING, x)
 
     def _finish(self, outputs: Registers) -> CompiledTape:
-        spare = np.zeros((len(self._of_candidate) + 1) * LANES, np.float32)
-        memory = spare[-spare.ctypes.data // spare.itemsize % LANES :]  # a register is one cache line
-        for value, floats in self._constants:
-            memory[value[..., None] * LANES + np.arange(LANES)] = floats[..., None]
-        request_steps, candidate_steps = (np.array(steps, np.int64).reshape(-1, 9) for steps in self._steps)
-        request_inputs, candidate_inputs = map(_places, self._inputs)
+        constants = _flat([value for value, _ in self._constants])
+        read = _flat([*(operand for step in self._steps[True] for operand in step.operands), outputs])
+        shared = np.setdiff1d(read[~self._of_candidate[read]], constants)
+        copies = self._registers(shared.shape, of_candidate=True)
+        for_candidates = np.arange(len(self._of_candidate))
+        for_candidates[shared] = copies
+        outputs = for_candidates[outputs]
+        sides = (
+            self._steps[False],
+            [
+                step._replace(operands=[for_candidates[x] for x in step.operands])
+                for step in self._steps[True]
+            ],
+        )
+        # Inputs and steps in the order that they run, each as what it writes and what it reads.
+        order = [
+            each
+            for inputs, steps in zip(self._inputs, sides, strict=True)
+            for each in [*((x, []) for x in inputs), *((step.out, step.operands) for step in steps)]
+        ]
+        home = allocate(
+            [(constants, []), (copies, []), *order], kept=_flat([constants, copies, shared, outputs])
+        )
+
+        def places(values: list[Registers]) -> npt.NDArray[np.uint32]:
+            return np.asarray(home[_flat(values)] * LANES, np.uint32)
+
+        operands: list[Registers] = []
+        tables: tuple[list[list[int]], list[list[int]]] = [], []
+        for table, steps in zip(tables, sides, strict=True):
+            for operation, out, own, weights_at, sizes in steps:
+                left, first = sum(x.size for x in operands), int(places([out])[0]) if out.size else 0
+                table.append([operation, first, left, left + own[0].size, weights_at, *sizes])
+                operands += own
+        request_steps, candidate_steps = (np.array(table, np.int64).reshape(-1, 9) for table in tables)
         code = Code(
             request_steps,
             candidate_steps,
-            request_inputs,
-            candidate_inputs,
-            _places([outputs]),
-            _places(self._places),
+            places(self._inputs[False]),
+            places(self._inputs[True]),
+            np.stack([places([shared]), places([copies])], 1),
+            places([outputs]),
+            places(operands),
             np.concatenate(self._weights, axis=None, dtype=np.float32),
         )
-        return CompiledTape(code, memory)
+        first_values = np.zeros(home.max() + 1, np.float32)
+        for value, floats in self._constants:
+            first_values[home[value]] = floats
+        return CompiledTape(code, first_values)
 
     def _registers(self, shape: tuple[int, ...], of_candidate: bool) -> Registers:
         first, count = len(self._of_candidate), math.prod(shape)
@@ -149,12 +197,10 @@ class Tape:
     ) -> Registers:
         operands, depth = [x] if y is None else [x, y], x.shape[-1]
         of_candidate = any(self._of_candidate[operand].any() for operand in operands)
-        first = len(self._of_candidate)
         out = self._registers((*x.shape[:-1], outputs or depth), of_candidate)
-        left, at = (sum(part.size for part in pool) for pool in (self._places, self._weights))
+        at = sum(part.size for part in self._weights)
         sizes = batches, math.prod(x.shape[:-1]) // batches, out.shape[-1], depth
-        self._steps[of_candidate].append([operation, first * LANES, left, left + x.size, at, *sizes])
-        self._places += operands
+        self._steps[of_candidate].append(_Operation(operation, out, operands, at, sizes))
         if weights is not None:
             self._weights.append(weights)
         return out
@@ -168,5 +214,5 @@ def _in_pairs(first: Tensor, second: Tensor | float) -> Floats:
     return np.stack(np.broadcast_arrays(_floats(first), _floats(second)), -1)
 
 
-def _places(values: list[Registers]) -> npt.NDArray[np.uint32]:
-    return np.asarray(np.concatenate([[], *values], axis=None) * LANES, np.uint32)
+def _flat(values: list[Registers]) -> Registers:
+    return np.concatenate([np.zeros(0, np.int64), *values], axis=None)

@@ -55,6 +55,38 @@ def column(frame: Words, slot: int) -> tuple[Pointer, int]:
 
 
 @compiled
+def gather(frame: Words, slots: Words, lines: Words) -> None:
+    for line, slot in enumerate(slots):
+        words, step = column(frame, slot)
+        for row in range(frame[ROWS]):
+            lines[line, row] = words[row * step]
+
+
+@compiled
+def scatter(frame: Words, slots: Words, lines: Words, counts: Words) -> None:
+    """Write each line to its slot, with its word i `counts[i]` times."""
+    for line, slot in enumerate(slots):
+        words, row = column(frame, slot)[0], 0
+        for i, count in enumerate(counts):
+            for _ in range(count):
+                words[row] = lines[line, i]
+                row += 1
+
+
+@compiled
+def pack_lists(lists: Words, items: Words, packed_lists: Words, packed: Words) -> int:
+    """Copy just these lists' items, as far as they fit. Returns how many there are."""
+    top = 0
+    for row, word in enumerate(lists):
+        length = 0 if word == NULL else word & LIST_LENGTH
+        packed_lists[row] = NULL if word == NULL else top << LIST_BITS | length
+        for i in range(min(length, len(packed) - top)):
+            packed[top + i] = items[(word >> LIST_BITS) + i]
+        top += length
+    return top
+
+
+@compiled
 def evaluate(instructions: Words, start: int, frame: Words) -> int:
     """Run the instructions from `start`. Returns the one that found the arena full, or their number."""
     arena = words_at(frame[ARENA])

@@ -1,8 +1,7 @@
-"""The one representation of values, and raw access to it.
+"""Raw access to words, which are how every value is held.
 
-Every value is a 64-bit word: an int, a bool as 0 or 1, a float's bits, a string's hash, or a list's place in
-an arena. Kernels reach memory through addresses, so one call can visit thousands of separately allocated
-stores. The Python object that owns an array keeps it alive while its address is in use.
+Kernels reach memory through addresses, so one call can visit thousands of separately allocated stores.
+The Python object that owns an array keeps it alive while its address is in use.
 """
 
 import math
@@ -17,17 +16,14 @@ from numpy.typing import NDArray
 from adloom.kernels.intrinsics import instruction, items_at
 from adloom.kernels.jit import inlined
 from adloom.kernels.llvm import I64
+from adloom.schemas.rows import LIST_BITS as LIST_BITS
+from adloom.schemas.rows import LIST_LENGTH as LIST_LENGTH
+from adloom.schemas.rows import NULL as NULL
+from adloom.schemas.rows import Words as Words
 
-Words = NDArray[np.int64]
 Pointer = Any  # to words, inside compiled code
 
-# As a float it is a NaN, so arithmetic passes it on unasked.
-NULL = -0x0003_61C8_8646_80B5
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
-
-# A list is `start << LIST_BITS | length`.
-LIST_BITS = 24
-LIST_LENGTH = (1 << LIST_BITS) - 1
 
 _WORDS = types.CPointer(types.int64)
 

@@ -8,6 +8,7 @@ from adloom.models.inputs.columns import ColumnReader, seed_of
 from adloom.models.inputs.encoder_builder import MAX_WIDTH, FrequentKeys
 from adloom.models.inputs.fields import Field, field_of
 from adloom.models.nn.layers import FieldPool
+from adloom.schemas.rows import ArrowRows
 
 
 def test_lists_share_embeddings_with_the_column_they_repeat(encoder):
@@ -109,7 +110,7 @@ def test_columns_are_read_as_plain_python_reads_them(type_, list_of):
         Field("gone", "ad", "id", 2, "x"),
         Field("x", "ad", "number", width),
     ]
-    keys, floats = ColumnReader(fields).read(table)
+    keys, floats = ColumnReader(fields).read(ArrowRows(table))
 
     padded = [([*((each or []) if list_of else [each])] + [None] * width)[:width] for each in values[3:]]
     hashes = [[0 if v is None else hash_string(str(v), seed_of("x")) for v in row] + [0, 0] for row in padded]

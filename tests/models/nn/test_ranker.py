@@ -4,7 +4,7 @@ import torch
 from adloom.models.inputs.encoder import Inputs
 from adloom.models.inputs.fields import SIDES, field_of
 from adloom.models.nn.pruning import prune, resize_to
-from adloom.models.nn.ranker import Ranker
+from adloom.models.nn.ranker import RankerNetwork
 from adloom.models.nn.wukong import Block
 from adloom.schemas.settings.training import RankerSettings
 
@@ -16,7 +16,7 @@ def sides(batch):
 
 @pytest.mark.parametrize("settings", [{}, {"layers": 3, "bias": True, "tokens": 5}])
 def test_shared_request_work_scores_like_each_pair_alone(encoder, sides, shaken, settings):
-    ranker = shaken(Ranker(encoder, RankerSettings(hidden=32, **settings)))
+    ranker = shaken(RankerNetwork(encoder, RankerSettings(hidden=32, **settings)))
     requests, ads, pairs = sides
     shared = ranker(requests.take(slice(3)), ads.take(slice(30)), pairs.take(slice(30)))
     one = [slice(i, i + 1) for i in range(30)]
@@ -26,7 +26,7 @@ def test_shared_request_work_scores_like_each_pair_alone(encoder, sides, shaken,
 
 
 def test_the_request_is_worked_on_once_at_every_depth(encoder, sides):
-    ranker, seen = Ranker(encoder, RankerSettings(layers=3, hidden=32)).eval(), []
+    ranker, seen = RankerNetwork(encoder, RankerSettings(layers=3, hidden=32)).eval(), []
     for module in [ranker.attention.encode, *(layer.request for layer in ranker.layers)]:
         module.register_forward_hook(lambda _, inputs, output: seen.append((output.dim(), len(output))))
     ranker(sides[0].take(slice(1)), *sides[1:])
@@ -45,12 +45,12 @@ def test_a_block_is_the_papers_formula_over_both_groups(shaken):
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_stack_has_bias_terms_only_when_asked(encoder, bias):
-    layers = Ranker(encoder, RankerSettings(bias=bias)).layers
+    layers = RankerNetwork(encoder, RankerSettings(bias=bias)).layers
     assert any(name.endswith("bias") for name, _ in layers.named_parameters()) == bias
 
 
 def test_every_input_reaches_the_score(rows, encoder, shaken):
-    ranker = shaken(Ranker(encoder, RankerSettings(hidden=32)))
+    ranker = shaken(RankerNetwork(encoder, RankerSettings(hidden=32)))
 
     def scores(table):
         return ranker(*(encoder.encode(table, side) for side in SIDES))
@@ -61,13 +61,13 @@ def test_every_input_reaches_the_score(rows, encoder, shaken):
 
 def test_an_ad_id_alone_is_enough_to_build_a_ranker(rows, builder):
     encoder = builder(rows, [field_of("ad_id", "ad", "string")])
-    logits = Ranker(encoder, RankerSettings())(*(encoder.encode(rows, side) for side in SIDES))
+    logits = RankerNetwork(encoder, RankerSettings())(*(encoder.encode(rows, side) for side in SIDES))
     assert logits.shape == (len(rows), 2)
     assert logits.isfinite().all()
 
 
 def test_position_shifts_the_click_logit_alone(encoder, sides, batch, shaken):
-    ranker = shaken(Ranker(encoder, RankerSettings(hidden=32)))
+    ranker = shaken(RankerNetwork(encoder, RankerSettings(hidden=32)))
     clicks, conversions = (ranker(*sides, batch["position"]) - ranker(*sides)).unbind(1)
     torch.testing.assert_close(clicks, ranker.position_effect[batch["position"] + 1])
     assert not conversions.any()
@@ -76,7 +76,7 @@ def test_position_shifts_the_click_logit_alone(encoder, sides, batch, shaken):
 @pytest.mark.parametrize("bias", [False, True])
 def test_pruning_shrinks_matrices_and_loses_nothing_where_units_repeat(encoder, sides, shaken, bias):
     settings = RankerSettings(hidden=64, request_hidden=64, dim=8, bias=bias)
-    ranker = shaken(Ranker(encoder, settings))
+    ranker = shaken(RankerNetwork(encoder, settings))
     for module in ranker.modules():
         if isinstance(module, torch.nn.Linear) and module.out_features == 64:
             for weight in module.parameters():
@@ -88,7 +88,7 @@ def test_pruning_shrinks_matrices_and_loses_nothing_where_units_repeat(encoder, 
     assert ranker.layers[0].request.fm.linears[1].weight.shape == (16, 16)
     torch.testing.assert_close(ranker(*sides), before, atol=0.02, rtol=0)
 
-    restored = Ranker(encoder, settings).eval()
+    restored = RankerNetwork(encoder, settings).eval()
     resize_to(restored, ranker.state_dict())
     restored.load_state_dict(ranker.state_dict())
     assert torch.equal(restored(*sides), ranker(*sides))

@@ -5,17 +5,18 @@ import torch
 
 from adloom.models.inputs.encoder import Inputs
 from adloom.models.inputs.fields import field_of
-from adloom.models.nn.retriever import CONTEXT_RANK, Retriever, score_all, score_pairs
+from adloom.models.nn.retriever import CONTEXT_RANK, RetrieverNetwork, score_all, score_pairs
 from adloom.models.runtime.trained import ModelConfig, TrainedModel
 from adloom.models.training.metrics import Calibration
 from adloom.models.training.objectives import RetrievalObjective
 from adloom.offline.training.warm_start import inherit
 from adloom.schemas.settings.training import RetrieverSettings
+from tests.models.asking import query, rank
 
 
 @pytest.fixture
 def retriever(encoder, shaken):
-    return shaken(Retriever(encoder, RetrieverSettings(dim=16)))
+    return shaken(RetrieverNetwork(encoder, RetrieverSettings(dim=16)))
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def test_the_folded_query_scores_as_the_formula_does(rows, encoder, retriever, m
     gates = x @ k.T / dim**0.5 + r + retriever.sharpness * logits
     expected = (gates.softmax(1) * logits).sum(1) + biases
 
-    weights, offsets = map(torch.from_numpy, model.read(request).query())
+    weights, offsets = map(torch.from_numpy, query(model, request))
     served_logits, served_gates = (vectors @ weights.T + offsets).chunk(2, 1)
     torch.testing.assert_close(
         (served_gates.softmax(1) * served_logits).sum(1) + biases, expected, atol=1e-4, rtol=0
@@ -67,7 +68,7 @@ def test_pairs_are_the_diagonal_of_all_scores(batch, retriever):
     ],
 )
 def test_every_tower_with_inputs_feeds_an_expert(encoder, experts, names):
-    assert Retriever(encoder, RetrieverSettings(experts=experts)).expert_names == names
+    assert RetrieverNetwork(encoder, RetrieverSettings(experts=experts)).expert_names == names
 
 
 def test_an_ads_vector_has_the_same_bits_in_any_batch(rows, model):
@@ -81,8 +82,8 @@ def test_an_ads_vector_has_the_same_bits_in_any_batch(rows, model):
 
 def test_a_request_with_nothing_known_gets_finite_scores(rows, model):
     nobody = pa.table({"user_id": ["new"]})
-    assert all(np.isfinite(part).all() for part in model.read(nobody).query())
-    p_click, p_conversion = model.read(nobody).rank(rows)
+    assert all(np.isfinite(part).all() for part in query(model, nobody))
+    p_click, p_conversion = rank(model, nobody, rows)
     assert ((p_click > 0) & (p_click <= 1)).all()
     assert np.isnan(p_conversion).all()
 
@@ -90,7 +91,7 @@ def test_a_request_with_nothing_known_gets_finite_scores(rows, model):
 def test_a_stored_model_gives_the_same_bits(rows, model):
     loaded = TrainedModel.from_bytes("v1", model.config, model.to_bytes(), "cpu")
     assert np.array_equal(loaded.embed_ads(rows)[0], model.embed_ads(rows)[0])
-    assert np.array_equal(loaded.read(rows[:1]).query().weights, model.read(rows[:1]).query().weights)
+    assert np.array_equal(query(loaded, rows[:1]).weights, query(model, rows[:1]).weights)
 
 
 def test_log_q_makes_the_sampled_partition_unbiased(batch):
@@ -104,7 +105,7 @@ def test_log_q_makes_the_sampled_partition_unbiased(batch):
 
 def test_a_warm_start_keeps_each_ids_embedding_in_a_new_vocabulary(rows, builder, shaken):
     old_encoder, new_encoder = builder(rows.slice(0, 30)), builder(rows)
-    old, new = (Retriever(each, RetrieverSettings(history=1)) for each in (old_encoder, new_encoder))
+    old, new = (RetrieverNetwork(each, RetrieverSettings(history=1)) for each in (old_encoder, new_encoder))
     inherit(new, new_encoder, shaken(old), old_encoder)
     old_rows, new_rows = (
         each.encode(rows.slice(0, 30), "ad").ids[:, 0] for each in (old_encoder, new_encoder)
@@ -120,7 +121,7 @@ def test_each_historys_newest_ad_counts_alike_whatever_the_lists_order(rows, bui
         "feature__b", rows["feature__recent"]
     )
     encoder = builder(table, [field_of("ad_id", "ad", "string"), *lists])
-    retriever = Retriever(encoder, RetrieverSettings(dim=8)).eval()
+    retriever = RetrieverNetwork(encoder, RetrieverSettings(dim=8)).eval()
     first, second = (
         retriever._towers(encoder.encode(pa.table({field.column: [["ad1", "ad2"]]}), "request"))["recent"]
         for field in lists

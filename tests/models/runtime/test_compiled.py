@@ -12,12 +12,14 @@ import torch
 
 from adloom.kernels.hashing import hash_strings
 from adloom.models.inputs.fields import field_of
+from adloom.models.interface import Requests
 from adloom.models.nn.pruning import prune
-from adloom.models.nn.ranker import Ranker
-from adloom.models.nn.retriever import Retriever
+from adloom.models.nn.ranker import RankerNetwork
+from adloom.models.nn.retriever import RetrieverNetwork
 from adloom.models.runtime.compiled.networks import CompiledNetworks
 from adloom.models.runtime.compiled.tape import Tape
 from adloom.models.runtime.networks import TorchNetworks
+from adloom.schemas.rows import ArrowRows
 from adloom.schemas.settings.training import RankerSettings, RetrieverSettings
 from tests.models.conftest import FIELDS
 
@@ -35,8 +37,8 @@ def build(shaken):
         torch.manual_seed(0)
         return TorchNetworks(
             encoder,
-            shaken(Retriever(encoder, RetrieverSettings(**retriever))),
-            None if ranker is None else shaken(Ranker(encoder, RankerSettings(**ranker))),
+            shaken(RetrieverNetwork(encoder, RetrieverSettings(**retriever))),
+            None if ranker is None else shaken(RankerNetwork(encoder, RankerSettings(**ranker))),
         )
 
     return build
@@ -44,12 +46,19 @@ def build(shaken):
 
 def describing(ads):
     known = pa.array(hash_strings(ads["ad_id"]).view(np.int64))
-    return lambda hashes, columns: ads.select(columns).take(pc.index_in(hashes, known))
+    return lambda hashes: ArrowRows(ads.take(pc.index_in(hashes, known)))
 
 
 def outputs(networks, request, candidates, describe=None):
-    asked = networks.encode(request, describe)
-    return [*networks.query(asked), networks.logits(asked, candidates), *networks.embed_ads(candidates)]
+    (query,) = networks.queries(networks.encode(Requests(ArrowRows(request), describe)))
+    ranked = logits(networks, request, candidates, [len(candidates)], describe)
+    return [*query, ranked, *networks.embed_ads(candidates)]
+
+
+def logits(networks, requests, candidates, counts=None, describe=None):
+    """By default each request has the candidate of its own row."""
+    asked = networks.encode(Requests(ArrowRows(requests), describe))
+    return networks.logits(asked, ArrowRows(candidates), np.array(counts or [1] * len(requests)))
 
 
 def assert_alike(reference, rows, requests=6):
@@ -81,7 +90,7 @@ def test_any_choice_of_inputs_matches_torch(rows, builder, build, seed):
 
 def test_a_pruned_ranker_matches_torch(rows, encoder, build):
     reference = build(encoder)
-    prune(reference.ranker, 0.75, lambda: reference.logits(reference.encode(rows, None), rows))
+    prune(reference.ranker, 0.75, lambda: logits(reference, rows, rows))
     assert_alike(reference, rows)
 
 
@@ -94,19 +103,26 @@ def test_extreme_numbers_match_torch(rows, encoder, build):
 
 def test_a_shared_request_gives_the_same_bits_as_each_pair_alone(rows, encoder, build):
     compiled, candidates = CompiledNetworks(build(encoder)), rows[:37]
-    request = compiled.encode(rows[2:3], None)
-    alone = np.concatenate([compiled.logits(request, candidates[i : i + 1]) for i in range(37)])
-    assert np.array_equal(compiled.logits(request, candidates), alone)
-    assert np.array_equal(compiled.logits(compiled.encode(rows.take([2] * 37), None), candidates), alone)
+    alone = np.concatenate([logits(compiled, rows[2:3], candidates[i : i + 1]) for i in range(37)])
+    assert np.array_equal(logits(compiled, rows[2:3], candidates, [37]), alone)
+    assert np.array_equal(logits(compiled, rows.take([2] * 37), candidates), alone)
     assert alone.std(0).min() > 0.01
 
 
-def test_requests_pair_with_their_own_candidates(rows, encoder, build):
-    reference, some, describe = build(encoder), rows[:50], describing(rows)
-    found, expected = (
-        each.logits(each.encode(some, describe), some) for each in (CompiledNetworks(reference), reference)
-    )
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+@pytest.mark.parametrize("counts", [[1] * 50, [3, 0, 40, 1, 0, 17], [0, 0, 5], [2] * 17 + [33]])
+def test_requests_pair_with_their_own_candidates_whatever_shares_their_batch(rows, encoder, build, counts):
+    reference, describe = build(encoder), describing(rows)
+    compiled, requests, candidates = CompiledNetworks(reference), rows[: len(counts)], rows[: sum(counts)]
+    together = logits(compiled, requests, candidates, counts, describe)
+    np.testing.assert_allclose(together, logits(reference, requests, candidates, counts, describe), atol=1e-4)
+    alone = [
+        logits(
+            compiled, requests.slice(row, 1), candidates.slice(sum(counts[:row]), count), [count], describe
+        )
+        for row, count in enumerate(counts)
+        if count
+    ]
+    assert np.array_equal(together, np.concatenate(alone))
 
 
 def test_what_no_candidate_feeds_is_left_out_of_the_candidates_steps():
@@ -117,7 +133,10 @@ def test_what_no_candidate_feeds_is_left_out_of_the_candidates_steps():
 
     program = Tape.record(network)
     assert (len(program.code.request_steps), len(program.code.candidate_steps)) == (1, 2)
-    assert program(np.float32([[2, 3]]), np.float32([[1, 1], [0, 2]])).tolist() == [[7, 0], [5, 3]]
+    assert program(np.float32([[2, 3]]), np.float32([[1, 1], [0, 2]]), counts=np.array([2])).tolist() == [
+        [7, 0],
+        [5, 3],
+    ]
 
 
 def test_an_ad_that_training_never_saw_brings_its_attributes_to_a_history(rows, encoder, build):
@@ -128,8 +147,8 @@ def test_an_ad_that_training_never_saw_brings_its_attributes_to_a_history(rows, 
             {"ad_id": pa.array(ads, pa.string()), "ad__tags": pa.array(ads.values(), rows["ad__tags"].type)}
         )
         request = pa.table({"feature__recent": pa.array([history], pa.list_(pa.string()))})
-        weights, _, logits, *_ = outputs(networks, request, rows[:5], describing(table))
-        return weights.tobytes(), logits.tobytes()
+        weights, _, ranked, *_ = outputs(networks, request, rows[:5], describing(table))
+        return weights.tobytes(), ranked.tobytes()
 
     nobody, new = scores([]), scores(["new"], new=["tag1"])
     assert all(
@@ -150,7 +169,7 @@ def test_training_sees_the_ads_of_a_history_as_serving_does(rows, builder, build
     assert len(encoder.newcomers) > 0
     reference = build(encoder)
     trained = reference.ranker(*(encoder.encode(rows, side) for side in ("request", "ad", "pair")))
-    served = reference.logits(reference.encode(rows, describing(ads)), rows)
+    served = logits(reference, rows, rows, describe=describing(ads))
     np.testing.assert_allclose(served, trained, atol=1e-4)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from adloom.models.nn.ranker import Ranker
+from adloom.models.nn.ranker import RankerNetwork
 from adloom.models.training.fitting import Fitter
 from adloom.models.training.objectives import RankingObjective
 from adloom.models.training.sharding import ProcessGroup, join_process_group
@@ -27,7 +27,7 @@ def stored(folder, batch, wanted=None):
 
 def fitter(encoder, batch, examples, settings=SMALL, keep_negatives=1):
     torch.manual_seed(0)
-    ranker = Ranker(encoder, settings)
+    ranker = RankerNetwork(encoder, settings)
     return ranker, Fitter(
         ranker, RankingObjective(batch, keep_negatives), examples, settings, 0, ProcessGroup()
     )

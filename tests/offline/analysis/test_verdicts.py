@@ -4,8 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adloom.offline.analysis.verdicts import judge
-from adloom.operators.engine import Engine
+from adloom.operators.answers import Stamp
 from adloom.operators.intake import admit
+from adloom.operators.pipeline import answer, trace
+from adloom.operators.state import State
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.decisions import Signer
@@ -18,30 +20,31 @@ GERMANS = {"all": [{"attribute": "age", "range": [18, None]}, {"attribute": "cou
 
 
 class Market:
-    """Intake's checks and an engine with the baseline model, whose click rates start at 5%."""
+    """Intake's checks and a state with the baseline model, whose click rates start at 5%."""
 
     def __init__(self, k=200, **auction):
         self.settings = Settings(
             attributes=ATTRIBUTES, retrieval={"k": k, "threads": 1}, auction=auction, device="cpu"
         )
-        self.engine = Engine(self.settings, signer=Signer(["k" * 32]))
+        self.state = State(self.settings, signer=Signer(["k" * 32]))
 
     def send(self, kind, *messages):
         decoded = Decoder(ATTRIBUTES).decode(kind, list(messages), np.full(len(messages), T))
         assert not decoded.refusals
         if kind == "events":
-            self.engine.fold_events(admit(decoded, self.engine.catalog, 0, self.engine.signer, None).table)
+            self.state.fold_events(admit(decoded, self.state.catalog, 0, self.state.signer, None).table)
         else:
-            self.engine.fold(kind, decoded.table)
+            self.state.fold(kind, decoded.table)
+        self.state.settle()
 
     def request(self, **fields):
         return check_request({"user_id": "u"} | fields, "r", ATTRIBUTES, self.settings.retrieval.k)
 
     def rank(self, now=T, **fields):
-        return self.engine.answer([self.request(**fields)], now)[0].result
+        return answer(self.state, [self.request(**fields)], Stamp(now))[0].result
 
     def judge(self, ad_id, now=T, **fields):
-        return judge(self.engine, self.engine.trace(self.request(**fields), now), ad_id, now)
+        return judge(self.state, trace(self.state, self.request(**fields), now), ad_id)
 
     def click(self, ad_id):
         (shown,) = self.rank(candidates=[ad_id], slots=1, floor_micros=1_000_000).ads
@@ -179,7 +182,7 @@ def test_no_ineligible_ad_is_returned_and_the_eligible_fill_the_slots(drawn, ter
         shown = {ad.ad_id for ad in result.ads}
         assert shown <= eligible
         assert (len(shown), result.counts.eligible) == (min(3, len(eligible)), len(eligible))
-        trace = market.engine.trace(market.request(**request), request["now"])
-        stages = {ad_id: judge(market.engine, trace, ad_id, request["now"]).stage for ad_id in ads}
+        batch = trace(market.state, market.request(**request), request["now"])
+        stages = {ad_id: judge(market.state, batch, ad_id).stage for ad_id in ads}
         assert {ad_id for ad_id in ads if stages[ad_id] == "shown"} == shown
         assert {ad_id for ad_id in ads if stages[ad_id] == "not_retrieved"} == eligible - shown

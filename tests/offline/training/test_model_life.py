@@ -24,6 +24,7 @@ from adloom.storage.data_dir import Storage
 from adloom.storage.models import ModelStore, load_model
 from adloom.storage.releases import Releases
 from adloom.streams.local.processes import free_port
+from tests.models.asking import query
 
 SIM = Simulator(users=150, ads=400)
 IMPRESSIONS = 16_000
@@ -115,7 +116,7 @@ def test_unseen_ads_are_placed_by_their_attributes(root):
         own = [click for click in clicks if click["user_id"] == f"user-{user}"][:20]
         recent = {"feature__recent_clicks": "ad_id", "feature__recent_categories": "ad__category"}
         request = pa.table({name: [[click[column] for click in own]] for name, column in recent.items()})
-        weights, offsets = model.read(request).query()
+        weights, offsets = query(model, request)
         logits, gates = np.split(vectors @ weights.T + offsets, 2, axis=1)
         scores = (np.exp(gates) * logits).sum(1) / np.exp(gates).sum(1) + biases
         truth = SIM.click_probability(np.full(1000, user), np.arange(400, 1400), SIM.end)

@@ -10,6 +10,7 @@ from adloom.operators.features import ad, context, event, events, user
 from adloom.operators.features.engine import prepare
 from adloom.operators.tasks import run_now
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.rows import ArrowRows
 from tests.operators.features.feature_helpers import (
     DAY,
     HOUR,
@@ -51,7 +52,7 @@ def test_nan_is_skipped_and_output_is_strict_json():
     }
     engine, ids = engine_of(*graphs.values()), {name: graph.id for name, graph in graphs.items()}
     engine.fold(event_table({"value": value} for value in (1, float("nan"), 3)))
-    rows = engine.serve(query_table([{}]), None, list(ids.values())).rows(ids)
+    rows = engine.serve(ArrowRows(query_table([{}])), list(ids.values())).rows(ids)
     assert json.dumps(rows, allow_nan=False) == '[{"rate": null, "mean": 2.0, "overflow": null}]'
 
 
@@ -114,7 +115,9 @@ def test_a_request_with_no_ads_has_no_rows():
     own, paired = compiled(by_user.last(ad.id, n=3)), compiled(events.by(user.id, ad.tags).count())
     engine = engine_of(own, paired)
     engine.fold(event_table([{}]))
-    values = engine.serve(query_table([{}]), query_table([]), [own.id, paired.id])
+    values = engine.serve_candidates(
+        ArrowRows(query_table([{}])), ArrowRows(query_table([])), np.array([0]), [own.id, paired.id]
+    )
     assert values.rows({"own": own.id}) == []
     assert values.table({"own": own.id, "paired": paired.id}).num_rows == 0
 
@@ -248,7 +251,7 @@ def test_a_feature_past_its_memory_limit_stops_alone():
     large, small = compiled(by_user.count() + 1), compiled(events.by().count())
     engine = engine_of(large, small, memory_limit_mb=0.1)
     engine.fold(many(20_000))
-    values = engine.serve(query_table([{}]), None, [large.id, small.id])
+    values = engine.serve(ArrowRows(query_table([{}])), [large.id, small.id])
     assert values.rows({"large": large.id, "small": small.id}) == [{"large": None, "small": 20_000}]
     assert values.failed == engine.stopped()
     assert list(values.failed) == [large.id]
@@ -298,12 +301,10 @@ def test_a_column_of_the_wrong_type_nulls_only_its_dependants():
     engine = engine_of(broken, fine)
     engine.fold(event_table([{}]))
     request = pa.table({"timestamp": [T], "user_id": ["u"], "context__age": ["thirty"]})
-    values = engine.serve(request, None, [broken.id, fine.id])
+    values = engine.serve(ArrowRows(request), [broken.id, fine.id])
     assert values.rows({"broken": broken.id, "fine": fine.id}) == [{"broken": None, "fine": 1}]
-    assert list(values.failed) == list(engine.stopped()) == [broken.id]
-    assert ask(engine, fine) == 1
-    assert list(engine.stopped()) == [broken.id]  # a request's later queries do not hide the failure
-    assert (ask(engine, broken, context__age=30), engine.stopped()) == (31, {})
+    assert list(values.failed) == list(engine.stopped(engine.unreadable(ArrowRows(request)))) == [broken.id]
+    assert (engine.stopped(), ask(engine, broken, context__age=30)) == ({}, 31)  # a query leaves no trace
 
 
 def test_state_that_could_not_read_its_events_stops_for_good():

@@ -11,6 +11,7 @@ import pytest
 
 from adloom.operators.features import ad, context, event, events, user
 from adloom.operators.tasks import run_now
+from adloom.schemas.rows import ArrowRows
 from tests.operators.features.feature_helpers import (
     HOUR,
     MINUTE,
@@ -159,5 +160,7 @@ def test_serving_after_events_in_any_order_equals_brute_force(seed):
     pairs = query_table([subject(rng) | request.to_pylist()[0] for _ in range(8)])
     engine = engine_of(*GRAPHS)
     engine.fold(logged.take(rng.sample(range(150), 150)))
-    values = engine.serve(request, pairs.drop_columns(request.schema.names), IDS)
+    values = engine.serve_candidates(
+        ArrowRows(request), ArrowRows(pairs.drop_columns(request.schema.names)), np.array([8]), IDS
+    )
     assert_same({id_: values.column(id_).to_pylist() for id_ in IDS}, brute_force(logged, pairs, [150] * 8))

@@ -6,14 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adloom.kernels.hashing import hash_string
-from adloom.operators.market.auction import run_auction
+from adloom.operators.market.auction import Bids, run_auction
+from adloom.operators.tables.catalog import Catalog
+from adloom.schemas.attributes import Attributes
 from adloom.schemas.messages import MAX_MICROS
 from adloom.schemas.settings.auction import AuctionSettings
+from adloom.schemas.tables import ad_schema
 
-SCHEMA = pa.schema(
-    [(name, pa.string()) for name in ("ad_id", "campaign_id", "advertiser_id", "bid_type")]
-    + [("bid_micros", pa.int64())]
-)
+SCHEMA = ad_schema(Attributes())
 
 
 def bidder(ad_id, bid, p, bid_type="cpc", advertiser=None, campaign=None):
@@ -29,9 +29,10 @@ def bidder(ad_id, bid, p, bid_type="cpc", advertiser=None, campaign=None):
 
 def auction(bidders, slots=10, floor=0, dtype=np.float32, **rules):
     p_click = np.array([b["p"] for b in bidders], dtype)
-    outcome = run_auction(
-        pa.Table.from_pylist(bidders, SCHEMA), p_click, slots, floor, AuctionSettings(**rules)
-    )
+    catalog = Catalog(Attributes())
+    catalog.apply(pa.Table.from_pylist([b | {"status": "active", "timestamp": 0} for b in bidders], SCHEMA))
+    bids = Bids.of(catalog, catalog.lookup([b["ad_id"] for b in bidders]), p_click)
+    outcome = run_auction(bids._replace(floors=bids.floors + floor), slots, AuctionSettings(**rules))
     return [(bidders[row]["ad_id"], ecpm, price) for row, ecpm, price in zip(*outcome, strict=True)]
 
 

@@ -1,6 +1,5 @@
 """SASL over TLS, client certificates and ACLs, on a broker of this module's own."""
 
-import asyncio
 import base64
 import json
 import logging
@@ -10,7 +9,6 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs
 
-import faust
 import pytest
 from confluent_kafka.admin import (
     AclBinding,
@@ -28,8 +26,8 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import load_settings
 from adloom.streams.client import Client
 from adloom.streams.console import consume
-from adloom.streams.kafka.config import faust_options
 from adloom.streams.kafka.connection import check_connection
+from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import ensure_topics
 from adloom.streams.local.broker import LocalBroker
 from adloom.streams.local.pipeline import Pipeline
@@ -135,25 +133,19 @@ def changed(settings, client, **kafka):
     )
 
 
-async def send_with_faust(kafka, topic, value, folder):
-    app = faust.App(
-        "security-test", producer_only=True, web_enabled=False, datadir=folder, **faust_options(kafka)
-    )
-    producer = await app.maybe_start_producer()
-    try:
-        await producer.send_and_wait(kafka.topic_name(topic), None, value, None, None, None)
-    finally:
-        await producer.stop()
+def assert_passes(kafka, topic, value):
+    sender = Sender(kafka)
+    sender.send(kafka.topic_name(topic), value)
+    sender.flush()
+    assert value in consume(kafka, topic, True, 30)
 
 
-def test_both_libraries_pass_scram_over_tls_and_log_no_secret(secured, tmp_path, caplog):
+def test_scram_over_tls_passes_and_logs_no_secret(secured, caplog):
     caplog.set_level(logging.DEBUG)
     caplog.set_level(logging.DEBUG, "adloom.librdkafka")  # a command run in this process sets its parent's
     settings = changed(load_settings(secured[0]), {"debug": "security,conf", "log_level": "7"})
     Client(settings).send_campaigns({"campaign_id": "c"})
-    asyncio.run(send_with_faust(settings.kafka, "retrievals", b'{"from":"faust"}', tmp_path))
     assert next(consume(settings.kafka, "campaigns", True, 30)) == b'{"campaign_id":"c"}'
-    assert next(consume(settings.kafka, "retrievals", True, 30)) == b'{"from":"faust"}'
     assert "SASL" in caplog.text
     assert PASSWORD not in caplog.text + repr(settings) + settings.model_dump_json()
 
@@ -177,19 +169,12 @@ class TokenServer(BaseHTTPRequestHandler):
         pass
 
 
-def assert_both_libraries_pass(kafka, folder):
-    value = json.dumps(kafka.client["sasl.mechanism"]).encode()
-    asyncio.run(send_with_faust(kafka, "dead-letters", value, folder))
-    assert value in consume(kafka, "dead-letters", True, 30)
+def test_plain_over_tls_passes(secured):
+    kafka = changed(load_settings(secured[0]), {"sasl.mechanism": "PLAIN"}).kafka
+    assert_passes(kafka, "dead-letters", b'"plain"')
 
 
-def test_both_libraries_pass_plain_over_tls(secured, tmp_path):
-    assert_both_libraries_pass(
-        changed(load_settings(secured[0]), {"sasl.mechanism": "PLAIN"}).kafka, tmp_path
-    )
-
-
-def test_both_libraries_ask_for_an_oauth_token_alike(secured, tmp_path):
+def test_an_oauth_token_is_asked_for_with_the_clients_secret(secured):
     with ThreadingHTTPServer(("127.0.0.1", 0), TokenServer) as server:
         server.asked = set()
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
@@ -203,15 +188,13 @@ def test_both_libraries_ask_for_an_oauth_token_alike(secured, tmp_path):
         }
         client = {"sasl.mechanism": "OAUTHBEARER"} | {f"sasl.oauthbearer.{k}": v for k, v in oauth.items()}
         try:
-            assert_both_libraries_pass(changed(load_settings(secured[0]), client).kafka, tmp_path)
+            assert_passes(changed(load_settings(secured[0]), client).kafka, "dead-letters", b'"oauth"')
         finally:
             server.shutdown()
     assert server.asked == {(f"me:{PASSWORD}", "client_credentials", "kafka")}
-    with pytest.raises(AdloomError, match="only with a client's secret"):
-        faust_options(changed(load_settings(secured[0]), {"sasl.mechanism": "OAUTHBEARER"}).kafka)
 
 
-def test_both_libraries_present_a_client_certificate(secured, tmp_path):
+def test_a_client_certificate_is_presented(secured):
     folder, ports = secured
     client = {
         "security.protocol": "SSL",
@@ -219,8 +202,7 @@ def test_both_libraries_present_a_client_certificate(secured, tmp_path):
         "ssl.key.pem": (folder / "key.pem").read_text(),
     }
     kafka = changed(load_settings(folder), client, brokers=f"127.0.0.1:{ports['SSL']}").kafka
-    asyncio.run(send_with_faust(kafka, "served-features", b"1", tmp_path))
-    assert next(consume(kafka, "served-features", True, 30)) == b"1"
+    assert_passes(kafka, "served-features", b"1")
 
 
 @pytest.mark.parametrize(

@@ -26,13 +26,13 @@ def result(events, catalog=1, **releases):
     return Result("r", None, T + 99, "ok", "baseline", numbers, positions, {"debug": True}, Counts(), [])
 
 
-def test_two_workers_that_overtake_each_other_each_keep_one_engine(settings):
-    rebuilder, engines = Rebuilder(settings), set()
+def test_two_workers_that_overtake_each_other_each_keep_one_state(settings):
+    rebuilder, states = Rebuilder(settings), set()
     for first, second in [(2, 0), (0, 2), (4, 1), (1, 5), (6, 6), (9, 3), (6, 9)]:
         past = result((first, second))
         assert rebuilder.answer_again(past).result.ads[0].features == {"total": first + 10 * second}
-        engines.add(rebuilder.engine_at(past))
-    assert len(engines) == 2
+        states.add(rebuilder.state_at(past))
+    assert len(states) == 2
 
 
 def test_a_result_gets_the_catalogue_and_the_releases_of_its_time(settings):
@@ -48,7 +48,7 @@ def test_a_result_gets_the_catalogue_and_the_releases_of_its_time(settings):
 
 def test_a_result_that_the_archive_does_not_cover_is_refused(settings):
     with pytest.raises(AdloomError, match="let intake run"):
-        Rebuilder(settings).engine_at(result((10, 0)))
+        Rebuilder(settings).state_at(result((10, 0)))
     Storage(settings).delete(Storage(settings).list("archive/events")[0])
     with pytest.raises(AdloomError, match="lacks offsets 0 to 3"):
-        Rebuilder(settings).engine_at(result((9, 0)))
+        Rebuilder(settings).state_at(result((9, 0)))

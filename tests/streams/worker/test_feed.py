@@ -27,7 +27,7 @@ def feeding(settings):
     """The jobs that one feed takes in. None is delivered unless the test says so."""
     jobs, stop, joined = [], threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(feed.RequestFeed(settings, jobs.append).run, stop, joined)
+        running = pool.submit(feed.RequestFeed(settings, jobs.extend).run, stop, joined)
         try:
             eventually(joined.is_set)
             yield jobs

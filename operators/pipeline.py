@@ -1,0 +1,128 @@
+"""The stages that answer requests. Each reads the state, and adds its columns to one batch.
+
+No request's result depends on what shares its batch.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from adloom.models.interface import Requests
+from adloom.operators.answers import Answer, Stamp, answers
+from adloom.operators.batch import RequestBatch
+from adloom.operators.features.values import WithFeatures
+from adloom.operators.index import Search
+from adloom.operators.market.auction import Bids, run_auction
+from adloom.operators.request_rows import RequestRows
+from adloom.operators.state import State
+from adloom.operators.stopwatch import Stopwatch
+from adloom.operators.variants import Variant
+from adloom.schemas.requests import CheckedRequest
+
+
+def answer(
+    state: State, requests: Sequence[CheckedRequest], stamp: Stamp, stopwatch: Stopwatch | None = None
+) -> list[Answer]:
+    """One answer for each request, in order."""
+    stopwatch = stopwatch or Stopwatch()
+    answered: dict[int, Answer] = {}
+    places: defaultdict[Variant, list[int]] = defaultdict(list)
+    for place, request in enumerate(requests):
+        if request.error:
+            answered[place] = stamp.refusal(request, state.model.version, "invalid", request.error)
+        else:
+            places[state.variant_for(request.user_id)].append(place)
+    for variant, own in places.items():
+        batch = _run_stages(state, variant, [requests[place] for place in own], stamp.now, stopwatch)
+        answered.update(zip(own, answers(state, batch, stamp, variant.ranker.version), strict=True))
+        stopwatch.lap("results")
+    return [answered[place] for place in range(len(requests))]
+
+
+def trace(state: State, request: CheckedRequest, now: int) -> RequestBatch:
+    """What each stage makes of one request."""
+    return _run_stages(state, state.variant_for(request.user_id), [request], now, Stopwatch())
+
+
+def _run_stages(
+    state: State, variant: Variant, requests: Sequence[CheckedRequest], now: int, stopwatch: Stopwatch
+) -> RequestBatch:
+    if state.unsettled:
+        raise RuntimeError("State.settle must be called between a fold and a request")
+    batch = RequestBatch(requests, now, RequestRows(requests, state.settings.attributes, now))
+    for name, stage in _STAGES:
+        stage(state, variant, batch)
+        stopwatch.lap(name)
+    return batch
+
+
+def _request_features(state: State, variant: Variant, batch: RequestBatch) -> None:
+    def with_features(columns: Mapping[str, str]) -> Requests:
+        rows = batch.rows
+        if columns:
+            rows = WithFeatures(rows, state.features.serve(rows, list(columns.values())), columns)
+        return Requests(rows, state.catalog.describe)
+
+    batch.for_retriever = batch.for_ranker = with_features(variant.retriever_columns)
+    if variant.ranker_columns != variant.retriever_columns:
+        batch.for_ranker = with_features(variant.ranker_columns)
+
+
+def _searches(state: State, variant: Variant, batch: RequestBatch) -> None:
+    lookup, queries = state.catalog.lookup, variant.index.model.queries(batch.for_retriever)
+    batch.blocked = [state.ledger.blocked(request.user_id, batch.now) for request in batch.requests]
+    batch.searches = [
+        Search(
+            query,
+            batch.now,
+            state.settings.retrieval.k,
+            attributes=request.attributes,
+            candidates=None if request.candidates is None else lookup(request.candidates),
+            exclude=lookup([*request.exclude, *blocked.ads]) if request.exclude or blocked.ads else (),
+            blocked_campaigns=blocked.campaigns,
+        )
+        for request, query, blocked in zip(batch.requests, queries, batch.blocked, strict=True)
+    ]
+
+
+def _scan(state: State, variant: Variant, batch: RequestBatch) -> None:
+    batch.found = variant.index.search(batch.searches)
+    counts = [len(found.slots) for found in batch.found]
+    batch.counts = np.array(counts, np.int64)
+    batch.spans = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+    batch.ads = state.catalog.rows(np.concatenate([found.slots for found in batch.found]))
+
+
+def _candidate_features(state: State, variant: Variant, batch: RequestBatch) -> None:
+    batch.candidates = batch.ads
+    if columns := variant.candidate_columns:
+        values = state.features.serve_candidates(batch.rows, batch.ads, batch.counts, list(columns.values()))
+        batch.candidates = WithFeatures(batch.ads, values, columns)
+
+
+def _rank(state: State, variant: Variant, batch: RequestBatch) -> None:
+    batch.p_click, batch.p_conversion = variant.ranker.rank(batch.for_ranker, batch.candidates, batch.counts)
+
+
+def _auction(state: State, variant: Variant, batch: RequestBatch) -> None:
+    bids = Bids.of(state.catalog, batch.ads.slots, batch.p_click)
+    for policy in variant.policies:
+        bids = policy(batch, bids)
+    batch.bids = bids
+    batch.outcomes = [
+        run_auction(bids.part(span), request.slots, variant.auction)
+        for request, span in zip(batch.requests, batch.spans, strict=True)
+    ]
+
+
+# Each with the name that its time is counted under.
+_STAGES = (
+    ("features", _request_features),
+    ("retrieval", _searches),
+    ("retrieval", _scan),
+    ("features", _candidate_features),
+    ("ranking", _rank),
+    ("auction", _auction),
+)

@@ -1,0 +1,69 @@
+"""Checked requests as rows."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh64_intdigest
+
+from adloom.schemas.attributes import CONTEXT_PREFIX, Attributes, AttributeType, parse_type
+from adloom.schemas.requests import CheckedRequest
+from adloom.schemas.rows import LIST_BITS, NULL, Rows, WordColumn, Words, WordType, float_words
+
+_UNSIGNED_NULL = NULL % 2**64
+
+
+class RequestRows(Rows):
+    """The columns of `query_schema` that a request has: its time, its user and its context."""
+
+    def __init__(self, requests: Sequence[CheckedRequest], attributes: Attributes, now: int) -> None:
+        self._requests, self._declared, self._now = requests, attributes.context, now
+        self._words: dict[tuple[str, int], WordColumn] = {}
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def column(self, name: str) -> pa.Array | None:
+        found = self._values(name)
+        return found and pa.array(found[1], found[0].arrow)
+
+    def words(self, name: str, seed: int = 0) -> WordColumn | None:
+        column = self._words.get((name, seed))
+        if column is None and (found := self._values(name)):
+            column = self._words[name, seed] = _column(*found, seed)
+        return column
+
+    def _values(self, name: str) -> tuple[AttributeType, list[Any]] | None:
+        if name == "timestamp":
+            return parse_type("int"), [self._now] * len(self._requests)
+        if name == "user_id":
+            return parse_type("string"), [request.user_id for request in self._requests]
+        attribute = name.removeprefix(CONTEXT_PREFIX)
+        if attribute == name or attribute not in self._declared:
+            return None
+        return parse_type(self._declared[attribute]), [r.attributes.get(attribute) for r in self._requests]
+
+
+def _column(declared: AttributeType, values: list[Any], seed: int) -> WordColumn:
+    if declared.kind not in ("string[]", "vector"):
+        type_ = cast(WordType, declared.kind)
+        return WordColumn(type_, _words(type_, values, seed))
+    words, start = [], 0
+    for value in values:
+        words.append(NULL if value is None else start << LIST_BITS | len(value))
+        start += len(value or ())
+    items = list(chain.from_iterable(filter(None, values)))
+    if declared.kind == "vector":  # which is stored in 32 bits, so training saw it rounded
+        return WordColumn("float", np.array(words, np.int64), float_words(np.array(items, np.float32)))
+    return WordColumn("string", np.array(words, np.int64), _words("string", items, seed))
+
+
+def _words(type_: WordType, values: list[Any], seed: int) -> Words:
+    if type_ == "string":
+        hashes = [_UNSIGNED_NULL if text is None else xxh64_intdigest(text.encode(), seed) for text in values]
+        return np.array(hashes, np.uint64).view(np.int64)
+    if type_ == "float":
+        return float_words(np.array(values, np.float64))
+    return np.array([NULL if value is None else value for value in values], np.int64)

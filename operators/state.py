@@ -1,0 +1,170 @@
+"""All that requests are answered from, as a fold over the log.
+
+Workers, replays and explanations all hold this class and run one pipeline over it, which is why they agree.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from adloom.models.interface import BASELINE, Model
+from adloom.operators.baseline import Baseline, BaselineBiases
+from adloom.operators.features.engine import FeatureEngine
+from adloom.operators.features.graph import Graph
+from adloom.operators.features.plan import Plan
+from adloom.operators.index import AdIndex, Embeddings
+from adloom.operators.market.ledger import Ledger
+from adloom.operators.request_rows import RequestRows
+from adloom.operators.tables.catalog import Catalog
+from adloom.operators.tables.columns import nested, unnested
+from adloom.operators.tasks import Task
+from adloom.operators.variants import Variant, pinned_graphs
+from adloom.schemas.decisions import Signer
+from adloom.schemas.settings import Settings
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+class State:
+    """The catalogue, features, ledger and index, with the releases in use. One thread owns it."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        features: Mapping[str, Graph] | None = None,
+        model: Model | None = None,
+        signer: Signer | None = None,
+        warm: Iterable[Graph] = (),
+        snapshot: Arrays | None = None,
+    ) -> None:
+        self.settings = settings
+        self.signer = signer or Signer.from_settings(settings)
+        self._baseline = Baseline()
+        self.model: Model = model or self._baseline
+        self.graphs = dict(features or {})
+        self.awaited: frozenset[str] = frozenset()  # released names whose backfill is not done
+        self.pinned = pinned_graphs(self.model)
+
+        self.catalog = Catalog(settings.attributes)
+        self.features = FeatureEngine(self.with_those_in_use(warm), settings.feature_store)
+        self.ledger = Ledger(settings.auction)
+        if snapshot is not None:
+            self.catalog.restore(unnested("catalog", snapshot))
+            self.features.restore(unnested("features", snapshot))
+            self.ledger.restore(unnested("ledger", snapshot))
+        self.index = AdIndex(self.catalog, settings.retrieval, self.model, device=settings.device)
+        self._biases = BaselineBiases(self._baseline, self.catalog, self.features)
+        self._use(())
+        self._check_columns()
+
+    # Folding
+
+    def fold(self, kind: str, table: pa.Table) -> None:
+        {"events": self.fold_events, "ads": self.fold_ads, "campaigns": self.fold_campaigns}[kind](table)
+
+    def fold_events(self, events: pa.Table) -> None:
+        """The state does not depend on the order of batches, or on the partition that one came from."""
+        self.features.fold(events)
+        self.ledger.fold_events(events)
+        self._biases.mark(events["ad_id"])
+
+    def fold_ads(self, ads: pa.Table) -> None:
+        change = self.catalog.apply(ads)
+        for index in self.indexes:
+            index.update(change)
+        self.ledger.fold_ads(ads, change.accepted)
+        self._biases.mark(ads["ad_id"])
+
+    def fold_campaigns(self, campaigns: pa.Table) -> None:
+        self.ledger.fold_campaigns(campaigns)
+
+    @property
+    def unsettled(self) -> int:
+        """About how many ads `settle` has to visit."""
+        return self._biases.stale
+
+    def settle(self) -> None:
+        """Finish what folds put off, since doing it once for many costs less. Requests need this first."""
+        self._biases.refresh()
+
+    def evict(self, before: int, caught_up: bool = True) -> None:
+        """Free what no query from `before` on can see."""
+        self.features.evict(before)
+        self.ledger.evict(before, caught_up)
+
+    def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
+        """Copies of the state's arrays. Until the task ends, requests may be answered and nothing changed.
+
+        The index is left out: it follows from the catalogue and the model.
+        """
+        return {
+            **nested("catalog", (yield from self.catalog.snapshot())),
+            **nested("features", (yield from self.features.snapshot())),
+            **nested("ledger", (yield from self.ledger.snapshot())),
+        }
+
+    # Releases
+
+    def with_those_in_use(self, graphs: Iterable[Graph]) -> list[Graph]:
+        """`graphs`, and those that serving needs now. The baseline's is kept so that it can always serve."""
+        every = [*graphs, *self.graphs.values(), *self.pinned, self._baseline.graph]
+        return list({graph.id: graph for graph in every}.values())
+
+    def holds(self, graphs: Iterable[Graph]) -> bool:
+        return all(graph.id in self.features.graphs for graph in graphs)
+
+    def use_plan(self, plan: Plan, backfilled: FeatureEngine | None = None) -> None:
+        """Hold the plan's features, and any that came into use while it was being made."""
+        graphs = self.with_those_in_use(plan.graphs.values())
+        self.features.switch(plan if len(graphs) == len(plan.graphs) else graphs, backfilled)
+        self._check_columns()
+
+    def use_features(self, graphs: Mapping[str, Graph], awaited: frozenset[str]) -> None:
+        """Make these the live features. They must be held already."""
+        self.graphs, self.awaited = dict(graphs), awaited
+
+    def use_model(self, model: Model, prepared: Embeddings) -> None:
+        """Switch the user tower, the ad vectors and the ranker as one. Its features must be held already."""
+        self.index.switch(prepared)
+        self.model = model
+        self._use(self.treatments)
+
+    def use_treatments(self, variants: Sequence[Variant]) -> None:
+        """Serve each variant's share of the users with it. Their features must be held already."""
+        self._use(variants)
+
+    # Reading
+
+    def variant_for(self, user_id: str | None) -> Variant:
+        for variant in self.treatments:
+            if variant.takes(user_id):
+                return variant
+        return self.control
+
+    def named_features(self) -> dict[str, str]:
+        """The id of each live feature by name, and of any other that a model pins as `name@version`."""
+        named = {name: graph.id for name, graph in self.graphs.items()}
+        for graph in self.pinned:
+            if graph != self._baseline.graph and (
+                graph.name in self.awaited or named.setdefault(graph.name, graph.id) != graph.id
+            ):
+                named[f"{graph.name}@{graph.id[:8]}"] = graph.id
+        return named
+
+    def failed_features(self) -> list[str]:
+        failed = self.features.stopped(self._unreadable)
+        return sorted(name for name, id_ in self.named_features().items() if id_ in failed) if failed else []
+
+    def _use(self, treatments: Sequence[Variant]) -> None:
+        self.control = Variant("control", self.index, self.model, self.settings.auction)
+        self.treatments = tuple(treatments)
+        self.pinned = [graph for variant in (self.control, *treatments) for graph in variant.pinned]
+        self.indexes = list({id(each.index): each.index for each in (self.control, *treatments)}.values())
+        self._biases.follow([index for index in self.indexes if index.model.version == BASELINE])
+
+    def _check_columns(self) -> None:
+        """Find the features that were released for attributes of other types than are declared now."""
+        rows = RequestRows([], self.settings.attributes, 0), self.catalog.rows(self.catalog.lookup([]))
+        self._unreadable = {id_: why for each in rows for id_, why in self.features.unreadable(each).items()}

@@ -1,0 +1,50 @@
+"""Variants: the models and settings that answer some of the users."""
+
+from collections.abc import Iterable, Sequence
+
+from xxhash import xxh64_intdigest
+
+from adloom.models.interface import Pinning, Ranker
+from adloom.operators.features.graph import Graph
+from adloom.operators.index import AdIndex
+from adloom.operators.policies import Floor, Policy
+from adloom.schemas.attributes import FEATURE_PREFIX
+from adloom.schemas.settings.auction import AuctionSettings
+
+
+def pinned_graphs(model: Pinning) -> list[Graph]:
+    return [Graph.from_json(graph) for graph in model.features]
+
+
+class Variant:
+    """One way to answer: an index with its retriever, a ranker, policies and the auction's settings."""
+
+    def __init__(
+        self,
+        name: str,
+        index: AdIndex,
+        ranker: Ranker,
+        auction: AuctionSettings,
+        policies: Sequence[Policy] = (),
+        share: float = 1.0,
+    ) -> None:
+        self.name, self.share = name, share
+        self.index, self.ranker, self.auction = index, ranker, auction
+        self.policies = (Floor(auction.floor_micros), *policies)
+        ranking = pinned_graphs(ranker)
+        retrieving = pinned_graphs(index.model)
+        self.pinned = list({(graph.name, graph.id): graph for graph in (*ranking, *retrieving)}.values())
+        # The id of each feature that a model reads, by the name of its column.
+        self.retriever_columns = _columns(graph for graph in retrieving if not graph.per_candidate)
+        self.ranker_columns = _columns(graph for graph in ranking if not graph.per_candidate)
+        self.candidate_columns = _columns(graph for graph in ranking if graph.per_candidate)
+
+    def takes(self, user_id: str | None) -> bool:
+        """Whether the user is in this variant's share. A larger share keeps the users of a smaller."""
+        return (
+            user_id is not None and xxh64_intdigest(f"{self.name}\0{user_id}".encode()) < self.share * 2**64
+        )
+
+
+def _columns(graphs: Iterable[Graph]) -> dict[str, str]:
+    return {FEATURE_PREFIX + graph.name: graph.id for graph in graphs}

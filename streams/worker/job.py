@@ -1,0 +1,17 @@
+"""One request on its way through a worker."""
+
+import asyncio
+import threading
+from dataclasses import dataclass, field
+
+from adloom.schemas.requests import CheckedRequest
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A request from its arrival until Kafka has its result."""
+
+    request: CheckedRequest
+    arrived_at: int
+    reply: asyncio.Future[tuple[str, bytes]] | None = None  # an HTTP caller's: the status and the JSON
+    delivered: threading.Event = field(default_factory=threading.Event)

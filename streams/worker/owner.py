@@ -1,0 +1,110 @@
+"""The loop that owns a worker's state. Nothing else reads or writes that state, so nothing takes a lock."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from adloom.operators.tasks import T, Task
+from adloom.streams.worker.job import Job
+
+
+class Backlog(Protocol):
+    """The requests that wait for the owner."""
+
+    def __len__(self) -> int: ...
+
+    def admit(self, job: Job) -> None: ...
+
+    def answer_batch(self) -> None: ...
+
+
+@dataclass(eq=False)
+class _Running:
+    """A task that is ready for its next step."""
+
+    task: Task[Any]
+    result: asyncio.Future[Any]
+    alone: bool
+    handed_off: asyncio.Future[Any] | None = None  # its finished work, whose outcome that step receives
+
+
+Message = Job | _Running
+
+
+class Owner:
+    """Takes turns: empty the queue, give one step to one task, then answer one batch of requests.
+
+    So a request waits for at most one step of slow work, and no flood of requests stops the log's folds.
+    """
+
+    def __init__(self, queue: asyncio.Queue[Message], requests: Backlog) -> None:
+        self.submitted = 0  # jobs
+        self._queue, self._requests = queue, requests
+        self._ready: deque[_Running] = deque()
+        self._alone: _Running | None = None
+
+    def submit(self, *jobs: Job) -> None:
+        self.submitted += len(jobs)
+        for job in jobs:
+            self._queue.put_nowait(job)
+
+    def start(self, task: Task[T], alone: bool = False) -> asyncio.Future[T]:
+        """Run a task. While one runs `alone`, requests are answered and every other task waits."""
+        running = _Running(task, asyncio.get_running_loop().create_future(), alone)
+        self._queue.put_nowait(running)
+        return running.result
+
+    async def work(self, first: Message) -> None:
+        """Take turns from a message of the queue on, until there is nothing left to do."""
+        self._sort(first)
+        while True:
+            while not self._queue.empty():
+                self._sort(self._queue.get_nowait())
+            running = self._next_task()
+            if running is None and not self._requests:
+                return
+            if running:
+                self._step(running)
+            if self._requests:
+                self._requests.answer_batch()
+            await asyncio.sleep(0)  # replies leave and requests arrive here
+
+    def _sort(self, message: Message) -> None:
+        if isinstance(message, Job):
+            self._requests.admit(message)
+        else:
+            self._ready.append(message)
+
+    def _next_task(self) -> _Running | None:
+        for running in self._ready:
+            if self._alone in (None, running):
+                self._ready.remove(running)
+                return running
+        return None
+
+    def _step(self, running: _Running) -> None:
+        task, done, running.handed_off = running.task, running.handed_off, None
+        self._alone = None
+        if running.result.cancelled():
+            task.close()
+            return
+        try:
+            error = done.exception() if done else None
+            work = task.throw(error) if error else task.send(done.result() if done else None)
+        except StopIteration as end:
+            running.result.set_result(end.value)
+        except Exception as failure:
+            running.result.set_exception(failure)
+        else:
+            self._alone = running if running.alone else None
+            if work is None:
+                self._ready.append(running)
+            else:
+                handed_off = asyncio.get_running_loop().run_in_executor(None, work)
+                handed_off.add_done_callback(partial(self._resume, running))
+
+    def _resume(self, running: _Running, handed_off: asyncio.Future[Any]) -> None:
+        running.handed_off = handed_off
+        self._queue.put_nowait(running)

@@ -1,0 +1,144 @@
+"""A worker's copy of the state, with the positions and releases that it stands at."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from adloom.operators.answers import Answer, Refusal, Stamp
+from adloom.operators.pipeline import answer
+from adloom.operators.state import State
+from adloom.operators.stopwatch import Stopwatch
+from adloom.operators.tasks import Task
+from adloom.schemas.codecs.log import LogBatch
+from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers
+from adloom.schemas.requests import CheckedRequest, check_request
+from adloom.storage.clock import now_ms
+from adloom.streams.worker import metrics
+from adloom.streams.worker.log import Merged
+
+# Another worker may restore this one's snapshot, and its clock may be behind by this much.
+CLOCK_SKEW_MS = 60_000
+_MOST_UNSETTLED = 4096  # ads, so that the next request has little to catch up on
+
+log = logging.getLogger(__name__)
+
+
+def fold_into(state: State, batch: LogBatch | Merged) -> None:
+    state.fold(batch.kind, batch.table)
+
+
+class Replica:
+    """Between two of the owner's steps, `state` has folded exactly `positions`."""
+
+    def __init__(self, state: State, positions: Positions, releases: ReleaseNumbers) -> None:
+        self.state = state
+        self.positions = positions
+        self.releases = releases
+        self.lag = 0  # records of the log not yet folded
+        self._stopwatch = Stopwatch(time.perf_counter)
+        self._taps: list[deque[Merged]] = []
+        self._now = 0
+        self._folded_since_tidy = False
+
+    def fold(self, batch: Merged, live: bool) -> None:
+        fold_into(self.state, batch)
+        self.positions = batch.advance(self.positions)
+        self._folded_since_tidy = True
+        for tap in self._taps:
+            tap.append(batch)
+        if batch.kind == "events":
+            metrics.events_folded.inc(len(batch.table))
+            metrics.calibration.observe(batch.table)
+        if live and len(batch.table) and batch.kind != "campaigns":
+            delay = metrics.event_delay if batch.kind == "events" else metrics.ad_delay
+            delay.observe((now_ms() - pc.min(batch.table["received_at"]).as_py()) / 1000)
+        if live and self.state.unsettled > _MOST_UNSETTLED:
+            self.state.settle()
+
+    @contextmanager
+    def tap(self) -> Iterator[deque[Merged]]:
+        """A queue that gets every batch that is folded from now on."""
+        queue: deque[Merged] = deque()
+        self._taps.append(queue)
+        try:
+            yield queue
+        finally:
+            self._taps = [tap for tap in self._taps if tap is not queue]
+
+    def has_folded(self, place: LogPlace) -> bool:
+        return self.positions.events[place.partition] > place.offset
+
+    def answer(self, requests: Sequence[CheckedRequest]) -> list[Answer]:
+        """Never raises: a request that fails gets an `error` result, and the others their ads."""
+        try:
+            return self._answer(requests)
+        except Exception as error:
+            if len(requests) > 1:
+                return [self.answer([request])[0] for request in requests]
+            log.exception("Request %r failed.", requests[0].request_id)
+            return [self.refuse(requests[0], "error", f"{type(error).__name__}: {error}")]
+
+    def refuse(self, request: CheckedRequest, status: Refusal, why: str) -> Answer:
+        stamp = Stamp(now_ms(), self.positions, self.releases)
+        return stamp.refusal(request, self.state.model.version, status, why)
+
+    def warm(self) -> None:
+        """Load or compile every kernel now, so that no request waits for that."""
+        state, settings = self.state, self.state.settings
+        state.features.warm()
+        state.index.warm()
+        state.ledger.warm()
+        state.settle()
+        fields = {"user_id": "warm-up", "debug": True}
+        request = check_request(fields, "warm-up", settings.attributes, settings.retrieval.k)
+        answer(state, [request], Stamp(now_ms()))
+
+    def tidy(self) -> Task[None]:
+        """Free expired state, and measure what is left."""
+        # With no broker the lag reads 0 too, so only a fresh batch shows that the log is current.
+        self.state.evict(self._clock() - CLOCK_SKEW_MS, caught_up=self._folded_since_tidy and self.lag == 0)
+        self._folded_since_tidy = False
+        yield None
+        state = self.state
+        metrics.ads_indexed.set(len(state.catalog))
+        metrics.state_bytes.labels("features").set(state.features.nbytes)
+        metrics.state_bytes.labels("index").set(state.index.nbytes)
+        metrics.state_bytes.labels("ledger").set(state.ledger.nbytes)
+
+    def maintain(self) -> Task[None]:
+        """Do the background work that the indexes are due."""
+        for index in self.state.indexes:
+            yield from index.maintenance() or ()
+
+    def snapshot(self) -> Task[tuple[Positions, dict[str, NDArray[Any]]]]:
+        """It must run alone."""
+        return self.positions, (yield from self.state.snapshot())
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "positions": self.positions,
+            "releases": self.releases,
+            "model_version": self.state.model.version,
+            "kernel": self.state.index.kernel,
+            "ads": len(self.state.catalog),
+            "spend": self.state.ledger.charged_micros(),
+        }
+
+    def _answer(self, requests: Sequence[CheckedRequest]) -> list[Answer]:
+        self._stopwatch.start()
+        self.state.settle()
+        stamp = Stamp(self._clock(), self.positions, self.releases)
+        answers = answer(self.state, requests, stamp, self._stopwatch)
+        metrics.count_stages(self._stopwatch.seconds, len(requests))
+        return answers
+
+    def _clock(self) -> int:
+        # Eviction relies on query times that never go back.
+        self._now = max(self._now, now_ms())
+        return self._now

@@ -1,0 +1,90 @@
+"""Which waiting requests are answered next, and which are refused because they cannot be on time."""
+
+import time
+from collections import deque
+from statistics import median
+
+from adloom.schemas.settings.worker import WorkerSettings
+from adloom.schemas.times import parse_duration
+from adloom.storage.clock import now_ms
+from adloom.streams.worker import metrics
+from adloom.streams.worker.job import Job
+from adloom.streams.worker.publisher import Publisher
+from adloom.streams.worker.replica import Replica
+
+# Requests that are already waiting share the stages, up to this many. None waits for a batch to fill.
+MAX_BATCH = 16
+# A wait is only an estimate, and an answer that comes late has cost as much as one on time.
+_MARGIN = 1.5
+
+
+class Scheduler:
+    """The requests that wait for the owner, first come first served."""
+
+    def __init__(self, settings: WorkerSettings, replica: Replica, publisher: Publisher) -> None:
+        self._deadline, self._deadline_ms = settings.deadline, parse_duration(settings.deadline)
+        self._replica, self._publisher = replica, publisher
+        self._waiting: deque[Job] = deque()
+        self._held: list[Job] = []  # until the log is folded as far as their `after`
+        # What one request added to the wait, in recent batches. Their median ignores a single stall.
+        self._costs_ms: deque[float] = deque(maxlen=15)
+        self._cost_ms = 0.0
+        self._busy_since: float | None = None
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def admit(self, job: Job) -> None:
+        request, replica = job.request, self._replica
+        if request.error:
+            self._publisher.publish(job, replica.refuse(request, "invalid", request.error))
+        elif request.after and request.after.partition >= len(replica.positions.events):
+            why = f"`after` names partition {request.after.partition}, which the log does not have."
+            self._publisher.publish(job, replica.refuse(request, "invalid", why))
+        elif self._can_wait(job, now_ms(), _MARGIN * len(self._waiting)):
+            is_early = request.after and not replica.has_folded(request.after)
+            (self._held if is_early else self._waiting).append(job)
+
+    def release_held(self) -> None:
+        """Look again at the requests that wait for the log. Call it after folds, and as time passes."""
+        held, self._held = self._held, []
+        for job in held:
+            self.admit(job)
+
+    def answer_batch(self) -> None:
+        began, now = self._busy_since or time.perf_counter(), now_ms()
+        batch: list[Job] = []
+        while self._waiting and len(batch) < MAX_BATCH:
+            # A batch ends together, so it takes no more requests than its most hurried one has time for.
+            if batch and (len(batch) + 1) * self._cost_ms > min(self._left_ms(job, now) for job in batch):
+                break
+            if self._can_wait(job := self._waiting.popleft(), now, len(batch)):
+                batch.append(job)
+        if batch:
+            for job, answer in zip(batch, self._replica.answer([job.request for job in batch]), strict=True):
+                self._publisher.publish(job, answer)
+            self._costs_ms.append((time.perf_counter() - began) * 1000 / len(batch))
+            self._cost_ms = median(self._costs_ms)
+        # With a queue, the time between batches is part of the wait: it goes on folds, HTTP and refusals.
+        self._busy_since = time.perf_counter() if self._waiting else None
+
+    def _can_wait(self, job: Job, now: int, ahead: float) -> bool:
+        """Whether it has time for so many requests before it. If not, it is refused."""
+        left_ms = self._left_ms(job, now)
+        if left_ms >= ahead * self._cost_ms:
+            return True
+        timeout = job.request.timeout_ms
+        is_own = timeout is not None and timeout < self._deadline_ms
+        limit = f"its timeout_ms ({timeout:g})" if is_own else f"worker.deadline ({self._deadline})"
+        if left_ms < 0:
+            reason, why = "deadline", f"the request waited longer than {limit}."
+        else:
+            reason, why = "overload", f"the worker has too many requests to answer this one within {limit}."
+        metrics.refusals[reason].inc()
+        self._publisher.publish(job, self._replica.refuse(job.request, "expired", why))
+        return False
+
+    def _left_ms(self, job: Job, now: int) -> float:
+        timeout = job.request.timeout_ms
+        allowed = self._deadline_ms if timeout is None else min(timeout, self._deadline_ms)
+        return job.arrived_at + allowed - now

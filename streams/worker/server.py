@@ -1,0 +1,102 @@
+"""A replica in service: its owner, and all that feeds the owner's queue."""
+
+import asyncio
+import threading
+from collections.abc import Iterator
+from itertools import islice
+
+from adloom.operators.tasks import Task, elsewhere
+from adloom.schemas.settings import Settings
+from adloom.streams.worker.backfill import Backfill
+from adloom.streams.worker.feed import RequestFeed
+from adloom.streams.worker.log import LogReader, Merged
+from adloom.streams.worker.owner import Message, Owner
+from adloom.streams.worker.publisher import Publisher
+from adloom.streams.worker.release_loader import ReleaseLoader
+from adloom.streams.worker.replica import Replica
+from adloom.streams.worker.scheduler import Scheduler
+from adloom.streams.worker.updates import POLL_S, Updater
+
+DRAIN_S = 10
+_POLL_LOG_S = 0.1
+_READ_AHEAD = 8  # batches
+
+
+class Server:
+    """From its start, only the event loop's thread touches the replica."""
+
+    def __init__(self, settings: Settings, replica: Replica, queue: asyncio.Queue[Message]) -> None:
+        self.replica = replica
+        self.publisher = Publisher(settings.kafka)
+        self._settings = settings
+        self._scheduler = Scheduler(settings.worker, replica, self.publisher)
+        self.owner = Owner(queue, self._scheduler)
+        self.joined = threading.Event()  # the group that shares the requests topic
+        self._caught_up = self._drained = False
+
+    @property
+    def pending(self) -> int:
+        """How many requests were taken in whose results Kafka does not have yet."""
+        return self.owner.submitted - self.publisher.delivered
+
+    async def run(self, backfill: Backfill, loader: ReleaseLoader, stop: threading.Event) -> None:
+        """Serve until `stop` is set or a part fails, then finish the requests that were taken in."""
+        updater = Updater(self.replica, backfill, loader, self.owner.start)
+        following = self.owner.start(self._follow_log(backfill))
+        upkeep = [asyncio.create_task(each) for each in (self._update(updater), self._maintain_index())]
+        for part in (following, *upkeep):
+            part.add_done_callback(lambda _: stop.set())
+        try:
+            await self._take_requests(stop)
+            until = asyncio.get_running_loop().time() + DRAIN_S
+            while self.pending and not self.publisher.failure and asyncio.get_running_loop().time() < until:
+                await asyncio.sleep(0.01)
+        finally:
+            # The log is followed until now, because a request that is draining may wait for its place in it.
+            self._drained = True
+            self.publisher.close()
+            for part in upkeep:
+                if not part.cancel():
+                    part.result()
+            await following
+
+    async def _take_requests(self, stop: threading.Event) -> None:
+        while not self._caught_up:
+            if stop.is_set():
+                return
+            await asyncio.sleep(0.01)
+        loop, submit = asyncio.get_running_loop(), self.owner.submit
+        feed = RequestFeed(self._settings, lambda jobs: loop.call_soon_threadsafe(submit, *jobs))
+        await asyncio.to_thread(feed.run, stop, self.joined)
+
+    def _follow_log(self, backfill: Backfill) -> Task[None]:
+        replica = self.replica
+        reader = yield from elsewhere(LogReader, self._settings.kafka, backfill.history, replica.positions)
+        try:
+            while not self._drained:
+                polled, has_more = reader.poll(_POLL_LOG_S), True
+                while has_more and not self._drained:
+                    batches, replica.lag = yield from elsewhere(_read_ahead, reader, polled)
+                    has_more = len(batches) == _READ_AHEAD
+                    for place, batch in enumerate(batches):
+                        if place:
+                            yield None
+                        replica.fold(batch, live=self._caught_up)
+                    self._scheduler.release_held()
+                self._caught_up |= reader.caught_up
+        finally:
+            reader.close()
+
+    async def _update(self, updater: Updater) -> None:
+        while True:
+            await asyncio.sleep(POLL_S)
+            await self.owner.start(updater.step())
+
+    async def _maintain_index(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_S)
+            await self.owner.start(self.replica.maintain())
+
+
+def _read_ahead(reader: LogReader, polled: Iterator[Merged]) -> tuple[list[Merged], int]:
+    return list(islice(polled, _READ_AHEAD)), reader.lag()

@@ -1,0 +1,49 @@
+"""Writing a replica's snapshots while it serves."""
+
+import asyncio
+import logging
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from adloom.schemas.codecs.log import LogIdentity
+from adloom.schemas.errors import AdloomError
+from adloom.storage.clock import now_ms
+from adloom.storage.data_dir import Storage
+from adloom.storage.snapshots import Header, write_snapshot
+from adloom.streams.worker import metrics
+from adloom.streams.worker.owner import Owner
+from adloom.streams.worker.replica import Replica
+
+log = logging.getLogger(__name__)
+
+
+class Snapshotter:
+    def __init__(self, storage: Storage, identity: LogIdentity) -> None:
+        self._storage, self._identity = storage, identity
+        self._writer = ThreadPoolExecutor(1, "snapshot", _yield_to_requests)
+        self._saved: object = None
+
+    async def write(self, replica: Replica, owner: Owner) -> None:
+        """Write one, unless nothing has changed. Folds wait while it is copied, and requests do not."""
+        releases = replica.releases
+        if self._saved == (replica.positions, releases):
+            return
+        try:
+            positions, arrays = await owner.start(replica.snapshot(), alone=True)
+            header = Header(log_uuid=self._identity.uuid, positions=positions, timestamp=now_ms())
+            await asyncio.wrap_future(self._writer.submit(write_snapshot, self._storage, header, arrays))
+        except (AdloomError, OSError, MemoryError) as error:
+            metrics.snapshot_failures.inc()
+            log.error("No snapshot was written, so the next start takes longer: %r", error)
+            return
+        self._saved = positions, releases
+        metrics.snapshot_time.set_to_current_time()
+
+
+def _yield_to_requests() -> None:
+    """Lower this thread's priority, for good. Only Linux has one for each thread."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(10)

@@ -7,12 +7,8 @@ from pathlib import Path
 from adloom.streams.local.broker import temporary_broker
 from benchmarks.harness import parser, report
 from benchmarks.pipeline import serving, throughput
-from benchmarks.pipeline.bench import Bench
+from benchmarks.pipeline.bench import BROKER_TUNING, Bench
 from benchmarks.pipeline.peers import PEERS
-
-# The local broker's own collector stops it, and every request in flight, for 25 to 60 ms every few seconds.
-# This one does not, and has the optimising compiler, as a broker in production does.
-BROKER_TUNING = ("-Xms1g", "-Xmx1g", "-XX:+UseZGC", "-XX:+AlwaysPreTouch")
 
 STANDALONE = {
     "throughput": throughput.against_peers,

@@ -11,6 +11,10 @@ from typing import Any
 from adloom.streams.local.broker import LocalBroker
 from benchmarks.harness import note
 
+# The local broker's own collector stops it, and every request in flight, for 25 to 60 ms every few seconds.
+# This one does not, and has the optimising compiler, as a broker in production does.
+BROKER_TUNING = ("-Xms1g", "-Xmx1g", "-XX:+UseZGC", "-XX:+AlwaysPreTouch")
+
 
 @dataclass
 class Bench:

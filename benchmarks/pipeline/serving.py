@@ -19,13 +19,13 @@ from adloom.schemas.settings import Settings
 from adloom.storage.archive import Archive
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
-from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import TopicAdmin, ensure_topics
 from adloom.streams.local.processes import Child
 from benchmarks.deployment import Deployment, Node
 from benchmarks.harness import note
 from benchmarks.pipeline.bench import Bench, cpu_s, pin, resident_mib
 from benchmarks.pipeline.load import ECHO_TOPICS, Load, Trial, percentile
+from benchmarks.serving.sides import send_catalog
 
 _USERS = 100_000
 _REQUESTS_A_SECOND = 50
@@ -55,7 +55,7 @@ def start_service(bench: Bench, name: str, ads: int, copies: int) -> Iterator[Se
             if role == "intake":  # it shares the worker's cores, and has a second to spare
                 os.setpriority(os.PRIO_PROCESS, pid, _INTAKE_NICE)
         bench.begin(f"loading {ads:,} ads")
-        _send_catalog(settings, sim)
+        send_catalog(settings, sim)
         deployment.wait_until_ready()
         workers = deployment.of("worker")
         deployment.wait("the ads", lambda: all(worker.state()["ads"] == ads for worker in workers), 1_800, 1)
@@ -203,16 +203,6 @@ def _trained_project(bench: Bench, name: str, end: int) -> Settings:
     train(settings)
     release_model(settings, force=True)
     return settings
-
-
-def _send_catalog(settings: Settings, sim: Simulator) -> None:
-    sender, topic = Sender(settings.kafka), settings.kafka.topic_name
-    for line in json_lines(sim.campaigns()).to_pylist():
-        sender.send(topic("campaigns"), line.encode())
-    for start in range(0, sim.ad_count, 100_000):
-        for line in json_lines(sim.ads(start, min(start + 100_000, sim.ad_count))).to_pylist():
-            sender.send(topic("ads"), line.encode())
-    sender.flush()
 
 
 def _background(*arguments: str) -> Child:

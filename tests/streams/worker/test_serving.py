@@ -98,6 +98,15 @@ def test_http_refuses_what_is_wrong_or_too_large(pipeline):
     assert post(f"{pipeline.url}/rank", b" " * (MAX_REQUEST_BYTES + 1))[0] == 413
 
 
+def test_a_request_with_no_time_left_is_refused_and_counted(settings, pipeline):
+    assert rank(pipeline, timeout_ms=60_000)["status"] == "ok"
+    assert post(f"{pipeline.url}/rank", {"timeout_ms": -1})[0] == 400
+    before = metric(pipeline, "adloom_refusals_total", reason="deadline")
+    status, result = post(f"{pipeline.url}/rank", {"timeout_ms": 1, "after": {"partition": 0, "offset": 999}})
+    assert (status, result["status"]) == (503, "expired")
+    assert metric(pipeline, "adloom_refusals_total", reason="deadline") == before + 1
+
+
 def test_metrics_compare_predicted_with_observed_clicks(pipeline, client):
     (ad,) = rank(pipeline, user_id="viewer", candidates=["a"])["ads"]
     echo = {"user_id": "viewer", "ad_id": "a", "decision_id": ad["decision_id"]}

@@ -1,0 +1,53 @@
+"""The two sides of every comparison, the last release and this code, with one stored model between them."""
+
+import os
+import shutil
+from pathlib import Path
+
+import torch
+
+from adloom.offline.features.lifecycle import release_features
+from adloom.offline.simulator import Simulator, json_lines, make_project
+from adloom.offline.training import release_model, train
+from adloom.schemas.settings import Settings, load_settings
+from adloom.storage.clock import now_ms
+from adloom.streams.kafka.sender import Sender
+from benchmarks.harness import note
+from benchmarks.released import released_path
+
+IMPRESSIONS = 60_000  # of the history, which gives every user features and clicked ads
+# A short fit does not change what models of the default size cost to serve.
+_SHORT_FIT = {"training.retriever": {"epochs": 1}, "training.ranker": {"epochs": 1}}
+
+
+def environments() -> dict[str, dict[str, str]]:
+    return {"released": os.environ | {"PYTHONPATH": str(released_path())}, "current": dict(os.environ)}
+
+
+def trained_project(folder: Path) -> Path:
+    """The simulator's project, with its features and a model released. One that is there is used again."""
+    root = folder / "trained"
+    if not root.exists():
+        note("training the default models")
+        torch.set_num_threads(1)
+        settings = make_project(folder / "training", Simulator(end=now_ms()), IMPRESSIONS, _SHORT_FIT)
+        release_features(settings)
+        train(settings)
+        release_model(settings, force=True)
+        settings.path("").rename(root)
+    return root
+
+
+def copy_of(project: Path, root: Path, overrides: dict[str, object]) -> Settings:
+    shutil.copytree(project, root)
+    return load_settings(root, {"retrieval.threads": 1, "device": "cpu", **overrides})
+
+
+def send_catalog(settings: Settings, sim: Simulator) -> None:
+    sender, topic = Sender(settings.kafka), settings.kafka.topic_name
+    for line in json_lines(sim.campaigns()).to_pylist():
+        sender.send(topic("campaigns"), line.encode())
+    for start in range(0, sim.ad_count, 100_000):
+        for line in json_lines(sim.ads(start, min(start + 100_000, sim.ad_count))).to_pylist():
+            sender.send(topic("ads"), line.encode())
+    sender.flush()

@@ -2,7 +2,7 @@
 
 import codecs
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
@@ -27,6 +27,7 @@ def _check_encoding(name: str) -> str:
 
 
 Encoding = Annotated[str, AfterValidator(_check_encoding)]
+Unit = Literal["s", "ms", "us", "ns"]
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
 
 
@@ -49,7 +50,7 @@ class FileOptions(Section):
 class TimeOptions(Section):
     """`[time]`: how every time is written."""
 
-    unit: Literal["s", "ms", "us", "ns", "spreadsheet"] | None = None
+    unit: Literal[Unit, "spreadsheet"] | None = None
     format: str | None = None
     day_first: bool | None = None
     zone: str = "UTC"
@@ -150,10 +151,10 @@ class Mapping(Section):
     fields: dict[str, SourceEntry] = Field(default={}, exclude=True)
     values: dict[str, dict[str, Any]] = Field(default={}, exclude=True)
     defaults: dict[str, Any] = Field(default={}, exclude=True)
-    time_unit: Literal["s", "ms", "us", "ns"] | None = Field(default=None, exclude=True)
+    time_unit: Unit = Field(default="ms", exclude=True)
 
     file: FileOptions = FileOptions()
-    time: TimeOptions = Field(default=TimeOptions(), validate_default=True)
+    time: TimeOptions = TimeOptions()
     columns: dict[str, SourceEntry] = Field(default={}, validate_default=True)
     attributes: dict[str, SourceEntry] = Field(default={}, validate_default=True)
     labels: dict[str, Label] = Field(default={})
@@ -203,14 +204,19 @@ class Mapping(Section):
             return rest | {ATTRIBUTE + name: value for name, value in nested.items()}
         return table
 
-    @field_validator("time")
+    @model_validator(mode="before")
     @classmethod
-    def _merge_unit(cls, time: TimeOptions, info: ValidationInfo) -> TimeOptions:
-        if (unit := info.data.get("time_unit")) is None:
-            return time
-        if time.unit not in (None, unit):
+    def _merge_unit(cls, given: Any) -> Any:
+        """`time_unit` and `[time] unit` are one setting, and either gives both."""
+        time = given.get("time", {}) if isinstance(given, dict) else None
+        time = time.model_dump(exclude_unset=True) if isinstance(time, TimeOptions) else time
+        if not isinstance(time, dict) or (unit := given.get("time_unit", time.get("unit"))) not in get_args(
+            Unit
+        ):
+            return given
+        if time.get("unit") not in (None, unit):
             raise ValueError("`unit` and `time_unit` differ; keep one")
-        return time.model_copy(update={"unit": unit})
+        return given | {"time_unit": unit, "time": time | {"unit": unit}}
 
     @field_validator("columns", "attributes")
     @classmethod

@@ -217,7 +217,7 @@ def test_random_mappings_of_random_messages_read_as_in_the_full_parser():
         mapping = {
             "columns": {field: source() for field in draw.sample(fields, draw.randint(0, 2))},
             "attributes": {name: source() for name in draw.sample("sifblvuw0", draw.randint(0, 3))},
-            "time_unit": draw.choice([None, "s"]),
+            "time_unit": draw.choice(["ms", "s"]),
         }
         values = [message() for _ in range(60)]
         count += sum(taken(values, mapping))

@@ -160,3 +160,13 @@ def test_a_mapping_that_computes_nothing_is_a_list_of_feeds(attributes):
 def test_a_mapping_that_cannot_hold_is_refused(mapping, cause):
     with pytest.raises(ValidationError, match=cause):
         IntakeSettings(mapping={"events": mapping})
+
+
+@pytest.mark.parametrize(
+    ("given", "time_unit", "unit"),
+    [({}, "ms", None), ({"time_unit": "s"}, "s", "s"), ({"time": {"unit": "us"}}, "us", "us")],
+)
+def test_time_unit_is_milliseconds_unless_set(given, time_unit, unit):
+    mapping = Mapping.model_validate(given)
+    for each in (mapping, Mapping.model_validate(mapping.model_dump(exclude_unset=True))):
+        assert (each.time_unit, each.time.unit) == (time_unit, unit)

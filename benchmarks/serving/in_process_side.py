@@ -22,6 +22,9 @@ class Released:
         self.state, _ = replay_engine(settings, None, None)
         self.state.stopwatch = stopwatch
 
+    def fold(self, kind: str, table: Any) -> None:
+        getattr(self.state, f"fold_{kind}")(table)
+
     def finish_loading(self) -> None:
         pass
 
@@ -36,6 +39,7 @@ class Current:
         from adloom.streams.playback.replay_setup import replay_state
 
         self.state, _ = replay_state(settings, None, None)
+        self.fold = self.state.fold
         self._answer = lambda request, now: pipeline.answer(
             self.state, [request], answers.Stamp(now), stopwatch
         )
@@ -43,6 +47,7 @@ class Current:
     def finish_loading(self) -> None:
         from adloom.operators.tasks import run_now
 
+        self.state.settle()
         while task := self.state.index.maintenance():
             run_now(task)
 
@@ -60,7 +65,7 @@ def main(name: str, root: str) -> None:
     while True:
         kind, body = pickle.load(sys.stdin.buffer)
         if kind != "requests":
-            side.state.fold(kind, body)
+            side.fold(kind, body)
             continue
         side.finish_loading()
         gc.freeze()  # as a worker does

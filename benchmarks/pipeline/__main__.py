@@ -30,18 +30,24 @@ def main() -> None:
         "--scale", type=float, default=1, help="shrinks sizes, rates and times, for a trial"
     )
     arguments.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: both")
+    arguments.add_argument(
+        "--rate", type=int, help="requests a second; default: twice the last release's most"
+    )
+    arguments.add_argument("--keep", type=Path, help="a folder that keeps the trained model for the next run")
     options = arguments.parse_args()
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="adloom-pipeline-")))
         broker = stack.enter_context(temporary_broker(fallback=False, tuning=BROKER_TUNING))
-        bench = Bench(folder, broker, options.scale, options.peers)
+        bench = Bench(folder, broker, options.scale, options.keep or folder, options.peers)
         for name, section in STANDALONE.items():
             if name in options.only:
                 with bench.section(name):
                     section(bench)
         if chosen := [name for name in SERVING if name in options.only]:
-            service = stack.enter_context(serving.start_service(bench, "serving", bench.sized(1_000_000), 1))
+            ads = bench.sized(1_000_000)
+            rate = options.rate or 2 * serving.released_capacity(bench, ads)
+            service = stack.enter_context(serving.start_service(bench, "serving", ads, rate))
             for name in chosen:
                 with bench.section(name):
                     SERVING[name](bench, service)

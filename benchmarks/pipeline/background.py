@@ -7,24 +7,34 @@ python -m benchmarks.pipeline.background echo BROKERS FROM TO
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from confluent_kafka import Consumer, Producer
 
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.kafka.config import consumer_config, producer_config
 from adloom.streams.kafka.sender import Sender
+from adloom.streams.local.processes import Child
+
+
+def start(*arguments: str, **options: Any) -> Child:
+    command = [sys.executable, "-m", "benchmarks.pipeline.background", *arguments]
+    return Child(command, cwd=Path(__file__).parents[2], **options)
 
 
 def events(kafka: KafkaSettings, topic: str, file: str, rate: str) -> None:
-    """Sends the file's events round and round, each time with a new id, at `rate` a second."""
-    bodies = [line[1:] for line in Path(file).read_bytes().splitlines()]
-    sender, started, sent = Sender(kafka), time.monotonic(), 0
-    while True:
+    """Says that it is ready, then sends the file's events at `rate` a second."""
+    lines = Path(file).read_bytes().splitlines()
+    sender, sent = Sender(kafka), 0
+    print("ready", flush=True)
+    started = time.monotonic()
+    while sent < len(lines):
         due = int((time.monotonic() - started) * float(rate))
-        for number in range(sent, due):
-            sender.send(topic, b'{"event_id":"live-%d",%b' % (number, bodies[number % len(bodies)]))
+        for line in lines[sent:due]:
+            sender.send(topic, line)
         sent = due
         time.sleep(0.01)
+    sender.flush()
 
 
 def echo(kafka: KafkaSettings, source: str, sink: str) -> None:

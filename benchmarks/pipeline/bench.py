@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from adloom.streams.local.broker import LocalBroker
+from benchmarks.deployment import Node
 from benchmarks.harness import note
 
 # The local broker's own collector stops it, and every request in flight, for 25 to 60 ms every few seconds.
 # This one does not, and has the optimising compiler, as a broker in production does.
 BROKER_TUNING = ("-Xms1g", "-Xmx1g", "-XX:+UseZGC", "-XX:+AlwaysPreTouch")
+_IDLE_CORES = 0.1
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Bench:
     folder: Path
     broker: LocalBroker
     scale: float
+    kept: Path  # holds the trained model
     peers: Sequence[str] = ()
     started: float = field(default_factory=time.monotonic)
     figures: dict[str, Any] = field(default_factory=dict)
@@ -51,7 +54,29 @@ def cpu_s(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def pin(pid: int, cores: Sequence[int]) -> None:
+def is_idle(node: Node) -> bool:
+    before = cpu_s(node.process.pid)
+    time.sleep(1)
+    return cpu_s(node.process.pid) - before < _IDLE_CORES
+
+
+@contextmanager
+def own_cores(workers: Sequence[Node], broker: LocalBroker) -> Iterator[None]:
+    """Gives the workers half of the cores. The broker and this process, with its load, share the rest."""
+    cores = sorted(os.sched_getaffinity(0))
+    half, others = len(cores) // 2, (os.getpid(), broker.pid)
+    for worker in workers:
+        _pin(worker.process.pid, cores[half:])
+    for pid in others:
+        _pin(pid, cores[:half] or cores)
+    try:
+        yield
+    finally:
+        for pid in others:
+            _pin(pid, cores)
+
+
+def _pin(pid: int, cores: Sequence[int]) -> None:
     """Keep a process's threads, and any that they start, on these cores."""
     for thread in Path(f"/proc/{pid}/task").iterdir():
         with suppress(ProcessLookupError):

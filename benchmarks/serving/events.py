@@ -1,34 +1,23 @@
 """Intake's and the worker's CPU for events as users send them, against the last release."""
 
 import os
-import pickle
-import subprocess
-import sys
 from collections import Counter
 from contextlib import ExitStack
-from hashlib import md5
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.offline.simulator import Simulator, make_project
 from adloom.storage.clock import now_ms
 from benchmarks.deployment import Deployment
 from benchmarks.pipeline.pump import pump, start_pipeline
+from benchmarks.real_events import as_sent
 from benchmarks.released import released_path
 
 _IMPRESSIONS = 600_000
 _WARM_UP = 10_000  # events that load the kernels
 _TURNS = 2
-_SIGN = """
-import pickle, sys
-from adloom.schemas.decisions import Decision, Signer
-from adloom.schemas.settings import load_settings
-sign = Signer.from_settings(load_settings(sys.argv[1])).sign
-pickle.dump([sign(Decision(*row)) for row in zip(*pickle.load(sys.stdin.buffer))], sys.stdout.buffer)
-"""
 
 
 def measure_events(folder: Path, brokers: str, scale: float = 1) -> dict[str, float]:
@@ -48,7 +37,7 @@ def measure_events(folder: Path, brokers: str, scale: float = 1) -> dict[str, fl
                 folder / name, sim, 0, {"kafka.brokers": brokers, "kafka.prefix": f"{name}."}
             )
             deployment = stack.enter_context(start_pipeline(settings, sim, env))
-            sides[side] = deployment, _as_sent(events, sim, deployment)
+            sides[side] = deployment, as_sent(events, sim.ads(), deployment)
             pump(deployment, sides[side][1][:_WARM_UP])
         for turn in np.array_split(np.arange(_WARM_UP, len(events)), _TURNS):
             for side, (deployment, sent) in sides.items():
@@ -62,32 +51,6 @@ def measure_events(folder: Path, brokers: str, scale: float = 1) -> dict[str, fl
         figures[f"{side}_decision_id_length"] = round(pc.mean(pc.binary_length(sent["decision_id"])).as_py())
     released, current = (spent[f"{side}_intake"] + spent[f"{side}_worker"] for side in sides)
     return figures | {"events_cpu": round(released / current, 2)}
-
-
-def _as_sent(events: pa.Table, sim: Simulator, deployment: Deployment) -> pa.Table:
-    """The events with their times as text, and with ids that the deployment's own code has signed."""
-    # An impression's click and conversion have the two numbers after its own.
-    numbers = pc.list_element(pc.split_pattern(events["event_id"], "-"), 2).cast(pa.int64()).to_numpy()
-    _, firsts, decision_of = np.unique(numbers // 3, return_index=True, return_inverse=True)
-    shown = events.take(firsts)
-    ads = sim.ads()
-    ads = ads.take(pc.index_in(shown["ad_id"], ads["ad_id"]))
-    fields = [
-        shown["timestamp"].to_pylist(),
-        [md5(name.encode()).hexdigest() for name in shown["event_id"].to_pylist()],  # as `Client` makes them
-        *(shown[name].to_pylist() for name in ("user_id", "ad_id", "campaign_id", "position")),
-        ads["bid_type"].to_pylist(),
-        pc.divide(ads["bid_micros"], 2).to_pylist(),
-    ]
-    command = [sys.executable, "-P", "-c", _SIGN, deployment.settings.path("")]
-    signed = subprocess.run(
-        command, input=pickle.dumps(fields), stdout=subprocess.PIPE, env=deployment.env, check=True
-    )
-    columns = {
-        "decision_id": pa.array(pickle.loads(signed.stdout)).take(decision_of),
-        "timestamp": pc.strftime(events["timestamp"].cast(pa.timestamp("ms")), "%Y-%m-%dT%H:%M:%SZ"),
-    }
-    return pa.table({name: columns.get(name, events[name]) for name in events.column_names})
 
 
 def _check(deployments: list[Deployment], events: int) -> None:

@@ -1,6 +1,5 @@
 """Whole requests through `POST /rank`, to a worker of each side in turn."""
 
-import os
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -18,14 +17,13 @@ from adloom.streams.kafka.topics import ensure_topics
 from adloom.streams.local.broker import LocalBroker
 from benchmarks.deployment import Deployment, Node
 from benchmarks.harness import note
-from benchmarks.pipeline.bench import cpu_s, pin, resident_mib
+from benchmarks.pipeline.bench import cpu_s, is_idle, own_cores, resident_mib
 from benchmarks.pipeline.load import percentile
 from benchmarks.serving.callers import closed_loop
 from benchmarks.serving.sides import copy_of, environments, send_catalog
 
 CALLERS = 32
 _STAGES = ("features", "retrieval", "ranking", "auction", "results")
-_IDLE_CORES = 0.1
 
 
 @contextmanager
@@ -33,7 +31,7 @@ def start_workers(
     project: Path, folder: Path, broker: LocalBroker, ads: int
 ) -> Iterator[dict[str, Deployment]]:
     """A worker of each side with the whole catalogue, on cores that nothing else here uses."""
-    sim, cores = Simulator(ads=ads, end=now_ms()), sorted(os.sched_getaffinity(0))
+    sim = Simulator(ads=ads, end=now_ms())
     with ExitStack() as stack:
         sides = {}
         note(f"loading {ads:,} ads")
@@ -50,11 +48,8 @@ def start_workers(
             deployment.wait_until_ready()
             deployment.wait("the ads", lambda worker=worker: worker.state()["ads"] == ads, 1_800, 1)
             deployment.stop(intake)  # it would archive the results on the callers' cores
-            deployment.wait("the index to be clustered", lambda worker=worker: _is_idle(worker), 600)
-            pin(worker.process.pid, cores[len(cores) // 2 :])
-        for pid in (os.getpid(), broker.pid):
-            pin(pid, cores[: len(cores) // 2] or cores)
-            stack.callback(pin, pid, cores)
+            deployment.wait("the index to be clustered", lambda worker=worker: is_idle(worker), 600)
+        stack.enter_context(own_cores([each.of("worker")[0] for each in sides.values()], broker))
         yield sides
 
 
@@ -102,12 +97,6 @@ def measure_requests(sides: dict[str, Deployment], turns: int, seconds: float) -
         "request_alone": figures["released_alone_p50_ms"] / figures["current_alone_p50_ms"],
         "memory": figures["current_mib"] / figures["released_mib"],
     }
-
-
-def _is_idle(worker: Node) -> bool:
-    before = cpu_s(worker.process.pid)
-    time.sleep(1)
-    return cpu_s(worker.process.pid) - before < _IDLE_CORES
 
 
 def _stage_seconds(worker: Node) -> Counter[str]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from adloom.models.interface import Counts, Floats, Requests
 from adloom.operators.index import Found, Search
 from adloom.operators.market.auction import Bids, Outcome
-from adloom.operators.market.ledger import Blocked
 from adloom.operators.tables.catalog import AdRows
 from adloom.schemas.requests import CheckedRequest
 from adloom.schemas.rows import Rows
@@ -27,7 +26,6 @@ class RequestBatch:
     for_ranker: Requests
 
     # Retrieval
-    blocked: list[Blocked]
     searches: list[Search]
     found: list[Found]
     counts: Counts  # of each request's candidates

@@ -72,7 +72,7 @@ def _request_features(state: State, variant: Variant, batch: RequestBatch) -> No
 
 def _searches(state: State, variant: Variant, batch: RequestBatch) -> None:
     lookup, queries = state.catalog.lookup, variant.index.model.queries(batch.for_retriever)
-    batch.blocked = [state.ledger.blocked(request.user_id, batch.now) for request in batch.requests]
+    blocks = [state.ledger.blocked(request.user_id, batch.now) for request in batch.requests]
     batch.searches = [
         Search(
             query,
@@ -80,10 +80,11 @@ def _searches(state: State, variant: Variant, batch: RequestBatch) -> None:
             state.settings.retrieval.k,
             attributes=request.attributes,
             candidates=None if request.candidates is None else lookup(request.candidates),
-            exclude=lookup([*request.exclude, *blocked.ads]) if request.exclude or blocked.ads else (),
+            exclude=lookup(request.exclude) if request.exclude else (),
             blocked_campaigns=blocked.campaigns,
+            capped=lookup(blocked.ads) if blocked.ads else (),
         )
-        for request, query, blocked in zip(batch.requests, queries, batch.blocked, strict=True)
+        for request, query, blocked in zip(batch.requests, queries, blocks, strict=True)
     ]
 
 

@@ -1,4 +1,4 @@
-"""The chart in docs/retrieval.md."""
+"""The chart in docs/benchmarks.md."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,19 +1,16 @@
 """Why an ad was or was not shown: the first stage that dropped it, in the state that the request saw."""
 
-import json
 from bisect import bisect_left
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from adloom.models.interface import Retriever
 from adloom.operators.answers import features_of
 from adloom.operators.batch import RequestBatch
+from adloom.operators.index import Subject
 from adloom.operators.market.auction import ecpm_micros, run_auction
 from adloom.operators.state import State
 from adloom.operators.variants import Variant
 from adloom.schemas.messages import MAX_MICROS
-from adloom.schemas.targeting import failing_clause
-from adloom.schemas.times import format_duration, format_time
 
 Stage = Literal[
     "unanswered",
@@ -43,7 +40,7 @@ def judge(state: State, batch: RequestBatch, ad_id: str) -> Verdict:
     if slot < 0:
         return Verdict("unknown", "unknown then: it had not reached the worker yet, or had been deleted.", {})
     ad = state.catalog.take([slot]).to_pylist()[0]
-    if verdict := next(_bars(state, batch, ad), None):
+    if verdict := _ruled_out(state, batch, slot, ad):
         return verdict
     retrieved = batch.found[0].slots.tolist()
     if slot not in retrieved:
@@ -51,50 +48,13 @@ def judge(state: State, batch: RequestBatch, ad_id: str) -> Verdict:
     return _in_auction(state, batch, ad, retrieved.index(slot))
 
 
-def _bars(state: State, batch: RequestBatch, ad: dict[str, Any]) -> Iterator[Verdict]:
-    """Each thing that makes the ad ineligible, in the order that the stages are documented."""
-    request, now, campaign_id = batch.requests[0], batch.now, ad["campaign_id"]
-    stopped = campaign_id in batch.blocked[0].campaigns
-    campaign = {"campaign_id": campaign_id} | (
-        state.ledger.campaigns.describe(campaign_id, now) if stopped else {}
-    )
-    if ad["status"] == "paused":
-        yield Verdict("paused", "paused.", {})
-    if stopped and campaign["status"] != "active":
-        yield Verdict("paused", f"its campaign {campaign_id!r} was {campaign['status']}.", campaign)
-
-    schedule = {name: ad[name] for name in ("starts_at", "ends_at")}
-    if ad["starts_at"] is not None and now < ad["starts_at"]:
-        yield Verdict("schedule", f"out of schedule: it starts at {format_time(ad['starts_at'])}.", schedule)
-    if ad["ends_at"] is not None and now >= ad["ends_at"]:
-        yield Verdict("schedule", f"out of schedule: it ended at {format_time(ad['ends_at'])}.", schedule)
-
-    if (clause := failing_clause(ad["targeting"], request.attributes)) is not None:
-        values = {name: request.attributes.get(name) for name in _attributes_in(clause)}
-        had = " and ".join(
-            f"no {name}" if value is None else f"{name} {_brief(value)}" for name, value in values.items()
-        )
-        reason = f"its targeting clause {_brief(clause)} failed" + (
-            f": the request had {had}." if had else "."
-        )
-        yield Verdict("targeting", reason, {"clause": clause, "values": values})
-
-    if ad["ad_id"] in request.exclude:
-        yield Verdict("excluded", "excluded by the request's `exclude`.", {})
-    if request.candidates is not None and ad["ad_id"] not in request.candidates:
-        yield Verdict("excluded", "excluded: it was not among the request's `candidates`.", {})
-
-    for period in ("lifetime", "daily") if stopped else ():
-        budget, charged = campaign[f"{period}_budget_micros"], campaign[f"{period}_charged_micros"]
-        if budget is not None and charged >= budget:
-            spent = f"{charged:,} micros of a {period} budget of {budget:,}"
-            yield Verdict("budget", f"its campaign {campaign_id!r} had spent {spent}.", campaign)
-
-    if ad["ad_id"] in batch.blocked[0].ads:
-        cap = {"impressions": ad["cap_impressions"], "window": format_duration(ad["cap_window_ms"])}
-        yield Verdict(
-            "cap", f"the user had reached its frequency cap of {cap['impressions']} in {cap['window']}.", cap
-        )
+def _ruled_out(state: State, batch: RequestBatch, slot: int, ad: dict[str, Any]) -> Verdict | None:
+    """The first of the filters' reasons, in the order that the stages are documented."""
+    search, name = batch.searches[0], ad["campaign_id"]
+    campaign = state.ledger.campaigns.describe(name, batch.now) if name in search.blocked_campaigns else {}
+    reasons = _variant(state, batch).index.reasons(search, Subject(slot, ad, campaign))
+    verdicts = (Verdict(cast(Stage, stage), text, details) for stage, text, details in reasons)
+    return min(verdicts, key=lambda verdict: get_args(Stage).index(verdict.stage), default=None)
 
 
 def _not_retrieved(state: State, batch: RequestBatch, slot: int) -> Verdict:
@@ -172,15 +132,3 @@ def _expert_names(model: Retriever) -> list[str]:
 
 def _variant(state: State, batch: RequestBatch) -> Variant:
     return state.variant_for(batch.requests[0].user_id)
-
-
-def _attributes_in(clause: dict[str, Any]) -> Iterator[str]:
-    if "attribute" in clause:
-        yield clause["attribute"]
-    for part in [clause["not"]] if "not" in clause else clause.get("all", clause.get("any", ())):
-        yield from _attributes_in(part)
-
-
-def _brief(value: Any, limit: int = 300) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= limit else f"{text[:limit]}..."

@@ -2,23 +2,24 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakSet
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from adloom.models.interface import ExpertQuery, Retriever
 from adloom.operators.index.cpu import CpuScanner
 from adloom.operators.index.device import resolve_device
+from adloom.operators.index.eligibility import Eligibility
 from adloom.operators.index.embeddings import Embeddings, embed
-from adloom.operators.index.layout import EARLIEST, LATEST, TILE, Ads, Found
+from adloom.operators.index.filters import Filter, Reason, Subject
+from adloom.operators.index.layout import TILE, Ads, Found, round_up
+from adloom.operators.index.placement import copy_open, copy_terms
 from adloom.operators.index.quantize import quantize_queries
-from adloom.operators.index.rules import Rules
-from adloom.operators.index.search import Search, Terms
+from adloom.operators.index.search import Search
+from adloom.operators.index.threads import Threads
 from adloom.operators.tables.catalog import Catalog, CatalogChange
-from adloom.operators.tables.columns import grown
 from adloom.operators.tasks import Task, elsewhere, run_now
 from adloom.schemas.settings.retrieval import RetrievalSettings
 
@@ -27,27 +28,29 @@ logger = logging.getLogger(__name__)
 _BATCH = 2048  # ads embedded at a time
 _MOST_REQUESTS = 64  # in one pass, which bounds the bitmaps' memory
 _CATCH_UP_ROUNDS = 4
+_LEAST_CLUSTERED = 16_384  # ads; with fewer, the bounds cost what they save
+_MOST_WEAR = 1 / 16  # of the ads: about what a scan of clustered ones reads anyway
 
 
 class Scanner(Protocol):
     """The part of the index that differs between a CPU and a GPU."""
 
     kernel: str
+    skips: bool  # whether clustering helps it
 
     @property
     def nbytes(self) -> int: ...
 
-    def warm(self, terms: Terms) -> None:
-        """Compile what a search does not need until some ad has targeting."""
+    def warm(self, dim: int, experts: int, skipping: bool) -> None:
+        """Compile what a first search may not need. It reads nothing that the owner writes."""
 
-    def terms_written(self, terms: Terms, slots: np.ndarray) -> None: ...
+    def terms_written(self, slots: np.ndarray) -> None: ...
 
-    def place(self, ads: Ads, slots: np.ndarray, placed: Any) -> Any:
-        """`ads` where the kernel reads them. They differ from what was `placed` before only in `slots`."""
+    def place(self, embeddings: Embeddings, slots: np.ndarray) -> None:
+        """Put some written ads where the kernel reads them."""
 
-    def eligible(self, terms: Terms, search: Search) -> np.ndarray: ...
-
-    def search(self, placed: Any, terms: Terms, searches: Sequence[Search]) -> list[Found]: ...
+    def search(self, embeddings: Embeddings, searches: Sequence[Search]) -> list[Found]:
+        """The standing filters must be right for all of the searches."""
 
 
 class AdScore(NamedTuple):
@@ -63,16 +66,23 @@ class AdIndex:
     """The catalogue's ads as retrieval reads them. One thread owns it and the catalogue."""
 
     def __init__(
-        self, catalog: Catalog, settings: RetrievalSettings, model: Retriever, device: str = "cpu"
+        self,
+        catalog: Catalog,
+        settings: RetrievalSettings,
+        model: Retriever,
+        device: str = "cpu",
+        filters: Sequence[Filter] = (),
     ) -> None:
+        """`filters` apply besides those of targeting, schedule, budget, caps and a request's lists."""
         self.device = resolve_device(device)
+        self._searched = self._read = 0
         self._catalog, self._settings, self._version = catalog, settings, catalog.version
-        self._terms = Terms.empty()
-        self._rules = Rules(catalog.attributes, catalog.texts("targeting").dictionary)
+        self._threads = Threads(settings.threads)
+        self._eligibility = Eligibility(catalog, self._threads, filters)
         self._scanner = self._new_scanner()
         self._waiting: WeakSet[Embeddings] = WeakSet()
         self._live = Embeddings(model)
-        self._reserve()
+        self._clustering = False
         self._write(catalog.slots(), removed=np.zeros(0, np.int64))
 
     def __len__(self) -> int:
@@ -88,12 +98,12 @@ class AdIndex:
 
     @property
     def ads(self) -> Ads:
-        """The quantized ads in host memory, by slot."""
-        return self._live.ads
+        """A copy of the quantized ads, by slot."""
+        return self._live.take(np.arange(len(self._live.ads.ties)))
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self._live, self._rules, self._scanner, *self._terms))
+        return sum(part.nbytes for part in (self._live, self._eligibility, self._scanner))
 
     def update(self, change: CatalogChange) -> None:
         """Follow the catalogue's latest `apply`. The written ads get the model's own bias again."""
@@ -102,40 +112,59 @@ class AdIndex:
         self._version += 1
         for embeddings in self._waiting:
             embeddings.stale.append(change.slots)
-        self._reserve()
         self._write(change.slots, change.removed)
 
     def set_bias(self, slots: np.ndarray, biases: np.ndarray) -> None:
         """Replace the model's part of these ads' biases; the bid's part stays. Slot -1 is skipped."""
         known = slots >= 0
         self._live.set_bias(slots[known], biases[known])
-        self._place(self._live, slots[known])
+        self._scanner.place(self._live, slots[known])
 
     def search(self, searches: Sequence[Search]) -> list[Found]:
         """Each search's best ads. They share passes over the ads, and each finds what it would alone."""
-        passes = [searches[at : at + _MOST_REQUESTS] for at in range(0, len(searches), _MOST_REQUESTS)]
-        return [
-            found for each in passes for found in self._scanner.search(self._live.placed, self._terms, each)
-        ]
+        found: list[Found] = []
+        first = 0
+        while first < len(searches):
+            self._follow(searches[first])
+            stop, most = first + 1, min(first + _MOST_REQUESTS, len(searches))
+            while stop < most and self._eligibility.stands(searches[stop]):
+                stop += 1
+            found += self._scanner.search(self._live, searches[first:stop])
+            first = stop
+        self._searched += len(found) * len(self._catalog)
+        self._read += sum(each.read for each in found)
+        return found
+
+    def take_counts(self) -> tuple[int, int]:
+        """Sums over the searches since the last call: the ads held, and those whose vectors were read."""
+        counts, self._searched, self._read = (self._searched, self._read), 0, 0
+        return counts
 
     def eligible(self, search: Search) -> np.ndarray:
         """The slots that a search chooses among, as a bitmap of uint64 words, lowest bit first."""
-        return self._scanner.eligible(self._terms, search)
+        self._follow(search)
+        return self._eligibility.bitmap(search)
+
+    def reasons(self, search: Search, subject: Subject) -> list[Reason]:
+        """All that rules an ad out of a search."""
+        return list(self._eligibility.reasons(search, subject))
 
     def score(self, query: ExpertQuery, slot: int) -> AdScore:
         """One ad's score and its parts, whether or not it is eligible."""
         from adloom.operators.index import reference
 
-        scores, logits, weights = reference.score(self.ads, np.array([slot]), quantize_queries([query]), 0)
-        return AdScore(
-            scores.item(), logits[:, 0].tolist(), weights[:, 0].tolist(), float(self.ads.biases[slot])
-        )
+        ad = self._live.take(np.array([slot]))
+        scores, logits, weights = reference.score(ad, np.array([0]), quantize_queries([query]), 0)
+        return AdScore(scores.item(), logits[:, 0].tolist(), weights[:, 0].tolist(), ad.biases.item())
 
     def prepare(self, model: Retriever) -> Task[Embeddings]:
-        """Embed the catalogue for another model, to `switch` to. Edits may go on meanwhile."""
+        """Embed and cluster the catalogue for another model, to `switch` to. Edits may go on meanwhile."""
         prepared = Embeddings(model)
         self._waiting.add(prepared)
         prepared.stale.append(np.arange(self._catalog.capacity))
+        yield from self._catch_up(prepared)
+        if self._is_worn(prepared):
+            yield from self._cluster(prepared)
         for _ in range(_CATCH_UP_ROUNDS):
             yield from self._catch_up(prepared)
         return prepared
@@ -151,47 +180,68 @@ class AdIndex:
 
     def maintenance(self) -> Task[None] | None:
         """The background work that is due, if any. It changes no result, and may be closed at any step."""
-        return None
+        return self.cluster() if not self._clustering and self._is_worn(self._live) else None
+
+    def cluster(self) -> Task[None]:
+        """Put like ads side by side, so that a scan can skip blocks of them."""
+        if self._clustering or not self._scanner.skips:
+            return
+        self._clustering = True
+        try:
+            yield from self._cluster(self._live)
+        finally:
+            self._clustering = False
 
     def warm(self) -> None:
         """Compile or load the kernels, so that no request waits for that."""
         rows = 2 * self.model.experts
         query = ExpertQuery(np.zeros((rows, self.model.dim), np.float32), np.zeros(rows, np.float32))
-        self.search([Search(query, now=0, k=self._settings.k)])
-        self._scanner.warm(self._terms)
+        search = Search(query, 0, self._settings.k, exclude=[0])
+        self._follow(search)
+        self._scanner.search(self._live, [search])
+        self._eligibility.warm()
+        self._scanner.warm(self.model.dim, self.model.experts, len(self) >= _LEAST_CLUSTERED)
         logger.info("retrieval uses the %s kernel on %s", self.kernel, self.device)
 
     @property
     def _capacity(self) -> int:
-        return max(self._catalog.capacity, 1)
+        return round_up(max(self._catalog.capacity, 1), TILE)
 
     def _new_scanner(self) -> Scanner:
-        campaigns = self._catalog.texts("campaign_id").dictionary
         if self.device == "cpu":
-            return CpuScanner(self._rules, campaigns, self._settings)
+            return CpuScanner(self._eligibility, self._settings.kernel, self._threads)
         from adloom.operators.index.gpu import GpuScanner
 
-        return GpuScanner(self._rules, campaigns, self.device)
+        return GpuScanner(self._eligibility, self.device)
 
-    def _reserve(self) -> None:
-        self._terms = Terms(*(grown(column, self._capacity, TILE) for column in self._terms))
-        self._live.reserve(self._capacity)
+    def _is_worn(self, embeddings: Embeddings) -> bool:
+        if not self._scanner.skips or len(self) < _LEAST_CLUSTERED:
+            return False
+        return embeddings.wear > _MOST_WEAR * self._catalog.capacity
+
+    def _cluster(self, embeddings: Embeddings) -> Task[None]:
+        yield from elsewhere(self._scanner.warm, embeddings.model.dim, embeddings.model.experts, True)
+        yield from embeddings.cluster(min(self._catalog.capacity, len(embeddings.ads.ties)))
+
+    def _follow(self, search: Search) -> None:
+        if not self._eligibility.stands(search):
+            changed = self._eligibility.follow(search)
+            for embeddings in (self._live, *self._waiting):
+                copy_open(embeddings.placement, changed, self._eligibility.open)
 
     def _write(self, slots: np.ndarray, removed: np.ndarray) -> None:
-        terms, touched = self._terms, np.concatenate([slots, removed])
-        rules = self._catalog.texts("targeting").codes[touched + 1]
-        self._rules.replace(terms.rules[touched], rules)
-        terms.rules[touched] = rules
-        terms.campaigns[touched] = self._catalog.texts("campaign_id").codes[touched + 1]
-        terms.starts[touched] = terms.ends[touched] = 0
+        touched = np.concatenate([slots, removed])
+        self._live.reserve(self._capacity)
+        self._eligibility.written(touched, self._capacity)
+        for embeddings in (self._live, *self._waiting):
+            self._copy_terms(embeddings, touched[touched < len(embeddings.ads.ties)])
         for batch in _batches(slots):
-            ads = self._take(batch)
-            self._live.write(batch, embed(self.model, ads, self._settings.bid_weight))
-            paused = pc.equal(ads["status"], "paused").fill_null(False).to_numpy()
-            terms.starts[batch] = np.where(paused, LATEST, ads["starts_at"].fill_null(EARLIEST).to_numpy())
-            terms.ends[batch] = ads["ends_at"].fill_null(LATEST).to_numpy()
-        self._scanner.terms_written(terms, touched)
-        self._place(self._live, slots)
+            self._live.write(batch, embed(self.model, self._take(batch), self._settings.bid_weight))
+        self._scanner.terms_written(touched)
+        self._scanner.place(self._live, slots)
+
+    def _copy_terms(self, embeddings: Embeddings, slots: np.ndarray) -> None:
+        copy_terms(embeddings.placement, slots, self._eligibility.targeting.codes, self._eligibility.open)
 
     def _take(self, slots: np.ndarray) -> pa.Table:
         """The ads without their targeting, which is most of their text and which no model reads."""
@@ -199,9 +249,10 @@ class AdIndex:
 
     def _catch_up(self, prepared: Embeddings) -> Task[None]:
         stale, prepared.stale = prepared.stale, []
-        prepared.reserve(self._capacity)
         for slots in stale if len(stale) < 2 else [np.unique(np.concatenate(stale))]:
             for batch in _batches(slots):
+                prepared.reserve(int(batch.max()) + 1)
+                self._copy_terms(prepared, batch)
                 ads = self._take(batch)
                 if ads["ad_id"].null_count:
                     present = ads["ad_id"].is_valid()
@@ -209,12 +260,9 @@ class AdIndex:
                 if len(batch):
                     embedded = yield from elsewhere(embed, prepared.model, ads, self._settings.bid_weight)
                     prepared.write(batch, embedded)
-                    self._place(prepared, batch)
-        self._place(prepared, np.zeros(0, np.int64))
-
-    def _place(self, embeddings: Embeddings, slots: np.ndarray) -> None:
-        slots = slots[slots < len(embeddings.ads.ties)]  # the rest were deleted before they were embedded
-        embeddings.placed = self._scanner.place(embeddings.ads, slots, embeddings.placed)
+                    self._scanner.place(prepared, batch)
+        prepared.reserve(self._capacity)
+        self._scanner.place(prepared, np.zeros(0, np.int64))
 
 
 def _batches(slots: np.ndarray) -> Iterator[np.ndarray]:

@@ -1,22 +1,37 @@
 """Search on the CPU: lays a batch out for one kernel, scans in threads and merges what they kept."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from types import SimpleNamespace
+from typing import cast
 
 import numpy as np
 
+from adloom.kernels.intrinsics import lowest_bit, popcount
+from adloom.kernels.jit import compiled
+from adloom.models.interface import ExpertQuery, Retriever
+from adloom.operators.index.bitmaps import set_bit, spread
+from adloom.operators.index.bounds import measure_rows
 from adloom.operators.index.dots import KERNELS, supported_kernels
-from adloom.operators.index.layout import TILE, WORD, Ads, Found, Queries, best_first, round_up, scattered
-from adloom.operators.index.masks import Masks
+from adloom.operators.index.eligibility import Eligibility
+from adloom.operators.index.embeddings import Embeddings
+from adloom.operators.index.layout import GROUP, TILE, WORD, Ads, Found, Queries, round_up, scattered
+from adloom.operators.index.placement import Placement
 from adloom.operators.index.quantize import quantize_queries
-from adloom.operators.index.rules import Rules
 from adloom.operators.index.scan import LIST, Heaps, PackedQueries, Scratch, scan
-from adloom.operators.index.search import Search, Terms
+from adloom.operators.index.search import Search
+from adloom.operators.index.skipping import Route, skim, survey
 from adloom.operators.index.threads import Threads
-from adloom.operators.tables.columns import Dictionary, aligned_zeros
+from adloom.operators.tables.columns import aligned_zeros, grown
+from adloom.operators.tasks import run_now
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.settings.retrieval import RetrievalSettings
+
+# Costs, counted in ads of a plain scan for one request.
+_PICKED, _BOUNDED, _SHARED = 1.4, 2.0, 0.5  # an ad read alone, a block's bound, an ad of a shared pass
+_MEMORY = 0.9  # the weight of earlier requests in the running saving
+_REST = 64  # plain passes between two tries at skipping, while it does not pay
+_TILES_PER_PART = 8  # skipping leaves less to share among threads
 
 
 def choose_kernel(wanted: str) -> str:
@@ -31,69 +46,172 @@ def choose_kernel(wanted: str) -> str:
 
 
 class CpuScanner:
-    def __init__(self, rules: Rules, campaigns: Dictionary, settings: RetrievalSettings) -> None:
-        self.kernel = choose_kernel(settings.kernel)
-        self._threads = Threads(settings.threads)
-        self._masks = Masks(rules, campaigns, self._threads)
+    """Skips blocks while that has lately cost less than the plain scan. Both find the same ads."""
+
+    skips = True
+
+    def __init__(self, eligibility: Eligibility, kernel: str, threads: Threads) -> None:
+        self.kernel = choose_kernel(kernel)
+        self._eligibility, self._threads = eligibility, threads
+        self._buffer = np.zeros(0, np.uint64)
+        self._saving, self._resting = 0.0, 0
 
     @property
     def nbytes(self) -> int:
-        return self._masks.nbytes
+        return self._buffer.nbytes
 
-    def warm(self, terms: Terms) -> None:
-        self._masks.target([], terms, np.zeros((0, 1), np.uint64))
+    def warm(self, dim: int, experts: int, skipping: bool) -> None:
+        if skipping:
+            _warm_skipping(dim, experts, self.kernel)
 
-    def terms_written(self, terms: Terms, slots: np.ndarray) -> None:
-        self._masks.written(terms, slots)
+    def terms_written(self, slots: np.ndarray) -> None:
+        """The kernels read the placement, which is kept up already."""
 
-    def place(self, ads: Ads, slots: np.ndarray, placed: Ads | None) -> Ads:
-        return ads
+    def place(self, embeddings: Embeddings, slots: np.ndarray) -> None:
+        """The kernels read the ads where they are."""
 
-    def eligible(self, terms: Terms, search: Search) -> np.ndarray:
-        return self._masks.of([search], terms).ravel().copy()
+    def search(self, embeddings: Embeddings, searches: Sequence[Search]) -> list[Found]:
+        ads, placement, targeting = embeddings.ads, embeddings.placement, self._eligibility.targeting
+        queries, k = quantize_queries([each.query for each in searches]), [each.k for each in searches]
+        verdicts = targeting.verdicts(searches)
+        masks, counts = self._masks(placement, searches, verdicts)
+        if embeddings.clustered and not self._resting:
+            found = skipping_top_k(
+                ads, placement, queries, masks, verdicts, counts, k, self.kernel, self._threads
+            )
+            self._weigh(found, len(ads.ties))
+            return found
+        self._resting = max(self._resting - 1, 0)
+        for group in range(len(verdicts) if targeting.in_use else 0):
+            own = masks[group * GROUP : (group + 1) * GROUP]
+            spread(placement.rules, verdicts[group], own, self._threads, within=True)
+        return top_k(ads, queries, masks, k, self.kernel, self._threads, placement.slots)
 
-    def search(self, ads: Ads, terms: Terms, searches: Sequence[Search]) -> list[Found]:
-        queries = quantize_queries([search.query for search in searches])
-        masks = self._masks.of(searches, terms)
-        return top_k(ads, queries, masks, [search.k for search in searches], self.kernel, self._threads)
+    def _masks(
+        self, placement: Placement, searches: Sequence[Search], verdicts: np.ndarray
+    ) -> tuple[np.ndarray, list[int]]:
+        """Each search's rows but for targeting, in a buffer that is reused, and how many are eligible."""
+        eligibility, words = self._eligibility, len(placement.open)
+        self._buffer = grown(self._buffer, len(searches) * words)
+        masks = self._buffer[: len(searches) * words].reshape(len(searches), words)
+        masks[:] = placement.open
+        counts: list[int] = eligibility.counts(verdicts, len(searches)).tolist()
+        for r, search in enumerate(searches):
+            if (allowed := eligibility.allowed(search)) is not None:
+                by_slot = allowed, eligibility.open, eligibility.targeting.codes
+                counts[r] = _narrow(
+                    *by_slot, verdicts[r // GROUP], r % GROUP, placement.rows, masks[r], counts[r]
+                )
+        return masks, counts
+
+    def _weigh(self, found: Sequence[Found], rows: int) -> None:
+        whole = rows * max(1 / len(found), _SHARED)
+        for each in found:
+            saved = min(_PICKED * each.eligible, whole) - _PICKED * each.read - _BOUNDED * each.bounded
+            self._saving = _MEMORY * self._saving + saved
+        self._resting = _REST if self._saving < 0 else 0
 
 
 def top_k(
-    ads: Ads, queries: Queries, masks: np.ndarray, k: Sequence[int], kernel: str, threads: Threads
+    ads: Ads,
+    queries: Queries,
+    masks: np.ndarray,
+    k: Sequence[int],
+    kernel: str,
+    threads: Threads,
+    slots: np.ndarray | None = None,
 ) -> list[Found]:
-    """Each request's best `k` ads among those in its bitmap, which covers whole tiles."""
+    """Each request's best `k` ads among those in its bitmap, which covers whole tiles of rows."""
+    requests, order = _packed(queries, masks, k, kernel), scattered(masks.shape[1] * WORD // TILE)
+    heaps = _in_threads(
+        lambda taken, heaps, scratch: scan(ads, requests, order, taken, heaps, scratch),
+        len(order), requests, k, kernel, threads,
+    )  # fmt: skip
+    return _best(heaps, heaps.eligible.tolist(), k, slots)
+
+
+def skipping_top_k(
+    ads: Ads,
+    placement: Placement,
+    queries: Queries,
+    masks: np.ndarray,
+    verdicts: np.ndarray,
+    eligible: Sequence[int],
+    k: Sequence[int],
+    kernel: str,
+    threads: Threads,
+) -> list[Found]:
+    """The same among the `eligible` ads that are in a request's bitmap and whose rule has its verdict."""
+    requests = _packed(queries, masks, k, kernel)
+    lengths = np.empty((len(k), 2 * queries.codes.shape[2] + 2))
+    bounds, ranks = np.empty((2, len(k), len(placement.sections.radii)), np.float32)
+    measure_rows(queries.codes, requests, lengths)
+    survey(placement.sections, requests, lengths, bounds, ranks, _scratch_for(requests, kernel))
+    route = Route(lengths, bounds, ranks.argsort(), verdicts, np.zeros(len(k), np.int64))
+    heaps = _in_threads(
+        lambda _, heaps, scratch: skim(ads, placement, requests, route, heaps, scratch),
+        len(ads.ties) // TILE // _TILES_PER_PART, requests, k, kernel, threads,
+    )  # fmt: skip
+    return _best(heaps, eligible, k, placement.slots)
+
+
+def _warm_skipping(dim: int, experts: int, kernel: str) -> None:
+    """Cluster and search a few empty rows."""
+    empty = Embeddings(cast(Retriever, SimpleNamespace(dim=dim)))
+    empty.reserve(TILE)
+    run_now(empty.cluster(WORD))
+    query = ExpertQuery(np.zeros((2 * experts, dim), np.float32), np.zeros(2 * experts, np.float32))
+    case = quantize_queries([query]), empty.placement.open[None], np.zeros((1, 1), np.uint8), [0], [1]
+    skipping_top_k(empty.ads, empty.placement, *case, kernel, Threads(1))
+
+
+def _packed(queries: Queries, masks: np.ndarray, k: Sequence[int], kernel: str) -> PackedQueries:
     spec = KERNELS[kernel]
     starts = queries.codes.sum(axis=-1, dtype=np.int32).ravel() * np.int32(-spec.offset)
     weights, scales, offsets = spec.arrange(queries.codes), queries.scales.ravel(), queries.offsets.ravel()
     sizes = np.array([max(each, 1) for each in k], np.int64)
-    requests = PackedQueries(weights, starts, scales, offsets, queries.experts, masks, sizes)
-    order = scattered(masks.shape[1] * WORD // TILE)
+    return PackedQueries(weights, starts, scales, offsets, queries.experts, masks, sizes)
+
+
+def _in_threads(
+    scanning: Callable[[np.ndarray, Heaps, Scratch], None],
+    parts: int,
+    requests: PackedQueries,
+    k: Sequence[int],
+    kernel: str,
+    threads: Threads,
+) -> Heaps:
+    """What all the threads kept, side by side."""
     kept: list[Heaps] = []
 
     def work(taken: np.ndarray) -> None:
-        heaps = _heaps(len(k), max(*k, 1))
+        shape = len(k), max(*k, 1)
+        scores = np.full(shape, -np.inf, np.float32)
+        heaps = Heaps(scores, *np.zeros((2, *shape), np.int64), *np.zeros((4, len(k)), np.int64))
         kept.append(heaps)
-        scratch = _scratch(threading.get_ident(), round_up(len(k), WORD), *weights.shape[2:], kernel)
-        scan(ads, requests, order, taken, heaps, scratch)
+        scanning(taken, heaps, _scratch_for(requests, kernel))
 
-    threads.run(len(order), work)
-    scores, ties, slots = (np.concatenate([heaps[i] for heaps in kept], axis=1) for i in range(3))
+    threads.run(parts, work)
+    if len(kept) == 1:
+        return kept[0]
+    columns = list(zip(*kept, strict=True))
+    return Heaps(*map(np.hstack, columns[:3]), *(np.sum(counts, axis=0) for counts in columns[3:]))
+
+
+def _best(heaps: Heaps, eligible: Sequence[int], k: Sequence[int], slots: np.ndarray | None) -> list[Found]:
     found = []
-    for r, wanted in enumerate(k):
-        eligible = sum(heaps.eligible.item(r) for heaps in kept)
-        gated = sum(heaps.gated.item(r) for heaps in kept)
-        found.append(Found(*best_first(slots[r], scores[r], ties[r], min(wanted, eligible)), eligible, gated))
+    for r, order in enumerate(np.lexsort((heaps.ties, -heaps.scores))):
+        best = order[: min(k[r], eligible[r])]
+        rows = heaps.rows[r][best]
+        work = heaps.gated.item(r), heaps.read.item(r), heaps.bounded.item(r)
+        chosen = rows if slots is None else slots[rows].astype(np.int64)
+        found.append(Found(chosen, heaps.scores[r][best], eligible[r], *work))
     return found
 
 
-def _heaps(requests: int, k: int) -> Heaps:
-    return Heaps(
-        np.full((requests, k), -np.inf, np.float32),
-        np.zeros((requests, k), np.int64),
-        np.zeros((requests, k), np.int64),
-        np.zeros(requests, np.int64),
-        np.zeros(requests, np.int64),
-    )
+def _scratch_for(requests: PackedQueries, kernel: str) -> Scratch:
+    count, _, padded, dim = requests.weights.shape
+    return _scratch(threading.get_ident(), round_up(count, WORD), padded, dim, kernel)
 
 
 @lru_cache(maxsize=256)
@@ -108,4 +226,39 @@ def _scratch(thread: int, requests: int, padded: int, dim: int, kernel: str) -> 
         alive=np.zeros((requests, TILE // WORD), np.uint64),
         counts=np.zeros(requests, np.int64),
         group=np.zeros(requests, np.int64),
+        least=aligned_zeros((padded * WORD,), np.float32),
+        bounds=aligned_zeros((WORD,), np.float32),
+        waiting=np.zeros(2 * WORD, np.int64),
     )
+
+
+@compiled
+def _narrow(
+    allowed: np.ndarray,
+    open_: np.ndarray,
+    rules: np.ndarray,
+    verdicts: np.ndarray,
+    bit: int,
+    rows: np.ndarray,
+    mask: np.ndarray,
+    eligible: int,
+) -> int:
+    """Take the slots that are not `allowed` out of a mask of rows, and return how many stay eligible.
+
+    It visits the open ads that stay or those that go, whichever are fewer.
+    """
+    balance = 0
+    for word in range(len(mask)):
+        balance += 2 * popcount(open_[word] & allowed[word]) - popcount(open_[word])
+    few_stay = balance < 0
+    if few_stay:
+        mask[:], eligible = 0, 0
+    for word in range(len(mask)):
+        bits = open_[word] & (allowed[word] if few_stay else ~allowed[word])
+        while bits:
+            slot = word * WORD + lowest_bit(bits)
+            bits &= bits - np.uint64(1)
+            set_bit(mask, rows[slot], few_stay)
+            if verdicts[rules[slot]] >> bit & 1:
+                eligible += 1 if few_stay else -1
+    return eligible

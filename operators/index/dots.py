@@ -132,8 +132,8 @@ class Avx2(Portable):
     """The AVX2 kernel: VPMADDWD on codes widened to 16 bits, since the 8-bit VPMADDUBSW saturates."""
 
     name = "avx2"
-    needs = ("avx2",)
-    block_dtype = np.int16
+    needs: tuple[str, ...] = ("avx2",)
+    block_dtype: type = np.int16
 
     def arrange(self, weights: np.ndarray) -> np.ndarray:
         fours = weights.reshape(*weights.shape[:-1], -1, 4)
@@ -164,6 +164,29 @@ class Avx2(Portable):
                     builder.store(builder.add(builder.load(totals[quarter]), joined), totals[quarter])
 
 
+class Avx512(Avx2):
+    """The same in 512-bit registers, for CPUs that lack VNNI. All 16 sums stay in registers."""
+
+    name = "avx512"
+    needs = ("avx512f", "avx512bw")
+    block_dtype = np.uint16
+
+    def multiply(self, builder: Any, block: Any, dim: Any, rows: list[Any], sums: _Sums, ahead: Any) -> None:
+        shorts = ir.VectorType(I16, 2 * PACKED)
+        quarters = [_quarter(builder, block, dim, quarter, I16) for quarter in range(_QUARTERS)]
+        with cgutils.for_range(builder, builder.lshr(dim, I64(1))) as step:
+            emit_prefetch(builder, advance(builder, ahead, builder.mul(step.index, I64(LINE))))
+            ads = [
+                read(builder, advance(builder, quarter, step.index, _INTS), shorts) for quarter in quarters
+            ]
+            for row, totals in zip(rows, sums, strict=True):
+                pair = read(builder, advance(builder, row, step.index, I32), I32)
+                weights = builder.bitcast(repeat(builder, pair, PACKED), shorts)
+                for codes, total in zip(ads, totals, strict=True):
+                    products = call(builder, "llvm.x86.avx512.pmaddw.d.512", _INTS, codes, weights)
+                    builder.store(builder.add(builder.load(total), products), total)
+
+
 def _fetch_at_once(builder: Any, ahead: Any, dim: Any) -> None:
     with cgutils.for_range_slice(builder, I64(0), builder.mul(dim, I64(WORD // 2)), I64(LINE)) as (offset, _):
         emit_prefetch(builder, advance(builder, ahead, offset))
@@ -173,7 +196,7 @@ def _quarter(builder: Any, block: Any, dim: Any, quarter: int, item: Any) -> Any
     return advance(builder, block, builder.mul(dim, I64(quarter * PACKED)), item)
 
 
-KERNELS = {kernel.name: kernel for kernel in (Vnni(), Avx2(), Portable())}  # fastest first
+KERNELS = {kernel.name: kernel for kernel in (Vnni(), Avx512(), Avx2(), Portable())}  # fastest first
 
 
 @cache

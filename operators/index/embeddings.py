@@ -8,9 +8,14 @@ import pyarrow.compute as pc
 
 from adloom.kernels.hashing import hash_strings
 from adloom.models.interface import Retriever
-from adloom.operators.index.layout import TILE, Ads
+from adloom.operators.index.clustering import clustered, enclosing
+from adloom.operators.index.layout import BLOCK, SECTION, TILE, Ads, Balls
+from adloom.operators.index.placement import Placement, count_bits, cover, lift, move, rebias
 from adloom.operators.index.quantize import finite, quantize
 from adloom.operators.tables.columns import grown
+from adloom.operators.tasks import Task, elsewhere
+
+_REBIASED_PER_STRAY = 4  # a changed bias spoils a block only if it rises above the others
 
 
 class Embedded(NamedTuple):
@@ -27,29 +32,75 @@ def embed(model: Retriever, ads: pa.Table, bid_weight: float) -> Embedded:
 
 
 class Embeddings:
+    """The vectors, in the order of their placement. Callers name ads by slot."""
+
     def __init__(self, model: Retriever) -> None:
         self.model = model
         self.ads = Ads.empty(model.dim)
-        self.placed: Any = None  # `ads` where the kernel reads them
+        self.placement = Placement.empty(model.dim)
+        self.clustered = False  # whether any block has a ball
+        self.on_device: Any = None  # a GPU's copy of `ads`
         self.stale: list[np.ndarray] = []  # slots written in the catalogue while this waits to be switched to
         self._bids = np.zeros(0, np.float32)
 
     @property
     def nbytes(self) -> int:
-        return sum(column.nbytes for column in (*self.ads, self._bids))
+        return sum(part.nbytes for part in (*self.ads, self._bids, self.placement))
+
+    @property
+    def wear(self) -> int:
+        """About how many more ads a scan reads than it would after `cluster`."""
+        return count_bits(self.placement.strays) + count_bits(self.placement.rebiased) // _REBIASED_PER_STRAY
 
     def reserve(self, capacity: int) -> None:
-        self.ads = Ads(*(grown(column, capacity, TILE) for column in self.ads))
-        self._bids = grown(self._bids, capacity, TILE)
+        if capacity > len(self._bids):
+            self.ads = Ads(*(grown(column, capacity, TILE) for column in self.ads))
+            self._bids = grown(self._bids, capacity, TILE)
+            self.placement = self.placement.grown(len(self._bids))
+
+    def take(self, slots: np.ndarray) -> Ads:
+        """A copy of some ads."""
+        rows = self.placement.rows[slots]
+        return Ads(*(column.take(rows, axis=0) for column in self.ads))
 
     def write(self, slots: np.ndarray, embedded: Embedded) -> None:
-        for column, values in zip(self.ads, embedded.ads, strict=True):
-            column[slots] = values
+        rows, new = self.placement.rows[slots], embedded.ads
+        self.ads.codes[rows], self.ads.scales[rows], self.ads.ties[rows] = new.codes, new.scales, new.ties
         self._bids[slots] = embedded.bids
-        self.set_bias(slots, embedded.ads.biases)
+        cover(self.placement, self.ads, rows)
+        self.set_bias(slots, new.biases)
 
     def set_bias(self, slots: np.ndarray, biases: np.ndarray) -> None:
-        self.ads.biases[slots] = finite(biases) + self._bids[slots]
+        rows = self.placement.rows[slots]
+        rebias(self.placement, self.ads.biases, rows, finite(biases) + self._bids[slots])
+        lift(self.placement, self.ads.biases, rows)
+
+    def cluster(self, count: int) -> Task[None]:
+        """Reorder the ads of the first `count` slots in place, a tile at a time."""
+        order = yield from clustered(count, self.take)
+        for first in range(0, count, TILE):
+            slots = order[first : first + TILE]
+            ads = self.take(np.pad(slots, (0, -len(slots) % SECTION), "edge"))
+            self.install(first, slots, *(yield from elsewhere(_balls, ads)))
+
+    def install(self, first: int, slots: np.ndarray, blocks: Balls, sections: Balls) -> None:
+        """Move ads to the rows from `first`, and give the whole sections there new balls."""
+        placement = self.placement
+        move(placement, self.ads, slots, first)
+        for held, new, at in (
+            (placement.blocks, blocks, first // BLOCK),
+            (placement.sections, sections, first // SECTION),
+        ):
+            part = slice(at, at + len(new.radii))
+            held.codes[part], held.scales[part], held.radii[part] = new.codes, new.scales, new.radii
+        rows = np.arange(first, first + len(sections.radii) * SECTION, dtype=np.int32)
+        cover(placement, self.ads, rows)
+        lift(placement, self.ads.biases, rows)
+        self.clustered = True
+
+
+def _balls(ads: Ads) -> tuple[Balls, Balls]:
+    return enclosing(ads, BLOCK), enclosing(ads, SECTION)
 
 
 def _typical_ecpm(ads: pa.Table, click_rate: float) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Search on a GPU. The ads, their terms and the compiled rules live there and are updated in place."""
+"""Search on a GPU. The ads, the open ones' bitmap and the compiled rules live there, updated in place."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,11 +9,11 @@ import triton
 from torch import Tensor
 
 from adloom.operators.index import gpu_kernels
-from adloom.operators.index.layout import TILE, Ads, Found, Queries, round_up, scattered
+from adloom.operators.index.eligibility import Eligibility
+from adloom.operators.index.embeddings import Embeddings
+from adloom.operators.index.layout import TILE, Found, Queries, round_up, scattered
 from adloom.operators.index.quantize import quantize_queries
-from adloom.operators.index.rules import Rules
-from adloom.operators.index.search import BlockedCampaigns, Search, SlotList, Terms, known
-from adloom.operators.tables.columns import Dictionary
+from adloom.operators.index.search import Search
 
 DeviceColumns = list[Tensor]
 
@@ -25,29 +25,30 @@ _GROWTH = 16  # so a round appends about 15 k ads
 
 
 class GpuScanner:
-    kernel = "triton"
+    """Reads every eligible ad. Nothing is clustered, so an ad's row is its slot."""
 
-    def __init__(self, rules: Rules, campaigns: Dictionary, device: str) -> None:
-        self._rules, self._device = rules, device
-        self._blocked = BlockedCampaigns(campaigns)
-        self._flags = self._send(self._blocked.flags.view(np.uint8))
-        self._terms: DeviceColumns = []
+    kernel = "triton"
+    skips = False
+
+    def __init__(self, eligibility: Eligibility, device: str) -> None:
+        self._eligibility, self._rules, self._device = eligibility, eligibility.targeting.rules, device
+        self._open, self._open_version = self._send(eligibility.open.view(np.int32)), -1
+        self._codes: DeviceColumns = []
         self._spans: DeviceColumns = []
         self._steps: DeviceColumns = []
         self._steps_sent, self._compactions = 0, -1
 
     @property
     def nbytes(self) -> int:
-        return sum(column.nbytes for column in (self._flags, *self._terms, *self._spans, *self._steps))
+        return sum(column.nbytes for column in (self._open, *self._codes, *self._spans, *self._steps))
 
-    def warm(self, terms: Terms) -> None:
+    def warm(self, dim: int, experts: int, skipping: bool) -> None:
         """Every search runs every kernel, so there is nothing more to compile."""
 
-    def terms_written(self, terms: Terms, slots: np.ndarray) -> None:
-        self._terms = self._mirror(terms, slots, self._terms)
-        self._blocked.recode(terms.campaigns[slots])
-        self._flags = self._send(self._blocked.flags.view(np.uint8))
-        rules, steps = np.unique(terms.rules[slots]), self._rules.steps
+    def terms_written(self, slots: np.ndarray) -> None:
+        codes = self._eligibility.targeting.codes
+        self._codes = self._mirror([codes], slots, self._codes)
+        rules, steps = np.unique(codes[slots]), self._rules.steps
         if self._compactions != self._rules.compactions:
             self._steps_sent, self._compactions = 0, self._rules.compactions
             rules = np.arange(len(self._rules.spans))
@@ -56,29 +57,24 @@ class GpuScanner:
         self._steps = self._mirror([steps.conditions, steps.links], appended, self._steps)
         self._steps_sent = len(steps.rules)
 
-    def place(self, ads: Ads, slots: np.ndarray, placed: DeviceColumns | None) -> DeviceColumns:
-        return self._mirror(ads, slots, placed or [])
+    def place(self, embeddings: Embeddings, slots: np.ndarray) -> None:
+        embeddings.on_device = self._mirror(embeddings.ads, slots, embeddings.on_device or [])
 
-    def eligible(self, terms: Terms, search: Search) -> np.ndarray:
-        return self._masks([search], terms)[0].cpu().numpy().view(np.uint64)
-
-    def search(self, placed: DeviceColumns, terms: Terms, searches: Sequence[Search]) -> list[Found]:
+    def search(self, embeddings: Embeddings, searches: Sequence[Search]) -> list[Found]:
         queries = quantize_queries([search.query for search in searches])
-        return top_k(placed, queries, self._masks(searches, terms), [search.k for search in searches])
+        return top_k(embeddings.on_device, queries, self._masks(searches), [search.k for search in searches])
 
-    def _masks(self, searches: Sequence[Search], terms: Terms) -> Tensor:
-        words = len(terms.rules) // 32
-        masks = torch.empty((len(searches), words), dtype=torch.int32, device=self._device)
+    def _masks(self, searches: Sequence[Search]) -> Tensor:
+        eligibility = self._eligibility
+        if self._open_version != eligibility.version:
+            self._open, self._open_version = self._send(eligibility.open.view(np.int32)), eligibility.version
+        masks = torch.empty((len(searches), len(self._open)), dtype=torch.int32, device=self._device)
         for search, verdicts, mask in zip(searches, self._verdicts(searches), masks, strict=True):
-            if self._blocked.use(search.blocked_campaigns):
-                self._flags = self._send(self._blocked.flags.view(np.uint8))
-            gpu_kernels.admit[(words // WORDS_AT_ONCE,)](
-                *self._terms, self._flags, verdicts, mask, search.now, WORDS_AT_ONCE
+            gpu_kernels.admit[(len(mask) // WORDS_AT_ONCE,)](
+                self._open, *self._codes, verdicts, mask, WORDS_AT_ONCE
             )
-            if search.candidates is not None:
-                mask &= self._bitmap(search.candidates, words)
-            if len(search.exclude):
-                mask &= ~self._bitmap(search.exclude, words)
+            if (allowed := eligibility.allowed(search)) is not None:
+                mask &= self._send(allowed.view(np.int32))
         return masks
 
     def _verdicts(self, searches: Sequence[Search]) -> Tensor:
@@ -95,11 +91,6 @@ class GpuScanner:
             *self._spans, *self._steps, truths, verdicts, count, conditions.size, RULES_AT_ONCE
         )
         return verdicts
-
-    def _bitmap(self, slots: SlotList, words: int) -> Tensor:
-        word, bit = np.divmod(np.unique(known(slots, 32 * words)), 32)
-        bitmap = torch.zeros(words, dtype=torch.int32, device=self._device)
-        return bitmap.index_add_(0, self._send(word), self._send((1 << bit).astype(np.int32)))
 
     def _mirror(self, columns: Sequence[np.ndarray], rows: np.ndarray, held: DeviceColumns) -> DeviceColumns:
         """Copy some rows to the device, into columns that are a whole number of tiles long."""
@@ -153,7 +144,7 @@ def top_k(
         return top_k(ads, queries, masks, k, 2 * needed)
     scores, slots = kept[0][:, :most].cpu().numpy(), kept[2][:, :most].cpu().numpy()
     return [
-        Found(slots[r, : min(k[r], eligible)], scores[r, : min(k[r], eligible)], eligible, gated)
+        Found(slots[r, : min(k[r], eligible)], scores[r, : min(k[r], eligible)], eligible, gated, eligible)
         for r, (_, eligible, gated) in enumerate(counts.tolist())
     ]
 

@@ -35,13 +35,12 @@ def judge(spans, conditions, links, truths, verdicts, rule_count, condition_coun
     tl.store(verdicts + request * rule_count + rule, at.to(tl.uint8), present)
 
 
-@triton.jit(do_not_specialize=["now"])
-def admit(starts, ends, campaigns, ad_rules, blocked, verdicts, mask, now: tl.int64, WORDS: tl.constexpr):
-    """One request's bitmap, in 32-bit words."""
+@triton.jit
+def admit(open_words, ad_rules, verdicts, mask, WORDS: tl.constexpr):
+    """One request's bitmap of the open ads that target it, in 32-bit words."""
     word, bit = tl.program_id(0) * WORDS + tl.arange(0, WORDS), tl.arange(0, 32)[None, :]
     slot = word[:, None] * 32 + bit
-    on = (tl.load(starts + slot) <= now) & (tl.load(ends + slot) > now)
-    on &= tl.load(blocked + tl.load(campaigns + slot), on, 0) == 0
+    on = (tl.load(open_words + word)[:, None] >> bit) & 1 != 0
     on &= tl.load(verdicts + tl.load(ad_rules + slot), on, 0) != 0
     tl.store(mask + word, tl.sum(on.to(tl.int32) << bit, 1))
 

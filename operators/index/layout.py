@@ -9,13 +9,16 @@ import numpy as np
 LINE = 64  # vectors are padded with zeros to whole cache lines
 ROWS = 4  # experts are padded to a multiple of this
 TILE = 4096  # ads that a thread takes at a time: they stay in its L2 cache for a whole batch of requests
-WORD = 64  # ads in a word of a bitmap, and in a block of the CPU scan
+WORD = 64  # ads in a word of a bitmap, and that the CPU scores at a time
+BLOCK = 16  # ads that share a bound
+SECTION = WORD * BLOCK  # ads whose blocks are bounded at a time, and that share a wider bound
+GROUP = 8  # requests whose targeting is evaluated together, one bit of a byte each
 
 EARLIEST, LATEST = -(2**63), 2**63 - 1
 
 
 class Ads(NamedTuple):
-    """The quantized ads: one row a slot, and a whole number of tiles."""
+    """The quantized ads: a row for each slot, and a whole number of tiles."""
 
     codes: np.ndarray  # int8 [n, d]; the vector is codes * scale
     scales: np.ndarray  # float32 [n]
@@ -26,6 +29,20 @@ class Ads(NamedTuple):
     def empty(cls, dim: int) -> "Ads":
         floats = np.zeros(0, np.float32)
         return cls(np.zeros((0, round_up(dim, LINE)), np.int8), floats, floats, np.zeros(0, np.int64))
+
+
+class Balls(NamedTuple):
+    """For each block or section, a ball that holds its ads' vectors, and their greatest bias."""
+
+    codes: np.ndarray  # int8 [n, d]; the centre is codes * scale
+    scales: np.ndarray  # float32 [n]
+    biases: np.ndarray  # float32 [n]
+    radii: np.ndarray  # float32 [n]
+
+    @classmethod
+    def empty(cls, dim: int) -> "Balls":
+        codes, floats, *_ = Ads.empty(dim)
+        return cls(codes, floats, floats, floats)
 
 
 class Queries(NamedTuple):
@@ -43,7 +60,10 @@ class Found(NamedTuple):
     slots: np.ndarray  # int64
     scores: np.ndarray  # float32
     eligible: int
-    gated: int = 0  # ads whose bound reached the running k-th score; it varies with thread timing
+    # The work that it took, which varies with thread timing and with how the ads lie.
+    gated: int = 0  # ads whose best logit reached the running k-th score
+    read: int = 0  # ads whose vectors were read
+    bounded: int = 0  # blocks whose centres were
 
 
 def round_up(count: int, unit: int) -> int:

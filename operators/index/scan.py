@@ -18,7 +18,7 @@ _WORDS = TILE // WORD
 _READING, _JOINING = TILE // 3, TILE // 16
 
 LIST = TILE + WORD
-_EVERY, _ELIGIBLE, _SURVIVING = 0, LIST, 2 * LIST
+_EVERY, ELIGIBLE, _SURVIVING = 0, LIST, 2 * LIST
 
 # Indices are cast to this so that Numba adds no test for negative ones.
 _at = np.uint64
@@ -41,9 +41,11 @@ class Heaps(NamedTuple):
 
     scores: np.ndarray  # [requests, k]
     ties: np.ndarray
-    slots: np.ndarray
+    rows: np.ndarray
     eligible: np.ndarray  # [requests]
     gated: np.ndarray
+    read: np.ndarray
+    bounded: np.ndarray
 
 
 class Scratch(NamedTuple):
@@ -57,6 +59,9 @@ class Scratch(NamedTuple):
     alive: np.ndarray  # uint64 [requests, TILE / 64]: a bit for each entry of the list being screened
     counts: np.ndarray  # int64 [requests]: eligible ads in the tile that are still to be screened
     group: np.ndarray  # int64 [requests]: those that share the pass
+    least: np.ndarray  # float32 [padded experts * 64]: the least weights that 64 balls allow
+    bounds: np.ndarray  # float32 [64]
+    waiting: np.ndarray  # int64 [128]: blocks to read, each with a bit for the ads wanted of it
 
 
 @compiled
@@ -74,7 +79,7 @@ def scan(
         for alone in range(-1, len(requests.k)):
             start, size = _EVERY, TILE
             if alone >= 0:
-                start, size = _ELIGIBLE, scratch.counts[alone]
+                start, size = ELIGIBLE, scratch.counts[alone]
                 if not size:
                     continue
                 _pick(scratch.alive[alone], _WORDS, scratch.places, start)
@@ -83,6 +88,19 @@ def scan(
             _screen(ads, requests, first, following, start, size if members else 0, members, heaps, scratch)
             for member in range(members):
                 _finish(ads, requests, first, start, size, scratch.group[member], heaps, scratch)
+
+
+@inlined
+def score_listed(
+    ads: Ads, requests: PackedQueries, size: int, request: int, heaps: Heaps, scratch: Scratch
+) -> None:
+    """Offer one request the `size` rows that are listed from `ELIGIBLE`, at most a tile of them."""
+    for step in range(WORD):
+        scratch.places[_at(ELIGIBLE + size + step)] = 0
+    _set_first(scratch.alive[request], size)
+    scratch.group[0] = request
+    _screen(ads, requests, 0, 0, ELIGIBLE, size, 1, heaps, scratch)
+    _finish(ads, requests, 0, ELIGIBLE, size, request, heaps, scratch)
 
 
 @inlined
@@ -131,14 +149,14 @@ def _screen(
     for at in range(start, start + size, WORD):
         if whole:
             # Prefetches are spread evenly, half here and half in `dots`: the CPU drops some of a burst.
-            slot = first + at + _AHEAD if at + _AHEAD < TILE else following + at + _AHEAD - TILE
-            ahead = pointer_to(ads.codes, (slot + WORD // 2) * dim)
+            place = first + at + _AHEAD if at + _AHEAD < TILE else following + at + _AHEAD - TILE
+            ahead = pointer_to(ads.codes, (place + WORD // 2) * dim)
             for part in range(0, WORD, PACKED):
                 for column in range(0, dim, LINE):
                     for ad in range(PACKED // 2):
-                        prefetch(ads.codes, (slot + part // 2) * dim + column * PACKED // 2 + ad * LINE)
-                prefetch(ads.scales, slot + part)
-                prefetch(ads.biases, slot + part)
+                        prefetch(ads.codes, (place + part // 2) * dim + column * PACKED // 2 + ad * LINE)
+                prefetch(ads.scales, place + part)
+                prefetch(ads.biases, place + part)
                 pack(scratch.block, part, ads.codes, first + at + part, None, 0)
             scale, bias = load(ads.scales, first + at), load(ads.biases, first + at)
         else:
@@ -177,6 +195,7 @@ def _finish(
     rows, cached = 2 * requests.weights.shape[2], pointer_to(scratch.block, 0)
     stop = _pick(scratch.alive[request], (size + WORD - 1) // WORD, places, _SURVIVING)
     heaps.gated[request] += stop - _SURVIVING
+    heaps.read[request] += size
     for at in range(_SURVIVING, stop):
         places[_at(at)] = places[_at(start + places[_at(at)])]
     for at in range(_SURVIVING, stop, WORD):
@@ -201,8 +220,8 @@ def _finish(
         while lanes:
             lane = lowest_bit(lanes)
             lanes &= lanes - np.uint64(1)
-            slot = first + places[at + lane]
-            _offer(heaps, request, requests.k[request], values[lane], ads.ties[slot], slot)
+            place = first + places[at + lane]
+            _offer(heaps, request, requests.k[request], values[lane], ads.ties[place], place)
 
 
 @inlined
@@ -210,8 +229,8 @@ def _gather(ads: Ads, first: int, at: int, stop: int, scratch: Scratch) -> tuple
     """Pack up to 64 listed ads, and return their scales and biases. Spare lanes keep what they held."""
     for part in range(0, min(stop - at, WORD), PACKED):
         for lane in range(part, part + PACKED):
-            slot = _at(first + scratch.places[_at(at + lane)])
-            scratch.scales[_at(lane)], scratch.biases[_at(lane)] = ads.scales[slot], ads.biases[slot]
+            place = _at(first + scratch.places[_at(at + lane)])
+            scratch.scales[_at(lane)], scratch.biases[_at(lane)] = ads.scales[place], ads.biases[place]
         pack(scratch.block, part, ads.codes, first, scratch.places, at + part)
     return load(scratch.scales, 0), load(scratch.biases, 0)
 
@@ -226,10 +245,10 @@ def _fetch_listed(ads: Ads, first: int, places: np.ndarray, start: int, stop: in
     dim = ads.codes.shape[1]
     for column in range(0, dim, LINE):
         for at in range(start, stop):
-            slot = first + places[_at(at)]
-            prefetch(ads.codes, slot * dim + column)
-            prefetch(ads.scales, slot)
-            prefetch(ads.biases, slot)
+            place = first + places[_at(at)]
+            prefetch(ads.codes, place * dim + column)
+            prefetch(ads.scales, place)
+            prefetch(ads.biases, place)
 
 
 @inlined
@@ -290,8 +309,8 @@ def _losing_ties(ties: np.ndarray, first: int, places: np.ndarray, at: int, cuto
 
 
 @inlined
-def _offer(heaps: Heaps, request: Any, k: int, score: float, tie: int, slot: int) -> None:
-    scores, ties, slots = heaps.scores[request], heaps.ties[request], heaps.slots[request]
+def _offer(heaps: Heaps, request: Any, k: int, score: float, tie: int, place: int) -> None:
+    scores, ties, rows = heaps.scores[request], heaps.ties[request], heaps.rows[request]
     if not _worse(scores[0], ties[0], score, tie):
         return
     parent = 0
@@ -302,9 +321,9 @@ def _offer(heaps: Heaps, request: Any, k: int, score: float, tie: int, slot: int
         above, below = _at(parent), _at(child)
         if not _worse(scores[below], ties[below], score, tie):
             break
-        scores[above], ties[above], slots[above] = scores[below], ties[below], slots[below]
+        scores[above], ties[above], rows[above] = scores[below], ties[below], rows[below]
         parent = child
-    scores[parent], ties[parent], slots[parent] = score, tie, slot
+    scores[parent], ties[parent], rows[parent] = score, tie, place
 
 
 @inlined

@@ -14,5 +14,5 @@ class RetrievalSettings(Section):
     bid_weight: float = Field(default=1.0, ge=0, le=1000)  # the w of w * log(eCPM) in the retrieval score
 
     # These change how fast a result comes, never the result.
-    kernel: Literal["auto", "avx512-vnni", "avx2", "portable"] = "auto"
+    kernel: Literal["auto", "avx512-vnni", "avx512", "avx2", "portable"] = "auto"
     threads: int | None = Field(default=None, ge=1, le=256)  # by default the cores available, up to 8

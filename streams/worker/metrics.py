@@ -36,6 +36,8 @@ ad_delay = Histogram(
 )
 state_bytes = Gauge("adloom_state_bytes", "Memory held by state", ["part"])
 ads_indexed = Gauge("adloom_ads_indexed", "Ads in the index")
+ads_searched = Counter("adloom_ads_searched", "Sum over requests of the ads in the index")
+ads_read = Counter("adloom_ads_read", "Sum over requests of the ads whose vectors the scan read")
 slots_requested = Counter("adloom_slots_requested", "Slots asked for by requests that were scored")
 slots_filled = Counter("adloom_slots_filled", "Slots that got an ad")
 predicted_clicks = Counter(

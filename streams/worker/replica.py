@@ -112,8 +112,11 @@ class Replica:
         metrics.state_bytes.labels("ledger").set(state.ledger.nbytes)
 
     def maintain(self) -> Task[None]:
-        """Do the background work that the indexes are due."""
+        """Count what the indexes have read, and do the background work that they are due."""
         for index in self.state.indexes:
+            searched, read = index.take_counts()
+            metrics.ads_searched.inc(searched)
+            metrics.ads_read.inc(read)
             yield from index.maintenance() or ()
 
     def snapshot(self) -> Task[tuple[Positions, dict[str, NDArray[Any]]]]:

@@ -31,7 +31,7 @@ def test_it_shows_everything_and_leaves_nothing(demo, tmp_path):
     assert demo.wait() == 0, story
     figures = json.loads(figures)
     assert (figures["broker"], figures["model_version"]) == ("apache-kafka", "v1")
-    assert figures["kernel"] in ("avx512-vnni", "avx2", "portable", "triton")
+    assert figures["kernel"] in ("avx512-vnni", "avx512", "avx2", "portable", "triton")
     assert figures["results"] == figures["requests"] > 400
     assert figures["click_changed_ranking"] and "brand-new" in story
     assert children and not psutil.wait_procs(children, timeout=10)[1]

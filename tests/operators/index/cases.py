@@ -140,8 +140,21 @@ def is_eligible(ad, slot, search):
         and ad["campaign_id"] not in search.blocked_campaigns
         and (search.candidates is None or slot in search.candidates)
         and slot not in search.exclude
+        and slot not in search.capped
         and (ad["targeting"] is None or matches(json.loads(ad["targeting"]), search.attributes))
     )
+
+
+def random_searches(rng, query, count, slots, blocked=frozenset()):
+    """Each search has the blocked campaigns of the one before it, most of the time."""
+    searches = []
+    for _ in range(count):
+        blocked = frozenset(rng.sample(CAMPAIGNS, rng.randrange(4))) if rng.random() < 0.1 else blocked
+        candidates = rng.choice([None, None, rng.sample(range(-1, slots), rng.randrange(slots))])
+        exclude, capped = (rng.sample(range(-1, slots), rng.randrange(3)) for _ in range(2))
+        now = rng.choice([5, 5, rng.randrange(11)])
+        searches.append(Search(query, now, 200, random_attributes(rng), candidates, exclude, blocked, capped))
+    return searches
 
 
 def check_eligibility_under_edits(rng, catalog, index, rounds, most_requests):
@@ -149,13 +162,8 @@ def check_eligibility_under_edits(rng, catalog, index, rounds, most_requests):
     blocked = frozenset()
     for _ in range(rounds):
         index.update(catalog.apply(ads_table([random_ad(rng, 150) for _ in range(rng.randrange(120))])))
-        searches = []
-        for _ in range(rng.randint(1, most_requests)):
-            blocked = frozenset(rng.sample(CAMPAIGNS, rng.randrange(4))) if rng.random() < 0.1 else blocked
-            candidates = rng.choice([None, None, rng.sample(range(-1, 160), rng.randrange(100))])
-            exclude = rng.sample(range(-1, 160), rng.randrange(3))
-            now = rng.choice([5, 5, rng.randrange(11)])
-            searches.append(Search(query, now, 200, random_attributes(rng), candidates, exclude, blocked))
+        searches = random_searches(rng, query, rng.randint(1, most_requests), 160, blocked)
+        blocked = searches[-1].blocked_campaigns
         held = dict(zip(catalog.slots().tolist(), catalog.table().to_pylist(), strict=True))
         for search, found in zip(searches, index.search(searches), strict=True):
             expected = [slot for slot, ad in held.items() if is_eligible(ad, slot, search)]

@@ -43,7 +43,7 @@ def the_index_follows_edits_and_models():
     assert index.kernel == "triton"
     index.warm()
     cases.check_eligibility_under_edits(random.Random(0), catalog, index, rounds=6, most_requests=3)
-    assert index._rules.compactions
+    assert index._eligibility.targeting.rules.compactions
 
     index.update(catalog.apply(cases.ads_table([{"ad_id": str(i), "ad__look": i % 99} for i in range(TILE)])))
     model = cases.HashModel("two")
@@ -62,7 +62,7 @@ def the_kernels_compile():
         build(gpu_kernels.judge, "*i32 *i32 *u8 *u8 *u8 i32 i32", {"BLOCK": gpu.RULES_AT_ONCE}, capability)
         build(
             gpu_kernels.admit,
-            "*i64 *i64 *i32 *i32 *u8 *u8 *i32 i64",
+            "*i32 *i32 *u8 *i32",
             {"WORDS": gpu.WORDS_AT_ONCE},
             capability,
         )

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from adloom.operators.index import AdIndex, Search, device, masks, resolve_device
+from adloom.operators.index import AdIndex, Search, device, resolve_device, targeting
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tasks import run_now
 from adloom.schemas.errors import AdloomError
@@ -59,7 +59,7 @@ def test_eligibility_holds_when_threads_split_the_rules_and_the_ads():
     which = np.random.default_rng(0).integers(len(trees), size=270_000)
     catalog, index = build(threads=2)
     index.update(catalog.apply(pa.table({"ad_id": np.arange(len(which)), "targeting": texts.take(which)})))
-    assert len(index._rules.steps.rules) > 16 * masks._STEPS_AT_ONCE
+    assert len(index._eligibility.targeting.rules.steps.rules) > 16 * targeting._STEPS_AT_ONCE
     searches = [Search(QUERY, 0, 100, random_attributes(rng)) for _ in range(3)]
     for search, found in zip(searches, index.search(searches), strict=True):
         expected = np.array([matches(tree, search.attributes) for tree in trees])[which]

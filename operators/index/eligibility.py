@@ -1,0 +1,127 @@
+"""All the filters together, in the three forms that a scan takes them.
+
+The standing filters make one bitmap of *open* ads, which requests share. Targeting is a verdict for each
+rule. Every other filter gives a request its own bitmap, or nothing.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+import numpy as np
+
+from adloom.kernels.intrinsics import lowest_bit
+from adloom.kernels.jit import compiled
+from adloom.operators.index.bitmaps import get_bit, set_bit, set_bits, spread
+from adloom.operators.index.budgets import Budgets
+from adloom.operators.index.filters import (
+    Candidates,
+    Caps,
+    Exclusions,
+    Filter,
+    Reason,
+    StandingFilter,
+    Subject,
+)
+from adloom.operators.index.layout import GROUP, WORD
+from adloom.operators.index.schedule import Schedule
+from adloom.operators.index.search import Search
+from adloom.operators.index.targeting import Targeting
+from adloom.operators.index.threads import Threads
+from adloom.operators.tables.catalog import Catalog
+from adloom.operators.tables.memory import grown
+
+
+class Eligibility:
+    """Which ads a search may choose among, by slot."""
+
+    def __init__(self, catalog: Catalog, threads: Threads, more: Sequence[Filter] = ()) -> None:
+        self.targeting = Targeting(catalog, threads)
+        self.open = np.zeros(0, np.uint64)
+        self.version = 0  # of `open`
+        others = [Schedule(catalog), Budgets(catalog, threads), Exclusions(), Candidates(), Caps(), *more]
+        self._filters = [self.targeting, *others]
+        self._standing = [each for each in others if isinstance(each, StandingFilter)]
+        self._passing = [each for each in others if not isinstance(each, StandingFilter)]
+        self._counts = np.zeros(1, np.int32)  # of each rule's open ads
+        self._followed = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.open.nbytes + self._counts.nbytes + sum(each.nbytes for each in self._filters)
+
+    def written(self, slots: np.ndarray, capacity: int) -> None:
+        """Follow the catalogue. The written ads are closed until the next `follow`."""
+        self.open, self._followed = grown(self.open, capacity // WORD), False
+        _close(slots, self.open, self.targeting.codes, self._counts)
+        for each in self._filters:
+            each.written(slots, capacity)
+        self._counts = grown(self._counts, len(self.targeting.rules.spans))
+
+    def warm(self) -> None:
+        """Compile what is not needed until an ad has targeting, or a campaign is stopped."""
+        verdicts, none = np.zeros(len(self._counts), np.uint8), np.zeros(0, np.int64)
+        self.targeting.judge([], verdicts)
+        spread(self.targeting.codes, verdicts, np.zeros((0, 1), np.uint64), Threads(1))
+        set_bits(self.open, none, verdicts)
+
+    def stands(self, search: Search) -> bool:
+        """Whether `open` is right for this search."""
+        return self._followed and all(each.stands(search) for each in self._standing)
+
+    def follow(self, search: Search) -> np.ndarray:
+        """Make `open` right for this search, and return the bitmap of the slots that changed."""
+        changed: np.ndarray = self.open ^ reduce(np.bitwise_and, _bitmaps(self._standing, search))
+        _flip(changed, self.open, self.targeting.codes, self._counts)
+        self._followed, self.version = True, self.version + 1
+        return changed
+
+    def allowed(self, search: Search) -> np.ndarray | None:
+        """The slots that the search's own filters leave, or None for all."""
+        bitmaps = _bitmaps(self._passing, search)
+        return reduce(np.bitwise_and, bitmaps) if bitmaps else None
+
+    def counts(self, verdicts: np.ndarray, searches: int) -> np.ndarray:
+        """How many open ads target each search. No ad is visited."""
+        counts = np.empty(searches, np.int64)
+        _count(verdicts, self._counts, counts)
+        return counts
+
+    def bitmap(self, search: Search) -> np.ndarray:
+        """The eligible slots. `open` must be right for the search."""
+        return reduce(np.bitwise_and, _bitmaps([self.targeting, *self._passing], search), self.open)
+
+    def reasons(self, search: Search, subject: Subject) -> Iterator[Reason]:
+        for each in self._filters:
+            yield from each.reasons(search, subject)
+
+
+def _bitmaps(filters: Sequence[Filter], search: Search) -> list[np.ndarray]:
+    return [bitmap for each in filters if (bitmap := each.bitmap(search)) is not None]
+
+
+@compiled
+def _close(slots: np.ndarray, open_: np.ndarray, rules: np.ndarray, counts: np.ndarray) -> None:
+    for slot in slots:
+        if get_bit(open_, slot):
+            set_bit(open_, slot, False)
+            counts[rules[slot]] -= 1
+
+
+@compiled
+def _flip(changed: np.ndarray, open_: np.ndarray, rules: np.ndarray, counts: np.ndarray) -> None:
+    for word in range(len(changed)):
+        bits = changed[word]
+        open_[word] ^= bits
+        while bits:
+            slot = word * WORD + lowest_bit(bits)
+            bits &= bits - np.uint64(1)
+            counts[rules[slot]] += 1 if get_bit(open_, slot) else -1
+
+
+@compiled
+def _count(verdicts: np.ndarray, by_rule: np.ndarray, counts: np.ndarray) -> None:
+    for search in range(len(counts)):
+        row, bit, count = verdicts[search // GROUP], np.uint8(1 << search % GROUP), np.int32(0)
+        for rule in range(np.uint64(len(row))):
+            count = np.int32(count + by_rule[rule] * (row[rule] & bit != 0))
+        counts[search] = count

@@ -1,0 +1,110 @@
+"""The filter of targeting: every distinct rule is judged once, for up to eight requests at a time."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from adloom.kernels.intrinsics import fetch_add
+from adloom.kernels.jit import compiled
+from adloom.operators.index.bitmaps import spread
+from adloom.operators.index.filters import Filter, Reason, Subject
+from adloom.operators.index.layout import GROUP, WORD
+from adloom.operators.index.rules import FIRST_STEP, NO, UNTARGETED, YES, Rules, Steps
+from adloom.operators.index.search import Search
+from adloom.operators.index.threads import Threads
+from adloom.operators.tables.catalog import Catalog
+from adloom.operators.tables.memory import grown
+from adloom.schemas.targeting import failing_clause
+
+_STEPS_AT_ONCE = 8192
+_EVERYONE = 0xFF
+
+
+class Targeting(Filter):
+    """An ad is for the requests that meet its rule. Scans take `verdicts`, and look up the ads they visit."""
+
+    def __init__(self, catalog: Catalog, threads: Threads) -> None:
+        self.rules = Rules(catalog.attributes, catalog.texts("targeting").dictionary)
+        self.codes = np.zeros(0, np.int32)  # each ad's rule
+        self._catalog, self._threads = catalog, threads
+
+    @property
+    def nbytes(self) -> int:
+        return self.rules.nbytes + self.codes.nbytes
+
+    @property
+    def in_use(self) -> bool:
+        return len(self.rules.steps.rules) > 0
+
+    def written(self, slots: np.ndarray, capacity: int) -> None:
+        self.codes, codes = grown(self.codes, capacity), self._catalog.texts("targeting").codes[slots + 1]
+        self.rules.replace(self.codes[slots], codes)
+        self.codes[slots] = codes
+
+    def verdicts(self, searches: Sequence[Search]) -> np.ndarray:
+        """A byte for each rule, in a row for each 8 searches: search r has bit `r % 8` of row `r // 8`."""
+        verdicts = np.empty((-(-len(searches) // GROUP), len(self.rules.spans)), np.uint8)
+        for group in range(len(verdicts) if self.in_use else 0):
+            self.judge(searches[group * GROUP : (group + 1) * GROUP], verdicts[group])
+        verdicts[:, UNTARGETED] = _EVERYONE
+        return verdicts
+
+    def judge(self, searches: Sequence[Search], verdicts: np.ndarray) -> None:
+        steps, truths = self.rules.steps, self.rules.truths([search.attributes for search in searches])
+        self._threads.run(
+            len(steps.rules) // _STEPS_AT_ONCE,
+            lambda taken: _judge(steps, truths, verdicts, np.empty(256, np.uint8), taken),
+        )
+
+    def bitmap(self, search: Search) -> np.ndarray:
+        masks = np.empty((1, len(self.codes) // WORD), np.uint64)
+        spread(self.codes, self.verdicts([search])[0], masks, self._threads)
+        return masks.ravel()
+
+    def reasons(self, search: Search, subject: Subject) -> Iterator[Reason]:
+        if (clause := failing_clause(subject.ad["targeting"], search.attributes)) is None:
+            return
+        values = {name: search.attributes.get(name) for name in _attributes_in(clause)}
+        had = " and ".join(
+            f"no {name}" if value is None else f"{name} {_brief(value)}" for name, value in values.items()
+        )
+        text = f"its targeting clause {_brief(clause)} failed" + (f": the request had {had}." if had else ".")
+        yield Reason("targeting", text, {"clause": clause, "values": values})
+
+
+def _attributes_in(clause: dict[str, Any]) -> Iterator[str]:
+    if "attribute" in clause:
+        yield clause["attribute"]
+    for part in [clause["not"]] if "not" in clause else clause.get("all", clause.get("any", ())):
+        yield from _attributes_in(part)
+
+
+def _brief(value: Any, limit: int = 300) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+@compiled
+def _judge(
+    steps: Steps, truths: np.ndarray, verdicts: np.ndarray, answers: np.ndarray, taken: np.ndarray
+) -> None:
+    """Every rule's verdict, for the 8 requests whose bits make up each byte."""
+    conditions, rules, links = steps
+    answers[NO], answers[YES] = 0, _EVERYONE
+    while True:
+        start = fetch_add(taken) * _STEPS_AT_ONCE
+        if start >= len(rules):
+            return
+        stop = min(start + _STEPS_AT_ONCE, len(rules))
+        # A rule belongs to the part that it starts in.
+        while start < len(rules) and links[start, 0] != FIRST_STEP:
+            start += 1
+        while stop < len(rules) and links[stop, 0] != FIRST_STEP:
+            stop += 1
+        for step in range(np.uint64(start), np.uint64(stop)):
+            met = truths[np.uint32(conditions[step])]
+            answer = met & answers[links[step, 1]] | ~met & answers[links[step, 2]]
+            answers[links[step, 0]] = answer
+            verdicts[np.uint32(rules[step])] = answer

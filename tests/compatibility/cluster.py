@@ -18,6 +18,7 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient, NewTopic
 
 TIMEOUT_S = 60
+INPUTS_HEADER = "adloom.inputs"
 FOR_EVER = {
     "cleanup.policy": "delete",
     "max.message.bytes": str(8 << 20),
@@ -64,6 +65,8 @@ def restore(brokers, prefix, folder):
     records = pq.read_table(folder / "records.parquet").to_pylist()
     identity = next(record for record in records if record["topic"] == "log.identity")
     identity["value"] = _with_topic_ids(admin, prefix, identity["value"])
+    last_logged = [record for record in records if record["topic"] == "log.catalog"][-1]
+    last_logged["headers"] = _inputs_header(prefix, saved["groups"]["catalog"])
     _write(brokers, prefix, records, saved["ends"])
 
     for group, offsets in saved["groups"].items():
@@ -84,6 +87,7 @@ def expire(brokers, topic, offsets):
 def _read(consumer, place):
     consumer.assign([place])
     while not (message := consumer.poll(TIMEOUT_S)).error():
+        assert dict(message.headers() or ()).keys() <= {INPUTS_HEADER}, "A header would be lost."
         yield {
             "partition": message.partition(),
             "offset": message.offset(),
@@ -95,11 +99,18 @@ def _read(consumer, place):
 
 
 def _with_topic_ids(admin, prefix, value):
-    """Kafka chooses a topic's id, so these are the only bytes that cannot be put back as they were."""
+    """Kafka chooses a topic's id, so these bytes cannot be put back as they were."""
     identity = json.loads(value)
     found = admin.describe_topics(TopicCollection([prefix + name for name in identity["topic_ids"]]))
     ids = {name.removeprefix(prefix): str(topic.result().topic_id) for name, topic in found.items()}
     return json.dumps(identity | {"topic_ids": ids}).encode()
+
+
+def _inputs_header(prefix, offsets):
+    """How far the catalogue's inputs are logged, as its group says too. It names topics with their prefix."""
+    return {
+        INPUTS_HEADER: json.dumps([[[prefix + topic, partition], at] for topic, partition, at in offsets])
+    }
 
 
 def _write(brokers, prefix, records, ends):
@@ -128,6 +139,7 @@ def _send(producer, prefix, records):
         producer.produce(
             prefix + record["topic"],
             **{name: record[name] for name in ("key", "value", "partition", "timestamp")},
+            headers=record.get("headers", {}),
             on_delivery=lambda error, sent, at=record["offset"]: landed.append(error or sent.offset() - at),
         )
     producer.flush(TIMEOUT_S)

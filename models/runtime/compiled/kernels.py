@@ -4,28 +4,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
 from adloom.kernels.jit import compiled, inlined, outlined
 from adloom.kernels.llvm import (
     I32,
     Typed,
     address,
-    advance,
-    call,
-    cpu_features,
-    floats,
     intrinsic,
     read,
-    repeat,
-    write,
 )
 from adloom.kernels.simd import exp, makers, maximum, minimum, sqrt, store, unless_nan
-
-LANES = 16
-# A linear layer's outputs that are summed together: as many as the CPU's vector registers hold.
-TOGETHER = 16 if "avx512f" in cpu_features() else 6
+from adloom.models.runtime.compiled.linear import LANES, linear
 
 LINEAR, RELU_LINEAR, PRODUCTS, ADD, MULTIPLY, LAYER_NORM, NORMALIZE, SOFTMAX, RAMP, MISSING = range(10)
 
@@ -51,18 +40,21 @@ class Code(NamedTuple):
     weights: np.ndarray
 
 
-@compiled
-def run(
-    code: Code, memory: Any, requests: Any, candidates: Any, ends: Any, owners: Any, results: Any
-) -> None:
-    """Request i has the candidates up to `ends[i]`. Its steps run once, in a lane beside other requests'.
+class Room(NamedTuple):
+    """What a run writes on its way. Each thread has its own."""
 
-    `owners` is room for the lane of each lane's request.
-    """
-    row = 0
+    memory: np.ndarray  # the registers
+    owners: np.ndarray  # the lane of each lane's request
+    terms: np.ndarray  # the inputs of a linear layer that count
+
+
+@compiled
+def run(code: Code, room: Room, requests: Any, candidates: Any, ends: Any, results: Any) -> None:
+    """Request i has the candidates up to `ends[i]`. Its steps run once, in a lane beside other requests'."""
+    memory, owners, row = room.memory, room.owners, 0
     for first in range(0, len(requests), LANES):
         last, owner = min(first + LANES, len(requests)) - 1, first
-        _run_steps(code, code.request_steps, code.request_inputs, requests, first, last, memory)
+        _run_steps(code, code.request_steps, code.request_inputs, requests, first, last, room)
         owners[0] = -1
         while row < ends[last]:
             changed = False
@@ -74,7 +66,7 @@ def run(
             for pair in range(len(code.shared) if changed else 0):
                 store(memory, code.shared[pair, 1], _permute(_load(memory, code.shared[pair, 0]), owners))
             _run_steps(
-                code, code.candidate_steps, code.candidate_inputs, candidates, row, ends[last] - 1, memory
+                code, code.candidate_steps, code.candidate_inputs, candidates, row, ends[last] - 1, room
             )
             for lane in range(min(LANES, ends[last] - row)):
                 for column in range(len(code.outputs)):
@@ -83,13 +75,13 @@ def run(
 
 
 @outlined
-def _run_steps(code: Code, steps: Any, inputs: Any, rows: Any, first: int, last: int, memory: Any) -> None:
+def _run_steps(code: Code, steps: Any, inputs: Any, rows: Any, first: int, last: int, room: Room) -> None:
     for lane in range(LANES):
         row = _at(min(first + lane, last))
         for column in range(_at(len(inputs))):
-            memory[_at(inputs[column] + lane)] = rows[row, column]
+            room.memory[_at(inputs[column] + lane)] = rows[row, column]
     for step in steps:
-        _step(step, code.places, code.weights, memory)
+        _step(step, code.places, code.weights, room, first == last)
 
 
 @intrinsic
@@ -108,14 +100,14 @@ def _permute(typing: Any, value: Any, lanes: Any) -> Typed:
 
 
 @inlined
-def _step(step: Any, places: Any, weights: Any, memory: Any) -> None:
+def _step(step: Any, places: Any, weights: Any, room: Room, is_one_row: bool) -> None:
+    memory = room.memory
     operation, out, left, right, at, batches, lines, outputs, depth = step
     for line in range(batches * lines):
         x = places[left + line * depth : left + (line + 1) * depth]
         if operation in (LINEAR, RELU_LINEAR):
             floor = 0.0 if operation == RELU_LINEAR else -np.inf
-            for first in range(0, outputs, TOGETHER):
-                _linear(memory, out + first * LANES, x, weights, at + first * (depth + 1), floor)
+            linear(memory, out, x, weights[at:], outputs, floor, room.terms, is_one_row)
         elif operation == PRODUCTS:
             _products(memory, out, x, places[right + line // lines * outputs * depth :], outputs)
         elif operation in (ADD, MULTIPLY):
@@ -137,36 +129,6 @@ def _step(step: Any, places: Any, weights: Any, memory: Any) -> None:
                 for lane in range(LANES):
                     memory[out + i * LANES + lane] = np.isnan(memory[x[i] + lane])
         out += outputs * LANES
-
-
-@intrinsic
-def _linear(typing: Any, memory: Any, out: Any, x: Any, weights: Any, at: Any, floor: Any) -> Typed:
-    """`TOGETHER` outputs, kept in registers. From `at`, `weights` has their biases, then a line an input."""
-    vector = floats(LANES)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        base = address(context, builder, memory, args[0])
-        inputs = context.make_array(x)(context, builder, args[2])
-        biases = address(context, builder, weights, args[3], args[4])
-
-        def weight(line: Any, output: int) -> Any:
-            return repeat(builder, builder.load(advance(builder, line, output, vector.element)), LANES)
-
-        sums = [cgutils.alloca_once_value(builder, weight(biases, output)) for output in range(TOGETHER)]
-        with cgutils.for_range(builder, inputs.nitems) as loop:
-            place = builder.load(builder.gep(inputs.data, [loop.index]))
-            value = read(builder, advance(builder, base, place, vector.element), vector)
-            skipped = builder.mul(builder.add(loop.index, loop.index.type(1)), loop.index.type(TOGETHER))
-            line = advance(builder, biases, skipped, vector.element)
-            for output, total in enumerate(sums):
-                terms = value, weight(line, output), builder.load(total)
-                builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", vector, *terms), total)
-        first, least = advance(builder, base, args[1], vector.element), repeat(builder, args[5], LANES)
-        for output, total in enumerate(map(builder.load, sums)):
-            total = builder.select(builder.fcmp_ordered("<", total, least), least, total)
-            write(builder, advance(builder, first, output, vector), total)
-
-    return types.void(memory, types.intp, x, weights, types.intp, types.float32), generate
 
 
 @inlined

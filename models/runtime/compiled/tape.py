@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from adloom.models.interface import Counts, Floats
 from adloom.models.runtime.compiled import kernels
-from adloom.models.runtime.compiled.kernels import LANES, TOGETHER, Code
+from adloom.models.runtime.compiled.kernels import Code, Room
+from adloom.models.runtime.compiled.linear import LANES, TOGETHER
 from adloom.models.runtime.compiled.registers import Registers as Registers
 from adloom.models.runtime.compiled.registers import allocate
 
@@ -42,17 +43,19 @@ class CompiledTape:
         assert requests.shape == (len(counts), len(code.request_inputs))
         assert candidates.shape == (ends[-1], len(code.candidate_inputs))
         results = np.empty((len(candidates), len(code.outputs)), np.float32)
-        kernels.run(code, self._memory(), requests, candidates, ends, np.empty(LANES, np.int32), results)
+        kernels.run(code, self._room(), requests, candidates, ends, results)
         return results
 
-    def _memory(self) -> Floats:
-        if not hasattr(self._threads, "memory"):
+    def _room(self) -> Room:
+        if not hasattr(self._threads, "room"):
             spare = np.empty((len(self._constants) + 1) * LANES, np.float32)
             start = -spare.ctypes.data // spare.itemsize % LANES  # a register is one cache line
-            self._threads.memory = spare[start : start + len(self._constants) * LANES]
-            self._threads.memory[:] = self._constants.repeat(LANES)
-        memory: Floats = self._threads.memory
-        return memory
+            memory = spare[start : start + len(self._constants) * LANES]
+            memory[:] = self._constants.repeat(LANES)
+            deepest = np.concatenate([self.code.request_steps, self.code.candidate_steps])[:, -1].max()
+            self._threads.room = Room(memory, np.empty(LANES, np.int32), np.empty(deepest, np.int64))
+        room: Room = self._threads.room
+        return room
 
 
 class Tape:

@@ -19,7 +19,7 @@ from adloom.operators.market.ledger import Ledger
 from adloom.operators.request_rows import RequestRows
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tables.columns import nested, unnested
-from adloom.operators.tasks import Task
+from adloom.operators.tasks import Task, run_now
 from adloom.operators.variants import Variant, pinned_graphs
 from adloom.schemas.decisions import Signer
 from adloom.schemas.settings import Settings
@@ -91,8 +91,13 @@ class State:
 
     def evict(self, before: int, caught_up: bool = True) -> None:
         """Free what no query from `before` on can see."""
-        self.features.evict(before)
+        run_now(self.evicting(before, caught_up))
+
+    def evicting(self, before: int, caught_up: bool = True) -> Task[None]:
+        """`evict` in short steps, between which the state may be used in any way."""
         self.ledger.evict(before, caught_up)
+        yield None
+        yield from self.features.evicting(before)
 
     def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
         """Copies of the state's arrays. Until the task ends, requests may be answered and nothing changed.

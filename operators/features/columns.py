@@ -17,11 +17,12 @@ class Arena:
     """The items of every list in one call."""
 
     def __init__(self, constants: Words) -> None:
-        self.items, self.top = constants.copy(), len(constants)
+        self.items, self.top = np.empty(len(constants) + 1024, np.int64), len(constants)
+        self.items[: self.top] = constants
 
     def reserve(self, count: int) -> None:
         if self.top + count > len(self.items):
-            items = np.empty(max(self.top + count, 2 * len(self.items), 1024), np.int64)
+            items = np.empty(max(self.top + count, 2 * len(self.items)), np.int64)
             items[: self.top] = self.items[: self.top]
             self.items = items
 

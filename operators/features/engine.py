@@ -7,23 +7,36 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from adloom.kernels.hashing import StringBuffers, as_strings, string_buffers
+from adloom.kernels.hashing import as_strings, string_buffers
 from adloom.operators.features.columns import Arena
 from adloom.operators.features.graph import Graph
-from adloom.operators.features.kernels.advance import CURSOR_WORDS, JOB, advance, scratch_words
+from adloom.operators.features.group import StoreGroup
+from adloom.operators.features.kernels.advance import (
+    CURSOR_WORDS,
+    JOB,
+    PLACED,
+    UNPLACED,
+    advance,
+    scratch_words,
+)
+from adloom.operators.features.kernels.answer import look_up
+from adloom.operators.features.kernels.evaluate import FRAME_WORDS
+from adloom.operators.features.kernels.rows import KEY_RUN
 from adloom.operators.features.kernels.words import LOWEST, NULL, Words, address
 from adloom.operators.features.plan import Plan, Query
 from adloom.operators.features.program import TIME, Frame, dependants
 from adloom.operators.features.state import PlanState
-from adloom.operators.features.store import FOREVER, Store, window_of
+from adloom.operators.features.store import FOREVER, window_of
 from adloom.operators.features.values import Values
 from adloom.operators.tables.keys import KeyTable
-from adloom.operators.tasks import Task
+from adloom.operators.tasks import Task, run_now
 from adloom.schemas.rows import ArrowRows, Rows
 from adloom.schemas.settings.features import FeatureSettings
 
-_FRAME_WORDS = 1 << 21  # long tables go through in pieces, so memory does not grow with them
+_PIECE_WORDS = 1 << 21  # long tables go through in pieces, so memory does not grow with them
 _NO_ROWS = pa.table({})
+_NO_WORDS, _NO_READS = np.zeros(0, np.int64), np.zeros((0, 3), np.int64)
+_NO_FRAME, _NO_IDS = np.zeros(FRAME_WORDS, np.int64), np.zeros(2, np.int64)
 
 
 class FeatureEngine:
@@ -31,7 +44,7 @@ class FeatureEngine:
 
     def __init__(self, graphs: Iterable[Graph], settings: FeatureSettings) -> None:
         self._settings = settings
-        self._state = PlanState(Plan(graphs), settings.memory_limit_mb, {}, KeyTable(), LOWEST)
+        self._state = PlanState(Plan(graphs), settings.memory_limit_mb, (), KeyTable(), LOWEST)
 
     @property
     def graphs(self) -> Mapping[str, Graph]:
@@ -43,8 +56,11 @@ class FeatureEngine:
 
     def fold(self, events: pa.Table) -> None:
         """Count the events. Neither their order nor how they are batched matters."""
-        if self._state.stores:
-            self.fold_and_query(events, _NO_ROWS, np.zeros(0, np.int64), ())
+        plan = self._state.plan
+        size = _piece_rows(len(plan.events.slots))
+        for start in range(0, len(events) if plan.spans else 0, size):
+            piece = events if len(events) <= size else events.slice(start, size)
+            self._step(plan.jobs, _NO_READS, piece, _NO_FRAME, _NO_WORDS)
 
     def serve(self, requests: Rows, ids: Sequence[str]) -> Values:
         """The features of each request, with no ad."""
@@ -81,16 +97,27 @@ class FeatureEngine:
         for folded, asked in _pieces(len(events), seen, *sizes):
             frame = Frame(program, asked.stop - asked.start, arena)
             if frame.rows:
-                frame.load(ArrowRows(queries[asked]))
-            self._step(query, events[folded], frame, seen[asked] - folded.start)
+                frame.load_table(queries[asked])
+            if folded.stop > folded.start:
+                jobs, seen_here = query.folding_jobs, seen[asked] - folded.start
+                self._step(jobs, query.reads, events[folded], frame.header, seen_here)
+            else:
+                self._look_up(query, frame)
             if frame.rows:
+                frame.run(program.after_reads)
                 words[:, asked] = frame.gather(query.slots)
             failed |= frame.failed
         return self._values(query, words, arena, failed, [ArrowRows(queries)])
 
     def evict(self, now: int) -> None:
         """Free what no window holds any more. It is a promise that no later query is earlier than `now`."""
-        self._state.evict(int(now))
+        run_now(self.evicting(now))
+
+    def evicting(self, now: int) -> Task[None]:
+        """`evict` in short steps, between which the engine may be used in any way."""
+        self._state.expire(int(now))
+        while self._state.tidy():
+            yield None
 
     def is_warm(self, graph: Graph) -> bool:
         """Whether the state held is all that the graph needs, so that it can serve with no backfill."""
@@ -117,9 +144,14 @@ class FeatureEngine:
             return None
         engine = FeatureEngine((), self._settings)
         engine._state = PlanState(
-            plan.only(cold), self._settings.memory_limit_mb, {}, KeyTable(), self._state.horizon
+            plan.only(cold), self._settings.memory_limit_mb, (), KeyTable(), self._state.horizon
         )
         return engine
+
+    def adopting(self, backfilled: "FeatureEngine") -> Task[None]:
+        """Copy a backfill's strings so far in short steps, which leaves `switch` little to do."""
+        while self._state.texts.adopt(backfilled._state.texts):
+            yield None
 
     def switch(self, graphs: Iterable[Graph] | Plan, backfilled: "FeatureEngine | None" = None) -> None:
         """Serve these graphs from now on, and free the state that none of them needs.
@@ -127,16 +159,17 @@ class FeatureEngine:
         `backfilled` must have seen exactly the events that this engine has, and must not be used again.
         """
         state = self._state
-        stores, horizon = dict(state.stores), state.horizon
+        groups, texts, horizon = state.groups, state.texts.tables[0], state.horizon
         if backfilled is not None:
             new = backfilled._state
-            for id_, store in new.stores.items():
-                old = stores.get(id_, store)
-                kept = stores[id_] = old if old.span > store.span else store  # the backfill may have failed
+            for id_ in new.stores.keys() & state.stores.keys():
+                old, store = state.stores[id_], new.stores[id_]
+                kept, loser = (old, new) if old.span > store.span else (store, state)  # a backfill may fail
                 kept.too_long, kept.problem = min(old.too_long, store.too_long), store.problem or old.problem
-            state.texts.insert(new.texts.take(new.texts.slots()))
-            horizon = max(horizon, new.horizon)
-        self._state = PlanState(_planned(graphs), state.limit_mb, stores, state.texts, horizon)
+                loser.group_of[id_].drop(id_)
+            run_now(self.adopting(backfilled))
+            groups, horizon = groups + new.groups, max(horizon, new.horizon)
+        self._state = PlanState(_planned(graphs), state.limit_mb, groups, texts, horizon)
 
     def bytes_in_use(self) -> dict[str, int]:
         """By stateful node, the bytes that its keys and cells take, apart from when its arrays last grew."""
@@ -165,7 +198,10 @@ class FeatureEngine:
         """Compile or load every kernel, so that no request or event waits for that."""
         row = ArrowRows(pa.table({"timestamp": [0]}))
         self.serve_candidates(row, row, np.ones(1, np.int64), list(self.graphs))
-        Store.warm()
+        no_time = pa.table({"timestamp": pa.nulls(1, pa.int64())})  # such an event counts nowhere
+        self._step(self._state.plan.jobs, _NO_READS, no_time, _NO_FRAME, _NO_WORDS)
+        self._load_events(no_time).select(TIME.id, TIME.id)
+        StoreGroup.warm()
         KeyTable.warm()
 
     def _values(
@@ -174,45 +210,49 @@ class FeatureEngine:
         failed = {id_: why for id_, why in self.stopped(unreadable).items() if id_ in query.lines}
         if failed:
             words[[query.lines[id_] for id_ in failed]] = NULL
-        return Values(failed, query, words, arena.items[: arena.top], self._state.texts, sources, unreadable)
+        return Values(
+            failed, query, words, arena.items[: arena.top], self._state.texts.tables[0], sources, unreadable
+        )
 
     def _read(self, query: Query, frame: Frame, rows: Rows) -> Frame:
         frame.load(rows)
-        self._step(query, _NO_ROWS, frame, np.zeros(frame.rows, np.int64))
+        self._look_up(query, frame)
+        frame.run(query.program.after_reads)
         return frame
 
-    def _step(self, query: Query, events: pa.Table, asked: Frame, seen: Words) -> None:
-        """Fold the events and finish the queries' frame."""
+    def _look_up(self, query: Query, asked: Frame) -> None:
+        if asked.rows and len(query.reads):
+            scratch = np.empty(KEY_RUN + asked.rows, np.int64)
+            look_up(self._state.addresses, query.reading_jobs, query.reads, asked.header, scratch)
+
+    def _step(self, jobs: Words, reads: Words, events: pa.Table, asked: Words, seen: Words) -> None:
+        """Fold the events, and make the reads of the frame whose header is `asked`."""
         state = self._state
         folded = self._load_events(events)
-        ids = _event_ids(events)
-        id_addresses = np.array([address(ids.offsets), address(ids.data)], np.int64)
-        scratch = np.empty(scratch_words(folded.rows, folded.arena.top), np.int64)
-        jobs = query.folding_jobs if folded.rows else query.reading_jobs
-        tables = state.addresses, jobs, query.reads, folded.header, id_addresses, asked.header, seen
+        ids, id_addresses = _event_ids(events) if state.plan.keeps_ids else (None, _NO_IDS)
+        scratch = np.empty(scratch_words(folded.rows, folded.arena.top, len(seen)), np.int64)
+        tables = state.addresses, jobs, reads, folded.header, id_addresses, asked, seen
         cursor = np.zeros(CURSOR_WORDS, np.int64)
-        while not advance(*tables, address(scratch), cursor):
-            state.make_room(state.plan.states[cursor[JOB]])
-        if len(seen):
-            asked.run(query.program.after_reads)
+        while not advance(*tables, scratch, cursor):
+            if not state.make_room(state.plan.states[cursor[JOB]], int(cursor[UNPLACED])):
+                cursor[PLACED] = 0  # the store has left its group
+        del ids  # held until here, since the kernel has only their addresses
+        state.hold_to_limit()
 
     def _load_events(self, events: pa.Table) -> Frame:
         state, plan = self._state, self._state.plan
         frame = Frame(plan.events, len(events))
-        if not frame.rows:
-            return frame
-        frame.load(ArrowRows(events))
+        frame.load_table(events)
         if frame.failed:  # a store that has missed events would be wrong from here on
             failed = dependants(frame.failed, plan.events.nodes)
             for id_ in plan.states:
                 for cause in failed.keys() & {*plan.nodes[id_].inputs, TIME.id}:
                     state.give_up(id_, failed[cause])
         for (condition, value), sources in plan.kept_strings.items():
-            words = np.broadcast_to(frame[value], frame.rows)
-            rows = np.flatnonzero((frame[condition] == 1) & (words != NULL))
-            rows = rows[state.texts.lookup_hashes(words[rows]) < 0]
-            if len(rows):
-                sources.copy(ArrowRows(events), frame.failed, state.texts, rows)
+            rows, words = frame.select(condition, value)
+            for texts in state.texts.tables if len(rows) else ():
+                if len(new := rows[texts.lookup_hashes(words) < 0]):
+                    sources.copy(ArrowRows(events), frame.failed, texts, new)
         return frame
 
 
@@ -228,14 +268,17 @@ def _planned(graphs: Iterable[Graph] | Plan) -> Plan:
     return graphs if isinstance(graphs, Plan) else Plan(graphs)
 
 
-def _event_ids(events: pa.Table) -> StringBuffers:
-    if "event_id" in events.schema.names:
-        return string_buffers(as_strings(events["event_id"]))
-    return StringBuffers(np.zeros(len(events) + 1, np.int64), np.zeros(1, np.uint8))
+def _event_ids(events: pa.Table) -> tuple[object, Words]:
+    """What holds the ids, and the addresses of their offsets and bytes."""
+    if (ids := ArrowRows(events).column("event_id")) is None:
+        offsets = np.zeros(len(events) + 1, np.int64)
+        return offsets, np.array([address(offsets), 0])
+    offsets, text = string_buffers(as_strings(ids))
+    return (offsets, text), np.array([address(offsets), text.ctypes.data])
 
 
 def _piece_rows(slots: int) -> int:
-    return min(max(_FRAME_WORDS // slots, 256), 1 << 15)
+    return min(max(_PIECE_WORDS // slots, 256), 1 << 15)
 
 
 def _pieces(events: int, seen: Words, max_events: int, max_queries: int) -> Iterator[tuple[slice, slice]]:

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from adloom.operators.features.graph import SOURCES, Graph, Node, is_list, item_type
-from adloom.operators.features.kernels.advance import END_READ, MEAN, NEWEST, PLAIN, QUERY_KEY
+from adloom.operators.features.graph import SOURCES, Graph, Node, is_list, item_type, make_node
+from adloom.operators.features.kernels.jobs import END_READ, MEAN, NEWEST, PLAIN, QUERY_KEY
 from adloom.operators.features.kernels.words import Words
 from adloom.operators.features.program import GIVEN, TIME, Program, dependants
-from adloom.operators.features.store import window_of
+from adloom.operators.features.store import tiling, window_of
 from adloom.operators.tables.keys import KeyTable
 from adloom.schemas.rows import Rows
 
@@ -65,10 +65,11 @@ class Plan:
 
     @cached_property
     def events(self) -> Program:
-        """What is computed for each event: every store's condition, key and value."""
-        return Program(
-            [TIME.id, *(id_ for state in self.spans for id_ in self.nodes[state].inputs)], self.nodes
-        )
+        """What is computed for each event: every store's condition, key, value and stamp."""
+        states = [self.nodes[id_] for id_ in self.spans]
+        stamps = {node.id: node for state in states for node in _stamp_nodes(state)}
+        inputs = (id_ for state in states for id_ in state.inputs)
+        return Program([TIME.id, *inputs, *stamps], self.nodes | stamps)
 
     @cached_property
     def inputs(self) -> Program:
@@ -80,7 +81,7 @@ class Plan:
         """A job for each store, with no reads yet."""
         jobs = np.zeros((len(self.states), END_READ + 1), np.int64)
         for number, id_ in enumerate(self.states):
-            inputs = *self.nodes[id_].inputs, TIME.id
+            inputs = *self.nodes[id_].inputs, TIME.id, _stamp_nodes(self.nodes[id_])[-1].id
             key = self.nodes[inputs[1]]
             jobs[number, :QUERY_KEY] = (
                 number,
@@ -94,6 +95,11 @@ class Plan:
         """For each condition and string that `last` keeps, where its text comes from."""
         kept = [self.nodes[id_].inputs for id_ in self.spans if self.keeps_strings(id_)]
         return {(condition, value): TextSources([value], self.nodes) for condition, _, value in kept}
+
+    @cached_property
+    def keeps_ids(self) -> bool:
+        """Whether some store orders events by their ids."""
+        return any(self.nodes[id_].params[0] == "last" for id_ in self.spans)
 
     def keeps_strings(self, state: str) -> bool:
         node = self.nodes[state]
@@ -194,6 +200,13 @@ class SplitQuery:
         self.candidates = Query(query.ids, plan, ChainMap(given, plan.nodes))
         self.given_slots = np.array([self.candidates.program.slots[id_] for id_ in given], np.int64)
         self.given_lists = sum("[" in node.dtype for node in nodes)  # which come first
+
+
+def _stamp_nodes(state: Node) -> list[Node]:
+    """The constants of an event's stamp, and then the stamp. Stores that tile time alike share it."""
+    scale = (1, 1) if state.params[0] in ("latest", "last") else tiling(state)
+    hop, unit = (make_node("constant", "int", (each,)) for each in scale)
+    return [hop, unit, make_node("stamp", "int", (), (TIME.id, hop.id, unit.id))]
 
 
 def _mode(read: Node, nodes: Mapping[str, Node]) -> int:

@@ -6,11 +6,21 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
+from adloom.operators.features.arrow_sources import ArrowSources
 from adloom.operators.features.columns import Arena, constant_words, source_words
 from adloom.operators.features.graph import SOURCES, Node, ancestry, is_list, make_node
-from adloom.operators.features.kernels.evaluate import ARENA, ARENA_TOP, OPERATIONS, evaluate, gather, scatter
+from adloom.operators.features.kernels.evaluate import (
+    ARENA,
+    ARENA_ROOM,
+    ARENA_TOP,
+    OPERATIONS,
+    evaluate,
+    gather,
+    scatter,
+    select,
+)
 from adloom.operators.features.kernels.words import LIST_BITS, NULL, Words, address
-from adloom.schemas.rows import Rows
+from adloom.schemas.rows import ArrowRows, Rows
 
 TIME = make_node("input", "int", ("timestamp",))
 GIVEN = "given"  # the operation of a node whose words another program has computed
@@ -30,6 +40,7 @@ class Program:
     def __init__(self, roots: Iterable[str], nodes: Mapping[str, Node]) -> None:
         self.nodes = ancestry(roots, nodes, through_state=False)
         self.sources = [node for node in self.nodes if node.op in SOURCES]
+        self._arrow_sources: ArrowSources | None = None
         self.reads = [node for node in self.nodes if node.op == "read"]
         sizes = {node.id: _list_size(node, nodes) for node in self.reads if is_list(node.dtype)}
         listed = {node.id: node for node in [*(size for size in sizes.values() if size), *self.nodes]}
@@ -56,6 +67,13 @@ class Program:
         self.before_reads, self.after_reads = (
             np.array(each, np.int64).reshape(-1, 6) for each in (before, after)
         )
+
+    def sources_in(self, schema: pa.Schema) -> ArrowSources:
+        """How to read tables of this schema. It seldom changes, so the answer is kept."""
+        sources = self._arrow_sources
+        if sources is None or not sources.schema.equals(schema):
+            sources = self._arrow_sources = ArrowSources(schema, self.sources, self.slots)
+        return sources
 
     def _instruction(self, node: Node, nodes: Mapping[str, Node]) -> tuple[int, ...]:
         slots = [self.slots[id_] for id_ in node.inputs]
@@ -129,22 +147,47 @@ class Frame:
             lines[:lists] = self.arena.adopt(lines[:lists], source.arena.items[: source.arena.top])
         scatter(self.header, slots, lines, counts)
 
-    def load(self, rows: Rows) -> None:
+    def select(self, condition: str, value: str) -> tuple[Words, Words]:
+        """The rows that meet the condition and have a value, and those values."""
+        slots, (rows, words) = self.program.slots, np.empty((2, self.rows), np.int64)
+        count = select(self.header, slots[condition], slots[value], rows, words)
+        return rows[:count], words[:count]
+
+    def load(self, rows: Rows, sources: Sequence[Node] | None = None) -> None:
         """Read the sources, and compute all that needs no state."""
-        for node in self.program.sources:
+        for node in self.program.sources if sources is None else sources:
             try:
                 self[node.id][:] = source_words(rows, node, self.arena)
             except (TypeError, pa.ArrowException) as error:
                 self[node.id][:] = NULL
                 self.failed[node.id] = f"the column {node.params[0]!r} cannot be read: {error}"
         self.run(self.program.before_reads)
+        self._show_arena()
+
+    def load_table(self, table: pa.Table) -> None:
+        """`load` for a table, which is quicker."""
+        sources, arena, row = self.program.sources_in(table.schema), self.arena, 0
+        for batch in table.to_batches():
+            self._show_arena()
+            while len(batch) and not sources.read(batch, self.header, row):
+                arena.reserve(len(arena.items) + 4 * len(batch))
+                self._show_arena()
+            arena.top, row = int(self.header[ARENA_TOP]), row + len(batch)
+        self.load(ArrowRows(table), sources.others)
 
     def run(self, instructions: Words) -> None:
-        arena, done = self.arena, 0
-        while True:
-            self.header[ARENA:] = address(arena.items), arena.top, len(arena.items)
+        done = 0
+        while done < len(instructions):
+            self._show_arena()
             done = evaluate(instructions, done, self.header)
-            arena.top = int(self.header[ARENA_TOP])
-            if done == len(instructions):
-                return
-            arena.reserve(2 * len(arena.items))  # the unfinished instruction starts again
+            self.arena.top = int(self.header[ARENA_TOP])
+            if done < len(instructions):
+                self.arena.reserve(2 * len(self.arena.items))  # the unfinished instruction starts again
+
+    def _show_arena(self) -> None:
+        header, arena = self.header, self.arena
+        header[ARENA], header[ARENA_TOP], header[ARENA_ROOM] = (
+            address(arena.items),
+            arena.top,
+            len(arena.items),
+        )

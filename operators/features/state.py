@@ -1,95 +1,131 @@
 """All the state of a plan, by node id: its limits, its expiry, its hand-over and its snapshots."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from adloom.operators.features.kernels.words import HIGHEST, LOWEST
+from adloom.operators.features.group import StoreGroup
+from adloom.operators.features.kernels.layout import MAX_HEAP_WORDS
+from adloom.operators.features.kernels.words import HIGHEST, LOWEST, Words
+from adloom.operators.features.migration import from_format_1
 from adloom.operators.features.plan import Plan
-from adloom.operators.features.store import Store, window_of
+from adloom.operators.features.store import Store, damaged, window_of
+from adloom.operators.features.texts import KeptTexts
 from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.errors import check_format
 
-_FORMAT = 1
-_MIN_TEXTS = 4096  # fewer are not worth collecting
+_FORMAT = 2
 _NOT_BACKFILLED = "its history has not been backfilled"
+_NO_MEMORY = "the machine had no memory left for its state; shorten the window, or add memory"
 
 
 class PlanState:
-    """The stores of a plan's aggregates, and the strings that they refer to."""
+    """The stores of a plan's aggregates, their groups, and the strings that they refer to."""
 
     def __init__(
-        self, plan: Plan, limit_mb: float, stores: Mapping[str, Store], texts: KeyTable, horizon: int
+        self, plan: Plan, limit_mb: float, groups: Iterable[StoreGroup], texts: KeyTable, horizon: int
     ) -> None:
-        """Takes over the `stores` that reach back far enough for the plan. Its other nodes start empty."""
+        """Takes over the stores of `groups` that the plan has. Its other nodes start empty."""
         self.plan, self.limit_mb = plan, limit_mb
-        self.texts = texts  # of the strings that stores keep as hashes
         self.horizon = horizon  # no query is earlier
-        self.stores: dict[str, Store] = {}
         self.stopped: dict[str, str] = {}  # the reads that cannot be answered, each with the reason
-        self._limit_bytes, self._texts_kept = int(limit_mb * 2**20), len(texts)
+        self.group_of = {id_: group for group in groups for id_ in group.stores}
+        for id_ in self.group_of.keys() - plan.spans.keys():
+            self.group_of.pop(id_).drop(id_)
+        shared = {group.inputs: group for group in self.group_of.values()}
+        self.stores: dict[str, Store] = {}
         for id_, span in plan.spans.items():
-            store = self.stores[id_] = stores.get(id_) or Store(plan.nodes[id_], span)
+            if id_ not in self.group_of:
+                self.group_of[id_] = _group_for(plan, id_, shared)
+                self.group_of[id_].join(id_, Store(plan.nodes[id_], span))
+            store = self.stores[id_] = self.group_of[id_].stores[id_]
             store.span = min(store.span, span)
             if span < store.too_long:  # nothing asks for what it gave up, so a later release may try again
                 store.too_long = HIGHEST
             self._note_stopped(id_)
         self.addresses = np.array([self.stores[id_].address for id_ in plan.states], np.int64)
+        self.texts = KeptTexts(texts, (self.stores[id_] for id_ in plan.spans if plan.keeps_strings(id_)))
+        self._grown: dict[str, None] = {}  # the stores that have yet to be held to the limit
+        self._untidy: list[StoreGroup] = []
         self._expire()
 
     @property
-    def nbytes(self) -> int:
-        return sum(store.nbytes for store in self.stores.values()) + self.texts.nbytes
+    def groups(self) -> list[StoreGroup]:
+        return list(dict.fromkeys(self.group_of.values()))
 
-    def make_room(self, id_: str) -> None:
-        """Grow a store. Past its limit it gives up its longest window, and then the next, until it fits."""
-        store = self.stores[id_]
+    @property
+    def nbytes(self) -> int:
+        return sum(group.nbytes for group in self.groups) + self.texts.nbytes
+
+    def make_room(self, id_: str, keys: int) -> bool:
+        """Make room for a fold that has so many keys left to place or, with 0, cells. False if it gave up."""
+        group = self.group_of[id_]
+        self._grown |= dict.fromkeys(group.stores if keys else [id_])
         try:
-            store.make_room(self._limit_bytes)
-            while store.span and not self._fits(store):
-                store.compact()
-                store.make_room(self._limit_bytes)
-                if not self._fits(store):
-                    shorter = [
-                        window for window in map(window_of, self.plan.reads[id_]) if window < store.span
-                    ]
-                    problem = (
-                        f"its state outgrew {self.limit_mb:g} MB; "
-                        "shorten the window, or raise feature_store.memory_limit_mb"
-                    )
-                    self.give_up(id_, problem, max(shorter, default=0))
+            if keys:
+                group.grow(keys)
+            elif not self.stores[id_].grow_heap():
+                self.give_up(id_, self._outgrown())
         except MemoryError:
-            self.give_up(
-                id_, "the machine had no memory left for its state; shorten the window, or add memory"
-            )
+            self.give_up(id_, _NO_MEMORY)
+        return self.group_of[id_] is group
+
+    def hold_to_limit(self) -> None:
+        """A store that has outgrown its limit gives up its longest window, then the next, until it fits."""
+        limit = min(self.limit_mb * 2**20, 7 * MAX_HEAP_WORDS)
+        while self._grown:
+            id_, _ = self._grown.popitem()
+            store, group = self.stores[id_], self.group_of[id_]
+            while store.span and store.bytes_in_use > limit:
+                store.sweep_due = True
+                while store.sweep_due:
+                    self._tidy(group)
+                if store.bytes_in_use > limit:
+                    shorter = [each for each in map(window_of, self.plan.reads[id_]) if each < store.span]
+                    self.give_up(id_, self._outgrown(), max(shorter, default=0))
+                self._untidy.append(group)
 
     def give_up(self, id_: str, problem: str, span: int = 0) -> None:
-        self.stores[id_].give_up(span, problem)
+        store = self.stores[id_]
+        store.give_up(span, problem)
+        if not span:
+            self.group_of[id_].drop(id_)
+            self.group_of[id_] = _alone(id_, store)
         self._note_stopped(id_)
         if self.horizon != LOWEST:
-            self.stores[id_].expire(self.horizon)
+            store.expire(self.horizon)
 
-    def evict(self, now: int) -> None:
-        if now > self.horizon:
-            self.horizon = now
-            self._expire()
-        if len(self.texts) > 2 * self._texts_kept + _MIN_TEXTS:
-            self._collect_texts()
+    def expire(self, now: int) -> None:
+        """Ignore what no query from `now` on can see. `tidy` frees it."""
+        self.horizon = max(now, self.horizon)
+        self._expire()
+        self.texts.collect_if_due()
+
+    def tidy(self) -> bool:
+        """Take one short step in freeing what has expired. False, with nothing changed, if none is left."""
+        while self._untidy and (self._untidy[-1].is_tidy or not self._untidy[-1].stores):
+            self._untidy.pop()
+        if self._untidy:
+            self._tidy(self._untidy[-1])
+        elif not self.texts.is_tidy:
+            self.texts.tidy()
+        else:
+            return False
+        return True
 
     def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
-        return elsewhere(self._copies)
-
-    def _copies(self) -> dict[str, NDArray[Any]]:
-        parts = {id_: store.snapshot() for id_, store in self.stores.items() if store.span}
-        parts["texts"] = self.texts.snapshot()
-        arrays = {f"{part}.{name}": array for part, named in parts.items() for name, array in named.items()}
-        return {"format": np.array([_FORMAT, self.horizon], np.int64), **arrays}
+        while self.tidy():  # so that an eviction under way has nothing left to change
+            yield None
+        return (yield from elsewhere(self._copies))
 
     def restored(self, arrays: Mapping[str, NDArray[Any]]) -> "PlanState":
-        """The same plan with a snapshot's state. Nodes that it lacks are stopped until backfilled."""
+        """The same plan with a snapshot's state. Nodes that it lacks are stopped until backfilled.
+
+        Stores that were backfilled apart come to share their key table here.
+        """
         version, horizon = arrays["format"].tolist()
         check_format("The snapshot of features", version, _FORMAT)
         parts: dict[str, dict[str, NDArray[Any]]] = {}
@@ -97,15 +133,47 @@ class PlanState:
             part, _, name = key.partition(".")
             if part == "texts" or part in self.plan.spans:
                 parts.setdefault(part, {})[name] = arrays[key]
-        texts = KeyTable.restore(parts.pop("texts"))
-        stores = {id_: Store.restore(self.plan.nodes[id_], named) for id_, named in parts.items()}
-        for id_ in self.plan.spans.keys() - stores.keys():
-            stores[id_] = Store(self.plan.nodes[id_], 0)
-            stores[id_].give_up(0, _NOT_BACKFILLED)
-        return PlanState(self.plan, self.limit_mb, stores, texts, horizon)
+        texts, shared, stopped = KeyTable.restore(parts.pop("texts")), dict[tuple[str, ...], StoreGroup](), []
+        rows: dict[str, Words] = {}  # of each stored key table's keys
+        for id_ in self.plan.states:
+            store = Store(self.plan.nodes[id_], 0)
+            if id_ not in parts:
+                store.give_up(0, _NOT_BACKFILLED)
+                stopped.append(_alone(id_, store))
+                continue
+            group, named = _group_for(self.plan, id_, shared), parts.pop(id_)
+            group.join(id_, store)
+            if version == 1:
+                named = from_format_1(id_, named)
+                store.restore(id_, named, group.add(named["keys"]))
+                continue
+            if (table := f"keys.{named['group'][0]}") not in arrays:
+                raise damaged(id_)
+            if table not in rows:
+                rows[table] = group.add(arrays[table])
+            store.restore(id_, named, rows[table])
+        return PlanState(self.plan, self.limit_mb, [*shared.values(), *stopped], texts, horizon)
 
-    def _fits(self, store: Store) -> bool:
-        return store.nbytes <= self._limit_bytes and store.addressable
+    def _copies(self) -> dict[str, NDArray[Any]]:
+        parts = {"texts": self.texts.tables[0].snapshot(), "keys": {}}
+        for number, group in enumerate(self.groups):
+            for id_, store in group.stores.items():
+                if store.span:
+                    parts[id_] = store.snapshot(group.rows) | {"group": np.array([number])}
+            parts["keys"][str(number)] = group.keys.copy()
+        arrays = {f"{part}.{name}": array for part, named in parts.items() for name, array in named.items()}
+        return {"format": np.array([_FORMAT, self.horizon], np.int64), **arrays}
+
+    def _tidy(self, group: StoreGroup) -> None:
+        try:
+            group.tidy()
+        except MemoryError:
+            for id_ in list(group.stores):
+                self.give_up(id_, _NO_MEMORY)
+
+    def _outgrown(self) -> str:
+        cure = "shorten the window, or raise feature_store.memory_limit_mb"
+        return f"its state outgrew {self.limit_mb:g} MB; {cure}"
 
     def _note_stopped(self, id_: str) -> None:
         store = self.stores[id_]
@@ -117,13 +185,18 @@ class PlanState:
         if self.horizon != LOWEST:
             for store in self.stores.values():
                 store.expire(self.horizon)
+        self._untidy = [group for group in self.groups if not group.is_tidy]
 
-    def _collect_texts(self) -> None:
-        """Keep the texts that some store holds. Answers already given keep the old table."""
-        kept = np.zeros(self.texts.capacity + 1, np.bool_)
-        for id_, store in self.stores.items():
-            if self.plan.keeps_strings(id_):
-                kept[self.texts.lookup_hashes(store.values())] = True
-        texts = KeyTable()
-        texts.insert(self.texts.take(np.flatnonzero(kept[:-1])))
-        self.texts, self._texts_kept = texts, len(texts)
+
+def _group_for(plan: Plan, id_: str, groups: dict[tuple[str, ...], StoreGroup]) -> StoreGroup:
+    inputs = plan.nodes[id_].inputs[:2]
+    if inputs not in groups:
+        groups[inputs] = StoreGroup(inputs)
+    return groups[inputs]
+
+
+def _alone(id_: str, stopped: Store) -> StoreGroup:
+    """A group for a stopped store, which takes no event and so never has a key."""
+    group = StoreGroup()
+    group.join(id_, stopped)
+    return group

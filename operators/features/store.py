@@ -1,4 +1,4 @@
-"""The state of one stateful node: the arrays, their growth and their expiry."""
+"""The state of one stateful node: its column and its heap, their growth and their expiry."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,68 +9,81 @@ from numpy.typing import NDArray
 from adloom.operators.features.graph import Node
 from adloom.operators.features.kernels import layout
 from adloom.operators.features.kernels.layout import (
-    CAPACITY,
+    COLUMN,
+    EPOCH,
     FLOOR,
     FREE,
-    HEAP,
+    GROUP,
+    HEAPS,
     HOP,
     KEYS,
+    MAX_HEAP_WORDS,
+    MAX_TIME,
     OLDEST,
     ROOM,
-    TABLE,
+    SIDE,
     TOP,
     UNIT,
     WANTED,
     WIDTH,
 )
-from adloom.operators.features.kernels.words import HIGHEST, LOWEST, Words, address
+from adloom.operators.features.kernels.sweep import SWEEP_RUN, sweep_cells
+from adloom.operators.features.kernels.words import HIGHEST, Words, address
+from adloom.operators.tables.memory import resized
 from adloom.schemas.errors import AdloomError
 
 # A lifetime aggregate is a window, and a hop, longer than any time.
 FOREVER = 2**50
 _LIFETIME_HOP = 2**48
 
-_MIN_ENTRIES, _MIN_HEAP = 8, 16
-_SPARE_ENTRIES = 1 << 17
+_MIN_HEAP = 16
+_KEY_BYTES = 13  # a key's hash, and its place in an index at its fullest
+_NO_HEAP = np.zeros(0, np.int64)
 
 
 def window_of(read: Node) -> int:
     return int(read.params[1] or FOREVER)
 
 
-def _entries_for(keys: int) -> int:
-    """A small table grows in long steps, which saves time, and a large one in short, which saves memory."""
-    return 2 * keys + min(2 * keys, _SPARE_ENTRIES)
+def tiling(state: Node) -> tuple[int, int]:
+    """A tile's length in milliseconds, and in stamps."""
+    kind, hop = state.params[0], state.params[1] or _LIFETIME_HOP
+    # A longer hop leaves more of a cell's first word for its count.
+    return hop, {"latest": hop, "last": hop, "distinct": 1}.get(kind, 1 << min(13 + hop.bit_length(), 48))
+
+
+def damaged(id_: str) -> AdloomError:
+    return AdloomError(f"The snapshot of feature node {id_} is damaged; rebuild it from the log.")
+
+
+def cell_places(references: Words, width: int) -> Words:
+    """Where each cell of these blocks starts in its heap."""
+    lengths = references & layout.LENGTH
+    firsts = (references >> 32 & MAX_HEAP_WORDS - 1) - width * (lengths.cumsum() - lengths)
+    places: Words = firsts.repeat(lengths) + width * np.arange(lengths.sum())
+    return places
 
 
 class Store:
-    """The state store of one aggregate: each key's tiles."""
+    """The state store of one aggregate: each key's tiles, at the key's row in a `StoreGroup`."""
+
+    sweep_due: bool
+    swept: int  # the row that the sweep under way has reached
+    _column: Words
+    _heap: Words
+    _old_heap: Words  # which that sweep empties
+    _unmoved: int  # at most so many of its words are still to come
 
     def __init__(self, node: Node, span: int) -> None:
-        kind, hop, size = node.params
-        hop = hop or _LIFETIME_HOP
-        # A longer hop leaves more of a cell's first word for its count.
-        unit = {"latest": hop, "last": hop, "distinct": 1}.get(kind, 1 << min(13 + hop.bit_length(), 48))
+        (kind, _, size), (hop, unit) = node.params, tiling(node)
         self.span = span  # the longest window that the state can answer; 0 once it is stopped
         self.too_long = HIGHEST  # the shortest window that it has given up
         self.problem: str | None = None  # and why
         self._header = np.zeros(layout.HEADER_WORDS, np.int64)
-        self._header[: FLOOR + 1] = (
-            list(layout.KINDS).index(kind),
-            layout.KINDS[kind],
-            hop,
-            unit,
-            size,
-            LOWEST,
-        )
+        self._header[:FLOOR] = list(layout.KINDS).index(kind), layout.KINDS[kind], hop, unit, size
+        self._header[FLOOR] = 1  # the lowest stamp
         self.address = address(self._header)
         self._clear()
-
-    @staticmethod
-    def warm() -> None:
-        """Compile or load the kernel that growth needs."""
-        empty = np.zeros(layout.HEADER_WORDS, np.int64)
-        layout.copy_store(address(empty), address(empty), False, 0)
 
     @property
     def hop(self) -> int:
@@ -80,118 +93,107 @@ class Store:
     def keys(self) -> int:
         return int(self._header[KEYS])
 
-    @property
-    def nbytes(self) -> int:
-        """Without the heap's unused end, to which the system gives no memory until it is written."""
-        return self._table.nbytes + 8 * int(self._header[TOP] + self._header[WANTED])
+    def nbytes(self, rows: int) -> int:
+        return self._column[:rows].nbytes + self._old_heap.nbytes + 8 * int(self._header[TOP])
 
     @property
     def bytes_in_use(self) -> int:
-        """With the table at its mean load."""
-        return int(8 * (self.keys * self._table.shape[1] * 1.6 + self._header[TOP] - 1))
-
-    @property
-    def addressable(self) -> bool:
-        """Whether references can still reach every cell."""
-        longest = self._header[WANTED] // self._header[WIDTH]
-        return len(self._heap) <= layout.MAX_HEAP_WORDS and bool(longest <= layout.MAX_CELLS)
+        """What it would take with a key table of its own, so that no store is charged for another's keys."""
+        return int(self.keys * (8 * self._header[WIDTH] + _KEY_BYTES) + 8 * (self._header[TOP] - 1))
 
     def lacks(self, window: int) -> bool:
         """Whether a backfill would help: the state does not reach so far, and never failed to."""
         return self.span < window < self.too_long
 
-    def make_room(self, limit_bytes: int) -> None:
-        """Grow whichever part the last fold stopped for. The heap is full again soon after the limit."""
-        if self.keys >= 3 * len(self._table) // 4:
-            self._rebuild(_entries_for(self.keys), compact=False)
-        needed = int(self._header[TOP] + self._header[WANTED])
-        if needed > len(self._heap):
-            allowed = min((limit_bytes - self._table.nbytes) // 8, layout.MAX_HEAP_WORDS)
-            self._resize_heap(min(4 * needed, max(allowed, needed * 9 // 8)))
+    def follow(self, group_address: int, rows: int) -> None:
+        """Have an entry for each of a group's rows."""
+        self._column = resized(self._column, rows)
+        self._header[GROUP], self._header[COLUMN] = group_address, address(self._column)
+
+    def grow_heap(self) -> bool:
+        """Make the room that the last fold stopped for. False if references could not reach so far."""
+        top, wanted, width = self._header[[TOP, WANTED, WIDTH]].tolist()
+        most = MAX_HEAP_WORDS - self._unmoved
+        if top + wanted > most or wanted // width > layout.MAX_CELLS:
+            return False
+        # A large heap grows in short steps, since its size is held to the limit only when it grows.
+        self._set_room(min(top + wanted + max(top // 8, min(3 * top, 1 << 17)), most))
+        return True
 
     def expire(self, now: int) -> None:
-        """Ignore what no window from `now` on can hold, and free it once some is a quarter span too old."""
+        """Ignore what no window from `now` on can hold. A quarter span later, a sweep is due."""
         if self.span not in (0, FOREVER):
             self._header[FLOOR] = max(self._header[FLOOR], self._threshold(now - self.span))
-            if self._header[OLDEST] < self._threshold(now - self.span * 5 // 4):
-                self.compact()
+            if not self.swept and self._header[OLDEST] < self._threshold(now - self.span * 5 // 4):
+                self.sweep_due = True
 
-    def compact(self) -> None:
-        if self.keys == 0:
-            return
-        self._rebuild(len(self._table), compact=True)
-        if 2 * _entries_for(self.keys) < len(self._table):
-            self._rebuild(_entries_for(self.keys), compact=False)
-        if 8 * self._header[TOP] < len(self._heap):
-            self._resize_heap(2 * int(self._header[TOP]))
+    def sweep(self, rows: int, budget: int) -> None:
+        """Take a step in freeing the expired cells of the first `rows`. The others move to a new heap."""
+        header = self._header
+        if not self.swept:
+            self._old_heap, self._heap = self._heap[: header[TOP]], _NO_HEAP
+            self._unmoved = len(self._old_heap)
+            header[SIDE], header[TOP], header[OLDEST], header[FREE:] = 1 - header[SIDE], 1, HIGHEST, 0
+            self._set_room(_MIN_HEAP)
+        top = header[TOP]
+        self.swept = sweep_cells(header, self.swept or 1, rows, budget, np.empty(SWEEP_RUN, np.int64))
+        self._unmoved -= int(header[TOP] - top)
+        header[ROOM] += header[TOP] - top
+        if self.swept >= rows:
+            self.sweep_due, self.swept, self._old_heap, self._unmoved = False, 0, _NO_HEAP, 0
+            self._set_room(int(header[ROOM]))
 
     def give_up(self, span: int, problem: str) -> None:
-        """Answer only windows up to `span` from now on; with 0, none."""
+        """Answer only windows up to `span` from now on. With 0, none, and it must then leave its group."""
         self.span, self.too_long, self.problem = span, self.span or self.too_long, problem
         if span == 0:
             self._header[FLOOR] = HIGHEST
             self._clear()
 
-    def values(self) -> Words:
-        """The value in each cell of a `last` store."""
-        entries = self._table[self._table[:, 0] != 0]
-        inline = entries[:, 0] & 1 == 1
-        references = entries[~inline, 1]
-        lengths = references & layout.LENGTH
-        within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        return np.concatenate(
-            [entries[inline, 2], self._heap[np.repeat(references >> 32, lengths) + 3 * within + 1]]
-        )
+    def values(self, end: int, most: int) -> tuple[Words, int]:
+        """About `most` values of a `last` store from the rows just before `end`, and the first of those."""
+        entries = self._column[:end][-most:][::-1]
+        lengths = np.where(entries[:, 0] < 0, entries[:, 0] & layout.LENGTH, 1)
+        entries = entries[: lengths.cumsum().searchsorted(most) + 1]
+        references, values = entries[entries[:, 0] < 0, 0], [entries[entries[:, 0] > 0, 1]]
+        is_current = references >> 26 & 1 == self._header[SIDE]
+        for heap, held in ((self._heap, is_current), (self._old_heap, ~is_current)):
+            values.append(heap[cell_places(references[held], 3) + 1])
+        return np.concatenate(values), min(end, len(self._column)) - len(entries)
 
-    def snapshot(self) -> dict[str, NDArray[Any]]:
+    def snapshot(self, rows: int) -> dict[str, NDArray[Any]]:
+        """Copies of the arrays, with an entry for each key. No sweep may be under way."""
         header = np.append(self._header, self.span)
-        header[[TABLE, HEAP]] = 0
-        return {"header": header, "table": self._table.copy(), "heap": self._heap[: self._header[TOP]].copy()}
+        header[[GROUP, COLUMN, HEAPS, HEAPS + 1]] = 0
+        heap = self._heap[: self._header[TOP]]
+        return {"header": header, "entries": self._column[1:rows].copy(), "heap": heap.copy()}
 
-    @classmethod
-    def restore(cls, node: Node, arrays: Mapping[str, NDArray[Any]]) -> "Store":
-        header, table, heap = (
-            np.array(arrays[name], np.int64, order="C") for name in ("header", "table", "heap")
-        )
-        store = cls(node, int(header[-1]))
+    def restore(self, id_: str, arrays: Mapping[str, NDArray[Any]], rows: Words) -> None:
+        """Take a snapshot's state, with each entry at the row that its key has now."""
+        header, entries, heap = arrays["header"], arrays["entries"], arrays["heap"]
         if (
             header.shape != (layout.HEADER_WORDS + 1,)
-            or header[:FLOOR].tolist() != store._header[:FLOOR].tolist()
-            or table.shape != (header[CAPACITY], 1 + header[WIDTH])
+            or header[:FLOOR].tolist() != self._header[:FLOOR].tolist()
+            or entries.shape != (len(rows), header[WIDTH])
             or heap.shape != (header[TOP],)
         ):
-            raise AdloomError(f"The snapshot of feature node {node.id} is damaged; rebuild it from the log.")
-        store._header[:] = header[:-1]
-        store._attach(table, heap)
-        return store
+            raise damaged(id_)
+        self.span, self._header[FLOOR], self._header[KEYS:] = int(header[-1]), header[FLOOR], header[KEYS:-1]
+        self._set_room(len(heap))
+        self._column[rows], self._heap[: len(heap)] = entries, heap
 
     def _threshold(self, time: int) -> int:
-        return time // self.hop * int(self._header[UNIT])
+        return min(max(time, -MAX_TIME), MAX_TIME) // self.hop * int(self._header[UNIT]) + EPOCH
 
     def _clear(self) -> None:
-        self._header[OLDEST] = HIGHEST
-        self._header[KEYS], self._header[TOP], self._header[WANTED:] = 0, 1, 0
-        self._attach(self._new_table(0), np.zeros(_MIN_HEAP, np.int64))
+        self.sweep_due, self.swept, self._unmoved = False, 0, 0
+        self._column = np.zeros((0, self._header[WIDTH]), np.int64)
+        self._heap = self._old_heap = _NO_HEAP
+        self._header[KEYS:] = 0
+        self._header[TOP], self._header[OLDEST] = 1, HIGHEST
+        self._set_room(_MIN_HEAP)
 
-    def _new_table(self, entries: int) -> Words:
-        return np.zeros((max(entries, _MIN_ENTRIES), 1 + self._header[WIDTH]), np.int64)
-
-    def _attach(self, table: Words, heap: Words) -> None:
-        self._table, self._heap = table, heap
-        self._header[TABLE], self._header[CAPACITY] = address(table), len(table)
-        self._header[HEAP], self._header[ROOM] = address(heap), len(heap)
-
-    def _resize_heap(self, words: int) -> None:
-        heap, top = np.zeros(max(words, _MIN_HEAP), np.int64), self._header[TOP]
-        heap[:top] = self._heap[:top]
-        self._attach(self._table, heap)
-
-    def _rebuild(self, entries: int, compact: bool) -> None:
-        old_header, old_arrays = self._header.copy(), (self._table, self._heap)
-        self._attach(self._new_table(entries), np.zeros(len(self._heap), np.int64) if compact else self._heap)
-        self._header[KEYS] = 0
-        if compact:
-            self._header[TOP], self._header[OLDEST], self._header[FREE:] = 1, HIGHEST, 0
-        scratch = np.empty(layout.COPY_RUN, np.int64)
-        layout.copy_store(address(old_header), self.address, compact, address(scratch))
-        del old_arrays  # held until here, since the kernel has only their addresses
+    def _set_room(self, words: int) -> None:
+        """Let folds fill so much of the heap. Beyond it is the room that a sweep needs."""
+        self._heap = resized(self._heap, words + self._unmoved)
+        self._header[ROOM], self._header[HEAPS + self._header[SIDE]] = words, address(self._heap)

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from adloom.kernels.arrays import null_mask, string_array
 from adloom.kernels.hashing import as_strings, hash_bytes, hash_strings, string_buffers
 from adloom.kernels.intrinsics import load_word, prefetch, store_word
-from adloom.kernels.jit import compiled
+from adloom.kernels.jit import compiled, inlined
+from adloom.operators.tables.hash_index import HashIndex
+from adloom.operators.tables.memory import growable, resized
 from adloom.schemas.errors import check_format
 from adloom.schemas.rows import LIST_BITS, NULL, WordColumn, Words
 
@@ -20,7 +22,11 @@ Strings: TypeAlias = pa.Array | pa.ChunkedArray
 _FORMAT = 1
 _WORD = 8
 _HASH, _START, _LENGTH = range(3)  # the columns of an entry; a free slot has length -1
-_SLOTS, _BYTES, _FREE = range(3)  # how much is in use of the entries, the text and the stack of free slots
+# How much is in use of the entries, the text and the stack of free slots. From _BLOCKS on are the heads of
+# the lists of free blocks of text, one for each size, so that churn does not grow the table.
+_SLOTS, _BYTES, _FREE, _BLOCKS = range(4)
+_BLOCK_SIZES = 300
+_AHEAD = 16  # keys between asking for a part of the index and reading it
 _LOOKUP, _INSERT, _REMOVE, _BY_HASH = range(4)
 _NO_TEXT = string_buffers(pa.array([], pa.string()))
 
@@ -32,8 +38,8 @@ class KeyTable:
         self._entries = np.empty((0, 3), np.int64)
         self._free = np.empty(0, np.int64)
         self._text = np.empty(0, np.uint8)
-        self._used = np.zeros(3, np.int64)
-        self._index = np.full(8, -1, np.int32)  # linear probing, at most half full
+        self._used = np.zeros(_BLOCKS + _BLOCK_SIZES, np.int64)
+        self._index = HashIndex()
 
     def __len__(self) -> int:
         return int(self._used[_SLOTS] - self._used[_FREE])
@@ -45,13 +51,16 @@ class KeyTable:
 
     @property
     def nbytes(self) -> int:
-        return self._entries.nbytes + self._free.nbytes + self._text.nbytes + self._index.nbytes
+        """Without the arrays' unused ends, to which the system gives no memory until they are written."""
+        slots, text, free = self._used[:_BLOCKS].tolist()
+        return int(_WORD * (3 * slots + free) + text + self._index.nbytes)
 
     @staticmethod
     def warm() -> None:
         """Compile or load every kernel, that of growth too."""
         table = KeyTable()
         table.take(table.insert(pa.array(list("adloom"))))
+        KeyTable.restore(table.snapshot())
 
     def lookup(self, keys: Strings) -> Slots:
         """Each key's slot, or -1 for an unknown or null one."""
@@ -103,10 +112,12 @@ class KeyTable:
     def restore(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
         check_format("The snapshot of a key table", int(arrays["format"][0]), _FORMAT)
         table = cls()
-        table._entries, table._text = np.array(arrays["entries"]), np.array(arrays["text"])
-        table._free = _grown(arrays["free"], len(table._entries))
-        table._used[:] = len(table._entries), len(table._text), len(arrays["free"])
-        table._reindex(len(table))
+        entries, text, free = growable(arrays["entries"]), np.array(arrays["text"]), arrays["free"]
+        table._reserve(len(entries), len(text))
+        table._entries, table._free[: len(free)] = entries, free
+        table._used[_SLOTS], table._used[_FREE] = len(entries), len(free)
+        _unpack_keys(entries, text, table._text, table._used)
+        table._index.add(table._hashes(), table.slots())
         return table
 
     def _apply(self, action: int, keys: Strings) -> Slots:
@@ -118,9 +129,17 @@ class KeyTable:
         return self._probe(action, hash_strings(keys).view(np.int64), offsets, data, slots)
 
     def _probe(self, action: int, hashes: Any, offsets: Any, data: Any, slots: Slots) -> Slots:
-        state = self._index, self._entries, self._text, self._free, self._used
-        _probe(action, hashes, offsets, data, slots, *state)
+        state = self._index.entries, self._entries, self._text, self._free, self._used
+        if action != _INSERT:
+            _probe(action, hashes, offsets, data, slots, *state)
+            return slots
+        free = self._used[_FREE]
+        self._index.note(_probe(action, hashes, offsets, data, slots, *state))
+        self._index.note_reused(self._hashes(), self._free[self._used[_FREE] : free])
         return slots
+
+    def _hashes(self) -> Slots:
+        return self._entries[: self.capacity, _HASH]
 
     def _gather(self, slots: Slots) -> tuple[NDArray[np.uint8], Slots, NDArray[np.uint8]]:
         """The slots' keys as Arrow lays strings out: validity bits, offsets and bytes."""
@@ -131,26 +150,11 @@ class KeyTable:
         return valid, offsets, packed[:-_WORD]
 
     def _reserve(self, keys: int, size: int) -> None:
-        if self.capacity + keys > len(self._entries):
-            rows = max(self.capacity + keys, len(self._entries) * 3 // 2)
-            self._entries, self._free = _grown(self._entries, rows), _grown(self._free, rows)
-        if self._used[_BYTES] + size > len(self._text):
-            # The bytes of removed keys are dropped here, so churn does not grow the table.
-            _, offsets, text = self._gather(np.arange(self.capacity))
-            self._entries[: self.capacity, _START] = offsets[:-1]
-            self._text, self._used[_BYTES] = _grown(text, (len(text) + size) * 3 // 2), len(text)
-        if 2 * (len(self) + keys) > len(self._index):
-            self._reindex(len(self) + keys)
-
-    def _reindex(self, keys: int) -> None:
-        self._index = np.full(1 << (2 * keys - 1).bit_length(), -1, np.int32)
-        _fill_index(self._index, self._entries[: self.capacity])
-
-
-def _grown(array: NDArray[Any], rows: int) -> NDArray[Any]:
-    grown = np.empty((rows, *array.shape[1:]), array.dtype)
-    grown[: len(array)] = array
-    return grown
+        if (rows := self.capacity + keys) > len(self._entries):
+            self._entries, self._free = resized(self._entries, 2 * rows), resized(self._free, 2 * rows)
+        if (end := int(self._used[_BYTES]) + size * 9 // 8 + _WORD * keys) > len(self._text):
+            self._text = resized(self._text, 2 * end)
+        self._index.reserve(self._hashes(), keys)
 
 
 @compiled
@@ -211,14 +215,45 @@ def _copy_keys(entries: Any, text: Any, slots: Any, offsets: Any, packed: Any) -
 
 
 @compiled
-def _fill_index(index: Any, entries: Any) -> None:
-    mask = len(index) - 1
+def _unpack_keys(entries: Any, packed: Any, text: Any, used: Any) -> None:
     for slot in range(len(entries)):
         if entries[slot, _LENGTH] >= 0:
-            at = entries[slot, _HASH] & mask
-            while index[at] >= 0:
-                at = (at + 1) & mask
-            index[at] = slot
+            entries[slot, _START] = _keep(text, used, packed, entries[slot, _START], entries[slot, _LENGTH])
+
+
+@inlined
+def _block_for(length: int) -> tuple[int, int]:
+    """Where in `used` the list of such blocks starts, and their size: a word, or at most 1/8 too long."""
+    last, shift = max(length, _WORD) - 1, 0
+    while last >> shift >= 16:
+        shift += 1
+    return _BLOCKS + 8 * shift + (last >> shift) - 7, (last >> shift) + 1 << shift
+
+
+@inlined
+def _keep(text: Any, used: Any, data: Any, start: int, length: int) -> Any:
+    """Copy a key into a block of text, and return where that starts. A link to a block is its start + 1."""
+    head, size = _block_for(length)
+    at = used[head] - 1
+    if at >= 0:
+        used[head] = load_word(text, at)
+    else:
+        at, used[_BYTES] = used[_BYTES], used[_BYTES] + size
+    for i in range(0, length - length % _WORD, _WORD):
+        store_word(text, at + i, load_word(data, start + i))
+    for i in range(length - length % _WORD, length):
+        text[at + i] = data[start + i]
+    return at
+
+
+@inlined
+def _same(text: Any, at: int, data: Any, start: int, length: int) -> bool:
+    same = 0
+    while same + _WORD <= length and load_word(text, at + same) == load_word(data, start + same):
+        same += _WORD
+    while same < length and text[at + same] == data[start + same]:
+        same += 1
+    return same == length
 
 
 @compiled
@@ -233,28 +268,31 @@ def _probe(
     text: Any,
     free: Any,
     used: Any,
-) -> None:
-    """Find each key and act on it. Rows whose slot is already -1 are nulls, and are skipped."""
-    mask = len(index) - 1
-    for row in range(len(hashes)):
+) -> int:
+    """Find each key and act on it; rows whose slot is already -1 are nulls. Returns the index's growth."""
+    mask, added = len(index) - 1, 0
+    for row, hash_ in enumerate(hashes):
+        prefetch(index, hashes[min(row + _AHEAD, len(hashes) - 1)] >> 32 & mask)
         if slots[row] < 0:
             continue
         start = length = 0
         if action != _BY_HASH:
             start, length = offsets[row], offsets[row + 1] - offsets[row]
-        at = hashes[row] & mask
-        slot = np.int64(index[at])
-        while slot >= 0:
-            if entries[slot, _HASH] == hashes[row] and (
-                action == _BY_HASH or entries[slot, _LENGTH] == length
-            ):
-                held, same = entries[slot, _START], 0
-                while same < length and text[held + same] == data[start + same]:
-                    same += 1
-                if same == length:
-                    break
-            at = (at + 1) & mask
-            slot = index[at]
+        at, slot, stale, tag = hash_ >> 32 & mask, -1, -1, hash_ & ~mask & 0xFFFFFFFF
+        while slot < 0 and index[at]:
+            if index[at] & ~mask == tag:
+                held = (index[at] & mask) - 1
+                if entries[held, _LENGTH] < 0 or entries[held, _HASH] & ~mask & 0xFFFFFFFF != tag:
+                    stale = at  # taken over, or a key that comes and goes would lengthen its own search
+                elif entries[held, _HASH] == hash_ and (
+                    action == _BY_HASH
+                    or (
+                        entries[held, _LENGTH] == length
+                        and _same(text, entries[held, _START], data, start, length)
+                    )
+                ):
+                    slot = held
+            at = at + 1 & mask
 
         if slot < 0 and action == _INSERT:
             if used[_FREE]:
@@ -263,24 +301,14 @@ def _probe(
             else:
                 slot = used[_SLOTS]
                 used[_SLOTS] += 1
-            index[at] = slot
-            entries[slot, _HASH], entries[slot, _START], entries[slot, _LENGTH] = (
-                hashes[row],
-                used[_BYTES],
-                length,
-            )
-            for i in range(length):
-                text[used[_BYTES] + i] = data[start + i]
-            used[_BYTES] += length
+            index[at if stale < 0 else stale], added = tag | slot + 1, added + (stale < 0)
+            entries[slot, _HASH], entries[slot, _LENGTH] = hash_, length
+            entries[slot, _START] = _keep(text, used, data, start, length)
         elif slot >= 0 and action == _REMOVE:
-            entries[slot, _LENGTH] = -1
+            head = _block_for(length)[0]
+            store_word(text, entries[slot, _START], np.uint64(used[head]))
+            used[head], entries[slot, _LENGTH] = entries[slot, _START] + 1, -1
             free[used[_FREE]] = slot
             used[_FREE] += 1
-            # Later keys of the run move back into the gap, so no tombstone is needed.
-            later = (at + 1) & mask
-            while index[later] >= 0:
-                if (later - entries[index[later], _HASH]) & mask >= (later - at) & mask:
-                    index[at], at = index[later], later
-                later = (later + 1) & mask
-            index[at] = -1
         slots[row] = slot
+    return added

@@ -5,14 +5,18 @@ import mmap
 import sys
 from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
 _HUGE_PAGE = 2**21
 _HEADROOM = 4
 _SMALL = 2**16  # bytes; a smaller array is copied in microseconds, and so reserves little
-_RESERVED = 2**34  # a process has address space for 8,192 of these
+_RESERVED = 2**34
+_MAX_RESERVATIONS = 2048  # a quarter of a process's address space
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, which Python names from 3.13
+
+_reservations: WeakSet[mmap.mmap] = WeakSet()
 
 
 def grown(array: np.ndarray, rows: int, unit: int = 1) -> np.ndarray:
@@ -37,12 +41,33 @@ def growable(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     return copy
 
 
+def resized(array: np.ndarray, rows: int) -> np.ndarray:
+    """The array with `rows` rows, for owners of thousands of arrays: a small one takes no page of its own.
+
+    Rows that are cut off must be zeros, and their memory goes back to the system.
+    """
+    shape = rows, *array.shape[1:]
+    size = math.prod(shape) * array.itemsize
+    if size < _SMALL:
+        copy = np.zeros(shape, array.dtype)
+        copy[: len(array)] = array[:rows]
+        return copy
+    if rows >= len(array) or not isinstance(array.base, mmap.mmap):
+        return grown(array[:rows] if rows < len(array) else array, rows)
+    if (start := size + -size % mmap.PAGESIZE) < array.nbytes:
+        array.base.madvise(mmap.MADV_DONTNEED, start, array.nbytes - start)
+    return np.ndarray(shape, array.dtype, array.base)
+
+
 def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+    reserve = size >= _SMALL and len(_reservations) < _MAX_RESERVATIONS
     try:
-        space = _mapping(max(_HEADROOM * size, _RESERVED if size >= _SMALL else 0))
+        space = _mapping(max(_HEADROOM * size, _RESERVED * reserve))
     except OSError:  # address space is limited, as by `ulimit -v`
         space = _mapping(size * 5 // 4)
+    if reserve:
+        _reservations.add(space)
     return np.ndarray(shape, dtype, space)
 
 

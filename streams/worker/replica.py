@@ -102,9 +102,8 @@ class Replica:
     def tidy(self) -> Task[None]:
         """Free expired state, and measure what is left."""
         # With no broker the lag reads 0 too, so only a fresh batch shows that the log is current.
-        self.state.evict(self._clock() - CLOCK_SKEW_MS, caught_up=self._folded_since_tidy and self.lag == 0)
-        self._folded_since_tidy = False
-        yield None
+        caught_up, self._folded_since_tidy = self._folded_since_tidy and self.lag == 0, False
+        yield from self.state.evicting(self._clock() - CLOCK_SKEW_MS, caught_up)
         state = self.state
         metrics.ads_indexed.set(len(state.catalog))
         metrics.state_bytes.labels("features").set(state.features.nbytes)

@@ -157,7 +157,10 @@ class Updater:
             since, fold = new.oldest_wanted(), into_features(new)
             yield from elsewhere(backfill.fold_imports, replica.positions.imports, fold, since)
             start = yield from elsewhere(backfill.history.start_for_features, replica.positions, since)
-            yield from backfill.catch_up(replica, start, fold)
+            end = replica.positions
+            yield from elsewhere(backfill.fold_log, start, end, fold)
+            yield from state.features.adopting(new)
+            yield from backfill.catch_up(replica, end, fold)
         state.use_plan(plan, new)
 
     def _rebuild(self, imports: tuple[int, ...]) -> Task[None]:

@@ -11,7 +11,9 @@ import numpy as np
 
 from adloom.kernels.intrinsics import pointer_to
 from adloom.kernels.jit import compiled, inlined
+from adloom.operators.features.kernels.layout import stamp_of
 from adloom.operators.features.kernels.words import (
+    HIGHEST,
     LIST_BITS,
     LIST_LENGTH,
     NULL,
@@ -27,7 +29,7 @@ from adloom.operators.features.kernels.words import (
 )
 
 # A frame's header.
-WORDS, SHARED, ROWS, ARENA, ARENA_TOP, ARENA_ROOM = range(6)
+WORDS, SHARED, ROWS, ARENA, ARENA_TOP, ARENA_ROOM, FRAME_WORDS = range(7)
 
 # An instruction. LISTS has a bit for each operand that is taken item by item.
 OPERATION, TARGET, FIRST, SECOND, THIRD, LISTS = range(6)
@@ -37,13 +39,13 @@ OPERATIONS = [
     *("not", "float", "bucket", "contains", "one_of", "bucketize"),
     *("length", "any", "list_sum", "list_mean", "list_min", "list_max"),
     *("less", "less_equal", "add", "subtract", "multiply", "divide", "modulo", "power"),
-    *("least", "greatest", "floor", "log1p", "reserve"),
+    *("least", "greatest", "floor", "log1p", "reserve", "stamp"),
 ]
 _EQUAL, _AND, _OR, _KEY, _WHEN, _FILL_NULL, _IS_NULL = range(7)
 _NOT, _FLOAT, _BUCKET, _CONTAINS, _ONE_OF, _BUCKETIZE = range(7, 13)
 _LENGTH, _ANY, _LIST_SUM, _LIST_MEAN, _LIST_MIN, _LIST_MAX = range(13, 19)
 _LESS, _LESS_EQUAL, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _MODULO, _POWER = range(19, 27)
-_LEAST, _GREATEST, _FLOOR, _LOG1P, _RESERVE = range(27, 32)
+_LEAST, _GREATEST, _FLOOR, _LOG1P, _RESERVE, _STAMP = range(27, 33)
 
 
 @inlined
@@ -60,6 +62,16 @@ def gather(frame: Words, slots: Words, lines: Words) -> None:
         words, step = column(frame, slot)
         for row in range(frame[ROWS]):
             lines[line, row] = words[row * step]
+
+
+@compiled
+def select(frame: Words, condition: int, value: int, rows: Words, words: Words) -> int:
+    """List the rows that meet a slot's condition and have a value, and those values. Returns their number."""
+    (conditions, condition_step), (values, step), count = column(frame, condition), column(frame, value), 0
+    for row in range(frame[ROWS]):
+        rows[count], words[count] = row, values[row * step]
+        count += (conditions[row * condition_step] == 1) & (values[row * step] != NULL)
+    return count
 
 
 @compiled
@@ -102,6 +114,15 @@ def evaluate(instructions: Words, start: int, frame: Words) -> int:
                 return index
             continue
 
+        if (
+            operation == _KEY
+            and lists == 2
+            and not first_step
+            and step
+            and _key_lists(frame, target, first, second)
+        ):
+            continue
+
         # Single values take one pass over the rows. Lists take one pass, over the items, for each row.
         for row in range(rows if lists else 1):
             out, length = target, rows
@@ -128,19 +149,55 @@ def evaluate(instructions: Words, start: int, frame: Words) -> int:
                 a = pointer_to(arena, a[0] >> LIST_BITS) if steps[0] else a
                 b = pointer_to(arena, b[0] >> LIST_BITS) if steps[1] else b
                 c = pointer_to(arena, c[0] >> LIST_BITS) if steps[2] else c
-            # Filters and keys are most of a fold's instructions, so they have loops of their own.
+            # Filters, keys and stamps are most of a fold's instructions, so they have loops of their own.
             if operation == _KEY:
-                for i in range(length):
-                    x, y = a[i * steps[0]], b[i * steps[1]]
-                    out[i] = choose((x == NULL) | (y == NULL), NULL, mix(x ^ y))
+                _pairs(np.int64(_KEY), out, length, a, b, steps)
             elif operation == _EQUAL:
+                _pairs(np.int64(_EQUAL), out, length, a, b, steps)
+            elif operation == _STAMP:
+                per_ms, unit = 1.0 / b[0], c[0]
                 for i in range(length):
-                    x, y = a[i * steps[0]], b[i * steps[1]]
-                    out[i] = choose((x == NULL) | (y == NULL), NULL, np.int64(x == y))
+                    out[i] = stamp_of(a[i], per_ms, unit)
             else:
                 for i in range(length):
                     out[i] = _apply(operation, a[i * steps[0]], b[i * steps[1]], c[i * steps[2]], arena)
     return len(instructions)
+
+
+@inlined
+def _pairs(operation: Any, out: Pointer, length: int, a: Pointer, b: Pointer, steps: Any) -> None:
+    """An operation that takes its operands in either order, in loops that are vectorised."""
+    if steps[0] and steps[1]:
+        for i in range(length):
+            out[i] = _pair(operation, a[i], b[i])
+    else:
+        many, one = (a, b[0]) if steps[0] else (b, a[0])
+        for i in range(length):
+            out[i] = _pair(operation, many[i], one)
+
+
+@inlined
+def _key_lists(frame: Words, target: Pointer, constant: Pointer, lists: Pointer) -> bool:
+    """The keys of a column of lists in one pass, if all its items lie together and there is room."""
+    start, end, items, top = HIGHEST, 0, 0, frame[ARENA_TOP]
+    for row in range(frame[ROWS]):
+        word = lists[row]
+        first, length = word >> LIST_BITS, word & LIST_LENGTH
+        start, end = min(start, choose(word == NULL, HIGHEST, first)), max(end, first + length)
+        items += choose(word == NULL, 0, length)
+    if end - start != items or top + items > frame[ARENA_ROOM]:
+        return False
+    arena = words_at(frame[ARENA])
+    _pairs(np.int64(_KEY), pointer_to(arena, top), items, pointer_to(arena, start), constant, (1, 0, 0))
+    for row in range(frame[ROWS]):
+        target[row] = choose(lists[row] == NULL, NULL, lists[row] + (top - start << LIST_BITS))
+    frame[ARENA_TOP] = top + items
+    return True
+
+
+@inlined
+def _pair(operation: int, x: int, y: int) -> Any:
+    return choose((x == NULL) | (y == NULL), NULL, mix(x ^ y) if operation == _KEY else np.int64(x == y))
 
 
 @inlined

@@ -11,6 +11,7 @@ from adloom.operators.features.kernels.layout import (
     COUNT,
     DECAYED,
     DISTINCT,
+    EPOCH,
     KIND,
     LAST,
     LATEST,
@@ -24,28 +25,31 @@ from adloom.operators.features.kernels.layout import (
 )
 from adloom.operators.features.kernels.words import NULL, Pointer, as_float, count_below, number
 
+_DISTINCT_RUN = 128
+_SEARCHED = 32  # cells; fewer are added up sooner than a window's start is found among them
+
 
 @inlined
 def read(store: Pointer, cells: Pointer, length: int, since: int, time: int, mean: bool) -> Any:
     """The aggregate of the cells from `since` on, for a query at `time`."""
     kind, width = store[KIND], store[WIDTH]
+    if kind == COUNT:
+        return read_count(cells, length, since, store[UNIT] - 1)
     if kind == DISTINCT:
         return _distinct(cells, length, since)
     if length and cells[0] < since:
         expired = count_below(cells, width, length, since)
         cells, length = pointer_to(cells, expired * width), length - expired
     if length == 0:
-        return 0 if kind == COUNT or (kind == SUM and not mean) else NULL
+        return 0 if kind == SUM and not mean else NULL
     if kind == LATEST:
-        return time - cells[0]
+        return time - (cells[0] - EPOCH)
     if kind == LAST:
         return cells[(length - 1) * width + 1]
 
     mask, count = store[UNIT] - 1, 0
     for i in range(length):
         count += cells[i * width] & mask
-    if kind == COUNT:
-        return count
     result = 0.0
     for i in range(length):
         cell = pointer_to(cells, i * width)
@@ -61,6 +65,14 @@ def read(store: Pointer, cells: Pointer, length: int, since: int, time: int, mea
     if kind == MOMENTS:
         return _deviation(cells, length, mask, count, as_float(cells[1]) + result / count)
     return number(result / count if mean else result)
+
+
+@inlined
+def read_count(cells: Pointer, length: int, since: int, mask: int) -> int:
+    count, first = 0, count_below(cells, 1, length, since) if length > _SEARCHED and cells[0] < since else 0
+    for i in range(first, length):
+        count += cells[i] & mask if cells[i] >= since else 0
+    return count
 
 
 @inlined
@@ -85,8 +97,13 @@ def _deviation(cells: Pointer, length: int, mask: int, count: int, mean: float) 
 @inlined
 def _distinct(cells: Pointer, length: int, since: int) -> Any:
     found = 0
-    for i in range(length):
-        found += cells[2 * i] >= since
-        if found == SKETCH:  # the k-th smallest of n uniform hashes lies near k / n of their range
-            return max(SKETCH, np.int64((SKETCH - 1) * 2.0**63 / cells[2 * i + 1] + 0.5))
+    for start in range(0, length, _DISTINCT_RUN):  # counted a run at a time, in a loop that is vectorised
+        run, before = pointer_to(cells, 2 * start), found
+        for i in range(min(_DISTINCT_RUN, length - start)):
+            found += run[2 * i] >= since
+        if found >= SKETCH:
+            while before + (run[0] >= since) < SKETCH:
+                run, before = pointer_to(run, 2), before + (run[0] >= since)
+            # The k-th smallest of n uniform hashes lies near k / n of their range.
+            return max(SKETCH, np.int64((SKETCH - 1) * 2.0**63 / run[1] + 0.5))
     return found

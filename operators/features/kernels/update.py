@@ -30,7 +30,6 @@ from adloom.operators.features.kernels.layout import (
     allocate,
     block_at,
     cells_of,
-    free_entries,
     release,
 )
 from adloom.operators.features.kernels.words import (
@@ -49,9 +48,9 @@ _CELL_BYTES = 24  # of `last`, whose event ids are kept in blocks of cells too
 
 @inlined
 def update(
-    store: Pointer, entry: Pointer, key: int, stamp: int, time: int, value: int, id_: Any, scratch: Pointer
+    store: Pointer, entry: Pointer, stamp: int, time: int, value: int, id_: Any, scratch: Pointer
 ) -> bool:
-    """Returns False, with nothing changed, if the store must grow first. `id_` is (bytes, start, length)."""
+    """Returns False, with nothing changed, if the heap must grow first. `id_` is (bytes, offsets, event)."""
     kind, width = store[KIND], store[WIDTH]
     cells, length, fit = cells_of(store, entry)
 
@@ -72,22 +71,21 @@ def update(
             cells[at * width] = max(cells[at * width], stamp)
             return True
     elif kind == LAST:
-        while at and _is_newer(store, pointer_to(cells, (at - 1) * width), time, value, id_):
+        while at and _is_newer(store, pointer_to(cells, (at - 1) * width), stamp, value, id_):
             at -= 1
         if at == 0 and length == store[SIZE]:
             return True
     elif length:
-        cells[0] = max(cells[0], time)
+        cells[0] = max(cells[0], stamp)
         return True
 
-    id_cells = id_[2] // _CELL_BYTES + 1 if kind == LAST else 0
+    id_cells = _id_span(id_)[2] // _CELL_BYTES + 1 if kind == LAST else 0
     wanted = 2 * width * (id_cells + (fit if length == fit else 0))
-    if store[TOP] + wanted > store[ROOM] or free_entries(store) < 1:
+    if store[TOP] + wanted > store[ROOM]:
         store[WANTED] = wanted
         return False
 
     if length == 0:
-        entry[0] = key | 1
         store[KEYS] += 1
     elif kind == LAST and length == store[SIZE]:
         release(store, cells[2])
@@ -135,16 +133,27 @@ def _merge(store: Pointer, cell: Pointer, time: int, value: float) -> None:
 def _open_gap(store: Pointer, entry: Pointer, cells: Pointer, length: int, at: int, grow_to: int) -> Pointer:
     """Make way for a cell before cell `at`, in a new block if `grow_to` is set. Returns the cells."""
     width, target = store[WIDTH], cells
-    reference = allocate(store, grow_to) if grow_to else entry[1] & ~LENGTH
+    reference = allocate(store, grow_to) if grow_to else entry[0] & ~LENGTH
     if grow_to:
         target = block_at(store, reference)
-        move(target, cells, at * width)
+        _move_cells(target, cells, at * width)
     if at < length:
-        move(pointer_to(target, (at + 1) * width), pointer_to(cells, at * width), (length - at) * width)
-    if grow_to and entry[0] & 1 == 0:
-        release(store, entry[1])
-    entry[0], entry[1] = entry[0] & ~1, reference | length + 1
+        _move_cells(
+            pointer_to(target, (at + 1) * width), pointer_to(cells, at * width), (length - at) * width
+        )
+    if grow_to and entry[0] < 0:
+        release(store, entry[0])
+    entry[0] = reference | length + 1
     return target
+
+
+@inlined
+def _move_cells(target: Pointer, source: Pointer, words: int) -> None:
+    """`move`, with no call for the many moves of a single cell."""
+    if words > 3:
+        move(target, source, words)
+    elif words:
+        target[0], target[words >> 1], target[words - 1] = source[0], source[words >> 1], source[words - 1]
 
 
 @inlined
@@ -171,11 +180,11 @@ def _prune(cells: Pointer, length: int, newest: Pointer) -> int:
 
 
 @inlined
-def _is_newer(store: Pointer, cell: Pointer, time: int, value: int, id_: Any) -> Any:
+def _is_newer(store: Pointer, cell: Pointer, stamp: int, value: int, id_: Any) -> Any:
     """Whether the cell's event comes after this one, by time and then by the bytes of the id."""
-    if cell[0] != time:
-        return cell[0] > time
-    text, start, length = id_
+    if cell[0] != stamp:
+        return cell[0] > stamp
+    text, start, length = _id_span(id_)
     held, held_length = items_at(block_at(store, cell[2]), np.uint8), cell[2] & LENGTH
     for i in range(min(length, held_length)):
         if held[i] != text[start + i]:
@@ -185,9 +194,15 @@ def _is_newer(store: Pointer, cell: Pointer, time: int, value: int, id_: Any) ->
 
 @inlined
 def _keep_id(store: Pointer, id_: Any, cells: int) -> Any:
-    text, start, length = id_
+    text, start, length = _id_span(id_)
     reference = allocate(store, cells)
     kept = items_at(block_at(store, reference), np.uint8)
     for i in range(length):
         kept[i] = text[start + i]
     return reference | length
+
+
+@inlined
+def _id_span(id_: Any) -> tuple[Any, int, int]:
+    text, offsets, event = id_
+    return text, offsets[event], offsets[event + 1] - offsets[event]

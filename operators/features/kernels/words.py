@@ -4,6 +4,7 @@ Kernels reach memory through addresses, so one call can visit thousands of separ
 The Python object that owns an array keeps it alive while its address is in use.
 """
 
+import ctypes
 import math
 from typing import Any
 
@@ -11,7 +12,6 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numpy.typing import NDArray
 
 from adloom.kernels.intrinsics import instruction, items_at
 from adloom.kernels.jit import inlined
@@ -25,11 +25,13 @@ Pointer = Any  # to words, inside compiled code
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 
+_NO_BYTES = ctypes.c_char * 0
 _WORDS = types.CPointer(types.int64)
 
 
-def address(array: NDArray[Any]) -> int:
-    return int(array.ctypes.data)
+def address(array: Any) -> int:
+    """Of a writable array. NumPy's own `ctypes.data` takes five times as long."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))
 
 
 def _choose(builder: Any, condition: Any, first: Any, second: Any) -> Any:

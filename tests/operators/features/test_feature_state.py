@@ -8,6 +8,7 @@ import pytest
 
 from adloom.operators.features import ad, context, event, events, user
 from adloom.operators.features.engine import prepare
+from adloom.operators.features.store import Store
 from adloom.operators.tasks import run_now
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.rows import ArrowRows
@@ -183,6 +184,61 @@ def test_steady_traffic_reaches_a_steady_size():
     assert max(sizes[60:]) <= 1.2 * max(sizes[:60])
 
 
+def test_aggregates_of_one_key_share_its_table_and_still_come_and_go_alone():
+    graphs = [compiled(each) for each in (by_user.count(), by_user.time_since_last(), by_user.count("1h"))]
+    logged, sizes = many(20_000), []
+    for count in (1, 2, 3):
+        engine = engine_of(*graphs[:count])
+        engine.fold(logged)
+        sizes.append(engine.nbytes)
+    assert np.diff(sizes) / 20_000 == pytest.approx([8, 8], abs=0.01)
+
+    engine.switch(graphs[1:])
+    assert engine.nbytes == sizes[1]
+    backfill = engine.missing(graphs)
+    backfill.fold(logged[::-1])
+    engine.switch(graphs, backfill)
+    assert engine.nbytes > sizes[2] + 8 * 20_000
+    for _ in range(2):
+        assert [ask(engine, graph, user_id="7", timestamp=T + 5) for graph in graphs] == [1, 5, 1]
+        engine.restore(run_now(engine.snapshot()))
+    assert len({group.inputs for group in engine._state.groups}) == len(engine._state.groups) == 1
+
+
+def test_a_store_that_stops_leaves_the_others_of_its_key_whole():
+    large, small = compiled(by_user.last(event.id, n=9)), compiled(by_user.count())
+    engine = engine_of(large, small, memory_limit_mb=0.1)
+    engine.fold(many(20_000, user_id=pa.array(np.arange(20_000) % 2000).cast(pa.string())))
+    engine.fold(many(10))
+    assert list(engine.stopped()) == [large.id]
+    assert [ask(engine, small, user_id=id_) for id_ in ("9", "10")] == [11, 10]
+
+
+def test_a_fold_that_runs_out_of_memory_stops_only_that_store(monkeypatch):
+    def grow_heap(store):
+        raise MemoryError
+
+    large, small = compiled(by_user.distinct(event.id)), compiled(by_user.count())
+    engine = engine_of(large, small, compiled(by_user.max(event.value)))
+    monkeypatch.setattr(Store, "grow_heap", grow_heap)
+    engine.fold(many(900, user_id=pa.array(np.arange(900) % 300).cast(pa.string()), value=np.ones(900)))
+    assert list(engine.stopped()) == [large.id] and "no memory left" in engine.stopped()[large.id]
+    assert engine.values(many(300), [small.id]).column(small.id).to_pylist() == [3] * 300
+
+
+def test_a_backfills_strings_survive_a_collection_between_their_adoption_and_the_switch():
+    live, new = compiled(by_user.last(event.id, window="1h")), compiled(by_user.last(ad.id))
+    engine, logged = engine_of(live), many(5000, ad_id=[f"ad-{i}" for i in range(5000)])
+    backfill = engine.missing([live, new])
+    backfill.fold(logged)
+    assert len(list(engine.adopting(backfill))) > 1
+    engine.fold(many(20_000))
+    engine.evict(T + DAY)
+    assert engine.nbytes < 10_000
+    engine.switch([live, new], backfill)
+    assert engine.values(logged, [new.id]).column(new.id) == logged["ad_id"].chunk(0)
+
+
 def test_a_feature_on_warm_nodes_needs_no_backfill():
     live, new = (
         compiled(by_user.sum(event.value, window="6h")),
@@ -238,13 +294,14 @@ def test_a_snapshot_restores_what_it_shares_and_the_rest_is_missing():
 
 def test_a_damaged_or_newer_snapshot_is_refused():
     engine = engine_of(compiled(by_user.count()))
+    engine.fold(event_table([{}]))
     arrays = run_now(engine.snapshot())
     with pytest.raises(AdloomError, match="damaged"):
         engine.restore(
-            {name: array[:-1] if name.endswith(".table") else array for name, array in arrays.items()}
+            {name: array[:-1] if name.endswith(".entries") else array for name, array in arrays.items()}
         )
     with pytest.raises(AdloomError, match="upgrade adloom"):
-        engine.restore(arrays | {"format": np.array([2, 0])})
+        engine.restore(arrays | {"format": np.array([3, 0])})
 
 
 def test_a_feature_past_its_memory_limit_stops_alone():

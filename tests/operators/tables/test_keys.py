@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from adloom.kernels.hashing import hash_strings
+from adloom.operators.tables import hash_index
 from adloom.operators.tables.keys import KeyTable
 
 
@@ -55,3 +56,19 @@ def test_churn_does_not_grow_the_table():
         table.remove(keys)
         sizes.append(table.nbytes)
     assert sizes[-1] == sizes[5]
+
+
+def test_a_large_index_is_rebuilt_a_little_at_each_insert_while_keys_come_and_go(monkeypatch):
+    write, written = hash_index._write_entries, []
+    monkeypatch.setattr(
+        hash_index, "_write_entries", lambda *each: written.append(len(each[2])) or write(*each)
+    )
+    rng, table = np.random.default_rng(0), KeyTable()
+    keys, held = pa.array(np.arange(600_000)).cast(pa.string()), np.full(600_000, -1)
+    for start in range(0, len(keys), 1000):
+        held[start : start + 1000] = table.insert(keys[start : start + 1000])
+        gone = np.unique(rng.integers(start + 1000, size=300))
+        assert table.remove(keys.take(gone)).tolist() == held[gone].tolist()
+        held[gone] = -1
+    assert (table.lookup(keys) == held).all()
+    assert sum(written) > 400_000 and max(written) <= hash_index._AT_ONCE // 2

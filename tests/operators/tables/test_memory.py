@@ -1,6 +1,6 @@
 import numpy as np
 
-from adloom.operators.tables.memory import growable, grown
+from adloom.operators.tables.memory import growable, grown, resized
 
 
 def test_an_array_grows_in_place_and_a_view_of_it_is_copied():
@@ -17,3 +17,12 @@ def test_a_large_array_never_moves():
         longer = grown(array, 10**9)
         assert longer.ctypes.data == array.ctypes.data
         assert (longer[9], longer[-1]) == (9, 0)
+
+
+def test_an_array_that_is_cut_and_grown_again_keeps_its_rows_and_gains_zeros():
+    array = resized(np.ones((3, 2), np.int64), 100_000)
+    array[:50_001] = 1
+    again = resized(resized(array, 50_001), 200_000)
+    assert again.ctypes.data == array.ctypes.data
+    assert (again[:50_001] == 1).all() and not again[50_001:].any()
+    assert resized(again, 2).tolist() == [[1, 1], [1, 1]]

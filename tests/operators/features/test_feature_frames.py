@@ -1,0 +1,54 @@
+"""The reading of whole Arrow tables into a frame, against reading their columns one by one."""
+
+import random
+
+import pyarrow as pa
+import pytest
+
+from adloom.operators.features.graph import make_node
+from adloom.operators.features.kernels.words import LIST_BITS, LIST_LENGTH, NULL
+from adloom.operators.features.program import Frame, Program
+from adloom.schemas.rows import ArrowRows
+
+TEXTS = [None, "", "é", "seven77", "eight888", "x" * 45]
+FLOATS = [None, -0.0, 0.5, float("nan"), float("inf")]
+COLUMNS = [
+    (pa.bool_(), [None, True, False]),
+    *((kind, [None, 0, -7, 100]) for kind in (pa.int8(), pa.int32(), pa.int64())),
+    *((kind, FLOATS) for kind in (pa.float32(), pa.float64())),
+    *((kind, TEXTS) for kind in (pa.string(), pa.large_string())),
+    (pa.string(), [""]),
+    (pa.list_(pa.string()), [None, [], TEXTS, TEXTS[2:] * 9]),
+    (pa.list_(pa.string()), [None, []]),
+    (pa.list_(pa.float32()), [None, FLOATS]),
+]
+
+
+def values(frame, node):
+    words = frame[node.id].tolist()
+    if "[" not in node.dtype:
+        return words
+    items = frame.arena.items
+    return [
+        None if word == NULL else items[word >> LIST_BITS :][: word & LIST_LENGTH].tolist() for word in words
+    ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_slices_and_chunks_of_any_types_give_the_same_words_and_failures(seed):
+    rng = random.Random(seed)
+    whole = pa.table(
+        {str(i): pa.array(rng.choices(held, k=700), kind) for i, (kind, held) in enumerate(COLUMNS)}
+    )
+    table = pa.concat_tables(whole.slice(rng.randrange(99), rng.choice([0, 1, 30, 600])) for _ in range(4))
+    dtypes = "bool", "int", "float", "string", "string[]"
+    nodes = [
+        make_node("input", dtype, (name,)) for name in [*whole.column_names, "absent"] for dtype in dtypes
+    ]
+    program = Program([node.id for node in nodes], {node.id: node for node in nodes})
+    quick, plain = Frame(program, len(table)), Frame(program, len(table))
+    quick.load_table(table)
+    plain.load(ArrowRows(table))
+    assert quick.failed == plain.failed
+    for node in nodes:
+        assert values(quick, node) == values(plain, node), node

@@ -5,6 +5,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -15,13 +16,13 @@ import numpy as np
 import pyarrow as pa
 
 from adloom.offline.features.verify import agree
-from adloom.operators.engine import Engine
 from adloom.operators.features import log1p, user
 from adloom.operators.features.compiler import Compiler
 from adloom.operators.features.engine import FeatureEngine, prepare
 from adloom.operators.features.expressions import Expr
 from adloom.operators.features.graph import SOURCES, Graph, Node, ancestry, make_node
-from adloom.operators.features.values import Values
+from adloom.operators.state import State
+from adloom.operators.tasks import Task, run_now
 from adloom.schemas.messages import Positions, ReleaseNumbers
 from adloom.schemas.requests import check_request
 from adloom.schemas.rows import ArrowRows
@@ -30,13 +31,14 @@ from adloom.schemas.settings.features import FeatureSettings
 from adloom.storage.data_dir import Storage
 from adloom.streams.worker.backfill import Backfill
 from adloom.streams.worker.release_loader import ReleaseLoader
-from adloom.streams.worker.state import ServingState
+from adloom.streams.worker.replica import Replica
 from adloom.streams.worker.updates import POLL_S, Updater
 from benchmarks import features_workload as workload
 from benchmarks.features_python import FIELDS, PythonFeatures
 from benchmarks.harness import note, parser, report, time_in_turns
 
-BATCH = 16_384  # the most that a worker folds at once
+BATCH = 16_384
+CANDIDATES = 200
 EVENTS_PER_USER = 10
 HOUR_MS = 3_600_000
 
@@ -170,10 +172,11 @@ def sharing(count: int, figures: Figures, ratios: Figures) -> None:
     figures["plan_s"] = time.perf_counter() - began
 
     note("Serving them: released apart, merged, and with sharing off")
-    batches = workload.traffic(20_000, 2_000, 200, 20_000)
+    batches = workload.traffic(20_000, 2_000, CANDIDATES, 20_000)
     now = workload.START_MS + workload.SPAN_MS
-    rows = batches[-1][:20].drop_columns("timestamp").append_column("timestamp", [[now] * 20])
-    requests = [rows[row : row + 1] for row in range(len(rows))]
+    rows = batches[-1].drop_columns("timestamp").append_column("timestamp", [[now] * len(batches[-1])])
+    ads = rows.take(np.unique(rows["ad_id"], return_index=True)[1]).combine_chunks()
+    request = ArrowRows(rows[-1:]), ArrowRows(ads), np.array([CANDIDATES])
     contenders, answers = {}, []
     for name, held in {
         "released": graphs,
@@ -182,19 +185,17 @@ def sharing(count: int, figures: Figures, ratios: Figures) -> None:
     }.items():
         figures[f"nodes_{name}"] = len({node.id for graph in held for node in graph.nodes})
         named, engine = {graph.name: graph.id for graph in held}, folded(held, batches).engine
-        contenders[name] = partial(answer, engine, list(named.values()), requests)
-        values, began = contenders[name](), time.process_time()
-        answers.append([each.rows(named) for each in values])
-        if name == "released":
-            figures["values_to_dict_ms"] = 1000 * (time.process_time() - began) / len(requests)
-    if not answers[0] == answers[1] == answers[2]:
+        contenders[name] = partial(engine.serve_candidates, *request, list(named.values()))
+        values = contenders[name]()
+        answers.append(np.array([values.words(id_).words for id_ in named.values()]))
+    if not all(np.array_equal(answers[0], each) for each in answers):
         raise SystemExit("The three plans give different values.")
-    del answers, engine
+    del answers, engine, values
     gc.collect()
     # Apart, because whichever follows the far larger plan would start with cold caches.
     seconds = time_in_turns({"unshared": contenders.pop("unshared")}, 11, time.process_time)
     seconds |= time_in_turns(contenders, 41, time.process_time)
-    figures |= {f"request_{name}_ms": 1000 * each / len(requests) for name, each in seconds.items()}
+    figures |= {f"request_{name}_ms": 1000 * each for name, each in seconds.items()}
     ratios["released_vs_merged"] = seconds["released"] / seconds["merged"]
     ratios["unshared_vs_shared"] = seconds["unshared"] / seconds["released"]
     contenders.clear()
@@ -202,12 +203,6 @@ def sharing(count: int, figures: Figures, ratios: Figures) -> None:
     note("Releasing one more")
     with tempfile.TemporaryDirectory(prefix="adloom-") as folder:
         figures["release_to_served_s"] = one_more_feature(graphs, Path(folder))
-
-
-def answer(engine: FeatureEngine, ids: list[str], requests: list[pa.Table]) -> list[Values]:
-    """Each request has one ad, and ends with all of its values computed and copied into one array."""
-    one = np.ones(1, np.int64)
-    return [engine.serve_candidates(rows, rows, one, ids) for rows in map(ArrowRows, requests)]
 
 
 def merged(expressions: dict[str, Expr]) -> list[Graph]:
@@ -238,25 +233,29 @@ def one_more_feature(graphs: list[Graph], folder: Path) -> float:
     storage = Storage(settings)
     published = ReleaseLoader(settings, storage, "cpu")
     published.releases.publish("features", {graph.name: graph.to_json() for graph in graphs})
-    engine = Engine(settings, published.features().live)
-    state = ServingState(engine, Positions(), ReleaseNumbers(features=1))
-    updater = Updater(state, Backfill(settings, storage, threading.Event()), published)
-    engine.fold_ads(workload.one_ad())
+    replica = Replica(State(settings, published.features().live), Positions(), ReleaseNumbers(features=1))
+    updater = Updater(replica, Backfill(settings, storage, threading.Event()), published, finished)
+    replica.state.fold_ads(workload.one_ad())
     request = check_request({"user_id": "user-1", "debug": True}, "r", settings.attributes, 200)
-    state.answer([request])
+    replica.answer([request])
 
     clicks = workload.clicks.by(user.id).count(window="2d")
     (graph,) = workload.compiled({"one_more": log1p(clicks)})
     began = time.perf_counter()
     published.releases.publish("features", {graph.name: graph.to_json()})
     time.sleep(POLL_S)  # the longest that a worker takes to look
-    updater.step()
-    (ad,) = state.answer([request])[0].result.ads
+    run_now(updater.step())
+    (ad,) = replica.answer([request])[0].result.ads
     seconds = time.perf_counter() - began
-    updater.close()
     if graph.name not in (ad.features or {}):
         raise SystemExit("The new feature was not served.")
     return seconds
+
+
+def finished(task: Task[None]) -> Future[None]:
+    future: Future[None] = Future()
+    future.set_result(run_now(task))
+    return future
 
 
 if __name__ == "__main__":

@@ -12,9 +12,10 @@ from benchmarks.serving.events import measure_events
 from benchmarks.serving.in_process import measure_in_process
 from benchmarks.serving.overload import measure_overload
 from benchmarks.serving.sides import trained_project
+from benchmarks.serving.stalls import measure_stalls
 from benchmarks.serving.workers import measure_requests, start_workers
 
-SECTIONS = ("requests", "overload", "million", "events")
+SECTIONS = ("requests", "overload", "million", "events", "stalls")
 
 
 def main() -> None:
@@ -38,7 +39,7 @@ def main() -> None:
         if "million" in chosen:
             project = trained_project(options.keep or folder)
             add(measure_in_process(project, round(1_000_000 * options.scale), 3 * options.turns))
-        if chosen & {"requests", "overload", "events"}:
+        if chosen & {"requests", "overload", "events", "stalls"}:
             broker = stack.enter_context(temporary_broker(fallback=False, tuning=BROKER_TUNING))
         if chosen & {"requests", "overload"}:
             project = trained_project(options.keep or folder)
@@ -50,6 +51,10 @@ def main() -> None:
         if "events" in chosen:
             events = measure_events(folder, broker.address, options.scale)
             add((events, {"events_cpu": events.pop("events_cpu")}))
+        if "stalls" in chosen:
+            add(
+                measure_stalls(trained_project(options.keep or folder), folder, broker.address, options.scale)
+            )
     report(figures, ratios, options.json)
 
 

@@ -99,12 +99,12 @@ def _no_marketplace(state: State) -> Iterator[None]:
     """A plain recommender: the best by expected value, with no ledger, prices or decision ids."""
     nothing = Blocked(frozenset(), [])
 
-    def best(bids: Bids, slots: int, *_: object) -> Outcome:
-        rows = np.argsort(-1.0 * bids.rates * bids.micros)[:slots].tolist()
-        return Outcome(rows, [0] * len(rows), [0] * len(rows))
+    def best(bids: Bids, _: object, slots: list[int], *__: object) -> list[Outcome]:
+        rows = np.argsort(-1.0 * bids.rates * bids.micros)[: slots[0]].tolist()
+        return [Outcome(rows, [0] * len(rows), [0] * len(rows))]
 
     with (
-        patch("adloom.operators.pipeline.run_auction", best),
+        patch("adloom.operators.pipeline.run_auctions", best),
         patch.object(state.ledger, "blocked", lambda *_: nothing),
         patch.object(state.signer, "sign_all", lambda decisions: [""] * len(decisions)),
     ):

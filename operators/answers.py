@@ -95,8 +95,7 @@ def answers(state: State, batch: RequestBatch, stamp: Stamp, version: str) -> li
 
 def ranked_ads(state: State, batch: RequestBatch) -> list[list[RankedAd]]:
     """Each request's winners."""
-    parts = list(zip(batch.requests, batch.outcomes, batch.spans, strict=True))
-    rows = np.array([span.start + row for _, outcome, span in parts for row in outcome.rows], np.int64)
+    rows = np.array([row for outcome in batch.outcomes for row in outcome.rows], np.int64)
     texts = state.catalog.take(batch.ads.slots[rows], ("ad_id", "campaign_id")).columns
     numbers = np.concatenate([found.scores for found in batch.found]), batch.p_click, batch.p_conversion
     winners = zip(
@@ -105,7 +104,7 @@ def ranked_ads(state: State, batch: RequestBatch) -> list[list[RankedAd]]:
         strict=True,
     )
     ads, decisions = [], []
-    for request, outcome, _ in parts:
+    for request, outcome in zip(batch.requests, batch.outcomes, strict=True):
         asked = batch.now, request.request_id, request.user_id
         priced = zip(outcome.ecpm_micros, outcome.price_micros, winners, strict=False)
         for rank, (ecpm, price, winner) in enumerate(priced, 1):
@@ -121,7 +120,7 @@ def ranked_ads(state: State, batch: RequestBatch) -> list[list[RankedAd]]:
 
 def features_of(state: State, batch: RequestBatch, place: int, rows: list[int]) -> list[dict[str, Any]]:
     """Every live feature by name, for these of one request's candidates."""
-    named, ads = state.named_features(), state.catalog.rows(batch.found[place].slots[rows])
+    named, ads = state.named_features(), state.catalog.rows(batch.ads.slots[rows])
     counts = np.zeros(len(batch.requests), np.int64)
     counts[place] = len(rows)
     return state.features.serve_candidates(batch.rows, ads, counts, list(named.values())).rows(named)

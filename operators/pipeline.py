@@ -14,7 +14,7 @@ from adloom.operators.answers import Answer, Stamp, answers
 from adloom.operators.batch import RequestBatch
 from adloom.operators.features.values import WithFeatures
 from adloom.operators.index import Search
-from adloom.operators.market.auction import Bids, run_auction
+from adloom.operators.market.auction import Bids, run_auctions
 from adloom.operators.request_rows import RequestRows
 from adloom.operators.state import State
 from adloom.operators.stopwatch import Stopwatch
@@ -108,14 +108,11 @@ def _rank(state: State, variant: Variant, batch: RequestBatch) -> None:
 
 
 def _auction(state: State, variant: Variant, batch: RequestBatch) -> None:
-    bids = Bids.of(state.catalog, batch.ads.slots, batch.p_click)
+    bids = Bids.of(batch.ads, batch.p_click)
     for policy in variant.policies:
         bids = policy(batch, bids)
-    batch.bids = bids
-    batch.outcomes = [
-        run_auction(bids.part(span), request.slots, variant.auction)
-        for request, span in zip(batch.requests, batch.spans, strict=True)
-    ]
+    batch.bids, slots = bids, [request.slots for request in batch.requests]
+    batch.outcomes = run_auctions(bids, batch.counts, slots, variant.auction)
 
 
 # Each with the name that its time is counted under.

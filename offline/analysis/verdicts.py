@@ -7,7 +7,7 @@ from adloom.models.interface import Retriever
 from adloom.operators.answers import features_of
 from adloom.operators.batch import RequestBatch
 from adloom.operators.index import Subject
-from adloom.operators.market.auction import ecpm_micros, run_auction
+from adloom.operators.market.auction import run_auctions
 from adloom.operators.state import State
 from adloom.operators.variants import Variant
 from adloom.schemas.messages import MAX_MICROS
@@ -72,7 +72,7 @@ def _not_retrieved(state: State, batch: RequestBatch, slot: int) -> Verdict:
 
 def _in_auction(state: State, batch: RequestBatch, ad: dict[str, Any], row: int) -> Verdict:
     bids, outcome = batch.bids, batch.outcomes[0]
-    ecpm, floor = int(ecpm_micros(bids.micros, bids.rates)[row]), int(bids.floors[row])
+    ecpm, floor = bids.ecpm_micros(row), int(bids.floors[row])
     unit = "micros a click" if ad["bid_type"] == "cpc" else "micros a thousand impressions"
     details = {
         "retrieval_score": float(batch.found[0].scores[row]),
@@ -109,7 +109,7 @@ def _winning_bid(state: State, batch: RequestBatch, row: int) -> int | None:
 
     def wins(bid: int) -> bool:
         bids.micros[row] = bid
-        return row in run_auction(bids, batch.requests[0].slots, settings).rows
+        return row in run_auctions(bids, batch.counts, [batch.requests[0].slots], settings)[0].rows
 
     bid = bisect_left(range(MAX_MICROS + 1), True, key=wins)
     return bid if bid <= MAX_MICROS else None

@@ -1,110 +1,149 @@
 """The auction: which candidates get the slots, and what each pays. Money is integer micros throughout."""
 
-from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh64_intdigest
 
-from adloom.operators.tables.catalog import Catalog
+from adloom.kernels.jit import compiled, inlined
+from adloom.operators.tables.catalog import AdRows
 from adloom.schemas.settings.auction import AuctionSettings
 
 BILLION = 10**9
 MILLION = 10**6
 
-_CPC = xxh64_intdigest(b"cpc")
+_CPC = np.uint64(xxh64_intdigest(b"cpc")).view(np.int64)
 _ALONE = 1 << 40  # above every code of an advertiser
+
+Ints = NDArray[np.int64]
 
 
 class Bids(NamedTuple):
     """The terms on which each candidate enters the auction."""
 
-    micros: NDArray[np.int64]
+    micros: Ints
     per_click: NDArray[np.bool_]  # or else for a thousand impressions
-    rates: NDArray[np.int64]  # how often the bid is paid in a billion impressions
-    floors: NDArray[np.int64]  # the least eCPM that takes part
+    rates: Ints  # how often the bid is paid in a billion impressions
+    floors: Ints  # the least eCPM that takes part
     ties: NDArray[np.uint64]  # of two equal eCPMs, the lower of these wins
-    owners: NDArray[np.int64]  # the advertiser; without one the campaign; without either, the ad alone
+    owners: Ints  # the advertiser; without one the campaign; without either, the ad alone
 
     @classmethod
-    def of(cls, catalog: Catalog, slots: NDArray[np.int64], p_click: NDArray[np.floating[Any]]) -> Self:
+    def of(cls, ads: AdRows, p_click: NDArray[np.floating[Any]]) -> Self:
         """The ads' own bids, with no floor. From here on the arithmetic is exact."""
-        ads = catalog.rows(slots)
-        micros, types, ids = (ads.held_words(name) for name in ("bid_micros", "bid_type", "ad_id"))
-        per_click = types.view(np.uint64) == _CPC
-        probability = np.minimum(np.fmax(p_click, 0.0, dtype=np.float64), 1.0)  # fmax also turns NaN to 0
-        rates = np.where(per_click, np.rint(probability * BILLION).astype(np.int64), MILLION)
-        advertisers, campaigns = ads.codes("advertiser_id"), ads.codes("campaign_id")
-        owners = np.where(advertisers, advertisers, np.where(campaigns, -campaigns, slots + _ALONE))
-        return cls(micros, per_click, rates, np.zeros(len(slots), np.int64), ids.view(np.uint64), owners)
+        micros, types, ids = map(ads.held_words, ("bid_micros", "bid_type", "ad_id"))
+        rates, floors, owners = np.zeros((3, len(ads)), np.int64)
+        bids = cls(micros, types == _CPC, rates, floors, ids.view(np.uint64), owners)
+        codes = ads.codes("advertiser_id"), ads.codes("campaign_id")
+        _complete(bids, p_click.astype(np.float64), *codes, ads.slots)
+        return bids
 
-    def part(self, span: slice) -> "Bids":
-        return Bids._make([column[span] for column in self])
+    def ecpm_micros(self, row: int) -> int:
+        return int(self.micros[row]) * int(self.rates[row]) // MILLION
 
 
 class Outcome(NamedTuple):
-    """The winners in rank order. A price is in its bid's unit: a click, or a thousand impressions."""
+    """The winners in rank order, by their rows among the batch's bids.
+
+    A price is in its bid's unit: a click, or a thousand impressions.
+    """
 
     rows: list[int]
     ecpm_micros: list[int]
     price_micros: list[int]
 
 
-def run_auction(bids: Bids, slots: int, settings: AuctionSettings) -> Outcome:
-    ecpm = ecpm_micros(bids.micros, bids.rates)
-    order = np.lexsort((bids.ties, -ecpm))
-    line = _Bidders(order[(ecpm >= bids.floors)[order]], bids.owners, settings.slots_per_advertiser)
-
-    outcome = Outcome([], [], [])
-    while len(outcome.rows) < slots and (row := line.at(len(outcome.rows))) is not None:
-        if settings.pricing == "first":
-            price = bids.micros.item(row)
-        else:
-            rival = line.rival_of(len(outcome.rows))
-            to_beat = max(bids.floors.item(row), 0 if rival is None else ecpm.item(rival))
-            price = least_bid(to_beat, bids.rates.item(row))
-        outcome.rows.append(row)
-        outcome.ecpm_micros.append(ecpm.item(row))
-        outcome.price_micros.append(price)
-    return outcome
+def run_auctions(bids: Bids, counts: Ints, slots: Sequence[int], settings: AuctionSettings) -> list[Outcome]:
+    """An auction for each request. The first `counts[0]` bids are the first request's, and so on."""
+    size = len(bids.micros)
+    room, won, ends = np.empty((3, size), np.int64), np.empty((3, size), np.int64), np.array(slots, np.int64)
+    limit = min(settings.slots_per_advertiser or size, size)
+    _run_all(bids, counts, ends, limit, settings.pricing == "first", room, won)
+    bounds = [0, *ends.tolist()]
+    rows, ecpms, prices = won[:, : bounds[-1]].tolist()
+    return [Outcome(rows[i:j], ecpms[i:j], prices[i:j]) for i, j in pairwise(bounds)]
 
 
-def ecpm_micros(bids: NDArray[np.int64], rates: NDArray[np.int64]) -> NDArray[np.int64]:
+@compiled
+def _complete(bids: Bids, p_click: Any, advertisers: Any, campaigns: Any, slots: Any) -> None:
+    for row, p in enumerate(p_click):
+        probability = min(p, 1.0) if p > 0 else 0.0  # and so 0 for NaN
+        bids.rates[row] = np.rint(probability * BILLION) if bids.per_click[row] else MILLION
+        bids.owners[row] = advertisers[row] or -campaigns[row] or slots[row] + _ALONE
+
+
+@compiled
+def _run_all(bids: Bids, counts: Any, ends: Any, limit: int, first_price: bool, room: Any, won: Any) -> None:
+    """`ends` comes with each request's slots, and leaves with the end of its winners in `won`."""
+    ecpm, heap, line = room[0], room[1], room[2]
+    start = end = 0
+    for request, count in enumerate(counts):
+        bidders = 0
+        for row in range(start, start + count):
+            ecpm[row] = _ecpm(bids.micros[row], bids.rates[row])
+            heap[bidders] = row
+            bidders += ecpm[row] >= bids.floors[row]
+        lined_up = _line_up(bids, ecpm, heap[:bidders], ends[request], limit, line)
+        winners, to_beat = min(lined_up, ends[request]), 0
+        for place in range(lined_up - 1, -1, -1):
+            row = line[place]
+            # The rival is the best bidder behind that belongs to someone else.
+            if place + 1 < lined_up and bids.owners[line[place + 1]] != bids.owners[row]:
+                to_beat = ecpm[line[place + 1]]
+            if place < winners:
+                price = _least_bid(max(to_beat, bids.floors[row]), bids.rates[row])
+                won[0, end + place], won[1, end + place] = row, ecpm[row]
+                won[2, end + place] = bids.micros[row] if first_price else price
+        start, end = start + count, end + winners
+        ends[request] = end
+
+
+@inlined
+def _line_up(bids: Bids, ecpm: Any, heap: Any, slots: int, limit: int, line: Any) -> int:
+    """Lists bidders from the best on, less those past their owner's limit, up to the last winner's rival."""
+    for parent in range(len(heap) // 2 - 1, -1, -1):
+        _sift_down(heap, parent, ecpm, bids.ties)
+    count = 0
+    for left in range(len(heap) - 1, -1, -1):
+        row, heap[0] = heap[0], heap[left]
+        _sift_down(heap[:left], 0, ecpm, bids.ties)
+        taken = 0
+        for earlier in line[: count if count >= limit else 0]:
+            taken += bids.owners[earlier] == bids.owners[row]
+        if taken < limit:
+            line[count], count = row, count + 1
+            if count > slots and bids.owners[row] != bids.owners[line[slots - 1]]:
+                break
+    return count
+
+
+@inlined
+def _sift_down(heap: Any, parent: int, ecpm: Any, ties: Any) -> None:
+    while parent < len(heap) // 2:
+        child = 2 * parent + 1
+        if child + 1 < len(heap) and _beats(heap[child + 1], heap[child], ecpm, ties):
+            child += 1
+        if not _beats(heap[child], heap[parent], ecpm, ties):
+            break
+        heap[parent], heap[child] = heap[child], heap[parent]
+        parent = child
+
+
+@inlined
+def _beats(row: int, other: int, ecpm: Any, ties: Any) -> Any:
+    return ecpm[row] > ecpm[other] or (ecpm[row] == ecpm[other] and ties[row] < ties[other])
+
+
+@inlined
+def _ecpm(bid: int, rate: int) -> int:
     """bid x rate / a million, rounded down. The bid is split so that the product fits 64 bits."""
-    units, micros = np.divmod(bids, MILLION)
-    return units * rates + micros * rates // MILLION
+    return bid // MILLION * rate + bid % MILLION * rate // MILLION
 
 
-def least_bid(ecpm: int, rate: int) -> int:
-    """The lowest bid that reaches an eCPM. An ad that is never paid for can only ever reach 0."""
-    return -(-ecpm * MILLION // rate) if rate else 0
-
-
-class _Bidders:
-    """Bidders from best to worst, less those past their advertiser's limit. Read only as far as needed."""
-
-    def __init__(self, order: NDArray[np.intp], owners: NDArray[np.int64], limit: int | None) -> None:
-        self._waiting = zip(order.tolist(), owners[order].tolist(), strict=True)
-        self._limit = limit
-        self._taken: Counter[int] = Counter()
-        self._rows: list[int] = []
-        self._owners: list[int] = []
-
-    def at(self, place: int) -> int | None:
-        while len(self._rows) <= place:
-            row, owner = next(self._waiting, (None, 0))
-            if row is None:
-                return None
-            if self._limit is None or self._taken[owner] < self._limit:
-                self._taken[owner] += 1
-                self._rows.append(row)
-                self._owners.append(owner)
-        return self._rows[place]
-
-    def rival_of(self, place: int) -> int | None:
-        """The best bidder behind a place that belongs to someone else."""
-        behind = place + 1
-        while (row := self.at(behind)) is not None and self._owners[behind] == self._owners[place]:
-            behind += 1
-        return row
+@inlined
+def _least_bid(ecpm: int, rate: int) -> int:
+    """The lowest bid that reaches an eCPM, split alike. An ad that is never paid for can only reach 0."""
+    return ecpm // rate * MILLION - -(ecpm % rate) * MILLION // rate if rate else 0

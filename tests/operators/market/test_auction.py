@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adloom.kernels.hashing import hash_string
-from adloom.operators.market.auction import Bids, run_auction
+from adloom.operators.market.auction import Bids, run_auctions
 from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.messages import MAX_MICROS
@@ -27,13 +27,20 @@ def bidder(ad_id, bid, p, bid_type="cpc", advertiser=None, campaign=None):
     }
 
 
-def auction(bidders, slots=10, floor=0, dtype=np.float32, **rules):
-    p_click = np.array([b["p"] for b in bidders], dtype)
+def bids_of(bidders, dtype=np.float32):
     catalog = Catalog(Attributes())
     catalog.apply(pa.Table.from_pylist([b | {"status": "active", "timestamp": 0} for b in bidders], SCHEMA))
-    bids = Bids.of(catalog, catalog.lookup([b["ad_id"] for b in bidders]), p_click)
-    outcome = run_auction(bids._replace(floors=bids.floors + floor), slots, AuctionSettings(**rules))
+    ads = catalog.rows(catalog.lookup([b["ad_id"] for b in bidders]))
+    return Bids.of(ads, np.array([b["p"] for b in bidders], dtype))
+
+
+def winners(bidders, outcome):
     return [(bidders[row]["ad_id"], ecpm, price) for row, ecpm, price in zip(*outcome, strict=True)]
+
+
+def auction(bidders, slots=10, floor=0, dtype=np.float32, **rules):
+    bids = bids_of(bidders, dtype)._replace(floors=np.full(len(bidders), floor))
+    return winners(bidders, *run_auctions(bids, np.array([len(bidders)]), [slots], AuctionSettings(**rules)))
 
 
 A, B = bidder("A", 1_000_000, 0.02), bidder("B", 3_000_000, 0.005)
@@ -121,3 +128,15 @@ def test_equals_brute_force_in_any_order(drawn, slots, floor, pricing, limit, ra
     expected = list(reference(bidders, slots, floor, pricing, limit))
     random.shuffle(bidders)
     assert auction(bidders, slots, floor, np.float64, pricing=pricing, slots_per_advertiser=limit) == expected
+
+
+def test_each_auction_of_a_batch_is_as_it_would_be_alone():
+    random, counts, slots = np.random.default_rng(0), np.array([200, 0, 3, 50]), [10, 4, 10, 50]
+    bidders = [
+        bidder(f"ad-{n}", int(random.integers(1, 20)) * 1000, 0.25, advertiser=f"s{random.integers(9)}")
+        | {"ppb": 250_000_000}
+        for n in range(counts.sum())
+    ]
+    outcomes = run_auctions(bids_of(bidders), counts, slots, AuctionSettings(slots_per_advertiser=2))
+    for outcome, own, wanted in zip(outcomes, np.split(bidders, counts.cumsum()), slots, strict=False):
+        assert winners(bidders, outcome) == list(reference(list(own), wanted, 0, "second", 2))

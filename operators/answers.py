@@ -73,8 +73,7 @@ class Stamp:
 
 
 def answers(state: State, batch: RequestBatch, stamp: Stamp, version: str) -> list[Answer]:
-    ids, indexed, failed = batch.ads.column("ad_id"), len(state.catalog), state.failed_features()
-    assert ids is not None
+    ids, indexed, failed = batch.ads.held_column("ad_id"), len(state.catalog), state.failed_features()
     logged_below = state.settings.feature_store.log_share * 2**64
     made = []
     for place, (request, ads) in enumerate(zip(batch.requests, ranked_ads(state, batch), strict=True)):
@@ -96,10 +95,10 @@ def answers(state: State, batch: RequestBatch, stamp: Stamp, version: str) -> li
 def ranked_ads(state: State, batch: RequestBatch) -> list[list[RankedAd]]:
     """Each request's winners."""
     rows = np.array([row for outcome in batch.outcomes for row in outcome.rows], np.int64)
-    texts = state.catalog.take(batch.ads.slots[rows], ("ad_id", "campaign_id")).columns
+    won = state.catalog.rows(batch.ads.slots[rows])
     numbers = np.concatenate([found.scores for found in batch.found]), batch.p_click, batch.p_conversion
     winners = zip(
-        *(column.to_pylist() for column in texts),
+        *(won.held_column(name).to_pylist() for name in ("ad_id", "campaign_id")),
         *(column[rows].tolist() for column in (*numbers, batch.bids.per_click)),
         strict=True,
     )

@@ -183,14 +183,16 @@ class AdRows(Rows):
         return len(self.slots)
 
     def column(self, name: str) -> pa.Array | None:
-        if name == "ad_id":
-            return self._ids.take(self.slots)
-        return self._columns[name].take(self._rows) if name in self._columns else None
+        return self.held_column(name) if name == "ad_id" or name in self._columns else None
 
     def words(self, name: str, seed: int = 0) -> WordColumn | None:
         if name == "ad_id":
             return WordColumn("string", self._ids.hashes(self.slots, seed))
         return self._columns[name].words(self._rows, seed) if name in self._columns else None
+
+    def held_column(self, name: str) -> pa.Array:
+        """A column that every catalogue has."""
+        return self._ids.take(self.slots) if name == "ad_id" else self._columns[name].take(self._rows)
 
     def held_words(self, name: str) -> Words:
         """The words of a column that every catalogue has."""

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import resource
 import sys
 from contextlib import suppress
 from typing import Any
@@ -61,10 +62,12 @@ def resized(array: np.ndarray, rows: int) -> np.ndarray:
 
 def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
-    reserve = size >= _SMALL and len(_reservations) < _MAX_RESERVATIONS
+    # Under `ulimit -v`, a few reservations would leave no address space for anything else.
+    is_unlimited = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
+    reserve = is_unlimited and size >= _SMALL and len(_reservations) < _MAX_RESERVATIONS
     try:
         space = _mapping(max(_HEADROOM * size, _RESERVED * reserve))
-    except OSError:  # address space is limited, as by `ulimit -v`
+    except OSError:  # address space has run out, or the system does not overcommit
         space = _mapping(size * 5 // 4)
     if reserve:
         _reservations.add(space)

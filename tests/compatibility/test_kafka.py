@@ -48,14 +48,12 @@ def test_a_pipeline_goes_on_from_the_snapshot(release, kafka, tmp_path):
     assert all(recorded["snapshot"]["events"])
     cluster.expire(kafka.brokers, f"{kafka.prefix}log.events", recorded["snapshot"]["events"])
 
-    with running(worker=bare) as (worker,), Client(project) as client:
-        # Before intake starts, since it may then add a record of its offsets to the log.
+    with running(intake=project, worker=bare) as (intake, worker), Client(project) as client:
         results = assert_answers_as_recorded(worker, recorded["worker"])
-        with running(intake=project) as (intake,):
-            assert_has_pinned_routes(release, intake=intake, worker=worker)
-            assert_old_decisions_are_charged_once(project, client, worker, recorded)
-            replayed = adloom(project, *recorded["commands"]["replay"][0]["arguments"])
-            assert_decision_ids_mean_their_ads(project, client, results + replayed)
+        assert_has_pinned_routes(release, intake=intake, worker=worker)
+        assert_old_decisions_are_charged_once(project, client, worker, recorded)
+        replayed = adloom(project, *recorded["commands"]["replay"][0]["arguments"])
+        assert_decision_ids_mean_their_ads(project, client, results + replayed)
 
 
 def assert_answers_as_recorded(worker, recorded):

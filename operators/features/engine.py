@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from adloom.kernels.hashing import as_strings, string_buffers
-from adloom.operators.features.columns import Arena
+from adloom.operators.features.frame import Frame
 from adloom.operators.features.graph import Graph
 from adloom.operators.features.group import StoreGroup
 from adloom.operators.features.kernels.advance import (
@@ -20,11 +20,11 @@ from adloom.operators.features.kernels.advance import (
     scratch_words,
 )
 from adloom.operators.features.kernels.answer import look_up
-from adloom.operators.features.kernels.evaluate import FRAME_WORDS
+from adloom.operators.features.kernels.frames import FRAME_WORDS
 from adloom.operators.features.kernels.rows import KEY_RUN
 from adloom.operators.features.kernels.words import LOWEST, NULL, Words, address
 from adloom.operators.features.plan import Plan, Query
-from adloom.operators.features.program import TIME, Frame, dependants
+from adloom.operators.features.program import TIME, dependants
 from adloom.operators.features.state import PlanState
 from adloom.operators.features.store import FOREVER, window_of
 from adloom.operators.features.values import Values
@@ -66,19 +66,17 @@ class FeatureEngine:
         """The features of each request, with no ad."""
         query = self._state.plan.query(ids)
         frame = self._read(query, Frame(query.program, len(requests)), requests)
-        return self._values(query, frame.gather(query.slots), frame.arena, frame.failed, [requests])
+        return self._values(query, frame.gather(query.slots), frame.items, frame.failed, [requests])
 
     def serve_candidates(self, requests: Rows, ads: Rows, counts: Words, ids: Sequence[str]) -> Values:
         """The features of each ad, of which the first `counts[0]` are the first request's, and so on."""
-        if len(counts) != len(requests) or counts.sum() != len(ads):  # the kernel checks no bounds
-            raise ValueError("counts needs the number of each request's ads")
         query = self._state.plan.query(ids)
         split = query.split
         shared = self._read(split.requests, Frame(split.requests.program, len(requests)), requests)
         frame = Frame(split.candidates.program, len(ads))
         frame.spread(split.given_slots, shared, split.requests.slots, split.given_lists, counts)
         words = self._read(split.candidates, frame, ads).gather(split.candidates.slots)
-        return self._values(query, words, frame.arena, shared.failed | frame.failed, [requests, ads])
+        return self._values(query, words, frame.items, shared.failed | frame.failed, [requests, ads])
 
     def values(self, queries: pa.Table, ids: Sequence[str]) -> Values:
         """The features of each row, from the events so far."""
@@ -91,23 +89,23 @@ class FeatureEngine:
             raise ValueError("seen needs a count of events for each query, in ascending order")
         query = self._state.plan.query(ids)
         program = query.program
-        words, arena = np.empty((len(query.ids), len(queries)), np.int64), Arena(program.constant_items)
+        words, frame = np.empty((len(query.ids), len(queries)), np.int64), Frame(program, 0)
         failed: dict[str, str] = {}
         sizes = (_piece_rows(len(each.slots)) for each in (self._state.plan.events, program))
         for folded, asked in _pieces(len(events), seen, *sizes):
-            frame = Frame(program, asked.stop - asked.start, arena)
+            frame = Frame(program, asked.stop - asked.start, frame)
             if frame.rows:
                 frame.load_table(queries[asked])
             if folded.stop > folded.start:
                 jobs, seen_here = query.folding_jobs, seen[asked] - folded.start
-                self._step(jobs, query.reads, events[folded], frame.header, seen_here)
+                self._step(jobs, query.reads, events[folded], frame.words, seen_here)
             else:
                 self._look_up(query, frame)
             if frame.rows:
                 frame.run(program.after_reads)
                 words[:, asked] = frame.gather(query.slots)
             failed |= frame.failed
-        return self._values(query, words, arena, failed, [ArrowRows(queries)])
+        return self._values(query, words, frame.items, failed, [ArrowRows(queries)])
 
     def evict(self, now: int) -> None:
         """Free what no window holds any more. It is a promise that no later query is earlier than `now`."""
@@ -205,14 +203,13 @@ class FeatureEngine:
         KeyTable.warm()
 
     def _values(
-        self, query: Query, words: Words, arena: Arena, unreadable: dict[str, str], sources: list[Rows]
+        self, query: Query, words: Words, items: Words, unreadable: dict[str, str], sources: list[Rows]
     ) -> Values:
-        failed = {id_: why for id_, why in self.stopped(unreadable).items() if id_ in query.lines}
-        if failed:
+        failed = {}
+        if unreadable or self._state.stopped:
+            failed = {id_: why for id_, why in self.stopped(unreadable).items() if id_ in query.lines}
             words[[query.lines[id_] for id_ in failed]] = NULL
-        return Values(
-            failed, query, words, arena.items[: arena.top], self._state.texts.tables[0], sources, unreadable
-        )
+        return Values(failed, query, words, items, self._state.texts.tables[0], sources, unreadable)
 
     def _read(self, query: Query, frame: Frame, rows: Rows) -> Frame:
         frame.load(rows)
@@ -223,15 +220,15 @@ class FeatureEngine:
     def _look_up(self, query: Query, asked: Frame) -> None:
         if asked.rows and len(query.reads):
             scratch = np.empty(KEY_RUN + asked.rows, np.int64)
-            look_up(self._state.addresses, query.reading_jobs, query.reads, asked.header, scratch)
+            look_up(self._state.addresses, query.reading_jobs, query.reads, asked.words, scratch)
 
     def _step(self, jobs: Words, reads: Words, events: pa.Table, asked: Words, seen: Words) -> None:
-        """Fold the events, and make the reads of the frame whose header is `asked`."""
+        """Fold the events, and make the reads of the frame `asked`."""
         state = self._state
         folded = self._load_events(events)
         ids, id_addresses = _event_ids(events) if state.plan.keeps_ids else (None, _NO_IDS)
-        scratch = np.empty(scratch_words(folded.rows, folded.arena.top, len(seen)), np.int64)
-        tables = state.addresses, jobs, reads, folded.header, id_addresses, asked, seen
+        scratch = np.empty(scratch_words(folded.rows, len(folded.items), len(seen)), np.int64)
+        tables = state.addresses, jobs, reads, folded.words, id_addresses, asked, seen
         cursor = np.zeros(CURSOR_WORDS, np.int64)
         while not advance(*tables, scratch, cursor):
             if not state.make_room(state.plan.states[cursor[JOB]], int(cursor[UNPLACED])):

@@ -3,6 +3,7 @@
 from collections import ChainMap, defaultdict, deque
 from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ from adloom.operators.features.kernels.words import Words
 from adloom.operators.features.program import GIVEN, TIME, Program, dependants
 from adloom.operators.features.store import tiling, window_of
 from adloom.operators.tables.keys import KeyTable
-from adloom.schemas.rows import Rows
+from adloom.schemas.rows import Rows, WordType
 
 _MAX_QUERIES = 16  # lists of ids whose tables are kept
 
@@ -147,11 +148,12 @@ class Query:
         self.lines = {id_: line for line, id_ in enumerate(self.ids)}
         self.slots = np.array([self.program.slots[id_] for id_ in self.ids], np.int64)
         self.dtypes = [plan.nodes[id_].dtype for id_ in self.ids]
+        self.word_types = [(cast(WordType, each.partition("[")[0]), is_list(each)) for each in self.dtypes]
         dtypes = np.array(self.dtypes, str)
         self.int_lines, self.float_lines = np.flatnonzero(dtypes == "int"), np.flatnonzero(dtypes == "float")
         self.other_ids = [self.ids[line] for line in np.flatnonzero((dtypes != "int") & (dtypes != "float"))]
         strings = (id_ for id_ in self.other_ids if item_type(plan.nodes[id_].dtype) == "string")
-        self.texts = {id_: TextSources([id_], plan.nodes) for id_ in strings}
+        self.texts = {id_: sources for id_ in strings if (sources := TextSources([id_], plan.nodes))}
         self.asked, self._asked_lines = list(ids), np.array([self.lines[id_] for id_ in ids], np.int64)
 
         by_state: dict[str, list[Node]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Merged nodes as a flat list of instructions over consecutive slots, and one run of it."""
+"""Merged nodes as a flat list of instructions over consecutive slots."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,20 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from adloom.operators.features.arrow_sources import ArrowSources
-from adloom.operators.features.columns import Arena, constant_words, source_words
+from adloom.operators.features.columns import constant_words
 from adloom.operators.features.graph import SOURCES, Node, ancestry, is_list, make_node
-from adloom.operators.features.kernels.evaluate import (
-    ARENA,
-    ARENA_ROOM,
-    ARENA_TOP,
-    OPERATIONS,
-    evaluate,
-    gather,
-    scatter,
-    select,
-)
-from adloom.operators.features.kernels.words import LIST_BITS, NULL, Words, address
-from adloom.schemas.rows import ArrowRows, Rows
+from adloom.operators.features.kernels.evaluate import OPERATIONS
+from adloom.operators.features.kernels.words import LIST_BITS, NULL
 
 TIME = make_node("input", "int", ("timestamp",))
 GIVEN = "given"  # the operation of a node whose words another program has computed
@@ -52,7 +42,7 @@ class Program:
             if node.op == "read" or not after_reads.isdisjoint(node.operands):
                 after_reads.add(node.id)
         self.slots = {id_: slot for slot, id_ in enumerate(sorted(varies, key=varies.__getitem__))}
-        self.constant_slots = len(varies) - sum(varies.values())
+        self.row_slots = sum(varies.values())  # which have a word for each row
         self._load_constants([node for node in listed.values() if node.op == "constant"])
 
         before: list[tuple[int, ...]] = []
@@ -84,20 +74,22 @@ class Program:
         return _CODES[node.op], self.slots[node.id], *[*slots, slots[0], slots[0]][:3], lists
 
     def _load_constants(self, constants: Sequence[Node]) -> None:
-        self.constants = np.full(self.constant_slots, NULL)
-        arena = Arena(np.zeros(1, np.int64))
+        self.constants = np.full(len(self.slots) - self.row_slots, NULL)
+        lists, top = [np.zeros(1, np.int64)], 1
         singles = defaultdict(list)
         for node in constants:
             if is_list(node.dtype):
                 # `one_of` searches the words, and `bucketize` only counts, so any list may be sorted.
                 words = np.sort(constant_words(list(node.params), node.dtype))
-                self.constants[self.slots[node.id]] = arena.add(words) << LIST_BITS | len(words)
+                self.constants[self.slots[node.id]] = top << LIST_BITS | len(words)
+                lists.append(words)
+                top += len(words)
             else:
                 singles[node.dtype].append(node)
         for dtype, group in singles.items():
             words = constant_words([node.params[0] for node in group], dtype)
             self.constants[[self.slots[node.id] for node in group]] = words
-        self.constant_items = arena.items[: arena.top]
+        self.constant_items = np.concatenate(lists)
 
 
 def dependants(causes: Mapping[str, str], nodes: Iterable[Node]) -> dict[str, str]:
@@ -114,80 +106,3 @@ def _list_size(read: Node, nodes: Mapping[str, Node]) -> Node | None:
     """The constant that bounds the length of a list read, or None where its key's length does."""
     state, key, _ = (nodes[id_] for id_ in read.inputs)
     return None if is_list(key.dtype) else make_node("constant", "int", (state.params[2],))
-
-
-class Frame:
-    """The words of one run of a program. Which nodes failed is held apart, in `failed`."""
-
-    def __init__(self, program: Program, rows: int, arena: Arena | None = None) -> None:
-        shared = program.constant_slots
-        self.program, self.rows, self.shared = program, rows, shared
-        self.arena = arena or Arena(program.constant_items)
-        self.words = np.empty(shared + (len(program.slots) - shared) * rows, np.int64)
-        self.words[:shared] = program.constants
-        self.header = np.array([address(self.words), shared, rows, 0, 0, 0], np.int64)
-        self.failed: dict[str, str] = {}
-
-    def __getitem__(self, id_: str) -> Words:
-        """A node's words: one for each row, or one for them all."""
-        slot = self.program.slots[id_]
-        start = self.shared + (slot - self.shared) * self.rows
-        return self.words[slot : slot + 1] if slot < self.shared else self.words[start : start + self.rows]
-
-    def gather(self, slots: Words) -> Words:
-        """A copy of these slots, each as a line with a word for every row."""
-        lines = np.empty((len(slots), self.rows), np.int64)
-        gather(self.header, slots, lines)
-        return lines
-
-    def spread(self, slots: Words, source: "Frame", its_slots: Words, lists: int, counts: Words) -> None:
-        """Fill these slots from the source's, `counts[i]` rows from row i. The first `lists` are lists."""
-        lines = source.gather(its_slots)
-        if lists:
-            lines[:lists] = self.arena.adopt(lines[:lists], source.arena.items[: source.arena.top])
-        scatter(self.header, slots, lines, counts)
-
-    def select(self, condition: str, value: str) -> tuple[Words, Words]:
-        """The rows that meet the condition and have a value, and those values."""
-        slots, (rows, words) = self.program.slots, np.empty((2, self.rows), np.int64)
-        count = select(self.header, slots[condition], slots[value], rows, words)
-        return rows[:count], words[:count]
-
-    def load(self, rows: Rows, sources: Sequence[Node] | None = None) -> None:
-        """Read the sources, and compute all that needs no state."""
-        for node in self.program.sources if sources is None else sources:
-            try:
-                self[node.id][:] = source_words(rows, node, self.arena)
-            except (TypeError, pa.ArrowException) as error:
-                self[node.id][:] = NULL
-                self.failed[node.id] = f"the column {node.params[0]!r} cannot be read: {error}"
-        self.run(self.program.before_reads)
-        self._show_arena()
-
-    def load_table(self, table: pa.Table) -> None:
-        """`load` for a table, which is quicker."""
-        sources, arena, row = self.program.sources_in(table.schema), self.arena, 0
-        for batch in table.to_batches():
-            self._show_arena()
-            while len(batch) and not sources.read(batch, self.header, row):
-                arena.reserve(len(arena.items) + 4 * len(batch))
-                self._show_arena()
-            arena.top, row = int(self.header[ARENA_TOP]), row + len(batch)
-        self.load(ArrowRows(table), sources.others)
-
-    def run(self, instructions: Words) -> None:
-        done = 0
-        while done < len(instructions):
-            self._show_arena()
-            done = evaluate(instructions, done, self.header)
-            self.arena.top = int(self.header[ARENA_TOP])
-            if done < len(instructions):
-                self.arena.reserve(2 * len(self.arena.items))  # the unfinished instruction starts again
-
-    def _show_arena(self) -> None:
-        header, arena = self.header, self.arena
-        header[ARENA], header[ARENA_TOP], header[ARENA_ROOM] = (
-            address(arena.items),
-            arena.top,
-            len(arena.items),
-        )

@@ -3,21 +3,21 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from adloom.operators.features.columns import rehashed, to_arrow
+from adloom.operators.features.columns import to_arrow
 from adloom.operators.features.plan import Query
 from adloom.operators.tables.keys import KeyTable
-from adloom.schemas.rows import NULL, Rows, WordColumn, Words, WordType
+from adloom.schemas.rows import NULL, Rows, WordColumn, Words
 
 _NUMBERS = {"int": pa.int64(), "float": pa.float64()}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Values:
     failed: dict[str, str]  # the features that a failed or stopped node made null, each with the reason
     _query: Query
@@ -41,9 +41,9 @@ class Values:
 
     def words(self, id_: str, seed: int = 0) -> WordColumn:
         line = self._query.lines[id_]
-        item, is_list, _ = self._query.dtypes[line].partition("[")
-        column = WordColumn(cast(WordType, item), self._words[line], self._items if is_list else None)
-        return rehashed(column, self._texts_of(id_), seed) if seed and item == "string" else column
+        item, is_list = self._query.word_types[line]
+        column = WordColumn(item, self._words[line], self._items if is_list else None)
+        return self._texts_of(id_).rehashed(column, seed) if seed and item == "string" else column
 
     def table(self, ids: Mapping[str, str]) -> pa.Table:
         """A column for each name in `ids`."""

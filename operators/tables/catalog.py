@@ -204,7 +204,7 @@ class AdRows(Rows):
         """A number for each distinct text of a column, and 0 for null."""
         column = self._columns[name]
         assert isinstance(column, Texts)
-        return np.array(column.codes.take(self._rows), np.int64)
+        return column.codes_at(self._rows)
 
 
 def _times(column: pa.Array | pa.ChunkedArray) -> np.ndarray:

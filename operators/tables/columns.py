@@ -13,8 +13,9 @@ from adloom.kernels.hashing import string_buffers
 from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tables.memory import growable
 from adloom.operators.tables.memory import grown as grown
+from adloom.operators.tables.word_kernels import take_integers, take_numbers
 from adloom.schemas.attributes import parse_type
-from adloom.schemas.rows import LIST_BITS, NULL, WordColumn, WordType, float_words
+from adloom.schemas.rows import LIST_BITS, NULL, WordColumn, Words, WordType, float_words
 
 Arrays = dict[str, np.ndarray]
 
@@ -156,8 +157,9 @@ class Numbers:
         return self._to_arrow(self._values[rows], self._valid[rows])
 
     def words(self, rows: np.ndarray, seed: int) -> WordColumn:
-        # A column that never held a value has only its null row.
-        return self._to_words(self._values.take(rows, 0, mode="clip"), self._valid.take(rows, mode="clip"))
+        values, type_, words = self._values, _WORD_TYPES[self._dtype.kind], np.empty(len(rows), np.int64)
+        take_numbers(values.view(np.uint8), values.itemsize, type_ == "float", self._valid, rows, words)
+        return WordColumn(type_, words)
 
     def snapshot(self) -> Arrays:
         return {"values": self._values.copy(), "valid": self._valid.copy()}
@@ -170,11 +172,6 @@ class Numbers:
 
     def _to_arrow(self, values: np.ndarray, valid: np.ndarray) -> pa.Array:
         return number_array(self._type, values.astype(self._dtype, copy=False), valid)
-
-    def _to_words(self, values: np.ndarray, valid: np.ndarray) -> WordColumn:
-        type_ = _WORD_TYPES[self._dtype.kind]
-        words = float_words(values) if type_ == "float" else values.astype(np.int64)
-        return WordColumn(type_, np.where(valid, words, NULL))
 
 
 class Vectors(Numbers):
@@ -190,7 +187,9 @@ class Vectors(Numbers):
     def _to_arrow(self, values: np.ndarray, valid: np.ndarray) -> pa.Array:
         return list_array(np.append(0, valid.cumsum() * self._size), pa.array(values[valid].ravel()), valid)
 
-    def _to_words(self, values: np.ndarray, valid: np.ndarray) -> WordColumn:
+    def words(self, rows: np.ndarray, seed: int) -> WordColumn:
+        # A column that never held a value has only its null row.
+        values, valid = self._values.take(rows, 0, mode="clip"), self._valid.take(rows, mode="clip")
         lists = np.arange(len(values)) * self._size << LIST_BITS | self._size
         return WordColumn("float", np.where(valid, lists, NULL), float_words(values.ravel()))
 
@@ -217,7 +216,7 @@ class Texts:
         return self.dictionary.take(self.codes[rows])
 
     def words(self, rows: np.ndarray, seed: int) -> WordColumn:
-        return WordColumn("string", self.dictionary.keys.hashes(self._slots(rows), seed))
+        return WordColumn("string", self.dictionary.keys.hashes(self.codes_at(rows, -1), seed))
 
     def snapshot(self) -> Arrays:
         return {"codes": self.codes.copy(), **self.dictionary.snapshot()}
@@ -226,8 +225,10 @@ class Texts:
         self.codes = growable(arrays["codes"])
         self.dictionary.restore(arrays)
 
-    def _slots(self, rows: np.ndarray) -> Any:
-        return np.subtract(self.codes[rows], 1, dtype=np.int64)
+    def codes_at(self, rows: np.ndarray, offset: int = 0) -> Words:
+        codes = np.empty(len(rows), np.int64)
+        take_integers(self.codes.view(np.uint8), self.codes.itemsize, rows, offset, codes)
+        return codes
 
 
 class TextLists(Texts):
@@ -249,4 +250,4 @@ class TextLists(Texts):
         return list_array(starts.searchsorted(bounds), items, ~null_mask(joined))
 
     def words(self, rows: np.ndarray, seed: int) -> WordColumn:
-        return self.dictionary.keys.split_hashes(self._slots(rows), _SEPARATOR[0], seed)
+        return self.dictionary.keys.split_hashes(self.codes_at(rows, -1), _SEPARATOR[0], seed)

@@ -14,7 +14,7 @@ from adloom.kernels.jit import compiled, inlined
 from adloom.operators.tables.hash_index import HashIndex
 from adloom.operators.tables.memory import growable, resized
 from adloom.schemas.errors import check_format
-from adloom.schemas.rows import LIST_BITS, NULL, WordColumn, Words
+from adloom.schemas.rows import LIST_BITS, LIST_LENGTH, NULL, WordColumn, Words
 
 Slots = NDArray[np.int64]
 Strings: TypeAlias = pa.Array | pa.ChunkedArray
@@ -27,8 +27,7 @@ _HASH, _START, _LENGTH = range(3)  # the columns of an entry; a free slot has le
 _SLOTS, _BYTES, _FREE, _BLOCKS = range(4)
 _BLOCK_SIZES = 300
 _AHEAD = 16  # keys between asking for a part of the index and reading it
-_LOOKUP, _INSERT, _REMOVE, _BY_HASH = range(4)
-_NO_TEXT = string_buffers(pa.array([], pa.string()))
+_LOOKUP, _INSERT, _REMOVE = range(3)
 
 
 class KeyTable:
@@ -59,7 +58,9 @@ class KeyTable:
     def warm() -> None:
         """Compile or load every kernel, that of growth too."""
         table = KeyTable()
-        table.take(table.insert(pa.array(list("adloom"))))
+        slots = table.insert(pa.array(list("adloom")))
+        table.take(table.lookup_hashes(table.hashes(slots)))
+        table.rehashed(table.split_hashes(slots, 0), 1)
         KeyTable.restore(table.snapshot())
 
     def lookup(self, keys: Strings) -> Slots:
@@ -76,7 +77,17 @@ class KeyTable:
 
     def lookup_hashes(self, hashes: NDArray[np.int64]) -> Slots:
         """The slot of the key with each `hash_strings` value, or -1."""
-        return self._probe(_BY_HASH, np.array(hashes, np.int64), *_NO_TEXT, np.zeros(len(hashes), np.int64))
+        slots = np.array(hashes, np.int64)
+        _find_hashes(self._index.entries, self._entries, slots)
+        return slots
+
+    def rehashed(self, keys: WordColumn, seed: int) -> WordColumn:
+        """These keys' hashes from another seed; `NULL` for an unknown one."""
+        _, words, items = keys
+        held = words if items is None else items
+        hashes = np.zeros(len(held), np.int64)
+        _rehash(self._index.entries, self._entries, self._text, words, held, items is not None, seed, hashes)
+        return WordColumn("string", hashes) if items is None else WordColumn("string", words, hashes)
 
     def slots(self) -> Slots:
         """The slots in use, ascending."""
@@ -90,13 +101,13 @@ class KeyTable:
     def hashes(self, slots: Slots, seed: int = 0) -> Words:
         """The hash from `seed` of the key in each slot; `NULL` for -1 or a free slot."""
         hashes = np.empty(len(slots), np.int64)
-        _hash_keys(self._entries, self.capacity, self._text, slots, seed, hashes)
+        _hash_keys(self._entries, self._used, self._text, slots, seed, hashes)
         return hashes
 
     def split_hashes(self, slots: Slots, mark: int, seed: int = 0) -> WordColumn:
         """`hashes` for keys that are lists, with the byte `mark` before each item."""
         lists, items = np.empty(len(slots), np.int64), np.empty(4 * len(slots), np.int64)
-        keys = self._entries, self.capacity, self._text, slots, mark, seed, lists
+        keys = self._entries, self._used, self._text, slots, mark, seed, lists
         while (size := _hash_items(*keys, items)) > len(items):
             items = np.empty(size, np.int64)
         return WordColumn("string", lists, items[:size])
@@ -157,8 +168,47 @@ class KeyTable:
         self._index.reserve(self._hashes(), keys)
 
 
+@inlined
+def _slot_of(index: Any, entries: Any, hash_: int) -> Any:
+    mask = len(index) - 1
+    at, tag = hash_ >> 32 & mask, hash_ & ~mask & 0xFFFFFFFF
+    while index[at]:
+        slot = (index[at] & mask) - 1
+        if index[at] & ~mask == tag and entries[slot, _HASH] == hash_ and entries[slot, _LENGTH] >= 0:
+            return slot
+        at = at + 1 & mask
+    return -1
+
+
 @compiled
-def _hash_keys(entries: Any, capacity: int, text: Any, slots: Any, seed: int, hashes: Any) -> None:
+def _find_hashes(index: Any, entries: Any, hashes: Any) -> None:
+    """Replace each hash with its slot."""
+    for row in range(-_AHEAD, len(hashes)):
+        if row + _AHEAD < len(hashes):
+            prefetch(index, hashes[row + _AHEAD] >> 32 & len(index) - 1)
+        if row >= 0:
+            hashes[row] = _slot_of(index, entries, hashes[row])
+
+
+@compiled
+def _rehash(
+    index: Any, entries: Any, text: Any, words: Any, held: Any, is_list: bool, seed: int, hashes: Any
+) -> None:
+    for row, word in enumerate(words):
+        first = word >> LIST_BITS if is_list else row
+        end = first + (1 if not is_list else 0 if word == NULL else word & LIST_LENGTH)
+        for i in range(first, end):
+            prefetch(index, held[i] >> 32 & len(index) - 1)
+        for i in range(first, end):
+            slot, hashes[i] = _slot_of(index, entries, held[i]), NULL
+            if slot >= 0:
+                start, size = entries[slot, _START], entries[slot, _LENGTH]
+                hashes[i] = hash_bytes(text, len(text), start, start + size, np.uint64(seed))
+
+
+@compiled
+def _hash_keys(entries: Any, used: Any, text: Any, slots: Any, seed: int, hashes: Any) -> None:
+    capacity = used[_SLOTS]
     # Two loops, so that the first's cache misses overlap.
     for row, slot in enumerate(slots):
         hashes[row] = entries[slot, _HASH] if 0 <= slot < capacity and entries[slot, _LENGTH] >= 0 else NULL
@@ -172,10 +222,13 @@ def _hash_keys(entries: Any, capacity: int, text: Any, slots: Any, seed: int, ha
 
 @compiled
 def _hash_items(
-    entries: Any, capacity: int, text: Any, slots: Any, mark: int, seed: int, lists: Any, items: Any
+    entries: Any, used: Any, text: Any, slots: Any, mark: int, seed: int, lists: Any, items: Any
 ) -> int:
     """Fills `items` as far as it reaches, and returns the length that it needs."""
-    top = 0
+    capacity, top = used[_SLOTS], 0
+    for slot in slots:
+        if 0 <= slot < capacity:
+            prefetch(text, entries[slot, _START])
     for row, slot in enumerate(slots):
         lists[row] = NULL
         if 0 <= slot < capacity and entries[slot, _LENGTH] >= 0:
@@ -275,21 +328,17 @@ def _probe(
         prefetch(index, hashes[min(row + _AHEAD, len(hashes) - 1)] >> 32 & mask)
         if slots[row] < 0:
             continue
-        start = length = 0
-        if action != _BY_HASH:
-            start, length = offsets[row], offsets[row + 1] - offsets[row]
+        start, length = offsets[row], offsets[row + 1] - offsets[row]
         at, slot, stale, tag = hash_ >> 32 & mask, -1, -1, hash_ & ~mask & 0xFFFFFFFF
         while slot < 0 and index[at]:
             if index[at] & ~mask == tag:
                 held = (index[at] & mask) - 1
                 if entries[held, _LENGTH] < 0 or entries[held, _HASH] & ~mask & 0xFFFFFFFF != tag:
                     stale = at  # taken over, or a key that comes and goes would lengthen its own search
-                elif entries[held, _HASH] == hash_ and (
-                    action == _BY_HASH
-                    or (
-                        entries[held, _LENGTH] == length
-                        and _same(text, entries[held, _START], data, start, length)
-                    )
+                elif (
+                    entries[held, _HASH] == hash_
+                    and entries[held, _LENGTH] == length
+                    and _same(text, entries[held, _START], data, start, length)
                 ):
                     slot = held
             at = at + 1 & mask

@@ -11,8 +11,8 @@ import numpy as np
 from adloom.kernels.intrinsics import pointer_to
 from adloom.kernels.jit import compiled, inlined, outlined
 from adloom.operators.features.kernels.answer import QUERY_RUN, answer, find_query_rows
-from adloom.operators.features.kernels.evaluate import ARENA_TOP, ROWS, column
 from adloom.operators.features.kernels.fold import AHEAD, RUN, apply_common, apply_rest
+from adloom.operators.features.kernels.frames import ARENA_TOP, ROWS, column
 from adloom.operators.features.kernels.jobs import (
     CONDITION,
     END_READ,

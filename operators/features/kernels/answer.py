@@ -4,7 +4,7 @@ from typing import Any
 
 from adloom.kernels.intrinsics import pointer_to, prefetch
 from adloom.kernels.jit import compiled, inlined, outlined
-from adloom.operators.features.kernels.evaluate import ARENA, ROWS, column
+from adloom.operators.features.kernels.frames import ARENA, ROWS, column
 from adloom.operators.features.kernels.jobs import (
     END_READ,
     FIRST_READ,
@@ -33,7 +33,7 @@ from adloom.operators.features.kernels.layout import (
     threshold,
 )
 from adloom.operators.features.kernels.read import read, read_count, read_newest
-from adloom.operators.features.kernels.rows import KEY_RUN, find_rows, row_of
+from adloom.operators.features.kernels.rows import KEY_RUN, fetch_row, find_rows, row_of
 from adloom.operators.features.kernels.words import LIST_BITS, LIST_LENGTH, NULL, Pointer, Words, words_at
 
 QUERY_RUN = 256  # queries; the cells that they read stay in cache from one window to the next
@@ -73,7 +73,9 @@ def answer(
     arena = words_at(queries[ARENA])
     keys, key_step = column(queries, job[QUERY_KEY])
     times = column(queries, job[QUERY_TIME])[0]
-    if not job[KEY_IS_LIST]:
+    if job[KEY_IS_LIST]:
+        _fetch_listed(store, job, queries, first, end)
+    else:
         _fetch(store, rows, first, end, queries[ROWS])
     # Counts at one time, as for a request's candidates, are most reads, so they have a loop of their own.
     is_plain_count = store[KIND] == COUNT and not job[KEY_IS_LIST] and times[first] != NULL
@@ -108,6 +110,15 @@ def answer(
                     target[i] = (
                         NULL if time == NULL else read(store, cells, length, since, time, mode == MEAN)
                     )
+
+
+@inlined
+def _fetch_listed(store: Pointer, job: Pointer, queries: Words, first: int, end: int) -> None:
+    keys, step = column(queries, job[QUERY_KEY])
+    for query in range(first, end):
+        own, count = keys_of(job, queries, pointer_to(keys, query * step))
+        for i in range(count):
+            fetch_row(words_at(store[GROUP]), own[i])
 
 
 @inlined

@@ -7,7 +7,7 @@ import numpy as np
 from adloom.kernels.hashing import _finish, _words
 from adloom.kernels.intrinsics import items_at, pointer_to
 from adloom.kernels.jit import compiled, inlined, outlined
-from adloom.operators.features.kernels.evaluate import ARENA, ARENA_ROOM, ARENA_TOP, column
+from adloom.operators.features.kernels.frames import ARENA, ARENA_ROOM, ARENA_TOP, column
 from adloom.operators.features.kernels.words import LIST_BITS, NULL, Pointer, Words, choose, number, words_at
 
 # How a column is read.

@@ -1,8 +1,4 @@
-"""The interpreter of stateless nodes: one instruction at a time, over all the rows of a frame.
-
-A frame is one buffer. Its first `SHARED` slots hold one word each, the same for every row, and each later
-slot holds `ROWS` words.
-"""
+"""The interpreter of stateless nodes: one instruction at a time, over all the rows of a frame."""
 
 import math
 from typing import Any
@@ -11,6 +7,7 @@ import numpy as np
 
 from adloom.kernels.intrinsics import pointer_to
 from adloom.kernels.jit import compiled, inlined
+from adloom.operators.features.kernels.frames import ARENA, ARENA_ROOM, ARENA_TOP, ROWS, column
 from adloom.operators.features.kernels.layout import stamp_of
 from adloom.operators.features.kernels.words import (
     HIGHEST,
@@ -20,6 +17,7 @@ from adloom.operators.features.kernels.words import (
     Pointer,
     Words,
     as_float,
+    as_word,
     choose,
     count_below,
     mix,
@@ -27,9 +25,6 @@ from adloom.operators.features.kernels.words import (
     shift_right,
     words_at,
 )
-
-# A frame's header.
-WORDS, SHARED, ROWS, ARENA, ARENA_TOP, ARENA_ROOM, FRAME_WORDS = range(7)
 
 # An instruction. LISTS has a bit for each operand that is taken item by item.
 OPERATION, TARGET, FIRST, SECOND, THIRD, LISTS = range(6)
@@ -46,56 +41,6 @@ _NOT, _FLOAT, _BUCKET, _CONTAINS, _ONE_OF, _BUCKETIZE = range(7, 13)
 _LENGTH, _ANY, _LIST_SUM, _LIST_MEAN, _LIST_MIN, _LIST_MAX = range(13, 19)
 _LESS, _LESS_EQUAL, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _MODULO, _POWER = range(19, 27)
 _LEAST, _GREATEST, _FLOOR, _LOG1P, _RESERVE, _STAMP = range(27, 33)
-
-
-@inlined
-def column(frame: Words, slot: int) -> tuple[Pointer, int]:
-    """A slot's first word, and the step from one row to the next."""
-    shared = frame[SHARED]
-    start = slot if slot < shared else shared + (slot - shared) * frame[ROWS]
-    return pointer_to(words_at(frame[WORDS]), start), 0 if slot < shared else 1
-
-
-@compiled
-def gather(frame: Words, slots: Words, lines: Words) -> None:
-    for line, slot in enumerate(slots):
-        words, step = column(frame, slot)
-        for row in range(frame[ROWS]):
-            lines[line, row] = words[row * step]
-
-
-@compiled
-def select(frame: Words, condition: int, value: int, rows: Words, words: Words) -> int:
-    """List the rows that meet a slot's condition and have a value, and those values. Returns their number."""
-    (conditions, condition_step), (values, step), count = column(frame, condition), column(frame, value), 0
-    for row in range(frame[ROWS]):
-        rows[count], words[count] = row, values[row * step]
-        count += (conditions[row * condition_step] == 1) & (values[row * step] != NULL)
-    return count
-
-
-@compiled
-def scatter(frame: Words, slots: Words, lines: Words, counts: Words) -> None:
-    """Write each line to its slot, with its word i `counts[i]` times."""
-    for line, slot in enumerate(slots):
-        words, row = column(frame, slot)[0], 0
-        for i, count in enumerate(counts):
-            for _ in range(count):
-                words[row] = lines[line, i]
-                row += 1
-
-
-@compiled
-def pack_lists(lists: Words, items: Words, packed_lists: Words, packed: Words) -> int:
-    """Copy just these lists' items, as far as they fit. Returns how many there are."""
-    top = 0
-    for row, word in enumerate(lists):
-        length = 0 if word == NULL else word & LIST_LENGTH
-        packed_lists[row] = NULL if word == NULL else top << LIST_BITS | length
-        for i in range(min(length, len(packed) - top)):
-            packed[top + i] = items[(word >> LIST_BITS) + i]
-        top += length
-    return top
 
 
 @compiled
@@ -149,11 +94,22 @@ def evaluate(instructions: Words, start: int, frame: Words) -> int:
                 a = pointer_to(arena, a[0] >> LIST_BITS) if steps[0] else a
                 b = pointer_to(arena, b[0] >> LIST_BITS) if steps[1] else b
                 c = pointer_to(arena, c[0] >> LIST_BITS) if steps[2] else c
-            # Filters, keys and stamps are most of a fold's instructions, so they have loops of their own.
+            # Filters, keys, stamps and rates are most instructions, so they have loops of their own.
             if operation == _KEY:
                 _pairs(np.int64(_KEY), out, length, a, b, steps)
             elif operation == _EQUAL:
                 _pairs(np.int64(_EQUAL), out, length, a, b, steps)
+            elif operation == _ADD:
+                _pairs(np.int64(_ADD), out, length, a, b, steps)
+            elif operation == _SUBTRACT:
+                _pairs(np.int64(_SUBTRACT), out, length, a, b, steps)
+            elif operation == _MULTIPLY:
+                _pairs(np.int64(_MULTIPLY), out, length, a, b, steps)
+            elif operation == _DIVIDE:
+                _pairs(np.int64(_DIVIDE), out, length, a, b, steps)
+            elif operation == _FLOAT:  # a lone operand has a step, unless the length is 1
+                for i in range(length):
+                    out[i] = choose(a[i] == NULL, NULL, as_word(float(a[i])))
             elif operation == _STAMP:
                 per_ms, unit = 1.0 / b[0], c[0]
                 for i in range(length):
@@ -166,14 +122,18 @@ def evaluate(instructions: Words, start: int, frame: Words) -> int:
 
 @inlined
 def _pairs(operation: Any, out: Pointer, length: int, a: Pointer, b: Pointer, steps: Any) -> None:
-    """An operation that takes its operands in either order, in loops that are vectorised."""
+    """An operation of two operands, in loops that are vectorised."""
     if steps[0] and steps[1]:
         for i in range(length):
             out[i] = _pair(operation, a[i], b[i])
-    else:
-        many, one = (a, b[0]) if steps[0] else (b, a[0])
+    elif steps[0]:
+        one = b[0]
         for i in range(length):
-            out[i] = _pair(operation, many[i], one)
+            out[i] = _pair(operation, a[i], one)
+    else:
+        one = a[0]
+        for i in range(length):
+            out[i] = _pair(operation, one, b[i])
 
 
 @inlined
@@ -197,6 +157,8 @@ def _key_lists(frame: Words, target: Pointer, constant: Pointer, lists: Pointer)
 
 @inlined
 def _pair(operation: int, x: int, y: int) -> Any:
+    if operation >= _ADD:  # a null is a NaN, so the result is null too
+        return _arithmetic(operation, as_float(x), as_float(y))
     return choose((x == NULL) | (y == NULL), NULL, mix(x ^ y) if operation == _KEY else np.int64(x == y))
 
 
@@ -245,8 +207,6 @@ def _apply(operation: int, a: int, b: int, c: int, arena: Pointer) -> Any:
         return _arithmetic(operation, as_float(a), as_float(b))
     if operation == _NOT:
         return 1 - a
-    if operation == _FLOAT:
-        return number(float(a))
     if operation == _BUCKET:
         return shift_right(a, 1) % b
     return _over_list(operation, a, pointer_to(arena, b >> LIST_BITS), b & LIST_LENGTH)

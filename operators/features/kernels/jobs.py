@@ -2,7 +2,7 @@
 
 from adloom.kernels.intrinsics import pointer_to
 from adloom.kernels.jit import inlined
-from adloom.operators.features.kernels.evaluate import ARENA
+from adloom.operators.features.kernels.frames import ARENA
 from adloom.operators.features.kernels.words import LIST_BITS, LIST_LENGTH, NULL, Pointer, Words, words_at
 
 # A job is one store's number, its slots in the events' and the queries' frames, and its range of reads.

@@ -45,6 +45,12 @@ def row_of(group: Pointer, word: int) -> Any:
     return _search(group, stored_key(word))[0]
 
 
+@inlined
+def fetch_row(group: Pointer, word: int) -> None:
+    """Ask for the part of the index that `row_of` will read."""
+    prefetch(items_at(group[INDEX], np.uint32), stored_key(word) >> 32 & group[MASK])
+
+
 @outlined
 def _guess_rows(
     group: Pointer, words: Pointer, start: int, end: int, count: int, rows: Pointer, missed: Pointer
@@ -56,7 +62,7 @@ def _guess_rows(
     index, keys = items_at(group[INDEX], np.uint32), words_at(group[ROW_KEYS])
     mask, last_row, misses = group[MASK], group[LAST_ROW], 0
     for i in range(0 if start else min(_AHEAD, count)):
-        prefetch(index, stored_key(words[i]) >> 32 & mask)
+        fetch_row(group, words[i])
     for i in range(start, end):
         prefetch(index, stored_key(words[min(i + _AHEAD, count - 1)]) >> 32 & mask)
         key = stored_key(words[i])

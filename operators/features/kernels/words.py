@@ -5,7 +5,6 @@ The Python object that owns an array keeps it alive while its address is in use.
 """
 
 import ctypes
-import math
 from typing import Any
 
 import numpy as np
@@ -63,7 +62,8 @@ def words_at(address: int) -> Pointer:
 @inlined
 def number(value: float) -> int:
     """A float as a word. What JSON cannot hold is null, and -0.0 is 0.0, so equal numbers are equal words."""
-    return as_word(value + 0.0) if math.isfinite(value) else NULL
+    word: int = choose(abs(value) < np.inf, as_word(value + 0.0), NULL)
+    return word
 
 
 @inlined

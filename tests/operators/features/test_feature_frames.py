@@ -2,12 +2,14 @@
 
 import random
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
+from adloom.operators.features.frame import Frame
 from adloom.operators.features.graph import make_node
 from adloom.operators.features.kernels.words import LIST_BITS, LIST_LENGTH, NULL
-from adloom.operators.features.program import Frame, Program
+from adloom.operators.features.program import Program
 from adloom.schemas.rows import ArrowRows
 
 TEXTS = [None, "", "é", "seven77", "eight888", "x" * 45]
@@ -25,10 +27,10 @@ COLUMNS = [
 
 
 def values(frame, node):
-    words = frame[node.id].tolist()
+    words = frame.gather(np.array([frame.program.slots[node.id]]))[0].tolist()
     if "[" not in node.dtype:
         return words
-    items = frame.arena.items
+    items = frame.items
     return [
         None if word == NULL else items[word >> LIST_BITS :][: word & LIST_LENGTH].tolist() for word in words
     ]

@@ -10,7 +10,7 @@ import pyarrow as pa
 from confluent_kafka import KafkaException, Message
 from msgspec.structs import replace
 
-from adloom.schemas.codecs.log import CATALOG, LogBatch, decode_batch
+from adloom.schemas.codecs.log import CATALOG, MAX_CATALOG_BYTES, LogBatch, decode_batch
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings.kafka import KafkaSettings
@@ -147,13 +147,15 @@ class LogReader:
 
 def _merged(batches: Iterable[LogBatch]) -> Iterator[Merged]:
     run: list[LogBatch] = []
-    rows = 0
+    rows = size = 0
     for batch in batches:
-        if run and (batch.kind != run[0].kind or rows + len(batch.table) > _MERGED_ROWS[batch.kind]):
+        own_size = batch.table.nbytes if batch.kind == "ads" else 0  # targeting costs by its length
+        is_full = rows + len(batch.table) > _MERGED_ROWS[batch.kind] or size + own_size > MAX_CATALOG_BYTES
+        if run and (batch.kind != run[0].kind or is_full):
             yield _joined(run)
-            run, rows = [], 0
+            run, rows, size = [], 0, 0
         run.append(batch)
-        rows += len(batch.table)
+        rows, size = rows + len(batch.table), size + own_size
     if run:
         yield _joined(run)
 

@@ -68,13 +68,13 @@ class Catalog:
         """Take in ad messages in order. One loses only to a newer timestamp for the same ad."""
         accepted = self._winners(conform(ads, self.schema))
         deletion = pc.equal(accepted["status"], "deleted").fill_null(False)
-        deletions = accepted.filter(deletion)
-        written = accepted.filter(pc.invert(deletion)) if len(deletions) else accepted
-        slots = self._ids.insert(written["ad_id"])
+        written = accepted.filter(pc.invert(deletion)) if pc.any(deletion).as_py() else accepted
+        slots, removed = self._ids.insert(written["ad_id"]), np.zeros(0, np.int64)
         self._deleted.remove(written["ad_id"])
-        removed = self._delete(deletions)
-        blanks = written.take(pa.nulls(len(removed), pa.int64()))
-        self._write(np.concatenate([slots, removed]), pa.concat_tables([written, blanks]))
+        if written is not accepted:
+            removed = self._delete(accepted.filter(deletion))
+            written = pa.concat_tables([written, written.take(pa.nulls(len(removed), pa.int64()))])
+        self._write(np.concatenate([slots, removed]), written)
         self.version += 1
         return CatalogChange(slots, removed, accepted)
 

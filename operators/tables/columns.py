@@ -90,7 +90,8 @@ class Dictionary:
 
     def release(self, codes: np.ndarray) -> np.ndarray:
         """Let go of one use of each code, and return those that are now free."""
-        codes = codes[codes > 0]
+        if not len(codes := codes[codes > 0]):
+            return codes
         np.subtract.at(self._users, codes, 1)
         if len(unused := np.unique(codes[self._users[codes] == 0])):
             self.keys.remove(self.take(unused))

@@ -66,17 +66,18 @@ def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     is_unlimited = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
     reserve = is_unlimited and size >= _SMALL and len(_reservations) < _MAX_RESERVATIONS
     try:
-        space = _mapping(max(_HEADROOM * size, _RESERVED * reserve))
+        space = _mapping(max(_HEADROOM * size, _RESERVED * reserve), size)
     except OSError:  # address space has run out, or the system does not overcommit
-        space = _mapping(size * 5 // 4)
+        space = _mapping(size * 5 // 4, size)
     if reserve:
         _reservations.add(space)
     return np.ndarray(shape, dtype, space)
 
 
-def _mapping(size: int) -> mmap.mmap:
+def _mapping(size: int, used: int) -> mmap.mmap:
     space = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
     if size > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # the kernel has none
-            space.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE)  # not the first, of which a small array uses little
+            # A small array would use little of its first.
+            space.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE if used < _HUGE_PAGE else 0)
     return space

@@ -66,12 +66,15 @@ def _move_live_cells(store: Pointer, entry: Pointer) -> Any:
     if live > 1:
         entry[0] = (reference & ~LENGTH if stays else allocate(store, live)) | live
         copy = block_at(store, entry[0])
-    for i in range(length):
-        cell = pointer_to(cells, i * width)
-        if cell[0] >= floor:
-            copy[0], copy[width >> 1], copy[width - 1] = cell[0], cell[width >> 1], cell[width - 1]
-            work += _settle(store, copy)
-            copy = pointer_to(copy, width)
+    cell, kept, oldest = cells, 0, store[OLDEST]
+    while kept < live:  # no branch on a cell's age: the next one overwrites one that has expired
+        stamp, target = cell[0], pointer_to(copy, kept * width)
+        target[0], target[width >> 1], target[width - 1] = stamp, cell[width >> 1], cell[width - 1]
+        kept, oldest = kept + (stamp >= floor), min(oldest, choose(stamp >= floor, stamp, HIGHEST))
+        cell = pointer_to(cell, width)
+    store[OLDEST] = oldest
+    for i in range(live if store[KIND] == LAST else 0):
+        work += _settle(store, pointer_to(copy, i * width))
     if not stays:
         release(store, reference)
     store[KEYS] -= live == 0

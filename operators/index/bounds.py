@@ -11,80 +11,78 @@ from typing import Any
 
 import numpy as np
 
-from adloom.kernels.intrinsics import pointer_to
-from adloom.kernels.jit import compiled, inlined, outlined
+from adloom.kernels.intrinsics import items_at, pointer_to, prefetch
+from adloom.kernels.jit import inlined, outlined
 from adloom.kernels.simd import LEAST_EXPONENT, at_least, exp, makers, maximum, minimum, store
 from adloom.operators.index.dots import PACKED, dots, pack
 from adloom.operators.index.lanes import where_at_least
-from adloom.operators.index.layout import ROWS, WORD, Balls
+from adloom.operators.index.layout import LINE, ROWS, WORD, Balls
+from adloom.operators.index.metric import FOR_QUERIES, MOST_STRETCH, distance
 from adloom.operators.index.scan import PackedQueries, Scratch
 
 splat, load = makers(WORD)
+_, load_run = makers(PACKED)
+
+RUNS = WORD // PACKED  # the 64 balls are this many runs of neighbours
 
 _ROUNDING = 4e-6  # over 30 roundings of a float32
 _LEAST_WEIGHT = 2.0 ** (LEAST_EXPONENT + 1)  # `exp` may give this much for anything less
 
 
-@compiled
-def measure_rows(codes: np.ndarray, requests: PackedQueries, lengths: np.ndarray) -> None:
-    """For each request: how far a unit of distance can move each logit and gate, then the gates' rounding.
+@inlined
+def measure_rows(
+    codes: np.ndarray,
+    metric: np.ndarray,
+    requests: PackedQueries,
+    request: int,
+    lengths: np.ndarray,
+    mean: np.ndarray,
+) -> None:
+    """How far a unit of distance can move each of a request's logits and gates, then the gates' rounding.
 
     That is so much for each unit of a vector's length, and so much besides.
     """
-    _, _, padded, dim = codes.shape
-    for request in range(len(codes)):
-        first, own, longest, largest = 2 * padded * request, lengths[request], 0.0, 0.0
-        own[:] = 0
-        for column in range(dim):
-            mean = 0.0
-            for expert in range(requests.experts):
-                scale = np.float64(requests.scales[first + padded + expert])
-                mean += codes[request, 1, expert, column] * scale / requests.experts
-            for expert in range(padded):
-                logit = codes[request, 0, expert, column] * np.float64(requests.scales[first + expert])
-                gate = codes[request, 1, expert, column] * np.float64(
-                    requests.scales[first + padded + expert]
-                )
-                own[expert] += logit * logit
-                own[padded + expert] += (gate - mean) * (gate - mean)
-        for row in range(2 * padded):
-            own[row] = math.sqrt(own[row])
-        for row in range(first + padded, first + 2 * padded):
-            longest = max(longest, requests.scales[row] * 127 * math.sqrt(dim))
-            largest = max(largest, abs(requests.offsets[row]))
-        own[2 * padded], own[2 * padded + 1] = _ROUNDING * longest, _ROUNDING * (largest + 4)
+    _, padded, dim = codes.shape
+    first, longest, largest = 2 * padded * request, 0.0, 0.0
+    mean[:] = 0
+    for expert in range(requests.experts):
+        row = first + padded + expert
+        for column in range(np.uint64(dim)):
+            mean[column] += codes[1, expert, column] * requests.scales[row]
+        longest = max(longest, requests.scales[row] * 127 * math.sqrt(dim))
+        largest = max(largest, abs(requests.offsets[row]))
+    for half in range(2):
+        for expert in range(requests.experts):
+            scale, share = requests.scales[first + half * padded + expert], half / requests.experts
+            lengths[half * padded + expert] = distance(
+                codes[half, expert], scale, mean, share, metric[FOR_QUERIES]
+            )
+    lengths[2 * padded], lengths[2 * padded + 1] = _ROUNDING * longest, _ROUNDING * (largest + 4)
 
 
 @outlined
 def bound(
-    balls: Balls,
-    first: int,
-    following: int,
-    requests: PackedQueries,
-    request: int,
-    lengths: np.ndarray,
-    share: float,
-    cutoff: float,
-    scratch: Scratch,
+    balls: Balls, requests: PackedQueries, request: int, lengths: np.ndarray, cutoff: float, scratch: Scratch
 ) -> None:
-    """Write to `scratch.bounds` those of the balls from `first`, each shrunk to a `share` of its radius.
+    """Write to `scratch.bounds` those of the balls that `scratch.runs` names, and fetch the next.
 
     The gates are left out if the logits alone put every ball under `cutoff`.
     """
     values, least, experts = scratch.values, scratch.least, requests.experts
     padded, dim = requests.weights.shape[2], balls.codes.shape[1]
-    row, gates = 2 * padded * request, padded * WORD
-    for part in range(0, WORD, PACKED):
-        pack(scratch.block, part, balls.codes, first + part, None, 0)
-    scale, bias, radius = (
-        load(balls.scales, first),
-        load(balls.biases, first),
-        load(balls.radii, first) * share,
-    )
+    row, gates, cached = 2 * padded * request, padded * WORD, items_at(pointer_to(scratch.block, 0), np.int8)
+    for run in range(RUNS):
+        first, following = scratch.runs[run], scratch.runs[RUNS + run]
+        for at in range(following * dim, (following + PACKED) * dim, LINE):
+            prefetch(balls.codes, at)
+        pack(scratch.block, run * PACKED, balls.codes, first, None, 0)
+        _move(balls.scales, first, following, scratch.scales, run)
+        _move(balls.biases, first, following, scratch.biases, run)
+        _move(balls.radii, first, following, scratch.radii, run)
+    scale, bias, radius = load(scratch.scales, 0), load(scratch.biases, 0), load(scratch.radii, 0)
     for half in range(2):
-        ahead = pointer_to(balls.codes, (following + half * WORD // 2) * dim)
         for at in range(half * padded, (half + 1) * padded, ROWS):
-            dots(values, at * WORD, scratch.block, requests.weights, requests.starts, row + at, ahead)
+            dots(values, at * WORD, scratch.block, requests.weights, requests.starts, row + at, cached)
         if half:
             break
         top = splat(-np.inf)
@@ -97,7 +95,7 @@ def bound(
         if experts == 1 or not at_least(top + bias, cutoff):
             return
 
-    longest = scale * (127 * math.sqrt(dim)) + radius
+    longest = scale * (127 * math.sqrt(dim)) + radius * MOST_STRETCH
     rounding, highest = longest * lengths[2 * padded] + lengths[2 * padded + 1], splat(-np.inf)
     for expert in range(experts):
         at = row + padded + expert
@@ -110,6 +108,12 @@ def bound(
         store(values, gates + at, exp(load(values, gates + at) - highest))
         store(least, at, maximum(exp(load(least, at) - highest) - _LEAST_WEIGHT, 0.0))
     store(scratch.bounds, 0, minimum(_best_mixture(values, least, gates, experts), top) + bias)
+
+
+@inlined
+def _move(column: np.ndarray, first: int, following: int, lanes: np.ndarray, run: int) -> None:
+    prefetch(column, following)
+    store(lanes, run * PACKED, load_run(column, first))
 
 
 @inlined

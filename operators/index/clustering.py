@@ -12,6 +12,7 @@ from adloom.kernels.jit import compiled, inlined
 from adloom.kernels.simd import makers, store
 from adloom.operators.index.lanes import total
 from adloom.operators.index.layout import BLOCK, Ads, Balls
+from adloom.operators.index.metric import FOR_ADS, FOR_QUERIES, fitted_metric, plain_metric, transform
 from adloom.operators.index.placement import reach
 from adloom.operators.index.quantize import quantize
 from adloom.operators.tasks import Task, elsewhere
@@ -23,12 +24,12 @@ _AT_ONCE = 16_384  # ads that are copied for the other thread in one step
 _SAMPLE = 256  # ads that place a cut, and 16 times as many above `_AT_ONCE`
 _ROUNDS = 5  # of 2-means
 _NUDGES = 12  # of a centre towards its farthest ad
-# Logits span several units, so moving a vector by its own length is worth about this much bias.
-_BIAS_PER_LENGTH = 6
+# Moving a vector by its own length, in no particular direction, is worth about this much bias.
+_BIAS_PER_LENGTH = 2.5
 _LEAST_RADIUS = 1e-12
 
 
-def clustered(count: int, copy: Callable[[np.ndarray], Ads]) -> Task[np.ndarray]:
+def clustered(count: int, copy: Callable[[np.ndarray], Ads], metric: np.ndarray) -> Task[np.ndarray]:
     """The slots below `count`, in their new order. `copy` gives the ads that some slots hold now."""
     random = np.random.default_rng(0)
     order, done = np.empty(count, np.int32), 0
@@ -37,49 +38,58 @@ def clustered(count: int, copy: Callable[[np.ndarray], Ads]) -> Task[np.ndarray]
         slots = parts.pop()
         if len(slots) > _AT_ONCE:
             sample = copy(slots[random.integers(len(slots), size=16 * _SAMPLE)])
-            plane, sides = (yield from elsewhere(_plane, sample)), []
+            plane, sides = (yield from elsewhere(_plane, sample, metric)), []
             for first in range(0, len(slots), _AT_ONCE):
                 sides.append((yield from elsewhere(_sides, copy(slots[first : first + _AT_ONCE]), *plane)))
             parts += yield from elsewhere(_halves, slots, sides)
         else:
             slots = np.concatenate([spare, slots])
-            order[done : done + len(slots)] = slots[(yield from elsewhere(_arranged, copy(slots)))]
+            order[done : done + len(slots)] = slots[(yield from elsewhere(_arranged, copy(slots), metric))]
             whole = len(slots) // BLOCK * BLOCK
             spare, done = order[done + whole : done + len(slots)], done + whole
     return order
 
 
-def enclosing(ads: Ads, size: int) -> Balls:
+def metric_for(sample: Ads) -> np.ndarray:
+    """The metric that suits the blocks which some ads form. They must fill a whole number."""
+    dim, vectors = sample.codes.shape[1], sample.codes * sample.scales[:, None]
+    blocks = vectors[_arranged(sample, plain_metric(dim))].reshape(-1, BLOCK, dim)
+    return fitted_metric(vectors, (blocks - blocks.mean(1, keepdims=True)).reshape(-1, dim))
+
+
+def enclosing(ads: Ads, size: int, metric: np.ndarray) -> Balls:
     """A ball for each `size` ads in a row. Their biases are left for the placement to fill."""
-    vectors = ads.codes * ads.scales[:, None]
-    centres = vectors.reshape(-1, size, vectors.shape[1]).mean(1)
-    _nudge(vectors, centres)
+    points = np.empty(ads.codes.shape, np.float32)
+    transform(ads, metric, points)
+    centres = points.reshape(-1, size, ads.codes.shape[1]).mean(1)
+    _nudge(points, centres)
+    centres = np.einsum("ij,jk", centres, metric[FOR_QUERIES])  # `@` would wake BLAS's threads
     balls = Balls(*quantize(centres), *np.zeros((2, len(centres)), np.float32))
-    _measure(ads, balls)
+    _measure(ads, balls, metric)
     return balls
 
 
-def _bias_weight(ads: Ads) -> np.float32:
-    lengths = np.linalg.norm(ads.codes[:_SAMPLE] * ads.scales[:_SAMPLE, None], axis=1)
-    return np.float32(lengths.mean() / _BIAS_PER_LENGTH or 1)
+def _points(ads: Ads, metric: np.ndarray) -> tuple[np.ndarray, float]:
+    """The ads where the metric puts them, and the weight that their biases have there."""
+    dim = ads.codes.shape[1]
+    points = np.zeros((len(ads.codes), dim + _LANES), np.float32)
+    transform(ads, metric, points)
+    weight = float(np.linalg.norm(points[:_SAMPLE], axis=1).mean()) / _BIAS_PER_LENGTH or 1.0
+    points[:, dim] = ads.biases * weight
+    return points, weight
 
 
-def _points(ads: Ads, weight: np.float32) -> np.ndarray:
-    points = np.empty((len(ads.codes), ads.codes.shape[1] + _LANES), np.float32)
-    _widen(ads, weight, points)
-    return points
-
-
-def _plane(ads: Ads) -> tuple[np.float32, np.ndarray, float]:
-    weight = _bias_weight(ads)
-    points = _points(ads, weight)
+def _plane(ads: Ads, metric: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """A cut through the ads as they are: the weights of the vector and of the bias, and the threshold."""
+    (points, weight), dim = _points(ads, metric), ads.codes.shape[1]
     room = np.empty((3, points.shape[1]), np.float32)
-    return weight, room, _cut(points, np.arange(len(points)), 4 * _ROUNDS, room)
+    threshold = _cut(points, np.arange(len(points)), 4 * _ROUNDS, room)
+    return np.einsum("ij,j", metric[FOR_ADS], room[2, :dim]), room[2, dim] * weight, threshold
 
 
-def _sides(ads: Ads, weight: np.float32, room: np.ndarray, threshold: float) -> np.ndarray:
-    sides = np.empty(len(ads.codes), np.bool_)
-    _compare(_points(ads, weight), room, threshold, sides)
+def _sides(ads: Ads, normal: np.ndarray, weight: float, threshold: float) -> np.ndarray:
+    along = np.einsum("ij,j", ads.codes.astype(np.float32), normal)
+    sides: np.ndarray = along * ads.scales + ads.biases * weight > threshold
     return sides
 
 
@@ -88,30 +98,13 @@ def _halves(slots: np.ndarray, sides: list[np.ndarray]) -> list[np.ndarray]:
     return [slots[above], slots[~above]] if 0 < above.sum() < len(slots) else np.array_split(slots, 2)
 
 
-def _arranged(ads: Ads) -> np.ndarray:
-    points, count = _points(ads, _bias_weight(ads)), len(ads.codes)
+def _arranged(ads: Ads, metric: np.ndarray) -> np.ndarray:
+    (points, _), count = _points(ads, metric), len(ads.codes)
     order, waiting = np.empty((2, count), np.int64)
     members = np.random.default_rng(0).permutation(count)  # so that any part starts with a fair sample
     room, distances = np.empty((3, points.shape[1]), np.float32), np.empty(2 * BLOCK, np.float32)
     _arrange(points, members, order, waiting, np.empty((2 * count + 1, 2), np.int64), room, distances)
     return order
-
-
-@compiled
-def _widen(ads: Ads, weight: np.float32, points: np.ndarray) -> None:
-    dim = ads.codes.shape[1]
-    for row in range(len(points)):
-        codes, point, scale = ads.codes[row], points[row], ads.scales[row]
-        for column in range(np.uint64(dim)):
-            point[column] = np.float32(codes[column]) * scale
-        store(point, dim, splat(0.0))
-        point[dim] = ads.biases[row] * weight
-
-
-@compiled
-def _compare(points: np.ndarray, room: np.ndarray, threshold: float, sides: np.ndarray) -> None:
-    for row in range(len(points)):
-        sides[row] = _dot(points[row], room[2]) > threshold
 
 
 @compiled
@@ -213,12 +206,12 @@ def _nudge(vectors: np.ndarray, centres: np.ndarray) -> None:
 
 
 @compiled
-def _measure(ads: Ads, balls: Balls) -> None:
+def _measure(ads: Ads, balls: Balls, metric: np.ndarray) -> None:
     size = len(ads.codes) // len(balls.codes)
     for ball in range(len(balls.codes)):
         radius = _LEAST_RADIUS
         for row in range(ball * size, (ball + 1) * size):
-            radius = max(radius, reach(ads, row, balls, ball))
+            radius = max(radius, reach(ads, row, balls, ball, metric))
         balls.radii[ball] = radius * (1 + 1e-6)  # float32 may round it down
 
 

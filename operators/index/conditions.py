@@ -16,6 +16,8 @@ from adloom.schemas.attributes import Attributes, parse_type
 from adloom.schemas.targeting import Clause, is_number
 
 _LEAST, _MOST = -(2**63), 2**63 - 1
+_NONE = np.zeros(0, np.int64)
+_RECENT_BYTES, _ENTRY_BYTES = 2**21, 256
 
 
 class Conditions:
@@ -32,6 +34,8 @@ class Conditions:
             name: _Ranges(kind) for name, kind in attributes.context.items() if kind in ("int", "float")
         }
         self.entries = 0  # postings and ranges held
+        self._recent: dict[str, np.ndarray] = {}  # the postings of the terms that requests have had
+        self._recent_bytes = 0
 
     @property
     def size(self) -> int:
@@ -61,6 +65,7 @@ class Conditions:
             terms = self._terms.acquire(_terms(lists)).codes
             self._postings.add(np.stack([terms, np.repeat(owners, sizes)]))
             self.entries += len(terms)
+            self._forget()
         return codes
 
     def release(self, codes: np.ndarray) -> None:
@@ -71,6 +76,7 @@ class Conditions:
         dropped = gone[postings[1]]
         self._terms.release(postings[0, dropped])
         self._postings.add(postings.compress(~dropped, axis=1))
+        self._forget()
         self.entries -= int(dropped.sum()) + sum(ranges.drop(gone) for ranges in self._ranges.values())
 
     def met_by(self, attributes: Mapping[str, Any]) -> np.ndarray:
@@ -82,12 +88,24 @@ class Conditions:
             for item in (value if isinstance(value, list) else [value])
             if item is not None
         ]
-        known = self._terms.lookup(pa.array(terms, pa.string())).tolist()
-        met = [self._postings.find(term)[1] for term in known if term]
+        if new := [term for term in terms if term not in self._recent]:
+            if self._recent_bytes > _RECENT_BYTES:
+                self._forget()
+                new = terms
+            self._recall(new)
+        met = [self._recent[term] for term in terms]
         for name, ranges in self._ranges.items():
             if is_number(attributes.get(name)):
                 met.append(ranges.holding(attributes[name]))
-        return np.concatenate([np.zeros(0, np.int64), *met])
+        return np.concatenate([_NONE, *met])
+
+    def _recall(self, terms: list[str]) -> None:
+        for term, code in zip(terms, self._terms.lookup(pa.array(terms, pa.string())).tolist(), strict=True):
+            self._recent[term] = met = self._postings.find(code)[1].copy() if code else _NONE
+            self._recent_bytes += met.nbytes + len(term) + _ENTRY_BYTES
+
+    def _forget(self) -> None:
+        self._recent, self._recent_bytes = {}, 0
 
 
 def _terms(lists: Sequence[tuple[str, list[Any]]]) -> pa.Array:

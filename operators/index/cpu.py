@@ -12,7 +12,7 @@ from adloom.kernels.intrinsics import lowest_bit, popcount
 from adloom.kernels.jit import compiled
 from adloom.models.interface import ExpertQuery, Retriever
 from adloom.operators.index.bitmaps import set_bit, spread
-from adloom.operators.index.bounds import measure_rows
+from adloom.operators.index.bounds import RUNS
 from adloom.operators.index.dots import KERNELS, supported_kernels
 from adloom.operators.index.eligibility import Eligibility
 from adloom.operators.index.embeddings import Embeddings
@@ -74,8 +74,9 @@ class CpuScanner:
         ads, placement, targeting = embeddings.ads, embeddings.placement, self._eligibility.targeting
         queries, k = quantize_queries([each.query for each in searches]), [each.k for each in searches]
         verdicts = targeting.verdicts(searches)
-        masks, counts = self._masks(placement, searches, verdicts)
-        if embeddings.clustered and not self._resting:
+        skipping = embeddings.clustered and not self._resting
+        masks, counts = self._masks(placement, searches, verdicts, shared=skipping)
+        if skipping:
             found = skipping_top_k(
                 ads, placement, queries, masks, verdicts, counts, k, self.kernel, self._threads
             )
@@ -88,21 +89,29 @@ class CpuScanner:
         return top_k(ads, queries, masks, k, self.kernel, self._threads, placement.slots)
 
     def _masks(
-        self, placement: Placement, searches: Sequence[Search], verdicts: np.ndarray
+        self, placement: Placement, searches: Sequence[Search], verdicts: np.ndarray, shared: bool
     ) -> tuple[np.ndarray, list[int]]:
-        """Each search's rows but for targeting, in a buffer that is reused, and how many are eligible."""
-        eligibility, words = self._eligibility, len(placement.open)
-        self._buffer = grown(self._buffer, len(searches) * words)
-        masks = self._buffer[: len(searches) * words].reshape(len(searches), words)
-        masks[:] = placement.open
+        """Each search's rows but for targeting, in a buffer that is reused, and how many are eligible.
+
+        If they may be `shared` and no search has a filter of its own, there is one for all.
+        """
+        eligibility = self._eligibility
         counts: list[int] = eligibility.counts(verdicts, len(searches)).tolist()
+        masks = None if shared else self._copies(placement.open, len(searches))
         for r, search in enumerate(searches):
             if (allowed := eligibility.allowed(search)) is not None:
+                masks = self._copies(placement.open, len(searches)) if masks is None else masks
                 by_slot = allowed, eligibility.open, eligibility.targeting.codes
                 counts[r] = _narrow(
                     *by_slot, verdicts[r // GROUP], r % GROUP, placement.rows, masks[r], counts[r]
                 )
-        return masks, counts
+        return placement.open[None] if masks is None else masks, counts
+
+    def _copies(self, bitmap: np.ndarray, count: int) -> np.ndarray:
+        self._buffer = grown(self._buffer, count * len(bitmap))
+        copies = self._buffer[: count * len(bitmap)].reshape(count, -1)
+        copies[:] = bitmap
+        return copies
 
     def _weigh(self, found: Sequence[Found], rows: int) -> None:
         whole = rows * max(1 / len(found), _SHARED)
@@ -143,13 +152,12 @@ def skipping_top_k(
 ) -> list[Found]:
     """The same among the `eligible` ads that are in a request's bitmap and whose rule has its verdict."""
     requests = _packed(queries, masks, k, kernel)
-    lengths = np.empty((len(k), 2 * queries.codes.shape[2] + 2))
-    bounds, ranks = np.empty((2, len(k), len(placement.sections.radii)), np.float32)
-    measure_rows(queries.codes, requests, lengths)
-    survey(placement.sections, requests, lengths, bounds, ranks, _scratch_for(requests, kernel))
-    route = Route(lengths, bounds, ranks.argsort(), verdicts, np.zeros(len(k), np.int64))
+    route = Route.empty(len(k), queries.codes.shape[2], len(placement.sections.radii))
+    survey(
+        placement.sections, placement.metric, queries.codes, requests, route, _scratch_for(requests, kernel)
+    )
     heaps = _in_threads(
-        lambda _, heaps, scratch: skim(ads, placement, requests, route, heaps, scratch),
+        lambda _, heaps, scratch: skim(ads, placement, requests, verdicts, route, heaps, scratch),
         len(ads.ties) // TILE // _TILES_PER_PART, requests, k, kernel, threads,
     )  # fmt: skip
     return _best(heaps, eligible, k, placement.slots)
@@ -167,7 +175,8 @@ def _warm_skipping(dim: int, experts: int, kernel: str) -> None:
 
 def _packed(queries: Queries, masks: np.ndarray, k: Sequence[int], kernel: str) -> PackedQueries:
     spec = KERNELS[kernel]
-    starts = queries.codes.sum(axis=-1, dtype=np.int32).ravel() * np.int32(-spec.offset)
+    starts = np.empty(queries.scales.size, np.int32)
+    _row_sums(queries.codes.reshape(len(starts), -1), -spec.offset, starts)
     weights, scales, offsets = spec.arrange(queries.codes), queries.scales.ravel(), queries.offsets.ravel()
     sizes = np.array([max(each, 1) for each in k], np.int64)
     return PackedQueries(weights, starts, scales, offsets, queries.experts, masks, sizes)
@@ -186,8 +195,13 @@ def _in_threads(
 
     def work(taken: np.ndarray) -> None:
         shape = len(k), max(*k, 1)
-        scores = np.full(shape, -np.inf, np.float32)
-        heaps = Heaps(scores, *np.zeros((2, *shape), np.int64), *np.zeros((4, len(k)), np.int64))
+        ties, rows, counts = (
+            np.zeros(shape, np.int64),
+            np.zeros(shape, np.int64),
+            np.zeros((4, len(k)), np.int64),
+        )
+        heaps = Heaps(np.empty(shape, np.float32), ties, rows, counts[0], counts[1], counts[2], counts[3])
+        heaps.scores.fill(-np.inf)
         kept.append(heaps)
         scanning(taken, heaps, _scratch_for(requests, kernel))
 
@@ -227,9 +241,21 @@ def _scratch(thread: int, requests: int, padded: int, dim: int, kernel: str) -> 
         counts=np.zeros(requests, np.int64),
         group=np.zeros(requests, np.int64),
         least=aligned_zeros((padded * WORD,), np.float32),
+        radii=aligned_zeros((WORD,), np.float32),
         bounds=aligned_zeros((WORD,), np.float32),
-        waiting=np.zeros(2 * WORD, np.int64),
+        runs=np.zeros(2 * RUNS, np.int64),
+        mean=np.zeros(dim, np.float32),
+        waiting=np.zeros(1024, np.int64),
     )
+
+
+@compiled
+def _row_sums(codes: np.ndarray, factor: int, sums: np.ndarray) -> None:
+    for row in range(len(sums)):
+        total = 0
+        for column in range(np.uint64(codes.shape[1])):
+            total += codes[row, column]
+        sums[row] = total * factor
 
 
 @compiled

@@ -22,6 +22,7 @@ from adloom.operators.index.filters import (
     StandingFilter,
     Subject,
 )
+from adloom.operators.index.judging import runs_of
 from adloom.operators.index.layout import GROUP, WORD
 from adloom.operators.index.schedule import Schedule
 from adloom.operators.index.search import Search
@@ -61,6 +62,7 @@ class Eligibility:
         """Compile what is not needed until an ad has targeting, or a campaign is stopped."""
         verdicts, none = np.zeros(len(self._counts), np.uint8), np.zeros(0, np.int64)
         self.targeting.judge([], verdicts)
+        runs_of(np.zeros((0, 3), np.uint8), 0)
         spread(self.targeting.codes, verdicts, np.zeros((0, 1), np.uint64), Threads(1))
         set_bits(self.open, none, verdicts)
 

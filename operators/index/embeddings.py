@@ -8,13 +8,14 @@ import pyarrow.compute as pc
 
 from adloom.kernels.hashing import hash_strings
 from adloom.models.interface import Retriever
-from adloom.operators.index.clustering import clustered, enclosing
-from adloom.operators.index.layout import BLOCK, SECTION, TILE, Ads, Balls
+from adloom.operators.index.clustering import clustered, enclosing, metric_for
+from adloom.operators.index.layout import BLOCK, LINE, SECTION, TILE, Ads, Balls, round_up
 from adloom.operators.index.placement import Placement, count_bits, cover, lift, move, rebias
 from adloom.operators.index.quantize import finite, quantize
 from adloom.operators.tables.columns import grown
 from adloom.operators.tasks import Task, elsewhere
 
+_SAMPLE = 16_384  # ads that the metric is fitted to
 _REBIASED_PER_STRAY = 4  # a changed bias spoils a block only if it rises above the others
 
 
@@ -76,12 +77,21 @@ class Embeddings:
         lift(self.placement, self.ads.biases, rows)
 
     def cluster(self, count: int) -> Task[None]:
-        """Reorder the ads of the first `count` slots in place, a tile at a time."""
-        order = yield from clustered(count, self.take)
-        for first in range(0, count, TILE):
-            slots = order[first : first + TILE]
+        """Reorder the ads of the first `count` slots in place, a few at a time."""
+        metric = self.placement.metric
+        if 2 * count_bits(self.placement.strays) > count:  # little is lost with the old balls
+            sample = self.take(
+                np.linspace(0, count - 1, min(round_up(count, BLOCK), _SAMPLE)).astype(np.int64)
+            )
+            metric = yield from elsewhere(metric_for, sample)
+        order = yield from clustered(count, self.take, metric)
+        if metric is not self.placement.metric:
+            self.placement.change_metric(metric)
+        step = TILE if len(metric[0]) == LINE else SECTION  # measuring an ad takes the square of its width
+        for first in range(0, count, step):
+            slots = order[first : first + step]
             ads = self.take(np.pad(slots, (0, -len(slots) % SECTION), "edge"))
-            self.install(first, slots, *(yield from elsewhere(_balls, ads)))
+            self.install(first, slots, *(yield from elsewhere(_balls, ads, metric)))
 
     def install(self, first: int, slots: np.ndarray, blocks: Balls, sections: Balls) -> None:
         """Move ads to the rows from `first`, and give the whole sections there new balls."""
@@ -99,8 +109,8 @@ class Embeddings:
         self.clustered = True
 
 
-def _balls(ads: Ads) -> tuple[Balls, Balls]:
-    return enclosing(ads, BLOCK), enclosing(ads, SECTION)
+def _balls(ads: Ads, metric: np.ndarray) -> tuple[Balls, Balls]:
+    return enclosing(ads, BLOCK, metric), enclosing(ads, SECTION, metric)
 
 
 def _typical_ecpm(ads: pa.Table, click_rate: float) -> np.ndarray:

@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 
 from adloom.kernels import simd as lanes
-from adloom.operators.index import rules
+from adloom.operators.index import judging
 
 # A fused multiply-add rounds once where the CPU rounds twice, and the scores must be the same.
 OPTIONS = {"enable_fp_fusion": False}
 
-_FIRST_STEP = tl.constexpr(rules.FIRST_STEP)
+_FIRST_STEP = tl.constexpr(judging.FIRST_STEP)
 _LOG2_E = tl.constexpr(lanes.LOG2_E)
 _LEAST_EXPONENT = tl.constexpr(lanes.LEAST_EXPONENT)
 _ROUNDER = tl.constexpr(lanes.ROUNDER)

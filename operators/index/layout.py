@@ -11,7 +11,7 @@ ROWS = 4  # experts are padded to a multiple of this
 TILE = 4096  # ads that a thread takes at a time: they stay in its L2 cache for a whole batch of requests
 WORD = 64  # ads in a word of a bitmap, and that the CPU scores at a time
 BLOCK = 16  # ads that share a bound
-SECTION = WORD * BLOCK  # ads whose blocks are bounded at a time, and that share a wider bound
+SECTION = 16 * BLOCK  # ads that share a wider bound
 GROUP = 8  # requests whose targeting is evaluated together, one bit of a byte each
 
 EARLIEST, LATEST = -(2**63), 2**63 - 1

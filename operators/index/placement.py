@@ -13,9 +13,11 @@ import numpy as np
 from adloom.kernels.intrinsics import lowest_bit, popcount
 from adloom.kernels.jit import compiled, inlined
 from adloom.operators.index.bitmaps import get_bit, set_bit
-from adloom.operators.index.layout import BLOCK, SECTION, WORD, Ads, Balls
+from adloom.operators.index.layout import BLOCK, SECTION, WORD, Ads, Balls, to_bitmap
+from adloom.operators.index.metric import FOR_ADS, distance, plain_metric
 from adloom.operators.tables.memory import grown
 
+_BLOCKS = SECTION // BLOCK
 _ROUNDING = 1e-5  # of a vector's length: far more than float32 can add to its product with a query
 
 
@@ -29,15 +31,16 @@ class Placement(NamedTuple):
     strays: np.ndarray  # a bitmap of rows
     loose: np.ndarray  # the bitmap of blocks that hold a stray
     rebiased: np.ndarray  # the bitmap of rows whose bias changed since they were placed
+    metric: np.ndarray  # that the radii are measured in
     blocks: Balls
     sections: Balls
 
     @classmethod
     def empty(cls, dim: int) -> "Placement":
         numbers, bitmap = np.zeros(0, np.int32), np.zeros(0, np.uint64)
-        return cls(
-            numbers, numbers, numbers, bitmap, bitmap, bitmap, bitmap, Balls.empty(dim), Balls.empty(dim)
-        )
+        balls = Balls.empty(dim)
+        metric = plain_metric(balls.codes.shape[1])
+        return cls(numbers, numbers, numbers, bitmap, bitmap, bitmap, bitmap, metric, balls, balls)
 
     @property
     def nbytes(self) -> int:
@@ -53,11 +56,19 @@ class Placement(NamedTuple):
             grown(self.rules, count),
             grown(self.open, count // WORD),
             grown(self.strays, count // WORD),
-            grown(self.loose, count // SECTION),
+            grown(self.loose, count // BLOCK // WORD),
             grown(self.rebiased, count // WORD),
+            self.metric,
             _with_room(self.blocks, count // BLOCK),
             _with_room(self.sections, count // SECTION),
         )
+
+    def change_metric(self, metric: np.ndarray) -> None:
+        """The balls hold nothing from now on, so every ad is a stray."""
+        held = self.blocks.radii > 0
+        self.strays.view(np.uint16)[held] = 2**BLOCK - 1
+        self.loose[:] |= to_bitmap(held)
+        self.blocks.radii[:], self.sections.radii[:], self.metric[:] = 0, 0, metric
 
 
 def _with_room(balls: Balls, count: int) -> Balls:
@@ -98,8 +109,9 @@ def copy_open(placement: Placement, changed: np.ndarray, open_: np.ndarray) -> N
 def cover(placement: Placement, ads: Ads, rows: np.ndarray) -> None:
     """Mark as strays those of the rows that lie outside their balls, and no others. `lift` must follow."""
     for row in rows:
-        inside = _within(ads, row, placement.blocks, row // BLOCK)
-        _mark(placement, row, not (inside and _within(ads, row, placement.sections, row // SECTION)))
+        inside = _within(ads, row, placement.blocks, row // BLOCK, placement.metric)
+        inside = inside and _within(ads, row, placement.sections, row // SECTION, placement.metric)
+        _mark(placement, row, not inside)
 
 
 @compiled
@@ -114,8 +126,8 @@ def lift(placement: Placement, biases: np.ndarray, rows: np.ndarray) -> None:
             top = top if get_bit(placement.strays, row) else max(top, biases[row])
         before, placement.blocks.biases[block] = placement.blocks.biases[block], top
         if top != before:
-            section = block // WORD
-            for other in range(section * WORD, (section + 1) * WORD):
+            section = block // _BLOCKS
+            for other in range(section * _BLOCKS, (section + 1) * _BLOCKS):
                 top = max(top, placement.blocks.biases[other])
             placement.sections.biases[section] = top
 
@@ -152,22 +164,17 @@ def move(placement: Placement, ads: Ads, slots: np.ndarray, first: int) -> None:
 
 
 @inlined
-def reach(ads: Ads, row: int, balls: Balls, ball: int) -> float:
+def reach(ads: Ads, row: int, balls: Balls, ball: int, metric: np.ndarray) -> float:
     """The ad's distance from a ball's centre, with room for rounding in its scores."""
-    own = shared = centres = np.int32(0)
-    codes, centre = ads.codes[row], balls.codes[ball]
-    for column in range(np.uint64(len(codes))):
-        a, b = np.int32(codes[column]), np.int32(centre[column])
-        own, shared, centres = np.int32(own + a * a), np.int32(shared + a * b), np.int32(centres + b * b)
-    scale, other = np.float64(ads.scales[row]), np.float64(balls.scales[ball])
-    squared = scale * scale * own - 2 * scale * other * shared + other * other * centres
-    distance = math.sqrt(max(squared, 0.0))
-    return float(distance + _ROUNDING * (distance + other * math.sqrt(centres)))
+    scale, other = ads.scales[row], balls.scales[ball]
+    longest = (scale + other) * 127 * math.sqrt(ads.codes.shape[1])
+    apart = distance(ads.codes[row], scale, balls.codes[ball], other, metric[FOR_ADS])
+    return float(apart + _ROUNDING * longest)
 
 
 @inlined
-def _within(ads: Ads, row: int, balls: Balls, ball: int) -> bool:
-    return bool(balls.radii[ball] > 0 and reach(ads, row, balls, ball) <= balls.radii[ball])
+def _within(ads: Ads, row: int, balls: Balls, ball: int, metric: np.ndarray) -> bool:
+    return bool(balls.radii[ball] > 0 and reach(ads, row, balls, ball, metric) <= balls.radii[ball])
 
 
 @inlined

@@ -6,28 +6,22 @@ a leaf however it nests, and `not` only swaps A and B.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from adloom.operators.index.conditions import Conditions
+from adloom.operators.index.judging import FIRST_STEP, NO, YES, Steps, runs_of
 from adloom.operators.tables.columns import Dictionary, grown
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.targeting import Clause
 
-NO, YES, FIRST_STEP = 0, 1, 2
 UNTARGETED = 0  # the rule of an ad with no targeting. It also owns dead steps, whose verdict is ignored.
 
 _Step = tuple[Clause | None, int, int]
 _SLACK = 1024
 _BATCH = 2048  # trees held as Python objects at a time
-
-
-class Steps(NamedTuple):
-    conditions: np.ndarray  # int32
-    rules: np.ndarray  # int32
-    links: np.ndarray  # uint8 [n, 3]: the step's number in its rule, then A and B
 
 
 class Rules:
@@ -40,15 +34,14 @@ class Rules:
         self._texts = texts
         self._users = np.zeros(1, np.int32)
         self._steps = Steps(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros((0, 3), np.uint8))
+        self._runs = np.zeros((0, 3), np.int32)
+        self.steps, self.runs = self._steps, self._runs  # the parts that are in use
         self._count = self._dead = self._entries_kept = 0
 
     @property
-    def steps(self) -> Steps:
-        return Steps(*(column[: self._count] for column in self._steps))
-
-    @property
     def nbytes(self) -> int:
-        return self.conditions.nbytes + sum(array.nbytes for array in (self.spans, self._users, *self._steps))
+        arrays = self.spans, self._users, self._runs, *self._steps
+        return self.conditions.nbytes + sum(array.nbytes for array in arrays)
 
     def replace(self, old: np.ndarray, new: np.ndarray) -> None:
         """Note that some ads had the rules `old` and now have `new`."""
@@ -71,6 +64,8 @@ class Rules:
 
     def _add(self, rules: np.ndarray) -> None:
         programs = [_compile(msgspec.json.decode(text)) for text in self._texts.take(rules).to_pylist()]
+        order = sorted(range(len(rules)), key=lambda at: [step[1:] for step in programs[at]])  # for long runs
+        rules, programs = rules[order], [programs[at] for at in order]
         sizes = np.array([len(program) for program in programs])
         leaves, if_met, otherwise = zip(*(step for program in programs for step in program), strict=True)
         added = slice(self._count, self._count + len(leaves))
@@ -80,6 +75,14 @@ class Rules:
         self._steps.links[added] = np.column_stack([_counting(sizes) + FIRST_STEP, if_met, otherwise])
         self.spans[rules] = np.column_stack([added.start + np.cumsum(sizes) - sizes, sizes])
         self._count = added.stop
+        self._note_runs(len(self.runs), added.start)
+
+    def _note_runs(self, kept: int, first: int) -> None:
+        self.steps = Steps(*(column[: self._count] for column in self._steps))
+        new = runs_of(self.steps.links, first)
+        self._runs = grown(self._runs, kept + len(new))
+        self.runs = self._runs[: kept + len(new)]
+        self.runs[kept:] = new
 
     def _drop(self, rules: np.ndarray) -> None:
         starts, sizes = self.spans[rules].T
@@ -98,6 +101,7 @@ class Rules:
         firsts = np.flatnonzero(self._steps.links[:, 0] == FIRST_STEP)
         self.spans[self._steps.rules[firsts], 0] = firsts
         self._count, self._dead, self._entries_kept = len(self._steps.rules), 0, self.conditions.entries
+        self._note_runs(0, 0)
         self.compactions += 1
 
 

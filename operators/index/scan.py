@@ -17,6 +17,7 @@ _WORDS = TILE // WORD
 # What a pass over a whole tile costs, counted in ads picked out one by one: to read it, and for each request.
 _READING, _JOINING = TILE // 3, TILE // 16
 
+_NO_TILE = -1
 LIST = TILE + WORD
 _EVERY, ELIGIBLE, _SURVIVING = 0, LIST, 2 * LIST
 
@@ -60,8 +61,11 @@ class Scratch(NamedTuple):
     counts: np.ndarray  # int64 [requests]: eligible ads in the tile that are still to be screened
     group: np.ndarray  # int64 [requests]: those that share the pass
     least: np.ndarray  # float32 [padded experts * 64]: the least weights that 64 balls allow
-    bounds: np.ndarray  # float32 [64]
-    waiting: np.ndarray  # int64 [128]: blocks to read, each with a bit for the ads wanted of it
+    radii: np.ndarray  # float32 [64]
+    bounds: np.ndarray
+    runs: np.ndarray  # int64 [8]: where each 16 of the balls start, then those of the next 64
+    mean: np.ndarray  # float32 [d]: of a request's gate rows
+    waiting: np.ndarray  # int64 [1024]: blocks to read, each with a bit for the ads wanted of it
 
 
 @compiled
@@ -94,12 +98,15 @@ def scan(
 def score_listed(
     ads: Ads, requests: PackedQueries, size: int, request: int, heaps: Heaps, scratch: Scratch
 ) -> None:
-    """Offer one request the `size` rows that are listed from `ELIGIBLE`, at most a tile of them."""
+    """Offer one request the `size` rows that are listed from `ELIGIBLE`, at most a tile of them.
+
+    The caller has fetched their scales and biases.
+    """
     for step in range(WORD):
         scratch.places[_at(ELIGIBLE + size + step)] = 0
     _set_first(scratch.alive[request], size)
     scratch.group[0] = request
-    _screen(ads, requests, 0, 0, ELIGIBLE, size, 1, heaps, scratch)
+    _screen(ads, requests, 0, _NO_TILE, ELIGIBLE, size, 1, heaps, scratch)
     _finish(ads, requests, 0, ELIGIBLE, size, request, heaps, scratch)
 
 
@@ -145,7 +152,7 @@ def _screen(
     places, dim, padded = scratch.places, ads.codes.shape[1], requests.weights.shape[2]
     whole = start == _EVERY
     if not whole:
-        _fetch_listed(ads, first, places, start, start + min(_AHEAD, size))
+        _fetch_listed(ads, first, places, start, start + min(_AHEAD, size), following >= 0)
     for at in range(start, start + size, WORD):
         if whole:
             # Prefetches are spread evenly, half here and half in `dots`: the CPU drops some of a burst.
@@ -160,7 +167,9 @@ def _screen(
                 pack(scratch.block, part, ads.codes, first + at + part, None, 0)
             scale, bias = load(ads.scales, first + at), load(ads.biases, first + at)
         else:
-            _fetch_listed(ads, first, places, at + _AHEAD, min(at + _AHEAD + WORD, start + size))
+            _fetch_listed(
+                ads, first, places, at + _AHEAD, min(at + _AHEAD + WORD, start + size), following >= 0
+            )
             scale, bias = _gather(ads, first, at, start + size, scratch)
             ahead = items_at(pointer_to(scratch.block, 0), np.int8)  # nothing to fetch
         for member in range(members):
@@ -241,14 +250,14 @@ def _scaled(products: Any, scale: Any, requests: PackedQueries, row: int) -> Any
 
 
 @inlined
-def _fetch_listed(ads: Ads, first: int, places: np.ndarray, start: int, stop: int) -> None:
+def _fetch_listed(ads: Ads, first: int, places: np.ndarray, start: int, stop: int, whole_ads: bool) -> None:
     dim = ads.codes.shape[1]
     for column in range(0, dim, LINE):
         for at in range(start, stop):
-            place = first + places[_at(at)]
-            prefetch(ads.codes, place * dim + column)
-            prefetch(ads.scales, place)
-            prefetch(ads.biases, place)
+            prefetch(ads.codes, (first + places[_at(at)]) * dim + column)
+    for at in range(start, stop if whole_ads else start):
+        prefetch(ads.scales, first + places[_at(at)])
+        prefetch(ads.biases, first + places[_at(at)])
 
 
 @inlined

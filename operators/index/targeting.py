@@ -2,24 +2,23 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from adloom.kernels.intrinsics import fetch_add
-from adloom.kernels.jit import compiled
 from adloom.operators.index.bitmaps import spread
 from adloom.operators.index.filters import Filter, Reason, Subject
+from adloom.operators.index.judging import EVERYONE, judge
 from adloom.operators.index.layout import GROUP, WORD
-from adloom.operators.index.rules import FIRST_STEP, NO, UNTARGETED, YES, Rules, Steps
+from adloom.operators.index.rules import UNTARGETED, Rules
 from adloom.operators.index.search import Search
 from adloom.operators.index.threads import Threads
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tables.memory import grown
 from adloom.schemas.targeting import failing_clause
 
-_STEPS_AT_ONCE = 8192
-_EVERYONE = 0xFF
+_STEPS_PER_PART = 16_384
 
 
 class Targeting(Filter):
@@ -48,15 +47,13 @@ class Targeting(Filter):
         verdicts = np.empty((-(-len(searches) // GROUP), len(self.rules.spans)), np.uint8)
         for group in range(len(verdicts) if self.in_use else 0):
             self.judge(searches[group * GROUP : (group + 1) * GROUP], verdicts[group])
-        verdicts[:, UNTARGETED] = _EVERYONE
+        verdicts[:, UNTARGETED] = EVERYONE
         return verdicts
 
     def judge(self, searches: Sequence[Search], verdicts: np.ndarray) -> None:
-        steps, truths = self.rules.steps, self.rules.truths([search.attributes for search in searches])
-        self._threads.run(
-            len(steps.rules) // _STEPS_AT_ONCE,
-            lambda taken: _judge(steps, truths, verdicts, np.empty(256, np.uint8), taken),
-        )
+        rules, truths = self.rules, self.rules.truths([search.attributes for search in searches])
+        parts = len(rules.steps.rules) // _STEPS_PER_PART
+        self._threads.run(parts, partial(judge, rules.steps, rules.runs, truths, verdicts))
 
     def bitmap(self, search: Search) -> np.ndarray:
         masks = np.empty((1, len(self.codes) // WORD), np.uint64)
@@ -84,27 +81,3 @@ def _attributes_in(clause: dict[str, Any]) -> Iterator[str]:
 def _brief(value: Any, limit: int = 300) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= limit else f"{text[:limit]}..."
-
-
-@compiled
-def _judge(
-    steps: Steps, truths: np.ndarray, verdicts: np.ndarray, answers: np.ndarray, taken: np.ndarray
-) -> None:
-    """Every rule's verdict, for the 8 requests whose bits make up each byte."""
-    conditions, rules, links = steps
-    answers[NO], answers[YES] = 0, _EVERYONE
-    while True:
-        start = fetch_add(taken) * _STEPS_AT_ONCE
-        if start >= len(rules):
-            return
-        stop = min(start + _STEPS_AT_ONCE, len(rules))
-        # A rule belongs to the part that it starts in.
-        while start < len(rules) and links[start, 0] != FIRST_STEP:
-            start += 1
-        while stop < len(rules) and links[stop, 0] != FIRST_STEP:
-            stop += 1
-        for step in range(np.uint64(start), np.uint64(stop)):
-            met = truths[np.uint32(conditions[step])]
-            answer = met & answers[links[step, 1]] | ~met & answers[links[step, 2]]
-            answers[links[step, 0]] = answer
-            verdicts[np.uint32(rules[step])] = answer

@@ -43,7 +43,8 @@ def test_eligibility_equals_brute_force_under_random_edits(seed):
     check_eligibility_under_edits(random.Random(seed), *build(), rounds=25, most_requests=19)
 
 
-def test_eligibility_holds_when_threads_split_the_rules_and_the_ads():
+def test_eligibility_holds_when_threads_split_the_rules_and_the_ads(monkeypatch):
+    monkeypatch.setattr(targeting, "_STEPS_PER_PART", 8192)
     rng = random.Random(0)
     trees = [
         {
@@ -59,12 +60,34 @@ def test_eligibility_holds_when_threads_split_the_rules_and_the_ads():
     which = np.random.default_rng(0).integers(len(trees), size=270_000)
     catalog, index = build(threads=2)
     index.update(catalog.apply(pa.table({"ad_id": np.arange(len(which)), "targeting": texts.take(which)})))
-    assert len(index._eligibility.targeting.rules.steps.rules) > 16 * targeting._STEPS_AT_ONCE
+    assert len(index._eligibility.targeting.rules.steps.rules) > 16 * targeting._STEPS_PER_PART
     searches = [Search(QUERY, 0, 100, random_attributes(rng)) for _ in range(3)]
     for search, found in zip(searches, index.search(searches), strict=True):
         expected = np.array([matches(tree, search.attributes) for tree in trees])[which]
         assert found.eligible == expected.sum()
         assert expected[found.slots].all()
+
+
+def test_rules_of_one_shape_are_judged_side_by_side_through_edits():
+    rng, (catalog, index), held = random.Random(0), build(), {}
+    shapes = [random_tree(rng) for _ in range(6)]
+
+    def refilled(tree):
+        if "attribute" in tree:
+            return random_tree(rng, 0)
+        ((kind, parts),) = tree.items()
+        return {kind: refilled(parts) if kind == "not" else [refilled(part) for part in parts]}
+
+    for count in (1500, 3, 40, 1500, 1500):
+        edits = {f"ad-{rng.randrange(1500)}": refilled(rng.choice(shapes)) for _ in range(count)}
+        index.update(catalog.apply(ads_table([{"ad_id": id_, "targeting": t} for id_, t in edits.items()])))
+        held |= edits
+        searches = [Search(QUERY, 0, 1500, random_attributes(rng)) for _ in range(9)]
+        for search, found in zip(searches, index.search(searches), strict=True):
+            expected = {id_ for id_, tree in held.items() if matches(tree, search.attributes)}
+            assert set(catalog.take(found.slots)["ad_id"].to_pylist()) == expected
+    rules = index._eligibility.targeting.rules
+    assert rules.compactions and len(rules.runs) < len(rules.spans) / 20
 
 
 def test_the_largest_tree_is_exact():

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from adloom.models.interface import ExpertQuery
 from adloom.operators.index import AdIndex, Search, ad_index, clustering, cpu, reference
-from adloom.operators.index.bounds import measure_rows
 from adloom.operators.index.layout import BLOCK, TILE, WORD, Ads
+from adloom.operators.index.metric import fitted_metric
 from adloom.operators.index.quantize import quantize, quantize_queries
-from adloom.operators.index.skipping import survey
+from adloom.operators.index.skipping import Route, survey
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tasks import run_now
 from adloom.schemas.settings.retrieval import RetrievalSettings
@@ -164,12 +164,12 @@ def test_no_score_passes_its_blocks_bound(seed, dim, experts, noise, length, log
 
     kernel = cpu.choose_kernel("auto")
     requests = cpu._packed(query, np.zeros((1, 1), np.uint64), [1], kernel)
-    lengths, (bounds, ranks) = np.empty((1, 2 * query.codes.shape[2] + 2)), np.empty((2, 1, WORD), np.float32)
-    measure_rows(query.codes, requests, lengths)
-    balls = clustering.enclosing(ads, BLOCK)
-    survey(balls, requests, lengths, bounds, ranks, cpu._scratch_for(requests, kernel))
+    metric = clustering.metric_for(Ads(*(column[: BLOCK * (1 + seed % WORD)] for column in ads)))
+    balls, route = clustering.enclosing(ads, BLOCK, metric), Route.empty(1, query.codes.shape[2], WORD)
+    survey(balls, metric, query.codes, requests, route, cpu._scratch_for(requests, kernel))
+    assert sorted(route.order[0]) == list(range(WORD))
     scores = reference.score(ads, np.arange(count), query, 0)[0].numpy()
-    assert (scores.reshape(WORD, BLOCK).max(1) <= bounds[0]).all()
+    assert (scores.reshape(WORD, BLOCK).max(1) <= route.bounds[0]).all()
 
 
 def test_clustering_spares_most_ads_until_edits_undo_it():
@@ -189,6 +189,27 @@ def test_clustering_spares_most_ads_until_edits_undo_it():
     assert share < 0.2
     searched, read = index.take_counts()
     assert read / searched == pytest.approx(share)
+
+
+def test_results_stay_exact_at_every_step_of_a_change_of_metric(monkeypatch):
+    monkeypatch.setattr(cpu, "_REST", 0)
+    catalog, index = build(TILE + 100, TopicModel())
+    run_now(index.maintenance())
+    before, numbers = index._live.placement.metric.copy(), np.arange(1000, TILE + 900)
+    index.update(catalog.apply(plain_ads(numbers, looks=numbers * 20 + 1)))
+    for turn, _ in enumerate(stepwise(index.maintenance(), [])):
+        assert_exact(index, [Search(query, 0, 50) for query in queries(index, 2, turn)])
+    assert not np.allclose(index._live.placement.metric, before) and index.maintenance() is None
+
+
+def test_the_metric_shrinks_directions_in_which_only_neighbours_differ():
+    rng = np.random.default_rng(0)
+    vectors, steps = rng.normal(size=(2, 1000, 64)) * (np.arange(64) // 32 == [[[0]], [[1]]])
+    for_ads, for_queries = fitted_metric(vectors, steps)
+    np.testing.assert_allclose(for_ads @ for_queries, np.eye(64), atol=1e-5)
+    assert np.linalg.norm(for_ads, 2) == pytest.approx(1)
+    norm = np.linalg.norm
+    assert norm(vectors @ for_queries) * norm(steps @ for_ads) < norm(vectors) * norm(steps) / 5
 
 
 def test_many_changed_biases_make_clustering_due():

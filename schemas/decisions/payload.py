@@ -11,6 +11,7 @@ Readers skip unknown flags and any bytes after these, so a later release can add
 """
 
 import re
+import struct
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal, get_args
 from uuid import UUID
@@ -38,6 +39,17 @@ _LEAST_HEX = 16
 _is_hex = re.compile("[0-9a-f]*").fullmatch
 _is_uuid = re.compile("[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}").fullmatch
 _SMALL_VARINTS = [bytes([number]) for number in range(128)]
+_pack_head = struct.Struct("<IHQ").pack
+_FLAGS = {
+    (bid_type, arm, bool(test), not plain): bid << BID_TYPE
+    | at << ARM
+    | test << TEST
+    | plain << UNPERSONALIZED
+    for bid, bid_type in enumerate(BID_TYPES)
+    for at, arm in enumerate(ARMS)
+    for test in range(2)
+    for plain in range(2)
+}
 
 
 class Decision(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -58,22 +70,16 @@ class Decision(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 def pack(decisions: Iterable[Decision]) -> Iterator[bytes]:
     """Each decision's payload."""
-    request, shared = None, b""
+    request = user = None
+    shared = b""
     for each in decisions:
-        if request != (request := (each.request_id, each.user_id)):
-            shared = _pack_id(each.request_id) + _pack_id(each.user_id)
-        flags = BID_TYPES.index(each.bid_type) << BID_TYPE | ARMS.index(each.arm) << ARM
-        flags |= each.test << TEST | (not each.personalize) << UNPERSONALIZED
-        yield b"".join(
-            (
-                each.time.to_bytes(TIME_BYTES, "little"),
-                (each.price_micros << PRICE | flags).to_bytes(HEAD_BYTES - TIME_BYTES, "little"),
-                _pack_varint(each.position),
-                shared,
-                _pack_id(each.ad_id),
-                _pack_id(each.campaign_id),
-            )
-        )
+        if each.request_id != request or each.user_id != user:
+            request, user = each.request_id, each.user_id
+            shared = _pack_id(request) + _pack_id(user)
+        word = each.price_micros << PRICE | _FLAGS[each.bid_type, each.arm, each.test, each.personalize]
+        head = _pack_head(each.time & 0xFFFFFFFF, each.time >> 32, word)
+        ad, campaign = _pack_id(each.ad_id), _pack_id(each.campaign_id)
+        yield b"".join((head, _pack_varint(each.position), shared, ad, campaign))
 
 
 def unpack(payload: bytes) -> Decision | None:
@@ -100,13 +106,13 @@ def _pack_varint(number: int) -> bytes:
 def _pack_id(text: str | None) -> bytes:
     if text is None:
         return _SMALL_VARINTS[ABSENT]
-    could_be_hex = len(text) >= _LEAST_HEX and len(text) % 2 == 0
-    if could_be_hex and _is_hex(text):
+    if len(data := text.encode()) < _LEAST_HEX:
+        return _SMALL_VARINTS[len(data) << 2 | UTF8] + data
+    form = UTF8
+    if len(data) % 2 == 0 and _is_hex(text):
         form, data = HEX, bytes.fromhex(text)
-    elif could_be_hex and _is_uuid(text):
+    elif _is_uuid(text):
         form, data = DASHED_HEX, bytes.fromhex(text.replace("-", ""))
-    else:
-        form, data = UTF8, text.encode()
     return _pack_varint(len(data) << 2 | form) + data
 
 

@@ -7,6 +7,7 @@ a replay makes the same bytes. It is padded to whole groups of base64url, which 
 import hashlib
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from binascii import b2a_base64
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -20,6 +21,7 @@ from adloom.schemas.decisions.siv import BatchSiv
 
 _TAG_BYTES = 16
 _PADDING = [bytes(-(size + _TAG_BYTES) % 3) for size in range(3)]
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
 _is_base64 = re.compile(r"(?:[\w-]{4})+", re.ASCII).fullmatch
 
 
@@ -37,8 +39,8 @@ class Version2:
 
     def seal(self, decisions: Iterable[Decision]) -> list[str]:
         prefix, cipher = next(iter(self._ciphers.items()))
-        sealed = (cipher.encrypt(payload + _PADDING[len(payload) % 3], None) for payload in pack(decisions))
-        return [prefix + urlsafe_b64encode(each).decode() for each in sealed]
+        lines = [b2a_base64(cipher.encrypt(each + _PADDING[len(each) % 3], None)) for each in pack(decisions)]
+        return prefix.encode().join([b"", *lines]).translate(_URL_SAFE).decode().split()
 
     def open(self, decision_id: str) -> Decision | None:
         cipher, sealed = self._ciphers.get(decision_id[:PREFIX_BYTES]), decision_id[PREFIX_BYTES:]

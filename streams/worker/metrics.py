@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from prometheus_client import Counter, Gauge, Histogram
+from xxhash import xxh64_intdigest
 
+from adloom.kernels.hashing import hash_strings
+from adloom.operators.tables.sorted_runs import key_of, keys_of
 from adloom.schemas.messages import Result
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
@@ -82,17 +84,17 @@ class LiveCalibration:
     def remember(self, result: Result) -> None:
         if len(self._newer) >= self._capacity:
             self._newer, self._older = {}, self._newer
-        self._newer.update((hash(ad.decision_id), ad.p_click) for ad in result.ads)
+        self._newer.update((xxh64_intdigest(ad.decision_id.encode()), ad.p_click) for ad in result.ads)
 
     def observe(self, events: pa.Table) -> None:
         if events["decision_id"].null_count == len(events):
             return
-        predicted_clicks.inc(sum(self._known(events, "impression")))
-        observed_clicks.inc(len(self._known(events, "click")))
+        ids, types = hash_strings(events["decision_id"]), keys_of(events["type"])
+        predicted_clicks.inc(sum(self._known(ids[types == key_of("impression")].tolist())))
+        observed_clicks.inc(len(self._known(ids[types == key_of("click")].tolist())))
 
-    def _known(self, events: pa.Table, type_: str) -> list[float]:
-        ids = events["decision_id"].filter(pc.equal(events["type"], type_)).drop_null().to_pylist()
-        found = (self._newer.get(key, self._older.get(key)) for key in map(hash, ids))
+    def _known(self, ids: list[int]) -> list[float]:
+        found = map(self._newer.get, ids, map(self._older.get, ids))
         return [p_click for p_click in found if p_click is not None]
 
 

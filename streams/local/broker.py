@@ -180,11 +180,11 @@ class LocalBroker:
                 if probe.connect_ex(("127.0.0.1", self.port)) == 0:
                     return
             time.sleep(0.1)
-        raise self._failure("did not start")
+        raise self._failure(f"did not start in {_START_TIMEOUT_S} s" if child.running else "did not start")
 
     def _failure(self, what: str) -> AdloomError:
         lines = self.log_path.read_text(errors="replace").splitlines()
-        causes = [line.strip() for line in lines if "Exception" in line and not line.startswith("\t")]
+        causes = [line.strip() for line in lines if re.match(r"(?!\t).*Exception\b", line)]
         cause = f" ({causes[-1]})" if causes else ""
         return AdloomError(f"The local broker {what}{cause}: see {self.log_path}.")
 

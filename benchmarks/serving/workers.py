@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from adloom.offline.simulator import Simulator
 from adloom.storage.clock import now_ms
@@ -104,9 +105,11 @@ def _stage_seconds(worker: Node) -> Counter[str]:
 
 
 def _check_alike(workers: list[Node]) -> None:
-    """Both sides must give the same ads at the same prices, from 200 candidates."""
+    """Both sides must give the same ads from 200 candidates. Prices drift, as a feature decays."""
     for request in map(msgspec.json.decode, request_bodies(20)):
         results = [worker.rank(request) for worker in workers]
-        first, second = ([(ad["ad_id"], ad["price_micros"]) for ad in each["ads"]] for each in results)
-        if first != second or {each["counts"]["retrieved"] for each in results} != {200}:
+        ads = [[ad["ad_id"] for ad in each["ads"]] for each in results]
+        prices = [[ad["price_micros"] for ad in each["ads"]] for each in results]
+        ranked = {each["counts"]["retrieved"] for each in results}
+        if ads[0] != ads[1] or not np.allclose(*prices, rtol=1e-4) or ranked != {200}:
             raise AssertionError(f"The two sides' results differ: {results}")

@@ -1,6 +1,5 @@
 """Checking a request. A bad one is a value too, because it must still be answered."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -16,8 +15,7 @@ _MAX_DEPTH = 32
 _ECHO_BYTES = 1024
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class CheckedRequest:
+class CheckedRequest(msgspec.Struct, frozen=True, kw_only=True):
     """A request with its defaults filled in, or with `error` saying why it is invalid."""
 
     request_id: str
@@ -25,9 +23,9 @@ class CheckedRequest:
     error: str | None = None
     user_id: str | None = None
     slots: int = DEFAULT_SLOTS
-    attributes: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Any] = msgspec.field(default_factory=dict)
     candidates: list[str] | None = None
-    exclude: list[str] = field(default_factory=list)
+    exclude: list[str] = msgspec.field(default_factory=list)
     floor_micros: int | None = None
     debug: bool = False
     after: LogPlace | None = None

@@ -76,7 +76,8 @@ def add_common_routes(app: web.Application, http: HttpSettings, probes: Probes) 
             text += _own_families(await _get(f"{probes.intake_url}/metrics"))
         return web.Response(body=text.encode(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    app.middlewares.append(check_token)
+    if http.token:
+        app.middlewares.append(check_token)
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
 
 

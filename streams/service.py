@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
+import uvloop
 from aiohttp import web
 
 from adloom.schemas.errors import AdloomError
@@ -77,7 +78,7 @@ def _run_worker(settings: Settings, stop: threading.Event, announce: bool, with_
 
         if announce:
             _announce(is_ready, settings, stop)
-        asyncio.run(worker.run(Probes(worker.is_ready, intake.url if intake else None)))
+        uvloop.run(worker.run(Probes(worker.is_ready, intake.url if intake else None)))
         if intake and intake.process.poll() not in (None, 0):
             raise AdloomError("Intake stopped, so the worker did too; its own message is above.")
 

@@ -34,6 +34,8 @@ _TIDY_S = 10
 _THREADS = 12  # one for each kind of work that may be handed off at once, and some to spare
 # How long another thread may keep the interpreter from the owner. Python's own 5 ms is several requests.
 _SWITCH_INTERVAL_S = 0.0005
+# Under Python's own 700, the collector would walk the objects of waiting requests again and again.
+_YOUNG_OBJECTS = 20_000
 
 log = logging.getLogger(__name__)
 
@@ -146,6 +148,7 @@ class Worker:
         metrics.pending.set_function(lambda: server.pending)
         if not self._stop.is_set():
             sys.setswitchinterval(_SWITCH_INTERVAL_S)
+            gc.set_threshold(_YOUNG_OBJECTS)
             await server.run(self._backfill, loader, self._stop)
         await self._snapshots.write(replica, server.owner)
         log.info("Worker stopped.")

@@ -12,17 +12,15 @@ from confluent_kafka import KafkaException, Message, TopicPartition
 from adloom.schemas.requests import parse_request
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
-from adloom.streams.kafka.reader import (
-    Partition,
-    Reader,
-)
+from adloom.streams.kafka.reader import Partition, Reader, place
 from adloom.streams.kafka.topics import Topics
 from adloom.streams.worker import metrics
-from adloom.streams.worker.job import Job
+from adloom.streams.worker.job import Job, Receipt
 
 GROUP = "workers"
 _HANDOVER_S = 2
 _DRAIN_S = 10
+_NAP_S = 0.005
 _MOST_TAKEN = 64  # before they are handed to the owner
 
 log = logging.getLogger(__name__)
@@ -33,10 +31,9 @@ class RequestFeed:
         self._settings = settings
         self._submit = submit
         self._topic = Topics.of(settings.kafka).requests
-        # Each partition's offsets from its first undelivered one on, with their jobs' `delivered`.
-        self._pending: defaultdict[int, deque[tuple[int, threading.Event]]] = defaultdict(deque)
-        self._undelivered: list[threading.Event] = []
-        self._taken: list[Job] = []
+        # Each partition's offsets from its first undelivered one on, with their jobs' receipts.
+        self._pending: defaultdict[int, deque[tuple[int, Receipt]]] = defaultdict(deque)
+        self._undelivered: list[Receipt] = []
         self._reported_at = 0.0
 
     def run(self, stop: threading.Event, joined: threading.Event) -> None:
@@ -51,46 +48,40 @@ class RequestFeed:
             while not stop.is_set():
                 self._store_delivered()
                 self._report_lag()
-                if self._is_full():
-                    time.sleep(0.005)  # the backlog waits in Kafka, not in memory
-                    continue
-                self._take_waiting()
+                if room := self._room():
+                    self._take_waiting(room)
+                else:
+                    time.sleep(_NAP_S)  # the backlog waits in Kafka, not in memory
             self._let_go(list(self._pending), _DRAIN_S)
 
-    def _take_waiting(self) -> None:
-        # One at a time, since a rebalance within a batch would revoke what was read before it.
-        while messages := self._reader.poll(1, 0 if self._taken else 0.1).messages:
-            self._take(messages[0])
-            if len(self._taken) == _MOST_TAKEN or self._is_full():
-                break
-        self._submit_taken()
+    def _take_waiting(self, room: int) -> None:
+        messages = self._reader.poll(min(room, _MOST_TAKEN), 0.1).messages
+        jobs = list(map(self._job, messages))
+        for message, job in zip(messages, jobs, strict=True):
+            self._undelivered.append(job.receipt)
+            # A rebalance within the read may have revoked a partition. Its next owner reads these again.
+            if place(message) in self._reader.positions:
+                self._pending[message.partition() or 0].append((message.offset() or 0, job.receipt))
+        if jobs:
+            self._submit(jobs)
 
-    def _submit_taken(self) -> None:
-        if self._taken:
-            taken, self._taken = self._taken, []
-            self._submit(taken)
-
-    def _is_full(self) -> bool:
+    def _room(self) -> int:
         """One slow request holds back its partition's offset, but not the requests after it."""
         limit = self._settings.worker.max_pending
-        if len(self._undelivered) >= limit:
-            self._undelivered = [delivered for delivered in self._undelivered if not delivered.is_set()]
-        return len(self._undelivered) >= limit
+        if len(self._undelivered) + _MOST_TAKEN > limit:
+            self._undelivered = [receipt for receipt in self._undelivered if not receipt.delivered]
+        return limit - len(self._undelivered)
 
-    def _take(self, message: Message) -> None:
-        settings, partition, offset = self._settings, message.partition() or 0, message.offset() or 0
-        default_id = f"request-{partition}-{offset}"
+    def _job(self, message: Message) -> Job:
+        settings, default_id = self._settings, f"request-{message.partition()}-{message.offset()}"
         request = parse_request(message.value(), default_id, settings.attributes, settings.retrieval.k)
-        _, stamped = message.timestamp()
-        job = Job(request, min(stamped, now_ms()) if stamped > 0 else now_ms())
-        self._pending[partition].append((offset, job.delivered))
-        self._undelivered.append(job.delivered)
-        self._taken.append(job)
+        now, (_, stamped) = now_ms(), message.timestamp()
+        return Job(request, min(stamped, now) if stamped > 0 else now)
 
     def _store_delivered(self) -> None:
         offsets = {}
         for partition, queue in self._pending.items():
-            while queue and queue[0][1].is_set():
+            while queue and queue[0][1].delivered:
                 offsets[partition] = queue.popleft()[0] + 1
         if offsets:
             # A partition that was just lost refuses; its next owner answers those requests again.
@@ -103,14 +94,14 @@ class RequestFeed:
         """Give these partitions' requests a moment to finish. Their next owner answers the rest again."""
         deadline = time.monotonic() + timeout_s
         for partition in partitions:
-            for _, delivered in self._pending[partition]:
-                delivered.wait(max(0, deadline - time.monotonic()))
+            for _, receipt in self._pending[partition]:
+                while not receipt.delivered and time.monotonic() < deadline:
+                    time.sleep(_NAP_S)
         self._store_delivered()
         for partition in partitions:
             del self._pending[partition]
 
     def _hand_over(self, revoked: list[Partition], lost: bool) -> None:
-        self._submit_taken()
         if lost:
             self._pending.clear()
         else:  # a cooperative rebalance takes only some partitions, and the others keep their order

@@ -1,10 +1,16 @@
 """One request on its way through a worker."""
 
 import asyncio
-import threading
 from dataclasses import dataclass, field
 
 from adloom.schemas.requests import CheckedRequest
+
+
+@dataclass(eq=False, slots=True)
+class Receipt:
+    """Whether Kafka has all that a job published. It can be kept without keeping the request."""
+
+    delivered: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -14,4 +20,4 @@ class Job:
     request: CheckedRequest
     arrived_at: int
     reply: asyncio.Future[tuple[str, bytes]] | None = None  # an HTTP caller's: the status and the JSON
-    delivered: threading.Event = field(default_factory=threading.Event)
+    receipt: Receipt = field(default_factory=Receipt)

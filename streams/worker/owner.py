@@ -9,6 +9,10 @@ from typing import Any, Protocol
 from adloom.operators.tasks import T, Task
 from adloom.streams.worker.job import Job
 
+# An HTTP request takes this many turns of the event loop from its socket to the queue. With fewer between
+# two batches, it would wait out several before its deadline is even known.
+_LOOP_TURNS = 4
+
 
 class Backlog(Protocol):
     """The requests that wait for the owner."""
@@ -69,7 +73,9 @@ class Owner:
                 self._step(running)
             if self._requests:
                 self._requests.answer_batch()
-            await asyncio.sleep(0)  # replies leave and requests arrive here
+            # Replies leave and requests arrive here.
+            for _ in range(_LOOP_TURNS if self._requests or self._ready else 1):
+                await asyncio.sleep(0)
 
     def _sort(self, message: Message) -> None:
         if isinstance(message, Job):

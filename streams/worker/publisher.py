@@ -21,7 +21,7 @@ from adloom.streams.worker.job import Job
 # Only `debug` over very many features comes near it.
 _MAX_RESULT_BYTES = MAX_RECORD_BYTES - (1 << 20)
 _HOPELESS = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError._FATAL)
-_LINGER_MS = 20  # of what nobody waits for. Kafka's work is mostly by the batch
+_LINGER_MS = 50  # of what nobody waits for. Kafka's work is mostly by the batch
 _POLL_S, _RETRY_S = 0.01, 1
 
 log = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ class Publisher:
         if not self._unsent[job]:
             del self._unsent[job]
             self.delivered += 1
-            job.delivered.set()
+            job.receipt.delivered = True
 
 
 def _producer(kafka: KafkaSettings, linger_ms: int) -> Producer:

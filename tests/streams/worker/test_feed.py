@@ -1,4 +1,4 @@
-"""The requests feed alone, with the test in the part of the scorer."""
+"""The requests feed alone, with the test in the part of the owner."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -61,7 +61,7 @@ def test_a_backlog_waits_in_kafka_and_only_what_was_delivered_in_order_is_passed
         eventually(lambda: REGISTRY.get_sample_value("adloom_request_lag_messages"), 95)
         assert len(jobs) == 5
         for at in (0, 1, 3):
-            jobs[at].delivered.set()
+            jobs[at].receipt.delivered = True
         eventually(lambda: REGISTRY.get_sample_value("adloom_request_lag_messages"), 92)
         assert len(jobs) == 8
     with feeding(settings) as again:
@@ -81,7 +81,7 @@ def test_a_partition_that_stays_through_a_rebalance_keeps_its_unanswered_request
             later = first[len(keys) :]
             assert later
             for job in later:
-                job.delivered.set()
+                job.receipt.delivered = True
     with feeding(settings) as third:
         eventually(lambda: len(third), 2 * len(keys))
 

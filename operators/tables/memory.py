@@ -1,5 +1,6 @@
 """Arrays that grow in place, in reserved address space that takes no memory until it is written."""
 
+import itertools
 import math
 import mmap
 import resource
@@ -17,7 +18,16 @@ _RESERVED = 2**34
 _MAX_RESERVATIONS = 2048  # a quarter of a process's address space
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, which Python names from 3.13
 
-_reservations: WeakSet[mmap.mmap] = WeakSet()
+
+class _Space(mmap.mmap):
+    """The address space of one array."""
+
+    start: int  # the array's offset in it
+
+
+_reservations: WeakSet[_Space] = WeakSet()
+# A table's columns would all reach a new huge page at the same row, and its clearing would add up to a stall.
+_start_pages = itertools.count(0, 197)
 
 
 def grown(array: np.ndarray, rows: int, unit: int = 1) -> np.ndarray:
@@ -28,8 +38,9 @@ def grown(array: np.ndarray, rows: int, unit: int = 1) -> np.ndarray:
     if rows <= len(array):
         return array
     shape = (-(-rows // unit) * unit, *array.shape[1:])
-    if isinstance(array.base, mmap.mmap) and math.prod(shape) * array.itemsize <= len(array.base):
-        return np.ndarray(shape, array.dtype, array.base)
+    space = array.base
+    if isinstance(space, _Space) and space.start + math.prod(shape) * array.itemsize <= len(space):
+        return np.ndarray(shape, array.dtype, space, space.start)
     larger = _zeros(shape, array.dtype)
     larger[: len(array)] = array
     return larger
@@ -53,11 +64,11 @@ def resized(array: np.ndarray, rows: int) -> np.ndarray:
         copy = np.zeros(shape, array.dtype)
         copy[: len(array)] = array[:rows]
         return copy
-    if rows >= len(array) or not isinstance(array.base, mmap.mmap):
+    if rows >= len(array) or not isinstance(space := array.base, _Space):
         return grown(array[:rows] if rows < len(array) else array, rows)
     if (start := size + -size % mmap.PAGESIZE) < array.nbytes:
-        array.base.madvise(mmap.MADV_DONTNEED, start, array.nbytes - start)
-    return np.ndarray(shape, array.dtype, array.base)
+        space.madvise(mmap.MADV_DONTNEED, space.start + start, array.nbytes - start)
+    return np.ndarray(shape, array.dtype, space, space.start)
 
 
 def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -66,18 +77,19 @@ def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     is_unlimited = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
     reserve = is_unlimited and size >= _SMALL and len(_reservations) < _MAX_RESERVATIONS
     try:
-        space = _mapping(max(_HEADROOM * size, _RESERVED * reserve), size)
+        space = _mapping(max(_HEADROOM * size, _RESERVED * reserve))
     except OSError:  # address space has run out, or the system does not overcommit
-        space = _mapping(size * 5 // 4, size)
+        space = _mapping(size * 5 // 4)
     if reserve:
         _reservations.add(space)
-    return np.ndarray(shape, dtype, space)
+    return np.ndarray(shape, dtype, space, space.start)
 
 
-def _mapping(size: int, used: int) -> mmap.mmap:
-    space = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+def _mapping(size: int) -> _Space:
+    start = next(_start_pages) * mmap.PAGESIZE % _HUGE_PAGE if size > _HUGE_PAGE else 0
+    space = _Space(-1, start + size, mmap.MAP_PRIVATE | _NO_RESERVE)
+    space.start = start
     if size > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # the kernel has none
-            # A small array would use little of its first.
-            space.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE if used < _HUGE_PAGE else 0)
+            space.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE)  # not the first, of which a small array uses little
     return space

@@ -26,3 +26,8 @@ def test_an_array_that_is_cut_and_grown_again_keeps_its_rows_and_gains_zeros():
     assert again.ctypes.data == array.ctypes.data
     assert (again[:50_001] == 1).all() and not again[50_001:].any()
     assert resized(again, 2).tolist() == [[1, 1], [1, 1]]
+
+
+def test_columns_of_one_width_reach_new_huge_pages_at_different_rows():
+    columns = [grown(np.zeros(1, np.int64), 100_000) for _ in range(20)]
+    assert len({column.ctypes.data % 2**21 for column in columns}) > 15

@@ -48,7 +48,7 @@ class Released:
         from adloom.streams.worker.backfill import History
         from adloom.streams.worker.published import Published
 
-        storage = Storage(settings)
+        storage = self._storage = Storage(settings)
         history, published = (
             History(settings, storage, threading.Event()),
             Published(settings, storage, "cpu"),
@@ -91,7 +91,10 @@ class Released:
         self.replica.tidy()
 
     def snapshot(self, _: None) -> None:
-        self.replica.snapshot()
+        from adloom.streams.snapshots import Header, write_snapshot
+
+        positions, arrays = self.replica.snapshot()
+        write_snapshot(self._storage, Header(log_uuid="stalls", positions=positions, timestamp=0), arrays)
 
     def take_release(self, release: tuple[str, int]) -> None:
         while _awaits(self.replica, self._updater, *release):
@@ -107,6 +110,7 @@ class Current:
         from adloom.storage.data_dir import Storage
         from adloom.streams.worker.backfill import Backfill
         from adloom.streams.worker.release_loader import ReleaseLoader
+        from adloom.streams.worker.snapshots import Snapshotter
 
         storage = Storage(settings)
         backfill, loader = (
@@ -114,6 +118,7 @@ class Current:
             ReleaseLoader(settings, storage, "cpu"),
         )
         self.replica = restore(backfill, loader, LogIdentity("stalls", 1))
+        self._snapshots = Snapshotter(storage, LogIdentity("stalls", 1))
         self._updater = Updater(self.replica, backfill, loader, lambda task: self._owner.start(task))
         self.caller = Caller(settings, bodies, self.replica.answer)
         self.answer_batch, self._loop = self.caller.call, asyncio.new_event_loop()
@@ -165,7 +170,7 @@ class Current:
         await self._owner.start(self.replica.tidy())
 
     async def snapshot(self, _: None) -> None:
-        await self._owner.start(self.replica.snapshot(), alone=True)
+        await self._snapshots.write(self.replica, self._owner)
 
     async def take_release(self, release: tuple[str, int]) -> None:
         while _awaits(self.replica, self._updater, *release):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -26,7 +27,7 @@ NO_CAMPAIGN = ""
 
 # A decision is remembered for this long after it expires, in case a repeat is still on its way.
 _SLACK_MS = UNIT_MS["h"]
-_SPENDS_A_STEP = 16_384
+_SPENDS_A_STEP, _ENTRIES_A_STEP = 16_384, 4096
 
 _Charge = tuple[str, int, int]  # campaign, quarter, nanos
 
@@ -64,6 +65,14 @@ def _local_day(quarter: int, timezone: str) -> range:
 @lru_cache(maxsize=16)
 def _union(*sets: frozenset[str]) -> frozenset[str]:
     return frozenset().union(*sets)
+
+
+def _encoding(named: Mapping[str, Any]) -> Task[msgspec.Raw]:
+    entries, parts = iter(named.items()), []
+    while part := dict(islice(entries, _ENTRIES_A_STEP)):
+        parts.append(msgspec.json.encode(part)[1:-1])
+        yield None
+    return msgspec.Raw(b"{%b}" % b",".join(parts))
 
 
 class Campaigns:
@@ -169,9 +178,9 @@ class Campaigns:
                 quarters[name] = msgspec.Raw(msgspec.json.encode(spend))
             yield None
         saved = {
-            "terms": self._terms,
-            "lifetime": self._lifetime,
-            "quarters": quarters,
+            "terms": (yield from _encoding(self._terms)),
+            "lifetime": (yield from _encoding(self._lifetime)),
+            "quarters": (yield from _encoding(quarters)),
             "latest": self._latest,
         }
         return {

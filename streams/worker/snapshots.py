@@ -6,6 +6,9 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
+
+from numpy.typing import NDArray
 
 from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
@@ -33,13 +36,20 @@ class Snapshotter:
         try:
             positions, arrays = await owner.start(replica.snapshot(), alone=True)
             header = Header(log_uuid=self._identity.uuid, positions=positions, timestamp=now_ms())
-            await asyncio.wrap_future(self._writer.submit(write_snapshot, self._storage, header, arrays))
+            await asyncio.wrap_future(self._writer.submit(self._store, header, arrays))
         except (AdloomError, OSError, MemoryError) as error:
             metrics.snapshot_failures.inc()
             log.error("No snapshot was written, so the next start takes longer: %r", error)
             return
         self._saved = positions, releases
         metrics.snapshot_time.set_to_current_time()
+
+    def _store(self, header: Header, arrays: dict[str, NDArray[Any]]) -> None:
+        try:
+            write_snapshot(self._storage, header, arrays)
+        finally:
+            while arrays:  # freeing holds the interpreter, so requests get their turns between the arrays
+                arrays.popitem()
 
 
 def _yield_to_requests() -> None:

@@ -29,6 +29,7 @@ from adloom.streams.local.pipeline import Pipeline
 _USERS, _ADS, _IMPRESSIONS = 2_000, 2_000, 60_000
 _TIMED_REQUESTS, _BURST_REQUESTS = 100, 300
 _TIMEOUT_S = 60
+_COMPILE_TIMEOUT_S = 300  # a first run compiles the kernels that serve a model
 _SETTINGS = {
     # These two also override any ADLOOM_* variable that points at a real project.
     "data_dir": "data",
@@ -119,7 +120,7 @@ class _Tour:
     def load_catalogue(self, pipeline: Pipeline, model_version: str) -> None:
         self._client.send_campaigns(messages(self._simulator.campaigns()))
         self._client.send_ads(self._ads.values())
-        for _ in _until_timeout("the model and the ads to be served"):
+        for _ in _until_timeout("the model and the ads to be served", _COMPILE_TIMEOUT_S):
             state = pipeline.state()
             if (state["model_version"], state["ads"]) == (model_version, len(self._ads)):
                 return
@@ -255,8 +256,8 @@ def _top(result: ResultFields) -> list[str]:
     return [ad["ad_id"] for ad in result["ads"][:5]]
 
 
-def _until_timeout(what: str) -> Iterator[None]:
-    deadline = time.monotonic() + _TIMEOUT_S
+def _until_timeout(what: str, timeout_s: int = _TIMEOUT_S) -> Iterator[None]:
+    deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
         yield
-    raise AdloomError(f"Waited {_TIMEOUT_S} s for {what}; see the log above.")
+    raise AdloomError(f"Waited {timeout_s} s for {what}; see the log above.")

@@ -21,8 +21,12 @@ def demo(kafka_jars, tmp_path):
 
 
 def children_once_it_says(demo, words):
-    assert any(words in line for line in demo.stderr)
-    return psutil.Process(demo.pid).children(recursive=True)
+    said = ""
+    for line in demo.stderr:
+        if words in line:
+            return psutil.Process(demo.pid).children(recursive=True)
+        said += line
+    pytest.fail(f"The demo ended before it said {words!r}:\n{said}")
 
 
 def test_it_shows_everything_and_leaves_nothing(demo, tmp_path):

@@ -66,7 +66,7 @@ class FeatureEngine:
         """The features of each request, with no ad."""
         query = self._state.plan.query(ids)
         frame = self._read(query, Frame(query.program, len(requests)), requests)
-        return self._values(query, frame.gather(query.slots), frame.items, frame.failed, [requests])
+        return self._values(query, frame.roots(query.slots), frame.items, frame.failed, [requests])
 
     def serve_candidates(self, requests: Rows, ads: Rows, counts: Words, ids: Sequence[str]) -> Values:
         """The features of each ad, of which the first `counts[0]` are the first request's, and so on."""
@@ -75,7 +75,7 @@ class FeatureEngine:
         shared = self._read(split.requests, Frame(split.requests.program, len(requests)), requests)
         frame = Frame(split.candidates.program, len(ads))
         frame.spread(split.given_slots, shared, split.requests.slots, split.given_lists, counts)
-        words = self._read(split.candidates, frame, ads).gather(split.candidates.slots)
+        words = self._read(split.candidates, frame, ads).roots(split.candidates.slots)
         return self._values(query, words, frame.items, shared.failed | frame.failed, [requests, ads])
 
     def values(self, queries: pa.Table, ids: Sequence[str]) -> Values:
@@ -103,7 +103,7 @@ class FeatureEngine:
                 self._look_up(query, frame)
             if frame.rows:
                 frame.run(program.after_reads)
-                words[:, asked] = frame.gather(query.slots)
+                words[:, asked] = frame.roots(query.slots)
             failed |= frame.failed
         return self._values(query, words, frame.items, failed, [ArrowRows(queries)])
 

@@ -52,6 +52,13 @@ class Frame:
         gather(self.words, slots, lines)
         return lines
 
+    def roots(self, slots: Words) -> Words:
+        """`gather` for the program's first roots, with no copy unless one of them is a constant."""
+        first = len(self.program.constants)
+        if not len(slots) or slots[-1] != first + len(slots) - 1:
+            return self.gather(slots)
+        return np.ndarray((len(slots), self.rows), np.int64, self.words, 8 * (FRAME_WORDS + first))
+
     def spread(self, slots: Words, source: "Frame", its_slots: Words, lists: int, counts: Words) -> None:
         """Fill these slots from the source's, `counts[i]` rows from row i. The first `lists` are lists."""
         while not spread(self.words, slots, source.words, its_slots, lists, counts):

@@ -142,7 +142,7 @@ class Query:
 
     def __init__(self, ids: Sequence[str], plan: Plan, nodes: Mapping[str, Node] | None = None) -> None:
         self.ids, self._plan = list(dict.fromkeys(ids)), plan
-        self.program = Program([TIME.id, *self.ids], plan.nodes if nodes is None else nodes)
+        self.program = Program([*self.ids, TIME.id], plan.nodes if nodes is None else nodes)
 
         # An answer has a line for each feature.
         self.lines = {id_: line for line, id_ in enumerate(self.ids)}

@@ -25,9 +25,9 @@ _ITEMWISE = {
 
 
 class Program:
-    """Everything that the roots need for one row. Constants have the first slots."""
+    """Everything that the roots need for one row. Constants have the first slots, and the roots the next."""
 
-    def __init__(self, roots: Iterable[str], nodes: Mapping[str, Node]) -> None:
+    def __init__(self, roots: Sequence[str], nodes: Mapping[str, Node]) -> None:
         self.nodes = ancestry(roots, nodes, through_state=False)
         self.sources = [node for node in self.nodes if node.op in SOURCES]
         self._arrow_sources: ArrowSources | None = None
@@ -41,7 +41,8 @@ class Program:
             varies[node.id] = node.op in (*SOURCES, GIVEN) or any(varies[id_] for id_ in node.operands)
             if node.op == "read" or not after_reads.isdisjoint(node.operands):
                 after_reads.add(node.id)
-        self.slots = {id_: slot for slot, id_ in enumerate(sorted(varies, key=varies.__getitem__))}
+        order = sorted(dict.fromkeys([*roots, *varies]), key=varies.__getitem__)
+        self.slots = {id_: slot for slot, id_ in enumerate(order)}
         self.row_slots = sum(varies.values())  # which have a word for each row
         self._load_constants([node for node in listed.values() if node.op == "constant"])
 

@@ -1,5 +1,6 @@
 """The reading of whole Arrow tables into a frame, against reading their columns one by one."""
 
+import itertools
 import random
 
 import numpy as np
@@ -54,3 +55,15 @@ def test_any_slices_and_chunks_of_any_types_give_the_same_words_and_failures(see
     assert quick.failed == plain.failed
     for node in nodes:
         assert values(quick, node) == values(plain, node), node
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_roots_are_the_same_as_a_copy_wherever_a_constant_stands_among_them(order):
+    nodes = [*(make_node("input", "int", (name,)) for name in "ab"), make_node("constant", "int", (7,))]
+    for count in range(4):
+        chosen = order[:count]
+        program = Program([nodes[i].id for i in chosen], {node.id: node for node in nodes})
+        frame = Frame(program, 2)
+        frame.load(ArrowRows(pa.table({"a": [1, 2], "b": [3, 4]})))
+        lines = frame.roots(np.array([program.slots[nodes[i].id] for i in chosen], np.int64))
+        assert lines.tolist() == [[[1, 2], [3, 4], [7, 7]][i] for i in chosen]

@@ -11,6 +11,7 @@ import typer
 
 from adloom.cli import (
     analysis,
+    archive,
     common,
     demo,
     explain,
@@ -36,6 +37,7 @@ app = typer.Typer(
 )
 for _commands in (project, demo, run, kafka, imports, train, replay, analysis, explain):
     app.add_typer(_commands.app)
+app.add_typer(archive.app, name="archive")
 app.add_typer(features.app, name="features")
 app.add_typer(models.app, name="models")
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.storage.archive import Archive
+from adloom.storage.archive.audit import audit
 from adloom.storage.data_dir import Storage
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, producer_config
 from adloom.streams.kafka.errors import kafka_errors
@@ -28,6 +29,8 @@ class _Group(NamedTuple):
     hint: str
 
 
+_AUDITED_BYTES = 256 << 20
+_MOST_PROBLEMS = 10
 _MORE_INTAKES = "unless that is falling, read intake's log or add intakes"
 _GROUPS = {
     "catalog": _Group(("ads", "campaigns"), 100_000, "unless that is falling, read intake's log"),
@@ -75,6 +78,8 @@ def check_status(settings: Settings) -> Status:
     else:
         checks, lag = list(inspection.run()), inspection.lag
     checks.append(_check_storage(settings))
+    if checks[-1].state == "ok":
+        checks += _check_archive(settings)
     try:
         checks += [Check("project", "warning", warning) for warning in settings_warnings(settings)]
     except (AdloomError, OSError) as error:
@@ -93,6 +98,18 @@ def _check_storage(settings: Settings) -> Check:
     except OSError as error:
         return Check("data_dir", "failed", f"Cannot write there ({error}): free space, or grant access.")
     return Check("data_dir", "ok", f"{storage.root} can be written.")
+
+
+def _check_archive(settings: Settings) -> list[Check]:
+    try:
+        found = audit(Archive(Storage(settings)), _AUDITED_BYTES)
+    except (AdloomError, OSError) as error:
+        return [Check("archive", "failed", str(error))]
+    rest = f" `adloom archive verify` also reads the {found.unread:,} older ones." if found.unread else ""
+    whole = Check(
+        "archive", "ok", f"No offset is missing, and {found.files:,} files match their checksums.{rest}"
+    )
+    return [Check("archive", "failed", problem) for problem in found.problems[:_MOST_PROBLEMS]] or [whole]
 
 
 class _Inspection:

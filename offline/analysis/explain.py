@@ -61,7 +61,7 @@ def find_result(archive: Archive, request_id: str) -> Result:
     """The request's latest result. A request that was sent or delivered twice has two."""
     places = [
         (row["timestamp"], partition, row["offset"])
-        for partition in archive.partitions("results")
+        for partition in archive.ends("results")
         for table in archive.read("results", partition, columns=["request_id", "timestamp", "offset"])
         for row in table.filter(pc.field("request_id") == request_id).to_pylist()
     ]

@@ -1,6 +1,7 @@
 """Reading and writing archive files. Every read goes through one cover, so each row comes once."""
 
 import heapq
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby, pairwise
@@ -13,21 +14,33 @@ import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 from pyarrow import fs
 
-from adloom.schemas.codecs.log import LogIdentity
+from adloom.schemas.attributes import Attributes
+from adloom.schemas.codecs.log import LogIdentity, log_schemas
 from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.messages import Positions
+from adloom.schemas.tables import DEAD_LETTER_SCHEMA, RESULT_SCHEMA, RETRIEVAL_SCHEMA
+from adloom.storage.archive.checksums import CheckedFile, Damaged, with_checksums
 from adloom.storage.archive.files import ROOT, ArchiveFile, choose_cover, file_path, parse_path, utc_date
+from adloom.storage.archive.gaps import Gap, find_gaps, noted_ends
 from adloom.storage.data_dir import Storage
+from adloom.storage.snapshots import has_base
 
 FORMAT = 1
 CATALOG_DATASETS = ("ads", "campaigns")
 LOG_DATASETS = ("events", *CATALOG_DATASETS)
-DATASETS = (*LOG_DATASETS, "results", "retrievals", "served_features", "dead_letters")
+OUTPUT_SCHEMAS = {
+    "results": RESULT_SCHEMA,
+    "retrievals": RETRIEVAL_SCHEMA,
+    "served_features": RESULT_SCHEMA,
+    "dead_letters": DEAD_LETTER_SCHEMA,
+}
+DATASETS = (*LOG_DATASETS, *OUTPUT_SCHEMAS)
 ROW_GROUP_ROWS = 65_536
 ROW_GROUP_BYTES = 32 << 20
 
 _IDENTITY = f"{ROOT}/log.json"
 _LISTINGS = 8
+_BETWEEN_WRITES_S = 0.25
 _RISING = ("timestamp", "received_at", "decision_time", "row")
 _DISTINCT = ("event_id", "user_id", "decision_id", "request_id", "decision_user_id")
 
@@ -41,6 +54,11 @@ def with_place(table: pa.Table, partition: int, offset: ArrayLike) -> pa.Table:
         .append_column("offset", pa.array(np.full(len(table), offset, np.int64)))
         .append_column("row", pa.array(rows))
     )
+
+
+def empty_rows(dataset: str, attributes: Attributes) -> pa.Table:
+    """A dataset's columns."""
+    return with_place((log_schemas(attributes) | OUTPUT_SCHEMAS)[dataset].empty_table(), 0, 0)
 
 
 def regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -114,8 +132,24 @@ class Archive:
         cover = choose_cover(self.all_files(dataset))
         return [file for file in cover if partition in (None, file.partition)]
 
+    def gaps(self, dataset: str) -> list[Gap]:
+        return self._survey(dataset)[1]
+
+    def whole(self, dataset: str, has_tail: bool = False) -> list[ArchiveFile]:
+        """`files`, or an error if any is missing. With `has_tail`, the caller reads on from them in Kafka."""
+        cover, gaps = self._survey(dataset, has_tail)
+        if gaps:
+            raise AdloomError(str(gaps[0]))
+        return cover
+
+    def check(self, file: ArchiveFile) -> None:
+        """Raise if any of its bytes is damaged."""
+        with self.storage.open(file.path) as source:
+            CheckedFile(source, file.path).check_all()
+
     def partitions(self, dataset: str) -> list[int]:
-        return list(self.ends(dataset))
+        """Those to read the whole dataset from, which must have no gap."""
+        return list(dict.fromkeys(file.partition for file in self.whole(dataset)))
 
     def ends(self, dataset: str) -> dict[int, int]:
         """The next offset of each partition that has files."""
@@ -176,9 +210,10 @@ class Archive:
 
     def catalog(self, start: int | None = None, end: int | None = None) -> Iterator[tuple[str, pa.Table]]:
         """Ads and campaigns as (kind, rows), in the order of the log."""
-        if end is None:
-            end = self.positions().catalog
-        streams = [_records(kind, self.read(kind, 0, start, end)) for kind in CATALOG_DATASETS]
+        if end is None and not (end := self.positions().catalog):
+            for dataset in CATALOG_DATASETS:  # one may be lost
+                self.whole(dataset)
+        streams = [_records(kind, self.read(kind, 0, start or 0, end)) for kind in CATALOG_DATASETS]
         records = heapq.merge(*streams, key=lambda record: record[0])
         for kind, run in groupby(records, key=lambda record: record[1]):
             for table in regroup(record[2] for record in run):
@@ -198,7 +233,22 @@ class Archive:
         with pq.ParquetWriter(sink, schema, **_parquet_options(schema, brief)) as writer:
             for table in _row_groups(tables):
                 writer.write_table(table, ROW_GROUP_ROWS)
-        self.storage.write(path, sink.getvalue())
+        self.storage.write(path, *with_checksums(sink.getvalue()))
+
+    def _survey(self, dataset: str, has_tail: bool = False) -> tuple[list[ArchiveFile], list[Gap]]:
+        """The ends are listed first, since files are written first."""
+        ends = noted_ends(self.storage, dataset) if dataset in LOG_DATASETS and not has_tail else {}
+        from_zero = dataset in CATALOG_DATASETS or (dataset == "events" and not has_base(self.storage))
+        if dataset in CATALOG_DATASETS and not has_tail:
+            # Both cover the same log, so each is the other's witness. One is written just after the other.
+            other = self.ends(CATALOG_DATASETS[dataset == CATALOG_DATASETS[0]]).get(0, 0)
+            for _ in range(_LISTINGS):
+                if self.ends(dataset).get(0, 0) >= other:
+                    break
+                time.sleep(_BETWEEN_WRITES_S)
+            ends[0] = max(ends.get(0, 0), other)
+        cover = self.files(dataset)
+        return cover, find_gaps(dataset, cover, from_zero, ends)
 
     @contextmanager
     def _parquet(self, file: ArchiveFile) -> Iterator[pq.ParquetFile]:
@@ -209,12 +259,12 @@ class Archive:
             if storage.is_local
             else pa.BufferReader(storage.read(file.path)) as source
         ):
+            if (checked := CheckedFile(source, file.path)).has_checksums:
+                checked.check_all()
             try:
                 yield pq.ParquetFile(source, page_checksum_verification=True)
             except (pa.ArrowInvalid, OSError) as error:  # a bad page is an OSError
-                raise AdloomError(
-                    f"{file.path} in data_dir is damaged ({str(error).strip()}); restore it from a backup."
-                ) from None
+                raise Damaged(file.path, error) from None
 
 
 def _parquet_options(schema: pa.Schema, brief: bool) -> dict[str, Any]:

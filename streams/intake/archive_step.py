@@ -4,20 +4,21 @@ import logging
 import threading
 import time
 from collections import defaultdict
+from contextlib import suppress
 
-import pyarrow as pa
 from confluent_kafka import OFFSET_BEGINNING, Message
 
-from adloom.schemas.codecs.log import log_schemas
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
-from adloom.storage.archive import Archive, with_place
+from adloom.storage.archive import Archive
+from adloom.storage.archive.archive import LOG_DATASETS, empty_rows
+from adloom.storage.archive.gaps import note_ends
 from adloom.storage.archive.pending import Pending
 from adloom.storage.clock import now_ms
 from adloom.streams.intake import metrics
 from adloom.streams.intake.step import Step
-from adloom.streams.kafka.archive_rows import datasets_by_topic, empty_rows, record_rows
+from adloom.streams.kafka.archive_rows import datasets_by_topic, record_rows
 from adloom.streams.kafka.reader import MessageBatch, Partition, place
 from adloom.streams.kafka.topics import Topics
 
@@ -54,7 +55,10 @@ class ArchiveStep(Step[dict[str, Pending]]):
         topic, number = partition
         return {
             dataset: Pending(
-                dataset, number, self._archive.ends(dataset).get(number, 0), self._empty(dataset)
+                dataset,
+                number,
+                self._archive.ends(dataset).get(number, 0),
+                empty_rows(dataset, self.settings.attributes),
             )
             for dataset in self._datasets[topic]
         }
@@ -103,6 +107,9 @@ class ArchiveStep(Step[dict[str, Pending]]):
             self.process(batch)
             quiet_turns = 0 if batch.offsets else quiet_turns + 1
         self._flush()
+        with suppress(OSError):
+            for dataset in LOG_DATASETS:
+                note_ends(self._archive.storage, dataset, self._archive.ends(dataset))
 
     def _flush(self) -> None:
         try:
@@ -129,7 +136,3 @@ class ArchiveStep(Step[dict[str, Pending]]):
                 for rows in pending.flush(self._archive, end, now_ms()):
                     metrics.ARCHIVED.labels(pending.dataset).inc(rows)
             self.assignment.commit({partition: end})
-
-    def _empty(self, dataset: str) -> pa.Table:
-        logged = log_schemas(self.settings.attributes)
-        return with_place(logged[dataset].empty_table(), 0, 0) if dataset in logged else empty_rows(dataset)

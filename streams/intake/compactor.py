@@ -12,9 +12,10 @@ from adloom.schemas.messages import Positions
 from adloom.schemas.settings.intake import ArchiveSettings
 from adloom.schemas.times import parse_duration
 from adloom.storage.archive import Archive, ArchiveFile
-from adloom.storage.archive.archive import CATALOG_DATASETS
+from adloom.storage.archive.archive import CATALOG_DATASETS, LOG_DATASETS
 from adloom.storage.archive.compaction import behind, compact, expired
 from adloom.storage.archive.files import choose_cover, superseded
+from adloom.storage.archive.gaps import Gap, note_ends
 from adloom.storage.clock import now_ms
 from adloom.storage.snapshots import keep_base
 from adloom.streams.intake import metrics
@@ -22,6 +23,7 @@ from adloom.streams.intake import metrics
 log = logging.getLogger(__name__)
 
 _ROUND_S = 30.0
+_LOOK_S = 1.0  # for partitions that were just taken over
 _GRACE_S = 10.0  # for readers that listed the files before a merge
 _BASE_AGE_S = 3600.0
 
@@ -32,13 +34,18 @@ def _tried_again_later() -> Iterator[None]:
         yield
     except (OSError, AdloomError) as error:
         metrics.ARCHIVE_FAILURES.inc()
-        log.warning("The archive could not be compacted, and will be later: %s", error)
+        log.warning("The archive could not be tidied, and will be later: %s", error)
 
 
 class Compactor:
     def __init__(
-        self, archive: Archive, settings: ArchiveSettings, owned: Callable[[], list[tuple[str, int]]]
+        self,
+        archive: Archive,
+        settings: ArchiveSettings,
+        owned: Callable[[], list[tuple[str, int]]],
+        refill: Callable[[Gap, threading.Event], None],
     ):
+        self._refill = refill
         self._archive = archive
         self._settings = settings
         self._owned = owned
@@ -46,9 +53,17 @@ class Compactor:
         self._base_at = time.monotonic() - _BASE_AGE_S
 
     def run(self, stop: threading.Event) -> None:
-        while not stop.wait(_ROUND_S - _GRACE_S):
+        mended: list[tuple[str, int]] = []
+        due = time.monotonic() + _ROUND_S - _GRACE_S
+        while not stop.wait(_LOOK_S):
+            is_due, owned = time.monotonic() >= due, self._owned()
             with _tried_again_later():
-                self.tidy(now_ms(), stop)
+                if is_due or owned != mended:
+                    self._mend(mended := owned, stop)
+            if is_due:
+                with _tried_again_later():
+                    self.tidy(now_ms(), stop)
+                due = time.monotonic() + _ROUND_S - _GRACE_S
 
     def tidy(self, now: int, stop: threading.Event, grace_s: float = _GRACE_S) -> None:
         owned: dict[str, set[int]] = defaultdict(set)
@@ -69,6 +84,15 @@ class Compactor:
         stop.wait(grace_s)
         for file in spare:
             self._archive.storage.delete(file.path)
+
+    def _mend(self, owned: list[tuple[str, int]], stop: threading.Event) -> None:
+        """Refill gaps, and note how far the log is archived, so that a later loss shows."""
+        for dataset in dict.fromkeys(dataset for dataset, _ in owned):
+            for gap in self._archive.gaps(dataset):
+                if (dataset, gap.partition) in owned:
+                    self._refill(gap, stop)
+            if dataset in LOG_DATASETS:
+                note_ends(self._archive.storage, dataset, self._archive.ends(dataset))
 
     def _listed(self, dataset: str, partitions: set[int]) -> list[list[ArchiveFile]]:
         files = self._archive.all_files(dataset)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from adloom.operators.intake import by_partition, join_ads
@@ -26,6 +27,7 @@ from adloom.streams.intake.catalog_copy import CatalogCopy
 from adloom.streams.intake.catalog_step import CatalogStep
 from adloom.streams.intake.compactor import Compactor
 from adloom.streams.intake.log_step import LogStep
+from adloom.streams.intake.refill import refill
 from adloom.streams.intake.stage_step import StageStep
 from adloom.streams.intake.step import Step
 from adloom.streams.startup import join_log
@@ -89,7 +91,9 @@ def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event
             LogStep(settings, stop_log),
         ]
         archiver = ArchiveStep(settings, stop_archive, archive)
-        compactor = Compactor(archive, settings.intake.archive, archiver.owned)
+        compactor = Compactor(
+            archive, settings.intake.archive, archiver.owned, partial(refill, settings, archive)
+        )
         logging = [pool.submit(step.run) for step in steps]
         running: list[Future[None]] = [
             *logging,

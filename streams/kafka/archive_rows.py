@@ -47,11 +47,6 @@ def record_rows(datasets: Sequence[str], messages: Sequence[Message]) -> Iterato
             yield kind, with_place(table, message.partition() or 0, message.offset() or 0)
 
 
-def empty_rows(dataset: str) -> pa.Table | None:
-    """A table with no rows, for a dataset whose columns do not depend on the project."""
-    return with_place(_OUTPUTS[dataset].schema.empty_table(), 0, 0) if dataset in _OUTPUTS else None
-
-
 def _output_rows(output: _Output, messages: Sequence[Message]) -> Iterator[pa.Table]:
     if not messages:
         return

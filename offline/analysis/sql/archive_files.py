@@ -9,7 +9,7 @@ import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -25,8 +25,9 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import DAY_MS
 from adloom.storage import imports, releases
-from adloom.storage.archive import Archive, ArchiveFile, with_place
-from adloom.storage.archive.archive import regroup
+from adloom.storage.archive import DATASETS, Archive, ArchiveFile
+from adloom.storage.archive.archive import empty_rows, regroup
+from adloom.storage.archive.checksums import CheckedFile
 from adloom.storage.archive.files import utc_date
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
@@ -47,23 +48,14 @@ _RELEASE_SCHEMA = pa.schema(
     }
 )
 
-Opener = Callable[[], pa.NativeFile]
+Opener = Callable[[], pa.NativeFile | CheckedFile]
 # A dataset's rows beyond the archived offset of each partition.
 Unarchived = Callable[[str, dict[int, int]], Iterable[pa.Table]]
 
 
 def dataset_schemas(settings: Settings) -> dict[str, pa.Schema]:
-    archived = {
-        "events": tables.event_schema(settings.attributes),
-        "ads": tables.ad_schema(settings.attributes),
-        "campaigns": tables.CAMPAIGN_SCHEMA,
-        "results": tables.RESULT_SCHEMA,
-        "served_features": tables.RESULT_SCHEMA,
-        "retrievals": tables.RETRIEVAL_SCHEMA,
-        "dead_letters": tables.DEAD_LETTER_SCHEMA,
-    }
     return {
-        **{name: with_place(schema.empty_table(), 0, 0).schema for name, schema in archived.items()},
+        **{name: empty_rows(name, settings.attributes).schema for name in DATASETS},
         **{name: imports.stored_schema(kind, settings.attributes) for name, kind in _IMPORTED.items()},
         "releases": _RELEASE_SCHEMA,
     }
@@ -72,7 +64,7 @@ def dataset_schemas(settings: Settings) -> dict[str, pa.Schema]:
 class _SharedFile(io.RawIOBase):
     """DuckDB's threads share a file and each seeks before it reads, so each needs its own position."""
 
-    def __init__(self, file: pa.NativeFile) -> None:
+    def __init__(self, file: pa.NativeFile | CheckedFile) -> None:
         self._file = file
         self._positions: dict[int, int] = {}
 
@@ -134,7 +126,7 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
         return [f"{PROTOCOL}://{dataset}/{name}" for name in found]
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:
-        with self._opener(path)() as file:
+        with closing(self._opener(path)()) as file:
             return {"name": path, "size": file.size(), "type": "file"}
 
     def modified(self, path: str) -> datetime:
@@ -174,7 +166,7 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
         raise AdloomError(f"Files of archive/{dataset} keep vanishing; stop whatever else deletes them.")
 
     def _list_archived(self, dataset: str) -> dict[str, Opener]:
-        files = self._archive.files(dataset)
+        files = self._archive.whole(dataset, has_tail=self._unarchived is not None)
         found = dict(self._archived(dataset, file) for file in files)
         if self._unarchived:
             unarchived = self._unarchived(dataset, {file.partition: file.end for file in files})
@@ -200,6 +192,8 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
         )
         try:
             with opener() as file:
+                if dataset in DATASETS and not (checked := CheckedFile(file, path)).has_checksums:
+                    checked.check_all()
                 written = pq.read_schema(file)
         except pa.ArrowInvalid as error:
             raise AdloomError(f"{path} in data_dir is damaged ({error}); restore it from a backup.") from None
@@ -211,7 +205,7 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
             for field in declared
         ):
             return _name(path), self._on_disk(dataset, read())
-        return _name(path), opener
+        return _name(path), lambda: CheckedFile(opener(), path)
 
     def _in_memory(self, dataset: str, rows: Iterable[pa.Table]) -> Opener:
         sink = pa.BufferOutputStream()

@@ -53,7 +53,9 @@ def ranges(archive, dataset="events"):
 
 
 def tidy(archive, now=T, datasets=("events",), **settings):
-    keeper = Compactor(archive, ArchiveSettings(**settings), lambda: [(dataset, 0) for dataset in datasets])
+    keeper = Compactor(
+        archive, ArchiveSettings(**settings), lambda: [(dataset, 0) for dataset in datasets], None
+    )
     keeper.tidy(now, threading.Event(), grace_s=0)
 
 

@@ -1,0 +1,42 @@
+"""`archive verify` and `archive accept-gaps`."""
+
+import typer
+
+from adloom.cli.common import Json, emit, project
+from adloom.schemas.errors import AdloomError
+
+app = typer.Typer(help="Check that the archive is whole.", no_args_is_help=True)
+
+
+@app.command()
+def verify(as_json: Json = False) -> None:
+    """Read every file against its checksums, and look for missing offsets."""
+    from adloom.storage.archive import Archive
+    from adloom.storage.archive.audit import audit
+    from adloom.storage.data_dir import Storage
+
+    found = audit(Archive(Storage(project())))
+    if as_json:
+        emit(found)
+    else:
+        print("\n".join(found.problems) or f"The archive is whole: {found.files:,} files.")
+    if found.problems:
+        raise AdloomError(f"the archive is not whole; problems found: {len(found.problems):,}.")
+
+
+@app.command()
+def accept_gaps(as_json: Json = False) -> None:
+    """Give up missing offsets for good, so that figures are given without their rows."""
+    from adloom.storage.archive import Archive
+    from adloom.storage.archive.audit import accept_gaps
+    from adloom.storage.data_dir import Storage
+
+    settings = project()
+    gaps = accept_gaps(Archive(Storage(settings)), settings.attributes)
+    if as_json:
+        emit([gap._asdict() for gap in gaps])
+        return
+    for dataset, partition, start, end in gaps:
+        print(f"Gave up offsets {start} to {end - 1} of {dataset}, partition {partition}.")
+    if not gaps:
+        print("The archive has no gaps.")

@@ -1,0 +1,98 @@
+"""Checksums over every byte of a Parquet file, whose own cover only pages and are ignored by DuckDB.
+
+They stand between the last page and the footer, where no Parquet reader looks: a CRC-32 for each block of the
+pages, one for the footer, then their count and a mark. So a query checks just the blocks that it reads.
+"""
+
+import struct
+import zlib
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from adloom.schemas.errors import AdloomError
+
+_BLOCK = 1 << 16
+_MARK = b"adloom.crc32"
+_END = 8  # Parquet ends with its footer's length and a magic number
+_CRC = struct.Struct("<I")
+
+
+class Damaged(AdloomError):
+    def __init__(self, path: str, why: object) -> None:
+        super().__init__(
+            f"{path} in data_dir is damaged ({str(why).strip()}); restore it from a backup, or delete it, "
+            "and intake writes it again if Kafka still has its offsets."
+        )
+
+
+def with_checksums(parquet: pa.Buffer) -> list[bytes | memoryview]:
+    """The parts of the file to store."""
+    data = memoryview(parquet)
+    footer_at = len(data) - _END - _CRC.unpack_from(data, len(data) - _END)[0]
+    pages, footer = data[:footer_at], data[footer_at:]
+    sums = [*_crcs(pages), zlib.crc32(footer)]
+    return [pages, struct.pack(f"<{len(sums) + 1}I", *sums, len(sums)), _MARK, footer]
+
+
+class CheckedFile:
+    """A file whose bytes are checked as they are read. One from before these checksums has none."""
+
+    def __init__(self, file: pa.NativeFile, path: str) -> None:
+        self._file, self._path, self._size = file, path, int(file.size())
+        self._sums: list[int] = []
+        self._pages_end = 0
+        try:
+            footer_at = self._size - _END - _CRC.unpack(self._before(self._size - 4, 4))[0]
+            count, mark = struct.unpack(f"<I{len(_MARK)}s", self._before(footer_at, 4 + len(_MARK)))
+            if mark == _MARK:
+                sums = self._before(footer_at - 4 - len(_MARK), 4 * count)
+                *self._sums, of_footer = struct.unpack(f"<{count}I", sums)
+                self._pages_end = footer_at - 4 - len(_MARK) - len(sums)
+                if zlib.crc32(self._before(self._size, self._size - footer_at)) != of_footer:
+                    raise ValueError("its footer fails its checksum")
+        except ValueError as error:
+            raise Damaged(path, error) from None
+
+    @property
+    def has_checksums(self) -> bool:
+        return self._pages_end > 0
+
+    def size(self) -> int:
+        return self._size
+
+    def read_at(self, size: int, start: int) -> bytes:
+        end = min(start + size, self._size)
+        if start >= self._pages_end:
+            return bytes(self._file.read_at(max(end - start, 0), min(start, end)))
+        first, checked_end = start - start % _BLOCK, min(end + -end % _BLOCK, self._pages_end)
+        data: bytes = self._file.read_at(max(end, checked_end) - first, first)
+        found = _crcs(memoryview(data)[: checked_end - first])
+        if found != self._sums[first // _BLOCK :][: len(found)]:
+            raise Damaged(self._path, f"bytes {first} to {checked_end} fail their checksum")
+        return data[start - first : end - first]
+
+    def check_all(self) -> None:
+        """Without checksums of its own, the file is decoded, which checks those of its pages."""
+        if self.has_checksums:
+            for start in range(0, self._pages_end, 64 * _BLOCK):
+                self.read_at(64 * _BLOCK, start)
+            return
+        try:
+            parquet = pq.ParquetFile(self._file, page_checksum_verification=True)
+            for group in range(parquet.num_row_groups):
+                parquet.read_row_group(group)
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:  # a bad page is an OSError
+            raise Damaged(self._path, error) from None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _before(self, end: int, size: int) -> bytes:
+        if size > end:
+            raise ValueError("it does not end as a Parquet file does")
+        return bytes(self._file.read_at(size, end - size))
+
+
+def _crcs(data: memoryview) -> list[int]:
+    return [zlib.crc32(data[start : start + _BLOCK]) for start in range(0, len(data), _BLOCK)]

@@ -1,0 +1,106 @@
+"""No figure comes from an archive that is damaged or has a gap."""
+
+import shutil
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from adloom.offline.analysis.sql import connect
+from adloom.offline.duck import query_errors
+from adloom.schemas.errors import AdloomError
+from adloom.storage.archive import Archive, with_place
+from adloom.storage.archive.audit import accept_gaps, audit
+from adloom.storage.archive.checksums import CheckedFile
+from adloom.storage.archive.gaps import note_ends
+from adloom.storage.data_dir import Storage
+from adloom.storage.history import History
+from tests.archives import T, archive_ads, archive_events, click, logged_ad, new_project
+
+PAID = {"decision_status": "valid", "decision_time": T, "bid_type": "cpc", "price_micros": 1_000_000}
+
+
+@pytest.fixture
+def settings(tmp_path):
+    settings = new_project(tmp_path)
+    archive_events(settings, 0, [click(T + n, decision_id=f"d{n}", **PAID) for n in range(30)], per_file=10)
+    archive_ads(settings, [logged_ad("a", T)])
+    return settings
+
+
+@pytest.fixture
+def archive(settings):
+    return Archive(Storage(settings))
+
+
+def billed(settings):
+    with connect(settings) as connection, query_errors():
+        return connection.sql("SELECT sum(billed_micros) FROM spend").fetchall()[0][0]
+
+
+def test_a_whole_archive(settings, archive):
+    assert billed(settings) == 30_000_000
+    assert (audit(archive).files, audit(archive).problems, audit(archive, 0).unread) == (5, [], 5)
+
+
+def test_any_flipped_bit_is_noticed_or_harmless(archive):
+    file = archive.files("events")[0]
+    data, rows = archive.storage.read(file.path), pq.ParquetFile(archive.storage.locate(file.path)).read()
+    harmless = 0
+    for at in range(0, len(data), 7):
+        flipped = bytearray(data)
+        flipped[at] ^= 1 << at % 8
+        with suppress(AdloomError):
+            CheckedFile(pa.BufferReader(flipped), file.path).check_all()
+            assert pq.read_table(pa.BufferReader(flipped)) == rows
+            harmless += 1
+    assert harmless <= 2  # those in the checksums' own mark
+
+
+def test_only_the_blocks_that_are_read_are_checked(archive):
+    values = np.random.default_rng(0).random(50_000)
+    archive.write("results", 0, 0, 1, with_place(pa.table({"value": values}), 0, 0), T)
+    data = archive.storage.read(archive.files("results")[0].path)
+    checked = CheckedFile(pa.BufferReader(data[:200_000] + bytes([data[200_000] ^ 1]) + data[200_001:]), "f")
+    for start, size in [(0, 4), (65_530, 100), (300_000, 10**6), (len(data) - 8, 8), (len(data), 5)]:
+        assert checked.read_at(size, start) == data[start : start + size]
+    with pytest.raises(AdloomError, match="f in data_dir is damaged"):
+        checked.read_at(1, 199_000)
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_a_damaged_price_gives_no_bill(settings, archive, has_checksums):
+    file = archive.files("events")[1]
+    path = archive.storage.locate(file.path)
+    if not has_checksums:  # as c12fbf5 wrote it
+        pq.write_table(pq.ParquetFile(path).read(), path, write_page_checksum=True)
+        assert billed(settings) == 30_000_000
+    data = bytearray(archive.storage.read(file.path))
+    data[data.index((1_000_000).to_bytes(8, "little")) + 2] ^= 1
+    archive.storage.write(file.path, data)
+    with pytest.raises(AdloomError, match=f"{file.path} in data_dir is damaged"):
+        billed(settings)
+    assert [file.path in problem for problem in audit(archive).problems] == [True]
+
+
+@pytest.mark.parametrize("lost", [0, 1, 2])
+def test_a_missing_file_gives_no_figure_until_it_is_given_up(settings, archive, lost):
+    note_ends(archive.storage, "events", archive.ends("events"))
+    archive.storage.delete(archive.files("events")[lost].path)
+    lacks = f"lacks offsets {10 * lost} to {10 * lost + 9} of events, partition 0"
+    with pytest.raises(AdloomError, match=lacks):
+        billed(settings)
+    with pytest.raises(AdloomError, match=lacks):
+        list(History(archive.storage, settings.attributes).events())
+    assert [lacks in problem for problem in audit(archive).problems] == [True]
+    assert accept_gaps(archive, settings.attributes) == [("events", 0, 10 * lost, 10 * lost + 10)]
+    assert billed(settings) == 20_000_000
+
+
+def test_missing_budgets_give_no_bill(settings, archive, monkeypatch):
+    monkeypatch.setattr("adloom.storage.archive.archive._BETWEEN_WRITES_S", 0)
+    shutil.rmtree(archive.storage.locate("archive/campaigns"))
+    with pytest.raises(AdloomError, match="lacks offsets 0 to 0 of campaigns"):
+        billed(settings)

@@ -11,28 +11,28 @@ from adloom.operators.market.campaigns import NANOS, QUARTER_MS, local_date
 _SPEND = f"""
 CREATE OR REPLACE VIEW spend AS
 WITH charges AS (
-    SELECT decision_campaign_id AS campaign_id, type, catalog_offset,
+    SELECT decision_campaign_id AS campaign_id, type, received_at,
         decision_time // {QUARTER_MS} AS quarter,
         price_micros::HUGEINT * if(bid_type = 'cpc', {NANOS}, 1) AS nanos,
-        (logged_at, "partition", "offset", "row") AS place
+        (received_at, decision_time, decision_id) AS place
     FROM events
     WHERE decision_status = 'valid' AND type = if(bid_type = 'cpc', 'click', 'impression')
     QUALIFY row_number() OVER (PARTITION BY decision_id ORDER BY place) = 1
 ),
--- After each batch of the catalogue, the campaign's newest message is in force.
+-- From each arrival in Kafka on, the campaign's newest message is in force. Stopping it lifts no budget.
 terms AS (
-    SELECT campaign_id, "offset" + 1 AS catalog_offset,
+    SELECT DISTINCT campaign_id, received_at,
         arg_max(
             {{'daily': daily_budget_micros, 'lifetime': lifetime_budget_micros, 'timezone': timezone}},
-            ("timestamp", "offset", "row")
-        ) OVER (PARTITION BY campaign_id ORDER BY "offset") AS held
+            ("timestamp", received_at, "offset", "row")
+        ) OVER (PARTITION BY campaign_id ORDER BY received_at) AS held
     FROM campaign_log
-    QUALIFY row_number() OVER (PARTITION BY campaign_id, "offset" ORDER BY "row") = 1
+    WHERE status = 'active' OR coalesce(daily_budget_micros, lifetime_budget_micros) IS NOT NULL
 ),
 termed AS (
     SELECT charges.*, held.daily, held.lifetime, coalesce(held.timezone, 'UTC') AS timezone
     FROM charges ASOF LEFT JOIN terms
-        ON charges.campaign_id = terms.campaign_id AND charges.catalog_offset >= terms.catalog_offset
+        ON charges.campaign_id = terms.campaign_id AND charges.received_at >= terms.received_at
 ),
 days AS (
     SELECT *, adloom_local_date(quarter, timezone) AS day FROM (SELECT DISTINCT quarter, timezone FROM termed)
@@ -61,11 +61,11 @@ FROM stretches GROUP BY campaign_id
 _STRETCHES = (
     "STRUCT(day DATE, daily BIGINT, lifetime BIGINT, nanos VARCHAR, clicks BIGINT, impressions BIGINT)[]"
 )
-_DAYS = "STRUCT(day DATE, clicks BIGINT, impressions BIGINT, charged_micros BIGINT, billed_micros BIGINT)[]"
+_DAYS = "STRUCT(day DATE, clicks BIGINT, impressions BIGINT, charged_micros HUGEINT, billed_micros HUGEINT)[]"
 
 
 def create_spend_view(connection: duckdb.DuckDBPyConnection) -> None:
-    """Needs `events` and `campaign_log`, each with the archive's partition, offset and row."""
+    """Needs `events`, and `campaign_log` with the archive's offset and row."""
     type_ = connection.sqltype
     connection.create_function(
         "adloom_local_date", local_date, [type_("BIGINT"), type_("VARCHAR")], type_("DATE")

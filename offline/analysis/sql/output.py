@@ -83,11 +83,18 @@ def _save(rows: duckdb.DuckDBPyRelation, format_: Format, file: Path) -> Path:
     if format_ == "csv":
         rows.write_csv(str(file), header=True)
     elif format_ == "parquet":
-        rows.write_parquet(str(file), compression="zstd")
+        _with_exact_money(rows).write_parquet(str(file), compression="zstd")
     else:
         with file.open("w", encoding="utf-8") as text:
             text.writelines(_text(rows, format_))
     return file
+
+
+def _with_exact_money(rows: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
+    """DuckDB would write a HUGEINT to Parquet as a float."""
+    wide = [name for name, type_ in zip(rows.columns, rows.types, strict=True) if type_ == "HUGEINT"]
+    casts = [f"{name}::BIGINT AS {name}" for name in ("charged_micros", "billed_micros") if name in wide]
+    return rows.project(f"* REPLACE ({', '.join(casts)})") if casts else rows
 
 
 def _text(rows: duckdb.DuckDBPyRelation, format_: Format) -> Iterator[str]:

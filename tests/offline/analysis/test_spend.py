@@ -1,19 +1,23 @@
 from collections import Counter, defaultdict
 from datetime import date, datetime
+from random import Random
 from zoneinfo import ZoneInfo
 
 import duckdb
 import pyarrow as pa
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from adloom.offline.analysis.spend import create_spend_view
 from adloom.operators.market.ledger import Ledger
 from adloom.schemas.attributes import Attributes
+from adloom.schemas.messages import MAX_MICROS
 from adloom.schemas.settings.auction import AuctionSettings
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, event_schema
 
 T, HOUR = 1_767_268_800_000, 3_600_000
+BUDGETS = "daily_budget_micros", "lifetime_budget_micros"
 PLACE = [("partition", pa.int32()), ("offset", pa.int64()), ("row", pa.int32())]
 EVENTS, CAMPAIGNS = (pa.schema([*schema, *PLACE]) for schema in (event_schema(Attributes()), CAMPAIGN_SCHEMA))
 
@@ -26,14 +30,13 @@ def spend(events, campaigns):
         return connection.sql("FROM spend ORDER BY ALL").fetchall()
 
 
-def terms(offset, name="c", daily=None, lifetime=None, zone="UTC", time=T, row=0):
+def terms(arrival, name="c", daily=None, lifetime=None, zone="UTC", time=T, status="active"):
     budgets = {"daily_budget_micros": daily, "lifetime_budget_micros": lifetime}
-    return {"campaign_id": name, "timezone": zone, "timestamp": time, "offset": offset, "row": row} | budgets
+    times = {"timestamp": time, "received_at": T + arrival}
+    return {"campaign_id": name, "status": status, "timezone": zone} | budgets | times
 
 
-def event(
-    offset, decision, price, catalog=1, name="c", time=T, bid_type="cpc", type_="click", status="valid"
-):
+def event(arrival, decision, price, name="c", time=T, bid_type="cpc", type_="click", status="valid"):
     return {
         "type": type_,
         "decision_id": decision,
@@ -42,19 +45,44 @@ def event(
         "decision_time": time,
         "bid_type": bid_type,
         "price_micros": price,
-        "catalog_offset": catalog,
-        "received_at": T,
-        "logged_at": T + offset // 3,
-        "partition": offset % 3,
-        "offset": offset,
-        "row": 0,
+        "received_at": T + arrival,
     }
 
 
-def test_raising_a_budget_does_not_bill_what_was_over_delivered_before():
-    events = [event(0, "a", 80), event(1, "b", 80), event(2, "b", 80), event(3, "c", 30, catalog=2)]
-    campaigns = [terms(0, daily=100), terms(1, daily=1000)]
-    assert spend(events, campaigns) == [("c", date(2026, 1, 1), 3, 0, 190, 130)]
+def logged(rows, random):
+    """As intake may log them after an outage: in any order and batches, long after their arrival."""
+    rows = random.sample(rows, len(rows))
+    return [
+        row
+        | {"partition": n % 3, "offset": n // 2, "row": n % 2, "logged_at": T + HOUR + n, "catalog_offset": 9}
+        for n, row in enumerate(rows)
+    ]
+
+
+TEN_CLICKS = [event(10 + n, f"d{n}", 1_000_000) for n in range(10)]
+
+
+@pytest.mark.parametrize(
+    ("before", "edit", "billed"),
+    [
+        (3, terms(13, status="deleted"), 3),
+        (3, terms(13, status="paused"), 3),
+        (3, terms(13, status="paused", daily=5_000_000), 5),
+        (3, terms(13), 10),
+        (100, terms(5_000, daily=0), 10),
+        (3, terms(5_000, daily=100_000_000), 3),
+        (3, terms(18, daily=100_000_000), 5),
+    ],
+)
+def test_a_click_is_billed_against_the_budget_that_kafka_had_when_it_came(before, edit, billed):
+    random, campaigns = Random(0), [terms(0, daily=before * 1_000_000), edit]
+    rows = spend(logged(TEN_CLICKS, random), logged(campaigns, random))
+    assert rows == [("c", date(2026, 1, 1), 10, 0, 10_000_000, billed * 1_000_000)]
+
+
+def test_a_sum_past_64_bits():
+    events = [event(0, f"d{n}", MAX_MICROS) for n in range(9_400)]
+    assert spend(events, [])[0][2:] == (9_400, 0, 9_400 * MAX_MICROS, 9_400 * MAX_MICROS)
 
 
 def test_no_charges_no_rows():
@@ -63,14 +91,18 @@ def test_no_charges_no_rows():
 
 BUDGET = st.none() | st.integers(0, 40)
 TERMS = st.tuples(
-    st.sampled_from("cd"), BUDGET, BUDGET, st.sampled_from(["UTC", "Asia/Kolkata"]), st.integers(T, T + 2)
+    st.sampled_from("cd"),
+    BUDGET,
+    BUDGET,
+    st.sampled_from(["UTC", "Asia/Kolkata"]),
+    st.integers(T, T + 2),
+    st.sampled_from(["active", "active", "paused", "deleted"]),
 )
 DECISION = st.tuples(
     st.sampled_from(["c", "c", "d", None]), st.integers(0, 9), st.integers(0, 40), st.booleans()
 )
 ECHO = st.tuples(
     st.integers(0, 19),
-    st.integers(0, 3),
     st.sampled_from(["click", "impression"]),
     st.sampled_from(["valid"] * 4 + ["expired"]),
 )
@@ -80,22 +112,25 @@ ECHO = st.tuples(
     st.lists(TERMS, max_size=6),
     st.lists(DECISION, min_size=20, max_size=20),
     st.lists(ECHO, min_size=20, max_size=60),
+    st.randoms(),
 )
-def test_equals_billing_row_by_row_and_the_ledger(edits, decisions, echoes):
-    campaigns = [terms(n // 2, *edit, row=n % 2) for n, edit in enumerate(edits)]
+def test_equals_billing_in_order_of_arrival_and_the_ledger_however_it_was_logged(
+    edits, decisions, echoes, random
+):
+    campaigns = [terms(7 * n, *edit) for n, edit in enumerate(edits)]
     events = []
-    for offset, (number, catalog, type_, status) in enumerate(echoes):
+    for arrival, (number, type_, status) in enumerate(echoes):
         name, price, hours, cpm = decisions[number]
         price, bid_type = (price * 777, "cpm") if cpm else (price, "cpc")
-        events.append(
-            event(offset, f"d{number}", price, catalog, name, T + hours * HOUR, bid_type, type_, status)
-        )
+        events.append(event(arrival, f"d{number}", price, name, T + hours * HOUR, bid_type, type_, status))
 
-    rows = spend(events[::-1], campaigns)
+    rows = spend(logged(events, random), logged(campaigns, random))
     assert {row[:2]: list(row[2:]) for row in rows} == reference(events, campaigns)
 
     ledger, charged = Ledger(AuctionSettings()), Counter()
-    ledger.fold_events(pa.Table.from_pylist(events, EVENTS))
+    ledger.fold_campaigns(pa.Table.from_pylist(campaigns, CAMPAIGNS))
+    for batch in pa.Table.from_pylist(logged(events, random), EVENTS).to_batches(random.randint(1, 30)):
+        ledger.fold_events(pa.table(batch))
     for name, *_, micros, _ in rows:
         charged[name or ""] += micros
     assert ledger.charged_micros() == dict(charged)
@@ -112,7 +147,8 @@ def reference(events, campaigns):
         ):
             continue
         paid.add(row["decision_id"])
-        known = [c for c in campaigns if c["campaign_id"] == name and c["offset"] < row["catalog_offset"]]
+        known = [c for c in campaigns if c["campaign_id"] == name and c["received_at"] <= row["received_at"]]
+        known = [c for c in known if c["status"] == "active" or {c[key] for key in BUDGETS} != {None}]
         held = max(reversed(known), key=lambda c: c["timestamp"], default=terms(0))
         day = days[
             name, datetime.fromtimestamp(row["decision_time"] / 1000, ZoneInfo(held["timezone"])).date()

@@ -23,6 +23,7 @@ from adloom.schemas.codecs.formats import MAX_MESSAGE_BYTES, BadMessage, Formats
 from adloom.schemas.codecs.plain.events import Plain, PlainEvents
 from adloom.schemas.errors import AdloomError, quoted, suggestion
 from adloom.schemas.messages import INPUTS, FrequencyCap, InputKind
+from adloom.schemas.money_fields import near_miss
 from adloom.schemas.settings.intake import IntakeSettings
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, event_schema
 from adloom.schemas.targeting import check_targeting
@@ -31,6 +32,14 @@ from adloom.schemas.times import parse_duration
 Indices = NDArray[np.int64]
 
 _PARSERS = {kind: msgspec.json.Decoder(type_).decode for kind, type_ in INPUTS.items()}
+# These fail on an unknown field, which sends an ad or a campaign to `_validated` for a closer look.
+_QUICK_PARSERS = _PARSERS | {
+    kind: msgspec.json.Decoder(
+        msgspec.defstruct(kind, [], bases=(INPUTS[kind],), forbid_unknown_fields=True)
+    ).decode
+    for kind in ("ads", "campaigns")
+}
+_RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _NOT_PARSED = (ValueError, msgspec.DecodeError, RecursionError)
 _MAX_REASON = 500
 
@@ -149,7 +158,7 @@ class Decoder:
         indices: list[int],
     ) -> _Parsed:
         parsed = _Parsed(values)
-        parse, append = _PARSERS[kind], parsed.messages.append
+        parse, append = _QUICK_PARSERS[kind], parsed.messages.append
         limit = self._plain_limit(kind)
         for index in indices:
             value = values[index]
@@ -189,7 +198,7 @@ class Decoder:
     def _parse_row(self, kind: InputKind, row: Any) -> Any:
         if type(row) is bytes and len(row) <= self._plain_limit(kind):
             with suppress(*_NOT_PARSED):
-                return _PARSERS[kind](row)
+                return _QUICK_PARSERS[kind](row)
         return _validated(kind, self._formats.to_json(kind, row))
 
     def _plain_limit(self, kind: InputKind) -> int:
@@ -239,11 +248,22 @@ def _event_columns(columns: ColumnBuilder, attributes: Attributes) -> dict[str, 
 
 def _ad_columns(columns: ColumnBuilder, attributes: Attributes) -> dict[str, pa.Array]:
     targeting = columns.checked("targeting", "targeting", lambda tree: check_targeting(tree, attributes))
+    starts, ends = columns.times("starts_at"), columns.times("ends_at")
+    is_live = pc.equal(status := columns.plain("status", pa.string(), "active"), "active")
+    never = pc.and_(is_live, pc.less_equal(ends, pc.max_element_wise(starts, 0))).fill_null(False)
+    columns.refuse(
+        never.to_numpy(zero_copy_only=False),
+        "time",
+        lambda _: (
+            "the ad can never run: ends_at is not after starts_at, or is before 1970; leave an open end out."
+        ),
+    )
     caps = columns.checked("frequency_cap", "field", _cap)
     return {
         **{name: columns.ids(name) for name in ("ad_id", "campaign_id", "advertiser_id")},
-        **{name: columns.times(name) for name in ("starts_at", "ends_at")},
-        "status": columns.plain("status", pa.string(), "active"),
+        "starts_at": starts,
+        "ends_at": ends,
+        "status": status,
         "bid_micros": columns.plain("bid_micros", pa.int64(), 1_000_000),
         "bid_type": columns.plain("bid_type", pa.string(), "cpc"),
         "targeting": pa.array(targeting, pa.string()),
@@ -293,9 +313,17 @@ def _generated_ids(partitions: Indices, offsets: Indices, sources: Indices) -> p
 
 def _validated(kind: InputKind, data: bytes) -> Any:
     try:
-        return _PARSERS[kind](data)
+        message: Any = _PARSERS[kind](data)
     except _NOT_PARSED as error:
         raise BadMessage("field", f"{error}; see the fields of {kind} in docs/messages.md.") from None
+    # A pause or a deletion spends nothing, and refusing it would leave the ad running.
+    if kind != "events" and message.status in ("active", None):
+        given = [name for name, value in _RAW_FIELDS(data).items() if bytes(value) != b"null"]
+        if reason := near_miss(
+            kind, (name for name in given if name not in message.__struct_fields__), given
+        ):
+            raise BadMessage("field", reason)
+    return message
 
 
 def _as_bytes(value: Any) -> bytes | None:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from confluent_kafka import OFFSET_BEGINNING, Message
 
+from adloom.operators.early_stamps import EarlyStamps
 from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.codecs.log import decode_batch
 from adloom.schemas.settings import Settings
@@ -35,6 +36,7 @@ class CatalogCopy:
     def __init__(self, settings: Settings, stop: threading.Event) -> None:
         self.lock = threading.Lock()
         self.catalog = Catalog(settings.attributes)
+        self.early_stamps = EarlyStamps()
         self.offset = 0
         self.logged_at = 0
         self.inputs: Offsets = {}
@@ -77,8 +79,9 @@ class CatalogCopy:
         for ads in regroup(table for kind, table in batches if kind == "ads" and len(table)):
             self.catalog.apply(ads)
             self.widest_ad = max(self.widest_ad, _widest_row(ads))
-        for message, (_, table) in zip(messages, batches, strict=True):
+        for message, (kind, table) in zip(messages, batches, strict=True):
             if len(table):
+                self.early_stamps.amend(kind, table)
                 self.logged_at = table["logged_at"][0].as_py()
             if header := dict(message.headers() or ()).get(_INPUTS_HEADER):
                 self.inputs = self.inputs | dict(

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import pyarrow as pa
 from confluent_kafka import OFFSET_BEGINNING
 
 from adloom.operators.intake import stamp
@@ -85,9 +84,9 @@ class CatalogStep(Step[_Lease | None]):
             if (messages := [message for message in batch.messages if message.topic() == topic])
         ]
         lease.logged_at = max(lease.logged_at, now_ms())
-        tables: list[tuple[str, pa.Table]] = [
-            (kind, each.table) for kind, _, each in inputs if len(each.table)
-        ]
+        with self._copy.lock:
+            amend = self._copy.early_stamps.amend
+            tables = [(kind, amend(kind, each.table)) for kind, _, each in inputs if len(each.table)]
         # Events wait for the header, so it is written even when every message was refused.
         tables = tables or [("ads", ad_schema(self.settings.attributes).empty_table())]
         records = [

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from adloom.operators.answers import Stamp
+from adloom.operators.early_stamps import EarlyStamps
 from adloom.operators.intake import admit, rank_requests
 from adloom.operators.pipeline import answer
 from adloom.operators.tables.deduplicator import Deduplicator
@@ -68,6 +69,7 @@ class Replay(MessageSink):
         self._settings = settings = project if isinstance(project, Settings) else load_settings(project)
         self._state, self._releases = replay_state(settings, features, model)
         self._decoder = Decoder(settings.attributes, settings.intake)
+        self._early_stamps = EarlyStamps()
         self._repeats = Deduplicator(parse_duration(settings.intake.dedupe_horizon))
         self._awaits_history, self._debug = from_history, debug
         self._positions = Positions()
@@ -168,7 +170,7 @@ class Replay(MessageSink):
         if topic == "events":
             yield from self._fold_events(self._repeats.fresh(table))
         else:
-            self._state.fold(topic, table)
+            self._state.fold(topic, self._early_stamps.amend(topic, table))
 
     def _fold_events(self, events: pa.Table) -> Iterator[Result]:
         """An event of a `rank_on` type is answered before any later one is folded."""

@@ -19,6 +19,7 @@ from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.fields import FIELDS, MessageKind
 from adloom.schemas.mapping.cells import LITERAL_CELLS, Cells, Converted, as_cell, join_mark
 from adloom.schemas.mapping.numbers import Ambiguous
+from adloom.schemas.money_fields import near_miss
 from adloom.schemas.settings.mapping import FieldSource, Label, Mapping
 
 LABEL_TYPE = pa.struct([("happened", pa.bool_()), ("timestamp", pa.int64()), ("value", pa.float64())])
@@ -94,6 +95,7 @@ class MappedFile:
     def batches(self) -> Iterator[MappedBatch]:
         if not self.is_native:
             self.require(missing_field(self._kind, self.mapping))
+            self._refuse_near_misses()
         targets = self._targets()
         names = list(dict.fromkeys(name for target in targets for name in target.source.paths))
         others = self.unused_columns() if self._kind == "queries" else []
@@ -116,6 +118,14 @@ class MappedFile:
     def refused(self, batch: CellBatch, index: int, reason: str) -> RefusedRow:
         text = batch.text(index).encode(errors="surrogateescape").decode(errors="backslashreplace")
         return RefusedRow(self.file.name, f"{self.table.own.unit} {batch.lines[index]}", reason, text)
+
+    def _refuse_near_misses(self) -> None:
+        unused = self.unused_columns()
+        if reason := near_miss(self._kind, unused, self.mapping.columns):
+            raise UsageError(
+                f"{self.file.name}: {reason} Name it under [columns] in a mapping, with `scale = 1e6` "
+                f"for whole units. No field takes the columns {quoted(', '.join(unused), 300)}."
+            )
 
     def _targets(self) -> list[_Target]:
         fields, mapping = FIELDS[self._kind], self.mapping
@@ -146,6 +156,8 @@ class MappedFile:
                 problems = pc.coalesce(problems, pc.binary_join_element_wise(f"{name}: ", reasons, ".", ""))
         labels = {name: _label(name, label, values) for name, label in self.mapping.labels.items()}
         fields, attributes = values["columns"], values["attributes"]
+        if "bid_micros" in fields and not self.table.own.open_ended:
+            problems = pc.coalesce(problems, _missing_bids(fields))
         messages = self._encode(batch, fields, attributes)
         return MappedBatch(replace(batch, problems=problems), messages, fields, attributes, labels, {})
 
@@ -181,6 +193,15 @@ class MappedFile:
             members["attributes"] = f"json_merge_patch({base}, {mapped})"
         query = f"SELECT encode({_json_object(members)}::VARCHAR) FROM typed"
         return self._connection.sql(query).to_arrow_table().column(0).combine_chunks()
+
+
+def _missing_bids(fields: dict[str, pa.Array]) -> pa.Array:
+    """An empty cell must not become the default bid. An ad that is stopped needs none."""
+    missing = fields["bid_micros"].is_null()
+    if "status" in fields:
+        missing = pc.and_(missing, pc.equal(fields["status"].fill_null("active"), "active"))
+    reason = "bid_micros: the cell is empty; fill it in, or give a `default` in the mapping."
+    return pc.if_else(missing, reason, pa.scalar(None, pa.string()))
 
 
 def _json_object(members: dict[str, str]) -> str:

@@ -1,6 +1,7 @@
 """Files as messages, in the order of their rows."""
 
 import json
+import logging
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,13 +13,15 @@ from adloom.offline.importing.files.json_rows import JsonRows
 from adloom.offline.importing.files.mapped import MappedBatch, MappedFile, RefusedRow
 from adloom.offline.importing.files.sources import Paths, source_files
 from adloom.schemas.attributes import Attributes
-from adloom.schemas.errors import AdloomError
+from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.fields import MessageKind
 from adloom.schemas.settings.load import load_mapping
 from adloom.schemas.settings.mapping import MappingLike
 
 Message = dict[str, Any]
 OnRefusal = Callable[[RefusedRow], None] | None
+
+log = logging.getLogger(__name__)
 
 
 def read_messages(
@@ -50,6 +53,12 @@ def read_encoded(
             for _, texts in rows.chunks():
                 yield [text.encode(errors="surrogateescape") for text in texts]
         else:
+            if kind != "queries" and (unused := file.unused_columns()):
+                log.warning(
+                    "%s: no field takes these columns, so they are not sent: %s.",
+                    file.file.name,
+                    quoted(", ".join(unused), 300),
+                )
             for batch in file.batches():
                 yield [msgspec.json.encode(message) for message in _messages(file, batch, on_refusal)]
 

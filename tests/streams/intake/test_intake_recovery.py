@@ -297,3 +297,21 @@ def test_a_call_that_ignores_its_timeout_is_left_behind(kafka_settings, monkeypa
         stuck.send(rig.topics.dead_letters, b"{}")
     freed.set()
     assert rig.messages("dead-letters") == []
+
+
+def test_a_lost_file_is_archived_again_and_a_pause_beats_an_earlier_intakes_ad_stamped_ahead(kafka_settings):
+    rig = Rig(kafka_settings)
+    with rig.intake():
+        rig.send("ads", {"ad_id": "a", "timestamp": int(time.time() * 1000) + 300_000})
+        for sent in (1, 2, 3):
+            rig.send("events", click(f"e{sent}"))
+            events = rig.wait_for(sent)
+    lost = next(file for file in rig.archive.files("events") if list(rig.archive.read_file(file)))
+    rig.archive.storage.delete(lost.path)
+    assert rig.archive.gaps("events")
+    with rig.intake():
+        rig.send("ads", {"ad_id": "a", "status": "paused"})
+        eventually(lambda: not rig.archive.gaps("events"))
+        ahead, pause = rig.wait_for(2, "ads")
+    assert rig.archived() == events
+    assert pause["timestamp"] > ahead["timestamp"]

@@ -1,0 +1,43 @@
+"""Names that are nearly those of a field about money. Ignoring one would mean a default bid, or no budget."""
+
+import re
+from collections.abc import Container, Iterable
+from difflib import get_close_matches
+from functools import lru_cache
+
+_UNIT = "(amount|price|value)?(in)?(micros?|cents?|usd|eur|gbp)?"
+_LIMIT = "(budget|(spend|budget)?(cap|limit))"
+# Each field, with what it is called elsewhere, in lower case and letters alone.
+_OTHER_NAMES = {
+    "ads": {
+        "bid_micros": f"(max|maximum|default)?(bid|cpc|cpm)(bid)?{_UNIT}",
+        "bid_type": "(bid|bidding|billing|pricing|charge|cost)(type|model)",
+    },
+    "campaigns": {
+        "daily_budget_micros": f"(max)?((daily|day){_LIMIT}|budget(daily|perday)){_UNIT}",
+        "lifetime_budget_micros": f"(max)?((lifetime|total){_LIMIT}|budget(lifetime|total)){_UNIT}",
+    },
+}
+_ANY_BUDGET = f"(max|campaign)?(budget|spend(cap|limit)){_UNIT}"
+_MISSPELT = 0.88  # of difflib's likeness: a letter or two
+
+
+def near_miss(kind: str, unknown: Iterable[str], given: Container[str]) -> str | None:
+    """What to tell the sender, if one of the unknown names stands for a field that is not `given`."""
+    for name in unknown if kind in _OTHER_NAMES else ():
+        if (meant := _meant(kind, name[:64])) and not any(field in given for field in meant):
+            unit = ", in millionths of the currency's unit" if meant[0].endswith("_micros") else ""
+            return f"{name[:64]!r} is not a field; did you mean {' or '.join(map(repr, meant))}{unit}?"
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _meant(kind: str, name: str) -> tuple[str, ...]:
+    letters, fields = re.sub("[^a-z]", "", name.casefold()), _OTHER_NAMES[kind]
+    for field, others in fields.items():
+        if re.fullmatch(others, letters):
+            return (field,)
+    if kind == "campaigns" and re.fullmatch(_ANY_BUDGET, letters):
+        return tuple(fields)
+    spellings = {each.replace("_", ""): f for f in fields for each in (f, f.removesuffix("_micros"))}
+    return tuple(spellings[each] for each in get_close_matches(letters, spellings, 1, _MISSPELT))

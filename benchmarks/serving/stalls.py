@@ -3,9 +3,11 @@
 import pickle
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -48,7 +50,7 @@ def measure_stalls(project: Path, folder: Path, brokers: str, scale: float = 1) 
         yield "model_release", "take_release", ("model", model.number)
         yield "eviction", "evict", now + 3 * _DAY_MS  # three days of each window expire
 
-    figures: dict[str, Any] = {}
+    waits_ms: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
         sides = {}
         for side, env in environments().items():
@@ -63,9 +65,11 @@ def measure_stalls(project: Path, folder: Path, brokers: str, scale: float = 1) 
         for name, command, argument in work():
             for side, process in sides.items():
                 _tell((command, argument), process)
-                waits_ms = 1000 * np.diff(pickle.load(process.stdout))
-                longest = figures.setdefault(f"{side}_longest_wait_ms", {})
-                longest[name] = max(longest.get(name, 0), round(float(waits_ms.max()), 1))
+                waits_ms[side][name] += (1000 * np.diff(pickle.load(process.stdout))).tolist()
+    figures: dict[str, Any] = {}
+    for side, waits in waits_ms.items():
+        figures[f"{side}_longest_wait_ms"] = {name: round(max(each), 1) for name, each in waits.items()}
+        figures[f"{side}_median_wait_ms"] = {name: round(median(each), 1) for name, each in waits.items()}
     released, current = (max(figures[f"{side}_longest_wait_ms"].values()) for side in sides)
     return figures, {"longest_wait": released / current}
 

@@ -17,7 +17,7 @@ from adloom.schemas.times import UNIT_MS
 
 # An impression outlives its use by this much, so that a cap still on its way finds it.
 _SLACK_MS = UNIT_MS["h"]
-_IDS_A_STEP = 8192
+_IDS_A_STEP = 1024
 
 # `limit` is 0 while the ad has no cap. `longest` is the longest window it ever had, which is how long its
 # impressions are kept. Those logged before `since` may be gone, so they never count, evicted or not.

@@ -20,7 +20,7 @@ from adloom.operators.tasks import Task, elsewhere
 _LANES = 16
 splat, load = makers(_LANES)
 
-_AT_ONCE = 16_384  # ads that are copied for the other thread in one step
+_AT_ONCE = 16_384  # ads that the other thread is given at a time
 _SAMPLE = 256  # ads that place a cut, and 16 times as many above `_AT_ONCE`
 _ROUNDS = 5  # of 2-means
 _NUDGES = 12  # of a centre towards its farthest ad
@@ -29,22 +29,24 @@ _BIAS_PER_LENGTH = 2.5
 _LEAST_RADIUS = 1e-12
 
 
-def clustered(count: int, copy: Callable[[np.ndarray], Ads], metric: np.ndarray) -> Task[np.ndarray]:
+def clustered(count: int, copy: Callable[[np.ndarray], Task[Ads]], metric: np.ndarray) -> Task[np.ndarray]:
     """The slots below `count`, in their new order. `copy` gives the ads that some slots hold now."""
     random = np.random.default_rng(0)
     order, done = np.empty(count, np.int32), 0
-    parts, spare = [np.arange(count, dtype=np.int32)], np.zeros(0, np.int32)
+    parts, spare = [(yield from elsewhere(np.arange, 0, count, 1, np.int32))], np.zeros(0, np.int32)
     while parts:
         slots = parts.pop()
         if len(slots) > _AT_ONCE:
-            sample = copy(slots[random.integers(len(slots), size=16 * _SAMPLE)])
+            sample = yield from copy(slots[random.integers(len(slots), size=16 * _SAMPLE)])
             plane, sides = (yield from elsewhere(_plane, sample, metric)), []
             for first in range(0, len(slots), _AT_ONCE):
-                sides.append((yield from elsewhere(_sides, copy(slots[first : first + _AT_ONCE]), *plane)))
+                ads = yield from copy(slots[first : first + _AT_ONCE])
+                sides.append((yield from elsewhere(_sides, ads, *plane)))
             parts += yield from elsewhere(_halves, slots, sides)
         else:
             slots = np.concatenate([spare, slots])
-            order[done : done + len(slots)] = slots[(yield from elsewhere(_arranged, copy(slots), metric))]
+            ads = yield from copy(slots)
+            order[done : done + len(slots)] = slots[(yield from elsewhere(_arranged, ads, metric))]
             whole = len(slots) // BLOCK * BLOCK
             spare, done = order[done + whole : done + len(slots)], done + whole
     return order

@@ -243,7 +243,7 @@ def _scratch(thread: int, requests: int, padded: int, dim: int, kernel: str) -> 
         least=aligned_zeros((padded * WORD,), np.float32),
         radii=aligned_zeros((WORD,), np.float32),
         bounds=aligned_zeros((WORD,), np.float32),
-        runs=np.zeros(2 * RUNS, np.int64),
+        runs=np.zeros(2 * RUNS + 1, np.int64),
         mean=np.zeros(dim, np.float32),
         waiting=np.zeros(1024, np.int64),
     )

@@ -80,14 +80,13 @@ class Embeddings:
         """Reorder the ads of the first `count` slots in place, a few at a time."""
         metric = self.placement.metric
         if 2 * count_bits(self.placement.strays) > count:  # little is lost with the old balls
-            sample = self.take(
-                np.linspace(0, count - 1, min(round_up(count, BLOCK), _SAMPLE)).astype(np.int64)
-            )
+            size = min(round_up(count, BLOCK), _SAMPLE)
+            sample = yield from self._copy(np.arange(size) * count // size)
             metric = yield from elsewhere(metric_for, sample)
-        order = yield from clustered(count, self.take, metric)
+        order = yield from clustered(count, self._copy, metric)
         if metric is not self.placement.metric:
             self.placement.change_metric(metric)
-        step = TILE if len(metric[0]) == LINE else SECTION  # measuring an ad takes the square of its width
+        step = SECTION * (4 if len(metric[0]) == LINE else 1)  # measuring an ad takes its width squared
         for first in range(0, count, step):
             slots = order[first : first + step]
             ads = self.take(np.pad(slots, (0, -len(slots) % SECTION), "edge"))
@@ -107,6 +106,13 @@ class Embeddings:
         cover(placement, self.ads, rows)
         lift(placement, self.ads.biases, rows)
         self.clustered = True
+
+    def _copy(self, slots: np.ndarray) -> Task[Ads]:
+        parts = []
+        for first in range(0, len(slots), TILE):
+            parts.append(self.take(slots[first : first + TILE]))
+            yield None
+        return Ads(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _balls(ads: Ads, metric: np.ndarray) -> tuple[Balls, Balls]:

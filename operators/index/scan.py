@@ -63,7 +63,7 @@ class Scratch(NamedTuple):
     least: np.ndarray  # float32 [padded experts * 64]: the least weights that 64 balls allow
     radii: np.ndarray  # float32 [64]
     bounds: np.ndarray
-    runs: np.ndarray  # int64 [8]: where each 16 of the balls start, then those of the next 64
+    runs: np.ndarray  # int64 [9]: where each 16 of the balls start, those of the next 64, and a cursor
     mean: np.ndarray  # float32 [d]: of a request's gate rows
     waiting: np.ndarray  # int64 [1024]: blocks to read, each with a bit for the ads wanted of it
 

@@ -17,6 +17,8 @@ splat, load = makers(WORD)
 
 _UNLIKELY = 0.75  # of a radius: about how far a section's best ad falls short of its bound
 _GRADES = 512  # of promise; the sections of one grade keep their order in memory
+_TURNS = 16  # sections that a thread takes at a time, so that threads seldom meet at the counter
+_TURN = 2 * RUNS  # where the runs keep the thread's place in the order
 _WAITING = 32  # blocks that are read together. More would be judged by a stale cut-off.
 _EVERY = 2**16 - 1  # of a block's ads, or a section's blocks
 
@@ -75,6 +77,7 @@ def skim(
     loose, runs = _as_shorts(placement.loose), scratch.runs
     for request in range(len(requests.k)):
         mask, waiting = requests.masks[min(request, len(requests.masks) - 1)], 0
+        runs[_TURN] = 0
         following = _take_sections(mask, loose, route, request, heaps.scores[request, 0], runs)
         while following:
             count, cutoff = following, np.float64(heaps.scores[request, 0])
@@ -133,9 +136,10 @@ def _take_sections(
     """Note as the following runs the next sections that have anything to read, and return how many."""
     count, bounds, order = 0, route.bounds[request], route.order[request]
     while count < RUNS:
-        turn = fetch_add(route.taken[request:])
+        turn = runs[_TURN] if runs[_TURN] % _TURNS else fetch_add(route.taken[request:]) * _TURNS
         if turn >= len(order):
             break
+        runs[_TURN] = turn + 1
         section = np.int64(order[_at(turn)])
         prefetch(mask, order[min(turn + 2 * RUNS, len(order) - 1)] * (SECTION // WORD))
         first = section * (SECTION // WORD)

@@ -1,1 +1,1 @@
-"""Retrieval against the memory limit, FAISS and eager torch."""
+"""Retrieval against the memory limit, FAISS, ScaNN, eager torch and the last release."""

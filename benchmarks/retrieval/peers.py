@@ -1,7 +1,7 @@
 """What the index is measured against: a plain read, FAISS, and the formula in eager torch."""
 
-from collections.abc import Callable
-from pathlib import Path
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 
 import faiss
 import numpy as np
@@ -12,7 +12,6 @@ from adloom.kernels.intrinsics import fetch_add, prefetch
 from adloom.models.interface import ExpertQuery
 from adloom.operators.index.layout import TILE, Ads, from_bitmap
 from adloom.operators.index.threads import Threads
-from benchmarks.harness import note
 from benchmarks.retrieval.workload import DIM, EXPERTS, K
 
 _PART = 4 * TILE * DIM // 8  # words that a thread reads at a time
@@ -70,7 +69,7 @@ def _prefetched_sum(words, taken):
 class EagerTorch:
     """The whole formula on float32 vectors, which is also the truth that recall is measured against."""
 
-    def __init__(self, vectors: np.ndarray, biases: np.ndarray, device: str) -> None:
+    def __init__(self, vectors: np.ndarray, biases: np.ndarray, device: str = "cpu") -> None:
         self._vectors, self._biases = (torch.from_numpy(array).to(device) for array in (vectors, biases))
 
     def search(self, query: ExpertQuery) -> np.ndarray:
@@ -105,33 +104,16 @@ class Faiss:
         self, query: ExpertQuery, eligible: np.ndarray | None = None, blas: bool = False
     ) -> np.ndarray:
         faiss.cvar.distance_compute_blas_threshold = 1 if blas else 2**30
-        selector = _selector(eligible)
+        selector = selector_of(eligible)
         parameters = selector and faiss.SearchParameters(sel=selector)
         return self._index.search(query.weights[:EXPERTS], K, params=parameters)[1]
 
 
-class Hnsw:
-    """FAISS HNSW with the bias as one more dimension, so that each expert finds its best `l + b`."""
-
-    def __init__(self, vectors: np.ndarray, biases: np.ndarray, query: ExpertQuery, folder: Path) -> None:
-        # Scaled so that the bias counts between ads in the graph as it does between a query and an ad.
-        self._scale = np.float32(np.linalg.norm(query.weights[:EXPERTS], axis=1).mean())
-        file = folder / f"hnsw-{len(vectors)}.faiss"
-        if not file.exists():
-            note(f"building HNSW on {len(vectors):,} ads, once")
-            index = faiss.IndexHNSWFlat(DIM + 1, 32, faiss.METRIC_INNER_PRODUCT)
-            index.add(np.column_stack([vectors, (biases - biases.mean()) / self._scale]))
-            faiss.write_index(index, f"{file}.part")
-            Path(f"{file}.part").rename(file)
-        self._index = faiss.read_index(str(file))
-
-    def search(self, query: ExpertQuery, eligible: np.ndarray | None = None, *, breadth: int) -> np.ndarray:
-        """Every expert's finds. A true top-k ad among them counts as recalled; rescoring is not timed."""
-        selector = _selector(eligible)
-        rows = np.column_stack([query.weights[:EXPERTS], np.full(EXPERTS, self._scale)])
-        parameters = faiss.SearchParametersHNSW(efSearch=breadth, sel=selector)
-        return self._index.search(rows, K, params=parameters)[1]
+def recall(finds: Iterable[np.ndarray], truths: Sequence[np.ndarray]) -> float:
+    return statistics.mean(
+        float(np.isin(true, found).mean()) for found, true in zip(finds, truths, strict=True)
+    )
 
 
-def _selector(eligible: np.ndarray | None) -> faiss.IDSelector | None:
+def selector_of(eligible: np.ndarray | None) -> faiss.IDSelector | None:
     return None if eligible is None else faiss.IDSelectorBitmap(eligible.view(np.uint8))

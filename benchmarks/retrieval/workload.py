@@ -4,9 +4,10 @@ import json
 import os
 import shutil
 import tempfile
+import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from adloom.storage.models import ModelStore
 from benchmarks.harness import note
 
 K, DIM, EXPERTS = 200, 64, 4
-IMPRESSIONS = 200_000
+IMPRESSIONS, REQUESTS = 200_000, 48
 _BATCH = 1 << 17
 _SOURCES = Path(__file__).parents[2]
 
@@ -66,11 +67,11 @@ def trained_project(folder: Path) -> Settings:
 
 
 class Workload:
-    def __init__(self, folder: Path, remembered: int, requests: int, device: str, threads: int) -> None:
+    def __init__(self, folder: Path, remembered: int, device: str, threads: int) -> None:
         settings = trained_project(folder)
         store = ModelStore(Storage(settings))
         self.model = store.load(store.versions()[-1], device)
-        self.searches = _searches(settings, self.model, requests)
+        self.searches = _searches(settings, self.model, REQUESTS)
         self.vectors = np.zeros((remembered, DIM), np.float32)  # what the index quantizes, for its peers
         self.biases = np.zeros(remembered, np.float32)
         self._embedded, self._remembering = 0, True
@@ -110,6 +111,20 @@ class Workload:
             self.vectors[numbers], self.biases[numbers] = self.model.embed_ads(ads)
             self._embedded = int(numbers[-1]) + 1
         return self.vectors[numbers], self.biases[numbers]
+
+
+def settle(index: AdIndex) -> list[float]:
+    """Do the work that a worker would in the background. Returns how long each step held the owner."""
+    steps = []
+    while task := index.maintenance():
+        outcome = None
+        with suppress(StopIteration):
+            while True:
+                began = time.thread_time()
+                work = task.send(outcome)
+                steps.append(time.thread_time() - began)
+                outcome = work and work()
+    return steps
 
 
 def with_a_rule_per_campaign(ads: pa.Table) -> pa.Table:

@@ -124,13 +124,8 @@ class _Faiss:
                 space.points(),
                 faiss.index_factory(DIM + 2, _FAISS[name], faiss.METRIC_INNER_PRODUCT),
             )
-            # Lists formed by distance, and probed by product, find far more than those formed by product.
-            if lists := faiss.try_extract_index_ivf(index):
-                lists.quantizer.metric_type, lists.cp.spherical = faiss.METRIC_L2, False
             index.train(points[:: max(len(points) // _TRAINED, 1)])
             index.add(points)
-            if lists:
-                lists.quantizer.metric_type = faiss.METRIC_INNER_PRODUCT
             faiss.write_index(index, f"{file}.part")
             Path(f"{file}.part").rename(file)
         self.name, self._index = name, faiss.read_index(str(file))

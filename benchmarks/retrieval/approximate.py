@@ -27,6 +27,7 @@ WANTED_RECALL = 0.98
 PATIENCE = 25  # a peer is given no more effort once it takes this many times as long as the index
 
 _LISTS, _TRAINED = 1024, 100_000
+_BIAS_EMPHASIS = 4  # it changes no score, only how ads are grouped; the peers do far worse at 1, and at 10
 _PROBES = (4, 8, 16, 32, 64, 128, 256, 512)
 _DEPTHS = (K, 2 * K, 5 * K, 15 * K, 50 * K)  # ads kept for each vector asked
 _FAISS = {
@@ -89,8 +90,7 @@ class _Space:
 
     def __init__(self, vectors: np.ndarray, biases: np.ndarray, query: ExpertQuery) -> None:
         self.vectors, self.biases, self._mean = vectors, biases, vectors.mean(0)
-        # Scaled so that the bias counts between two ads as it does between a query and an ad.
-        self._scale = np.float32(np.linalg.norm(query.weights[:EXPERTS], axis=1).mean())
+        self._scale = np.float32(np.linalg.norm(query.weights[:EXPERTS], axis=1).mean() / _BIAS_EMPHASIS)
         self._seen = np.zeros(len(vectors), np.bool_)
 
     def points(self) -> np.ndarray:

@@ -67,16 +67,15 @@ class RequestFeed:
 
     def _room(self) -> int:
         """One slow request holds back its partition's offset, but not the requests after it."""
-        limit = self._settings.worker.max_pending
-        if len(self._undelivered) + _MOST_TAKEN > limit:
-            self._undelivered = [receipt for receipt in self._undelivered if not receipt.delivered]
-        return limit - len(self._undelivered)
+        self._undelivered = [receipt for receipt in self._undelivered if not receipt.delivered]
+        taken = sum(receipt.places for receipt in self._undelivered if not receipt.is_aside)
+        return max(self._settings.worker.max_pending - taken, 0)
 
     def _job(self, message: Message) -> Job:
         settings, default_id = self._settings, f"request-{message.partition()}-{message.offset()}"
         request = parse_request(message.value(), default_id, settings.attributes, settings.retrieval.k)
         now, (_, stamped) = now_ms(), message.timestamp()
-        return Job(request, min(stamped, now) if stamped > 0 else now)
+        return Job(request, min(stamped, now) if stamped > 0 else now, Receipt(len(message)))
 
     def _store_delivered(self) -> None:
         offsets = {}

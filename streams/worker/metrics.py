@@ -17,7 +17,7 @@ results = Counter("adloom_results", "Requests answered", ["status"])
 _refusals = Counter("adloom_refusals", "Requests turned away unscored for want of time or room", ["reason"])
 refusals = {
     reason: _refusals.labels(reason)
-    for reason in ("deadline", "overload", "queue_full", "not_ready", "too_large")
+    for reason in ("deadline", "overload", "queue_full", "not_ready", "too_large", "unfinished")
 }
 request_seconds = Histogram(
     "adloom_request_seconds", "From a request's arrival to its result", buckets=_SECONDS

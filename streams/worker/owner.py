@@ -44,14 +44,14 @@ class Owner:
     """
 
     def __init__(self, queue: asyncio.Queue[Message], requests: Backlog) -> None:
-        self.submitted = 0  # jobs
+        self.submitted = 0  # the places of all jobs
         self._queue, self._requests = queue, requests
         self._ready: deque[_Running] = deque()
         self._alone: _Running | None = None
 
     def submit(self, *jobs: Job) -> None:
-        self.submitted += len(jobs)
         for job in jobs:
+            self.submitted += job.receipt.places
             self._queue.put_nowait(job)
 
     def start(self, task: Task[T], alone: bool = False) -> asyncio.Future[T]:

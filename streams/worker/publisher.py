@@ -31,7 +31,7 @@ class Publisher:
     """Lives on the event loop. A message is tried until Kafka has it, and only then is its job delivered."""
 
     def __init__(self, kafka: KafkaSettings) -> None:
-        self.delivered = 0  # jobs
+        self.delivered = 0  # the places of all jobs
         self.failure: AdloomError | None = None  # why some job can never be delivered
         self._topics = Topics.of(kafka)
         self._loop = asyncio.get_running_loop()
@@ -122,7 +122,7 @@ class Publisher:
         self._unsent[job] -= 1
         if not self._unsent[job]:
             del self._unsent[job]
-            self.delivered += 1
+            self.delivered += job.receipt.places
             job.receipt.delivered = True
 
 

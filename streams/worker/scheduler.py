@@ -16,6 +16,7 @@ from adloom.streams.worker.replica import Replica
 MAX_BATCH = 16
 # A wait is only an estimate, and an answer that comes late has cost as much as one on time.
 _MARGIN = 1.5
+_MOST_ASIDE, _ASIDE_BYTES = 4096, 4096
 
 
 class Scheduler:
@@ -24,6 +25,7 @@ class Scheduler:
     def __init__(self, settings: WorkerSettings, replica: Replica, publisher: Publisher) -> None:
         self._deadline, self._deadline_ms = settings.deadline, parse_duration(settings.deadline)
         self._replica, self._publisher = replica, publisher
+        self.aside = 0  # held requests that take no place, so that they delay no others
         self._waiting: deque[Job] = deque()
         self._held: list[Job] = []  # until the log is folded as far as their `after`
         # What one request added to the wait, in recent batches. Their median ignores a single stall.
@@ -42,13 +44,18 @@ class Scheduler:
             why = f"`after` names partition {request.after.partition}, which the log does not have."
             self._publisher.publish(job, replica.refuse(request, "invalid", why))
         elif self._can_wait(job, now_ms(), _MARGIN * len(self._waiting)):
-            is_early = request.after and not replica.has_folded(request.after)
-            (self._held if is_early else self._waiting).append(job)
+            if not request.after or replica.has_folded(request.after):
+                self._waiting.append(job)
+                return
+            self._held.append(job)
+            if self.aside < _MOST_ASIDE and job.receipt.size <= _ASIDE_BYTES:
+                self.aside, job.receipt.is_aside = self.aside + 1, True
 
     def release_held(self) -> None:
         """Look again at the requests that wait for the log. Call it after folds, and as time passes."""
-        held, self._held = self._held, []
+        held, self._held, self.aside = self._held, [], 0
         for job in held:
+            job.receipt.is_aside = False
             self.admit(job)
 
     def answer_batch(self) -> None:

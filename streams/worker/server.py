@@ -36,8 +36,13 @@ class Server:
 
     @property
     def pending(self) -> int:
-        """How many requests were taken in whose results Kafka does not have yet."""
+        """The places of the requests that were taken in, and whose results Kafka does not have yet."""
         return self.owner.submitted - self.publisher.delivered
+
+    @property
+    def is_full(self) -> bool:
+        """HTTP has room beyond what the requests topic can take."""
+        return self.pending - self._scheduler.aside >= 2 * self._settings.worker.max_pending
 
     async def run(self, backfill: Backfill, loader: ReleaseLoader, stop: threading.Event) -> None:
         """Serve until `stop` is set or a part fails, then finish the requests that were taken in."""

@@ -36,12 +36,12 @@ def feeding(settings):
             running.result()
 
 
-def send(settings, keys):
+def send(settings, keys, value=b"{}"):
     topic = settings.kafka.topic_name("requests")
     TopicAdmin(settings.kafka).ensure([topic])
     sender = Sender(settings.kafka)
     for key in keys:
-        sender.send(topic, b"{}", key)
+        sender.send(topic, value, key)
     sender.flush()
 
 
@@ -66,6 +66,17 @@ def test_a_backlog_waits_in_kafka_and_only_what_was_delivered_in_order_is_passed
         assert len(jobs) == 8
     with feeding(settings) as again:
         eventually(lambda: ids(again), ids(jobs[2:7]))
+
+
+def test_a_large_request_takes_several_places_and_one_set_aside_takes_none(kafka_settings):
+    settings = changed(kafka_settings, {"max_pending": 3}, partitions=1)
+    send(settings, ["k"], b" " * 40_000)
+    with feeding(settings) as jobs:
+        eventually(lambda: len(jobs), 1)
+        send(settings, ["k"] * 10)
+        eventually(lambda: REGISTRY.get_sample_value("adloom_request_lag_messages"), 10)
+        jobs[0].receipt.is_aside = True
+        eventually(lambda: len(jobs), 4)
 
 
 def test_a_partition_that_stays_through_a_rebalance_keeps_its_unanswered_requests(kafka_settings):

@@ -4,7 +4,7 @@ from concurrent.futures import wait
 import pytest
 
 from adloom.operators.tasks import elsewhere, run_now
-from adloom.streams.worker.job import Job
+from adloom.streams.worker.job import Job, Receipt
 from tests.streams.worker.owning import OwnerThread
 from tests.streams.worker.project import eventually
 
@@ -42,7 +42,7 @@ def steps(done, *names):
 
 def test_tasks_take_turns_with_each_other_and_with_batches(thread, requests):
     def flood():
-        thread.owner.submit(*(Job(number, 0) for number in range(7)))
+        thread.owner.submit(*(Job(number, 0, Receipt()) for number in range(7)))
         thread.owner.start(steps(requests.done, "a1", "a2"))
         thread.owner.start(steps(requests.done, "b1", "b2"))
 
@@ -62,7 +62,7 @@ def test_while_a_task_runs_alone_requests_are_answered_and_other_tasks_wait(thre
     saving = thread.start(snapshot(), alone=True)
     assert copying.wait(60)
     folding = thread.start(steps(requests.done, "fold"))
-    thread.loop.call_soon_threadsafe(thread.owner.submit, Job(1, 0))
+    thread.loop.call_soon_threadsafe(thread.owner.submit, Job(1, 0, Receipt()))
     eventually(lambda: requests.done, [[1]])
     assert wait([folding], 0.1).not_done
     let_go.set()

@@ -11,7 +11,7 @@ from adloom.schemas.messages import Counts, Positions
 from adloom.schemas.requests import check_request
 from adloom.schemas.settings.worker import WorkerSettings
 from adloom.streams.worker import scheduler
-from adloom.streams.worker.job import Job
+from adloom.streams.worker.job import Job, Receipt
 from adloom.streams.worker.replica import Replica
 
 
@@ -26,7 +26,7 @@ class Desk(Replica):
 
     def send(self, count=1, **fields):
         for _ in range(count):
-            self.scheduler.admit(Job(check_request(fields, "r", Attributes(), 10), self.now))
+            self.scheduler.admit(Job(check_request(fields, "r", Attributes(), 10), self.now, Receipt()))
 
     def finish(self):
         while self.scheduler:
@@ -116,10 +116,10 @@ def test_after_a_stall_requests_are_taken_again(desk):
 def test_a_request_waits_for_its_place_in_the_log_until_its_deadline(desk):
     for offset in (0, 1):
         desk.send(after={"partition": 0, "offset": offset})
-    assert desk.finish() == []
+    assert (desk.finish(), desk.scheduler.aside) == ([], 2)
     desk.positions = Positions(0, (1,))
     desk.scheduler.release_held()
     assert desk.finish() == [("ok", 10)]
     desk.now += 2_000
     desk.scheduler.release_held()
-    assert desk.finish()[1:] == [("expired", 2_010)]
+    assert (desk.finish()[1:], desk.scheduler.aside) == ([("expired", 2_010)], 0)

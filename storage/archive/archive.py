@@ -19,7 +19,7 @@ from adloom.schemas.codecs.log import LogIdentity, log_schemas
 from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.messages import Positions
 from adloom.schemas.tables import DEAD_LETTER_SCHEMA, RESULT_SCHEMA, RETRIEVAL_SCHEMA
-from adloom.storage.archive.checksums import CheckedFile, Damaged, with_checksums
+from adloom.storage.archive.checksums import CheckedFile, damaged, with_checksums
 from adloom.storage.archive.files import ROOT, ArchiveFile, choose_cover, file_path, parse_path, utc_date
 from adloom.storage.archive.gaps import Gap, find_gaps, noted_ends
 from adloom.storage.data_dir import Storage
@@ -264,7 +264,7 @@ class Archive:
             try:
                 yield pq.ParquetFile(source, page_checksum_verification=True)
             except (pa.ArrowInvalid, OSError) as error:  # a bad page is an OSError
-                raise Damaged(file.path, error) from None
+                raise damaged(file.path, error) from None
 
 
 def _parquet_options(schema: pa.Schema, brief: bool) -> dict[str, Any]:

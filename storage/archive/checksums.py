@@ -18,12 +18,11 @@ _END = 8  # Parquet ends with its footer's length and a magic number
 _CRC = struct.Struct("<I")
 
 
-class Damaged(AdloomError):
-    def __init__(self, path: str, why: object) -> None:
-        super().__init__(
-            f"{path} in data_dir is damaged ({str(why).strip()}); restore it from a backup, or delete it, "
-            "and intake writes it again if Kafka still has its offsets."
-        )
+def damaged(path: str, why: object) -> AdloomError:
+    return AdloomError(
+        f"{path} in data_dir is damaged ({str(why).strip()}); restore it from a backup, or delete it, "
+        "and intake writes it again if Kafka still has its offsets."
+    )
 
 
 def with_checksums(parquet: pa.Buffer) -> list[bytes | memoryview]:
@@ -44,15 +43,15 @@ class CheckedFile:
         self._pages_end = 0
         try:
             footer_at = self._size - _END - _CRC.unpack(self._before(self._size - 4, 4))[0]
-            count, mark = struct.unpack(f"<I{len(_MARK)}s", self._before(footer_at, 4 + len(_MARK)))
-            if mark == _MARK:
+            if footer_at > len(_MARK) and self._before(footer_at, len(_MARK)) == _MARK:
+                (count,) = _CRC.unpack(self._before(footer_at - len(_MARK), 4))
                 sums = self._before(footer_at - 4 - len(_MARK), 4 * count)
                 *self._sums, of_footer = struct.unpack(f"<{count}I", sums)
                 self._pages_end = footer_at - 4 - len(_MARK) - len(sums)
                 if zlib.crc32(self._before(self._size, self._size - footer_at)) != of_footer:
                     raise ValueError("its footer fails its checksum")
         except ValueError as error:
-            raise Damaged(path, error) from None
+            raise damaged(path, error) from None
 
     @property
     def has_checksums(self) -> bool:
@@ -69,7 +68,7 @@ class CheckedFile:
         data: bytes = self._file.read_at(max(end, checked_end) - first, first)
         found = _crcs(memoryview(data)[: checked_end - first])
         if found != self._sums[first // _BLOCK :][: len(found)]:
-            raise Damaged(self._path, f"bytes {first} to {checked_end} fail their checksum")
+            raise damaged(self._path, f"bytes {first} to {checked_end} fail their checksum")
         return data[start - first : end - first]
 
     def check_all(self) -> None:
@@ -83,7 +82,7 @@ class CheckedFile:
             for group in range(parquet.num_row_groups):
                 parquet.read_row_group(group)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:  # a bad page is an OSError
-            raise Damaged(self._path, error) from None
+            raise damaged(self._path, error) from None
 
     def close(self) -> None:
         self._file.close()

@@ -1,7 +1,6 @@
 """The whole pipeline in one process, with no broker and no clock but the messages' own."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from datetime import datetime
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
@@ -11,6 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from adloom.operators.answers import Stamp

@@ -1,9 +1,11 @@
 """`archive verify` and `archive accept-gaps`."""
 
+from typing import Annotated
+
 import typer
 
 from adloom.cli.common import Json, emit, project
-from adloom.schemas.errors import AdloomError
+from adloom.schemas.errors import AdloomError, UsageError
 
 app = typer.Typer(help="Check that the archive is whole.", no_args_is_help=True)
 
@@ -15,7 +17,9 @@ def verify(as_json: Json = False) -> None:
     from adloom.storage.archive.audit import audit
     from adloom.storage.data_dir import Storage
 
-    found = audit(Archive(Storage(project())))
+    found = audit(archive := Archive(Storage(project())))
+    if not found.files and not found.problems and archive.identity() is None:
+        raise AdloomError(f"{archive.storage.root} has no archive; check data_dir, or run intake first.")
     if as_json:
         emit(found)
     else:
@@ -25,12 +29,20 @@ def verify(as_json: Json = False) -> None:
 
 
 @app.command()
-def accept_gaps(as_json: Json = False) -> None:
+def accept_gaps(
+    yes: Annotated[bool, typer.Option("--yes", help="Without it, nothing is changed.")] = False,
+    as_json: Json = False,
+) -> None:
     """Give up missing offsets for good, so that figures are given without their rows."""
     from adloom.storage.archive import Archive
     from adloom.storage.archive.audit import accept_gaps
     from adloom.storage.data_dir import Storage
 
+    if not yes:
+        raise UsageError(
+            "missing rows would be gone from every bill and figure. First run intake, which writes again "
+            "what Kafka still has, and see what is left with `adloom archive verify`; then give --yes."
+        )
     settings = project()
     gaps = accept_gaps(Archive(Storage(settings)), settings.attributes)
     if as_json:

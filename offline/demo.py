@@ -6,7 +6,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,9 +121,10 @@ class _Tour:
         self._client.send_campaigns(messages(self._simulator.campaigns()))
         self._client.send_ads(self._ads.values())
         for _ in _until_timeout("the model and the ads to be served", _COMPILE_TIMEOUT_S):
-            state = pipeline.state()
-            if (state["model_version"], state["ads"]) == (model_version, len(self._ads)):
-                return
+            with suppress(TimeoutError):  # a worker that is compiling may not answer
+                state = pipeline.state()
+                if (state["model_version"], state["ads"]) == (model_version, len(self._ads)):
+                    return
             time.sleep(0.05)
 
     def show_a_click(self) -> dict[str, Any]:

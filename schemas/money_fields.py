@@ -5,20 +5,21 @@ from collections.abc import Container, Iterable
 from difflib import get_close_matches
 from functools import lru_cache
 
-_UNIT = "(amount|price|value)?(in)?(micros?|cents?|usd|eur|gbp)?"
+_UNIT = "(amount|price|value)?(in)?(micros?|cents?|dollars|euros|usd|eur|gbp)?"
 _LIMIT = "(budget|(spend|budget)?(cap|limit))"
 # Each field, with what it is called elsewhere, in lower case and letters alone.
 _OTHER_NAMES = {
     "ads": {
-        "bid_micros": f"(max|maximum|default)?(bid|cpc|cpm)(bid)?{_UNIT}",
+        "bid_micros": f"(max|maximum|default)?(bid|cpc|cpm|(cost|price)perclick)(bid)?{_UNIT}",
         "bid_type": "(bid|bidding|billing|pricing|charge|cost)(type|model)",
     },
     "campaigns": {
         "daily_budget_micros": f"(max)?((daily|day){_LIMIT}|budget(daily|perday)){_UNIT}",
         "lifetime_budget_micros": f"(max)?((lifetime|total){_LIMIT}|budget(lifetime|total)){_UNIT}",
+        "timezone": "tz",
     },
 }
-_ANY_BUDGET = f"(max|campaign)?(budget|spend(cap|limit)){_UNIT}"
+_ANY_BUDGET = f"(max|campaign|weekly|monthly)?(budget|(budget|spend)(cap|limit)){_UNIT}"
 _MISSPELT = 0.88  # of difflib's likeness: a letter or two
 
 
@@ -38,6 +39,6 @@ def _meant(kind: str, name: str) -> tuple[str, ...]:
         if re.fullmatch(others, letters):
             return (field,)
     if kind == "campaigns" and re.fullmatch(_ANY_BUDGET, letters):
-        return tuple(fields)
+        return "daily_budget_micros", "lifetime_budget_micros"
     spellings = {each.replace("_", ""): f for f in fields for each in (f, f.removesuffix("_micros"))}
     return tuple(spellings[each] for each in get_close_matches(letters, spellings, 1, _MISSPELT))

@@ -8,6 +8,14 @@ import duckdb
 
 from adloom.operators.market.campaigns import NANOS, QUARTER_MS, local_date
 
+
+def _in_force(term: str, is_named: str) -> str:
+    """A term as the newest message so far has it. One that stops the campaign changes only those it names."""
+    newest = f"""arg_max_null({term}, ("timestamp", received_at, "offset", "row"))"""
+    arrived = "PARTITION BY campaign_id ORDER BY received_at"
+    return f"{newest} FILTER (status = 'active' OR {term} {is_named}) OVER ({arrived})"
+
+
 _SPEND = f"""
 CREATE OR REPLACE VIEW spend AS
 WITH charges AS (
@@ -19,18 +27,16 @@ WITH charges AS (
     WHERE decision_status = 'valid' AND type = if(bid_type = 'cpc', 'click', 'impression')
     QUALIFY row_number() OVER (PARTITION BY decision_id ORDER BY place) = 1
 ),
--- From each arrival in Kafka on, the campaign's newest message is in force. Stopping it lifts no budget.
+-- A campaign's terms from each arrival in Kafka on.
 terms AS (
     SELECT DISTINCT campaign_id, received_at,
-        arg_max(
-            {{'daily': daily_budget_micros, 'lifetime': lifetime_budget_micros, 'timezone': timezone}},
-            ("timestamp", received_at, "offset", "row")
-        ) OVER (PARTITION BY campaign_id ORDER BY received_at) AS held
+        {_in_force("daily_budget_micros", "IS NOT NULL")} AS daily,
+        {_in_force("lifetime_budget_micros", "IS NOT NULL")} AS lifetime,
+        {_in_force("timezone", "<> 'UTC'")} AS timezone
     FROM campaign_log
-    WHERE status = 'active' OR coalesce(daily_budget_micros, lifetime_budget_micros) IS NOT NULL
 ),
 termed AS (
-    SELECT charges.*, held.daily, held.lifetime, coalesce(held.timezone, 'UTC') AS timezone
+    SELECT charges.*, daily, lifetime, coalesce(terms.timezone, 'UTC') AS timezone
     FROM charges ASOF LEFT JOIN terms
         ON charges.campaign_id = terms.campaign_id AND charges.received_at >= terms.received_at
 ),

@@ -21,7 +21,7 @@ from adloom.operators.index.placement import Placement
 from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.scan import LIST, Heaps, PackedQueries, Scratch, scan
 from adloom.operators.index.search import Search
-from adloom.operators.index.skipping import Route, skim, survey
+from adloom.operators.index.skipping import Route, plan_route, skipping_scan
 from adloom.operators.index.threads import Threads
 from adloom.operators.tables.columns import aligned_zeros, grown
 from adloom.operators.tasks import run_now
@@ -153,11 +153,11 @@ def skipping_top_k(
     """The same among the `eligible` ads that are in a request's bitmap and whose rule has its verdict."""
     requests = _packed(queries, masks, k, kernel)
     route = Route.empty(len(k), queries.codes.shape[2], len(placement.sections.radii))
-    survey(
+    plan_route(
         placement.sections, placement.metric, queries.codes, requests, route, _scratch_for(requests, kernel)
     )
     heaps = _in_threads(
-        lambda _, heaps, scratch: skim(ads, placement, requests, verdicts, route, heaps, scratch),
+        lambda _, heaps, scratch: skipping_scan(ads, placement, requests, verdicts, route, heaps, scratch),
         len(ads.ties) // TILE // _TILES_PER_PART, requests, k, kernel, threads,
     )  # fmt: skip
     return _best(heaps, eligible, k, placement.slots)

@@ -40,7 +40,7 @@ class Route(NamedTuple):
 
 
 @compiled
-def survey(
+def plan_route(
     sections: Balls,
     metric: np.ndarray,
     codes: np.ndarray,
@@ -61,7 +61,7 @@ def survey(
 
 
 @compiled
-def skim(
+def skipping_scan(
     ads: Ads,
     placement: Placement,
     requests: PackedQueries,

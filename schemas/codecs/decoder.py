@@ -41,6 +41,7 @@ _QUICK_PARSERS = _PARSERS | {
 }
 _RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _NOT_PARSED = (ValueError, msgspec.DecodeError, RecursionError)
+_EVENT_TYPES = b'"impression"', b'"click"', b'"conversion"'
 _MAX_REASON = 500
 
 
@@ -318,7 +319,11 @@ def _validated(kind: InputKind, data: bytes) -> Any:
         raise BadMessage("field", f"{error}; see the fields of {kind} in docs/messages.md.") from None
     # A pause or a deletion spends nothing, and refusing it would leave the ad running.
     if kind != "events" and message.status in ("active", None):
-        given = [name for name, value in _RAW_FIELDS(data).items() if bytes(value) != b"null"]
+        given = {name: raw for name, value in _RAW_FIELDS(data).items() if (raw := bytes(value)) != b"null"}
+        if given.get("type") in _EVENT_TYPES and given.keys().isdisjoint(("campaign_id", "bid_micros")):
+            raise BadMessage(
+                "field", "this looks like an event, and would replace its ad; send it to events."
+            )
         if reason := near_miss(
             kind, (name for name in given if name not in message.__struct_fields__), given
         ):

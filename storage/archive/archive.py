@@ -21,7 +21,7 @@ from adloom.schemas.messages import Positions
 from adloom.schemas.tables import DEAD_LETTER_SCHEMA, RESULT_SCHEMA, RETRIEVAL_SCHEMA
 from adloom.storage.archive.checksums import CheckedFile, damaged, with_checksums
 from adloom.storage.archive.files import ROOT, ArchiveFile, choose_cover, file_path, parse_path, utc_date
-from adloom.storage.archive.gaps import Gap, find_gaps, noted_ends
+from adloom.storage.archive.gaps import Gap, find_gaps, note, noted
 from adloom.storage.data_dir import Storage
 from adloom.storage.snapshots import has_base
 
@@ -133,14 +133,20 @@ class Archive:
         return [file for file in cover if partition in (None, file.partition)]
 
     def gaps(self, dataset: str) -> list[Gap]:
-        return self._survey(dataset)[1]
+        return self._cover_and_gaps(dataset)[1]
 
     def whole(self, dataset: str, has_tail: bool = False) -> list[ArchiveFile]:
         """`files`, or an error if any is missing. With `has_tail`, the caller reads on from them in Kafka."""
-        cover, gaps = self._survey(dataset, has_tail)
+        cover, gaps = self._cover_and_gaps(dataset, has_tail)
         if gaps:
             raise AdloomError(str(gaps[0]))
         return cover
+
+    def note_extent(self, dataset: str) -> None:
+        """Record which offsets it holds, so that a later loss shows."""
+        cover = self.files(dataset)
+        note(self.storage, dataset, "starts", self._starts(dataset, cover))
+        note(self.storage, dataset, "ends", {file.partition: file.end for file in cover})
 
     def check(self, file: ArchiveFile) -> None:
         """Raise if any of its bytes is damaged."""
@@ -235,10 +241,9 @@ class Archive:
                 writer.write_table(table, ROW_GROUP_ROWS)
         self.storage.write(path, *with_checksums(sink.getvalue()))
 
-    def _survey(self, dataset: str, has_tail: bool = False) -> tuple[list[ArchiveFile], list[Gap]]:
-        """The ends are listed first, since files are written first."""
-        ends = noted_ends(self.storage, dataset) if dataset in LOG_DATASETS and not has_tail else {}
-        from_zero = dataset in CATALOG_DATASETS or (dataset == "events" and not has_base(self.storage))
+    def _cover_and_gaps(self, dataset: str, has_tail: bool = False) -> tuple[list[ArchiveFile], list[Gap]]:
+        """Read in this order, since an end is noted after its file and a start before files expire."""
+        ends = {} if has_tail else noted(self.storage, dataset, "ends")
         if dataset in CATALOG_DATASETS and not has_tail:
             # Both cover the same log, so each is the other's witness. One is written just after the other.
             other = self.ends(CATALOG_DATASETS[dataset == CATALOG_DATASETS[0]]).get(0, 0)
@@ -248,7 +253,13 @@ class Archive:
                 time.sleep(_BETWEEN_WRITES_S)
             ends[0] = max(ends.get(0, 0), other)
         cover = self.files(dataset)
-        return cover, find_gaps(dataset, cover, from_zero, ends)
+        return cover, find_gaps(dataset, cover, self._starts(dataset, cover), ends)
+
+    def _starts(self, dataset: str, cover: list[ArchiveFile]) -> dict[int, int]:
+        """With none noted, a dataset that cannot have expired starts at 0, and others at their files."""
+        from_zero = dataset in CATALOG_DATASETS or (dataset == "events" and not has_base(self.storage))
+        firsts = {file.partition: 0 if from_zero else file.start for file in reversed(cover)}
+        return firsts | noted(self.storage, dataset, "starts")
 
     @contextmanager
     def _parquet(self, file: ArchiveFile) -> Iterator[pq.ParquetFile]:

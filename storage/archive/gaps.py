@@ -1,12 +1,14 @@
 """Offsets that the archive should hold and does not."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from adloom.storage.archive.files import ROOT, ArchiveFile
 from adloom.storage.data_dir import Storage
 
-_ENDS = f"{ROOT}/ends"
+EXTENTS = f"{ROOT}/extents"
+
+Side = Literal["starts", "ends"]
 
 
 class Gap(NamedTuple):
@@ -24,28 +26,29 @@ class Gap(NamedTuple):
 
 
 def find_gaps(
-    dataset: str, cover: Sequence[ArchiveFile], from_zero: bool, ends: Mapping[int, int]
+    dataset: str, cover: Sequence[ArchiveFile], starts: Mapping[int, int], ends: Mapping[int, int]
 ) -> list[Gap]:
-    """Between the files, before them if they should start `from_zero`, and after them up to `ends`."""
-    gaps, reached = [], dict[int, int]()
+    """Between the files, and before and after them where a partition's start or end is known."""
+    gaps, reached = [], dict(starts)
     for file in cover:
-        if file.start > (at := reached.get(file.partition, 0 if from_zero else file.start)):
+        if file.start > (at := reached.get(file.partition, file.start)):
             gaps.append(Gap(dataset, file.partition, at, file.start))
-        reached[file.partition] = file.end
+        reached[file.partition] = max(at, file.end)
     short = (Gap(dataset, partition, reached.get(partition, 0), end) for partition, end in ends.items())
     return gaps + [gap for gap in short if gap.start < gap.end]
 
 
-def noted_ends(storage: Storage, dataset: str) -> dict[int, int]:
-    """How far each partition is known to be archived. Without this, a lost last file would not show."""
-    names = (path.rpartition("/")[2].partition("-") for path in storage.list(f"{_ENDS}/{dataset}"))
-    return {int(partition): int(end) for partition, _, end in names if partition.isdigit() and end.isdigit()}
+def noted(storage: Storage, dataset: str, side: Side) -> dict[int, int]:
+    """Where each partition should start or end. Without this, a lost first or last file would not show."""
+    names = (path.rpartition("/")[2].partition("-") for path in storage.list(f"{EXTENTS}/{dataset}/{side}"))
+    return {int(partition): int(at) for partition, _, at in names if partition.isdigit() and at.isdigit()}
 
 
-def note_ends(storage: Storage, dataset: str, ends: Mapping[int, int]) -> None:
+def note(storage: Storage, dataset: str, side: Side, offsets: Mapping[int, int]) -> None:
     """An empty file's name holds each. The greatest counts, so a writer that is behind does no harm."""
-    noted = noted_ends(storage, dataset)
-    for partition, end in ends.items():
-        if end > noted.get(partition, 0):
-            storage.write(f"{_ENDS}/{dataset}/{partition:04}-{end:012}")
-            storage.delete(f"{_ENDS}/{dataset}/{partition:04}-{noted.get(partition, 0):012}")
+    folder, held = f"{EXTENTS}/{dataset}/{side}", noted(storage, dataset, side)
+    for partition, offset in offsets.items():
+        if offset > held.get(partition, -1):
+            storage.write(f"{folder}/{partition:04}-{offset:012}")
+            if partition in held:
+                storage.delete(f"{folder}/{partition:04}-{held[partition]:012}")

@@ -12,8 +12,8 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 from adloom.storage.archive import Archive
-from adloom.storage.archive.archive import LOG_DATASETS, empty_rows
-from adloom.storage.archive.gaps import note_ends
+from adloom.storage.archive.archive import DATASETS, empty_rows
+from adloom.storage.archive.gaps import EXTENTS
 from adloom.storage.archive.pending import Pending
 from adloom.storage.clock import now_ms
 from adloom.streams.intake import metrics
@@ -69,7 +69,7 @@ class ArchiveStep(Step[dict[str, Pending]]):
             raise AdloomError(
                 f"The archive reaches offset {archived} of {partition[0]}, partition {partition[1]}, "
                 "which is past the topic's end; if the topic was made anew, "
-                f"move archive/{min(state)} out of data_dir."
+                f"move archive/{min(state)} and {EXTENTS}/{min(state)} out of data_dir."
             )
         first = self.assignment.read_from({partition: archived or OFFSET_BEGINNING})[partition]
         for pending in state.values():
@@ -108,8 +108,8 @@ class ArchiveStep(Step[dict[str, Pending]]):
             quiet_turns = 0 if batch.offsets else quiet_turns + 1
         self._flush()
         with suppress(OSError):
-            for dataset in LOG_DATASETS:
-                note_ends(self._archive.storage, dataset, self._archive.ends(dataset))
+            for dataset in DATASETS:
+                self._archive.note_extent(dataset)
 
     def _flush(self) -> None:
         try:

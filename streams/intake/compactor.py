@@ -12,10 +12,10 @@ from adloom.schemas.messages import Positions
 from adloom.schemas.settings.intake import ArchiveSettings
 from adloom.schemas.times import parse_duration
 from adloom.storage.archive import Archive, ArchiveFile
-from adloom.storage.archive.archive import CATALOG_DATASETS, LOG_DATASETS
+from adloom.storage.archive.archive import CATALOG_DATASETS
 from adloom.storage.archive.compaction import behind, compact, expired
 from adloom.storage.archive.files import choose_cover, superseded
-from adloom.storage.archive.gaps import Gap, note_ends
+from adloom.storage.archive.gaps import Gap, note
 from adloom.storage.clock import now_ms
 from adloom.storage.snapshots import keep_base
 from adloom.streams.intake import metrics
@@ -86,13 +86,12 @@ class Compactor:
             self._archive.storage.delete(file.path)
 
     def _mend(self, owned: list[tuple[str, int]], stop: threading.Event) -> None:
-        """Refill gaps, and note how far the log is archived, so that a later loss shows."""
+        """Refill gaps, and note what there is."""
         for dataset in dict.fromkeys(dataset for dataset, _ in owned):
             for gap in self._archive.gaps(dataset):
                 if (dataset, gap.partition) in owned:
                     self._refill(gap, stop)
-            if dataset in LOG_DATASETS:
-                note_ends(self._archive.storage, dataset, self._archive.ends(dataset))
+            self._archive.note_extent(dataset)
 
     def _listed(self, dataset: str, partitions: set[int]) -> list[list[ArchiveFile]]:
         files = self._archive.all_files(dataset)
@@ -107,6 +106,8 @@ class Compactor:
         old = expired(cover, parse_duration(retention), now)
         if dataset == "events":
             old = self._behind_base(old)
+        if old:
+            note(self._archive.storage, dataset, "starts", {old[-1].partition: old[-1].end})
         for file in sorted(files, key=lambda file: file.end):
             if old and file.end <= old[-1].end:
                 self._archive.storage.delete(file.path)

@@ -15,6 +15,7 @@ from adloom.operators.pipeline import answer
 from adloom.operators.state import State
 from adloom.operators.stopwatch import Stopwatch
 from adloom.operators.tasks import Task
+from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.codecs.log import LogBatch
 from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers
 from adloom.schemas.requests import CheckedRequest, check_request
@@ -27,6 +28,16 @@ CLOCK_SKEW_MS = 60_000
 _MOST_UNSETTLED = 4096  # ads, so that the next request has little to catch up on
 
 log = logging.getLogger(__name__)
+
+
+def _rehearse_folds(state: State) -> None:
+    """Fold made-up ads into a spare state, since a worker that starts empty has not written an index yet."""
+    spare, decoder = State(state.settings, model=state.model), Decoder(state.settings.attributes)
+    for status in ("active", "active", "deleted"):
+        spare.fold_ads(
+            decoder.decode("ads", [{"ad_id": "a", "campaign_id": "c", "status": status}], now_ms()).table
+        )
+        spare.settle()
 
 
 def fold_into(state: State, batch: LogBatch | Merged) -> None:
@@ -91,6 +102,7 @@ class Replica:
     def warm(self) -> None:
         """Load or compile every kernel now, so that no request waits for that."""
         state, settings = self.state, self.state.settings
+        _rehearse_folds(state)
         state.features.warm()
         state.index.warm()
         state.ledger.warm()

@@ -26,6 +26,9 @@ def decode(kind, fields, **settings):
         *(("ads", name, "'bid_type'") for name in ["bidType", "bid_typ", "pricing_model"]),
         *(("campaigns", name, "'daily_budget_micros'") for name in ["daily_budget", "daily_budgt_micros"]),
         *(("campaigns", name, "'lifetime_budget_micros'") for name in ["totalBudget", "lifetime_budget"]),
+        ("campaigns", "time_zone", "'timezone'"),
+        ("campaigns", "daily_budget_dollars", "'daily_budget_micros'"),
+        ("campaigns", "budget_limit", "'daily_budget_micros' or"),
         ("campaigns", "budget", "'daily_budget_micros' or 'lifetime_budget_micros'"),
     ],
 )
@@ -50,6 +53,10 @@ def test_a_field_that_is_nearly_about_money_is_refused_with_the_name_meant(kind,
 )
 def test_other_unknown_fields_are_still_ignored(kind, fields):
     assert len(decode(kind, fields).table) == 1
+
+
+def test_an_event_does_not_replace_its_ad():
+    assert "looks like an event" in decode("ads", {"type": "click", "user_id": "u"}).refusals[0].reason
 
 
 def test_a_mapping_may_read_the_near_name():

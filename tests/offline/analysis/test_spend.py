@@ -17,7 +17,6 @@ from adloom.schemas.settings.auction import AuctionSettings
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, event_schema
 
 T, HOUR = 1_767_268_800_000, 3_600_000
-BUDGETS = "daily_budget_micros", "lifetime_budget_micros"
 PLACE = [("partition", pa.int32()), ("offset", pa.int64()), ("row", pa.int32())]
 EVENTS, CAMPAIGNS = (pa.schema([*schema, *PLACE]) for schema in (event_schema(Attributes()), CAMPAIGN_SCHEMA))
 
@@ -68,6 +67,7 @@ TEN_CLICKS = [event(10 + n, f"d{n}", 1_000_000) for n in range(10)]
         (3, terms(13, status="deleted"), 3),
         (3, terms(13, status="paused"), 3),
         (3, terms(13, status="paused", daily=5_000_000), 5),
+        (3, terms(13, status="paused", lifetime=50_000_000), 3),
         (3, terms(13), 10),
         (100, terms(5_000, daily=0), 10),
         (3, terms(5_000, daily=100_000_000), 3),
@@ -148,8 +148,10 @@ def reference(events, campaigns):
             continue
         paid.add(row["decision_id"])
         known = [c for c in campaigns if c["campaign_id"] == name and c["received_at"] <= row["received_at"]]
-        known = [c for c in known if c["status"] == "active" or {c[key] for key in BUDGETS} != {None}]
-        held = max(reversed(known), key=lambda c: c["timestamp"], default=terms(0))
+        held = terms(0)
+        for each in sorted(known, key=lambda c: c["timestamp"]):
+            named = {key: value for key, value in each.items() if value not in (None, "UTC")}
+            held |= each if each["status"] == "active" else named
         day = days[
             name, datetime.fromtimestamp(row["decision_time"] / 1000, ZoneInfo(held["timezone"])).date()
         ]

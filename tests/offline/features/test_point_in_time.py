@@ -12,6 +12,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.tables import POSITIONS_TYPE
 from adloom.storage import cursors
 from adloom.storage.archive import Archive
+from adloom.storage.archive.gaps import note
 from adloom.storage.data_dir import Storage
 from adloom.storage.definitions import written_features
 from tests.archives import MINUTE, T, archive_ads, archive_events, click, import_rows, logged_ad, new_project
@@ -158,7 +159,7 @@ def test_features_that_reach_back_to_expired_events_are_named_in_a_warning(setti
     archive_events(settings, 0, [click(T), click(T + 1)], per_file=1)
     ask(settings, [query(T + MINUTE)])
     assert not caplog.text
-    storage = Storage(settings)
+    note(storage := Storage(settings), "events", "starts", {0: 1})  # as retention does
     storage.delete(Archive(storage).files("events")[0].path)
     ask(settings, [query(T + MINUTE)])
     assert "before 2026-01-01 have expired" in caplog.text and "served: by_ad." in caplog.text

@@ -13,7 +13,7 @@ from adloom.operators.index import AdIndex, Search, ad_index, clustering, cpu, r
 from adloom.operators.index.layout import BLOCK, TILE, WORD, Ads
 from adloom.operators.index.metric import fitted_metric
 from adloom.operators.index.quantize import quantize, quantize_queries
-from adloom.operators.index.skipping import Route, survey
+from adloom.operators.index.skipping import Route, plan_route
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tasks import run_now
 from adloom.schemas.settings.retrieval import RetrievalSettings
@@ -166,7 +166,7 @@ def test_no_score_passes_its_blocks_bound(seed, dim, experts, noise, length, log
     requests = cpu._packed(query, np.zeros((1, 1), np.uint64), [1], kernel)
     metric = clustering.metric_for(Ads(*(column[: BLOCK * (1 + seed % WORD)] for column in ads)))
     balls, route = clustering.enclosing(ads, BLOCK, metric), Route.empty(1, query.codes.shape[2], WORD)
-    survey(balls, metric, query.codes, requests, route, cpu._scratch_for(requests, kernel))
+    plan_route(balls, metric, query.codes, requests, route, cpu._scratch_for(requests, kernel))
     assert sorted(route.order[0]) == list(range(WORD))
     scores = reference.score(ads, np.arange(count), query, 0)[0].numpy()
     assert (scores.reshape(WORD, BLOCK).max(1) <= route.bounds[0]).all()

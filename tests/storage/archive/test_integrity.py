@@ -14,10 +14,10 @@ from adloom.schemas.errors import AdloomError
 from adloom.storage.archive import Archive, with_place
 from adloom.storage.archive.audit import accept_gaps, audit
 from adloom.storage.archive.checksums import CheckedFile
-from adloom.storage.archive.gaps import note_ends
 from adloom.storage.data_dir import Storage
 from adloom.storage.history import History
 from tests.archives import T, archive_ads, archive_events, click, logged_ad, new_project
+from tests.storage.archive.test_archive import DAY, tidy
 
 PAID = {"decision_status": "valid", "decision_time": T, "bid_type": "cpc", "price_micros": 1_000_000}
 
@@ -87,7 +87,7 @@ def test_a_damaged_price_gives_no_bill(settings, archive, has_checksums):
 
 @pytest.mark.parametrize("lost", [0, 1, 2])
 def test_a_missing_file_gives_no_figure_until_it_is_given_up(settings, archive, lost):
-    note_ends(archive.storage, "events", archive.ends("events"))
+    archive.note_extent("events")
     archive.storage.delete(archive.files("events")[lost].path)
     lacks = f"lacks offsets {10 * lost} to {10 * lost + 9} of events, partition 0"
     with pytest.raises(AdloomError, match=lacks):
@@ -97,6 +97,18 @@ def test_a_missing_file_gives_no_figure_until_it_is_given_up(settings, archive, 
     assert [lacks in problem for problem in audit(archive).problems] == [True]
     assert accept_gaps(archive, settings.attributes) == [("events", 0, 10 * lost, 10 * lost + 10)]
     assert billed(settings) == 20_000_000
+
+
+def test_a_lost_first_file_of_an_output_shows_and_an_expired_one_does_not(archive):
+    for start in (5, 6, 7):
+        archive.write("results", 0, start, start + 1, with_place(pa.table({"value": [1]}), 0, start), T)
+    archive.note_extent("results")
+    assert archive.gaps("results") == []
+    archive.storage.delete(archive.files("results")[0].path)
+    archive.note_extent("results")
+    assert archive.gaps("results") == [("results", 0, 5, 6)]
+    tidy(archive, T + 9 * DAY, ("results",), output_retention="1d")
+    assert (len(archive.files("results")), archive.gaps("results")) == (1, [])
 
 
 def test_missing_budgets_give_no_bill(settings, archive, monkeypatch):

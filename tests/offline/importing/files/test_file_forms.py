@@ -337,8 +337,9 @@ def test_messages_are_produced_as_they_stand_so_that_intake_judges_them(tmp_path
 def test_a_bid_that_is_no_number_is_not_taken_for_the_default(read, cell):
     refused = []
     ads = read(f"id,bid\n1,{cell}\n2,\n3,0.5\n", "ads", refused.append)
-    assert ads == [{"ad_id": "2"}, {"ad_id": "3", "bid_micros": 500_000}]
-    assert f"line 2: bid: '{cell}' is not a bid" in str(*refused)
+    assert ads == [{"ad_id": "3", "bid_micros": 500_000}]
+    assert f"line 2: bid: '{cell}' is not a bid" in str(refused[0])
+    assert "line 3: bid_micros: the cell is empty" in str(refused[1])
 
 
 def test_a_period_after_a_columns_name_is_not_a_path_into_it(read):

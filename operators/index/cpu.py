@@ -27,8 +27,8 @@ from adloom.operators.tables.columns import aligned_zeros, grown
 from adloom.operators.tasks import run_now
 from adloom.schemas.errors import AdloomError
 
-# Costs, counted in ads of a plain scan for one request.
-_PICKED, _BOUNDED, _SHARED = 1.4, 2.0, 0.5  # an ad read alone, a block's bound, an ad of a shared pass
+# Relative costs. A shared pass streams through memory once for its whole batch, while skipping jumps about.
+_PICKED, _BOUNDED, _SHARED = 1.4, 2.0, 0.16  # an ad read alone, a block's bound, an ad of a shared pass
 _MEMORY = 0.9  # the weight of earlier requests in the running saving
 _REST = 64  # plain passes between two tries at skipping, while it does not pay
 _TILES_PER_PART = 8  # skipping leaves less to share among threads

@@ -10,8 +10,7 @@ from confluent_kafka import Message
 
 from adloom.schemas.codecs.log import decode_batch
 from adloom.schemas.messages import DeadLetter, Result, Retrieval
-from adloom.schemas.tables import DEAD_LETTER_SCHEMA, RESULT_SCHEMA, RETRIEVAL_SCHEMA
-from adloom.storage.archive.archive import CATALOG_DATASETS, with_place
+from adloom.storage.archive.archive import CATALOG_DATASETS, OUTPUT_SCHEMAS, with_place
 from adloom.streams.kafka.topics import Topics
 
 log = logging.getLogger(__name__)
@@ -20,10 +19,9 @@ _UNREADABLE = (msgspec.DecodeError, ValueError, OverflowError, RecursionError, p
 
 
 class _Output(NamedTuple):
-    """An output topic's decoder, and its schema and row in the archive."""
+    """An output topic's decoder, and its row in the archive."""
 
     decoder: msgspec.json.Decoder[Any]
-    schema: pa.Schema
     row: Callable[[Any], dict[str, Any]]
 
 
@@ -38,7 +36,7 @@ def datasets_by_topic(topics: Topics) -> dict[str, tuple[str, ...]]:
 def record_rows(datasets: Sequence[str], messages: Sequence[Message]) -> Iterator[tuple[str, pa.Table]]:
     """(dataset, rows) for messages of one partition, in order. `datasets` are those of its topic."""
     if datasets[0] in _OUTPUTS:
-        for table in _output_rows(_OUTPUTS[datasets[0]], messages):
+        for table in _output_rows(datasets[0], messages):
             yield datasets[0], table
         return
     for message in messages:
@@ -47,19 +45,20 @@ def record_rows(datasets: Sequence[str], messages: Sequence[Message]) -> Iterato
             yield kind, with_place(table, message.partition() or 0, message.offset() or 0)
 
 
-def _output_rows(output: _Output, messages: Sequence[Message]) -> Iterator[pa.Table]:
+def _output_rows(dataset: str, messages: Sequence[Message]) -> Iterator[pa.Table]:
     if not messages:
         return
+    output = _OUTPUTS[dataset]
     try:
         rows = [
             output.row(output.decoder.decode(message.value() or b"")) | {"logged_at": message.timestamp()[1]}
             for message in messages
         ]
-        table = pa.Table.from_pylist(rows, output.schema)
+        table = pa.Table.from_pylist(rows, OUTPUT_SCHEMAS[dataset])
     except _UNREADABLE as error:
         if len(messages) > 1:
             for message in messages:
-                yield from _output_rows(output, [message])
+                yield from _output_rows(dataset, [message])
         else:
             place = messages[0].topic(), messages[0].partition(), messages[0].offset()
             log.warning("%s, partition %s, offset %s is not adloom's and is not archived: %s", *place, error)
@@ -83,10 +82,10 @@ def _dead_letter_row(letter: DeadLetter) -> dict[str, Any]:
     }
 
 
-_RESULTS = _Output(msgspec.json.Decoder(Result), RESULT_SCHEMA, _result_row)
+_RESULTS = _Output(msgspec.json.Decoder(Result), _result_row)
 _OUTPUTS = {
     "results": _RESULTS,
     "served_features": _RESULTS,
-    "retrievals": _Output(msgspec.json.Decoder(Retrieval), RETRIEVAL_SCHEMA, msgspec.to_builtins),
-    "dead_letters": _Output(msgspec.json.Decoder(DeadLetter), DEAD_LETTER_SCHEMA, _dead_letter_row),
+    "retrievals": _Output(msgspec.json.Decoder(Retrieval), msgspec.to_builtins),
+    "dead_letters": _Output(msgspec.json.Decoder(DeadLetter), _dead_letter_row),
 }

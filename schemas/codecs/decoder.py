@@ -181,11 +181,11 @@ class Decoder:
             if value is None:
                 parsed.messages.append(_validated(kind, self._formats.deletion(kind, key)))
                 return
-            rows = self._formats.unpack(value)
+            rows = self._formats.expand(kind, self._formats.unpack(value))
         except BadMessage as error:
             parsed.refuse(index, error, value)
             return
-        batch, first = is_arrow(value), len(parsed.messages)
+        batch, first = is_arrow(value) or len(rows) > 1, len(parsed.messages)
         for row in rows:
             try:
                 message = self._parse_row(kind, row)

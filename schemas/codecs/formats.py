@@ -1,6 +1,7 @@
 """Every input that is not plain JSON, turned into plain JSON, so that one set of checks serves all."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import pyarrow as pa
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.codecs.avro import FRAME_BYTES, Registry
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.mapping.changes import ID_FIELDS, tombstone_key
 from adloom.schemas.mapping.mapper import Mapper
 from adloom.schemas.messages import INPUTS, InputKind, parse_json
 from adloom.schemas.settings.intake import IntakeSettings
@@ -20,7 +22,7 @@ MAX_ARROW_BYTES = 64 << 20
 
 _ARROW_STREAM, _ARROW_FILE = b"\xff\xff\xff\xff", b"ARROW1"
 _ARROW_STEP = 256
-_TOMBSTONE_IDS = {"ads": "ad_id", "campaigns": "campaign_id"}
+_MAX_EXPANDED_BYTES = 1 << 20
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 Value = bytes | dict[str, Any] | None
@@ -51,29 +53,39 @@ class Formats:
         _check_size(value)
         return [self._unframed(value) if _is_framed(value) else value]
 
+    def expand(self, kind: InputKind, rows: list[Any]) -> list[Any]:
+        """One message's rows under its mapping's [expand]."""
+        if kind not in self.mappings or not self.mappings[kind].expand:
+            return rows
+        found: list[Any] = []
+        size = 0
+        with _field_errors():
+            for row in rows:
+                for one in self.mappers[kind].expand(_object(row)):
+                    found.append(encode_row(one))
+                    if (size := size + len(found[-1])) > _MAX_EXPANDED_BYTES:
+                        limit = f"{_MAX_EXPANDED_BYTES >> 20} MiB"
+                        raise BadMessage("size", f"the message expands to over {limit}; send fewer items.")
+        return found
+
     def to_json(self, kind: InputKind, row: Any) -> bytes:
         """One row as strict JSON under adloom's field names. NaN and infinity become null."""
-        fields = _parse(row) if isinstance(row, bytes) else row
-        if not isinstance(fields, dict):
-            raise BadMessage("format", "the message is not an object; send one JSON object a message.")
-        try:
-            message = self.mappers[kind].apply(fields)
-        except (AdloomError, RecursionError) as error:
-            raise BadMessage("field", str(error)) from None
-        return _check_size(encode_row(message))
+        with _field_errors():
+            return _check_size(encode_row(self.mappers[kind].apply(_object(row))))
 
     def deletion(self, kind: InputKind, key: bytes | None) -> bytes:
         """The message that a tombstone stands for."""
-        if kind not in _TOMBSTONE_IDS:
+        if kind not in ID_FIELDS:
             raise BadMessage("format", "the value is null (a tombstone); events cannot be deleted.")
-        name: Any = self._unframed(key) if key and _is_framed(key) else key
-        try:
-            name = name.decode() if isinstance(name, bytes) else name
-        except UnicodeDecodeError:
-            name = None
-        if type(name) not in (str, int):
-            raise BadMessage("field", f"a tombstone needs its {_TOMBSTONE_IDS[kind]} as the key, in UTF-8.")
-        return encode_row({_TOMBSTONE_IDS[kind]: name, "status": "deleted"})
+        name = tombstone_key(self._unframed(key) if key and _is_framed(key) else key)
+        if isinstance(name, dict):
+            with _field_errors():
+                return encode_row(self.mappers[kind].deletion(name))
+        if name is None:
+            raise BadMessage(
+                "field", f"a tombstone needs its {ID_FIELDS[kind]} as the key, in UTF-8, JSON or Avro."
+            )
+        return encode_row({ID_FIELDS[kind]: name, "status": "deleted"})
 
     def _unframed(self, data: bytes) -> Any:
         if self._registry is None:
@@ -100,6 +112,23 @@ def encode_row(fields: Any) -> bytes:
         raise BadMessage(
             "format", f"the message holds what JSON cannot ({error}); send plain values."
         ) from None
+
+
+@contextmanager
+def _field_errors() -> Iterator[None]:
+    try:
+        yield
+    except BadMessage:
+        raise
+    except (AdloomError, RecursionError) as error:
+        raise BadMessage("field", str(error)) from None
+
+
+def _object(row: Any) -> dict[str, Any]:
+    fields = _parse(row) if isinstance(row, bytes) else row
+    if not isinstance(fields, dict):
+        raise BadMessage("format", "the message is not an object; send one JSON object a message.")
+    return fields
 
 
 def _is_framed(data: bytes) -> bool:

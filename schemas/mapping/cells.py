@@ -1,6 +1,5 @@
 """Text cells to typed values: a whole column at once where it is clean, else each distinct cell in turn."""
 
-import ast
 import json
 import re
 import unicodedata
@@ -13,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.schemas.errors import quoted
+from adloom.schemas.mapping.lists import list_item, list_texts, vector
 from adloom.schemas.mapping.numbers import Ambiguous, NumberParser
 from adloom.schemas.mapping.timestamps import TimeParser
 from adloom.schemas.settings.mapping import FieldSource, Mapping
@@ -21,6 +21,9 @@ _TRUTH = dict.fromkeys(["true", "t", "yes", "y"], True) | dict.fromkeys(["false"
 _KEYWORDS = {"impression", "click", "conversion", "active", "paused", "deleted", "cpc", "cpm"}
 # An id that went through a float: pandas writes 12.0, and a spreadsheet 1.23457E+15.
 _FLOAT_ID = r"^(\d+)\.0$|^\d(\.\d+)?[eE]\+\d+$"
+_LISTED = r"""^\[\s*(["'{].*|[\d\s]*|[^\]]*,.*)\]$|^\{\s*["'].*\}$"""
+_NO_ID = "--"  # as ad platforms write an empty cell
+_ODD_ID = f"(?s){_FLOAT_ID}|{_LISTED}|^{_NO_ID}$"
 _PLAIN_WHOLE, _PLAIN_REAL = r"^-?\d{1,18}$", r"^-?\d{1,30}(\.\d+)?$"
 
 Converted = tuple[pa.Array, pa.Array]  # values, and for each cell why it has none
@@ -41,9 +44,10 @@ class Cells:
 
     def convert(self, cells: pa.Array, type_: str, source: FieldSource) -> Converted:
         if source.item:
-            cells, _ = _each_distinct(
-                cells, partial(list_item, number=source.item, split=source.split), pa.string()
-            )
+            pick = partial(list_item, number=source.item, split=source.split)
+            cells, unlisted = _each_distinct(cells, pick, pa.string())
+            values, reasons = self.convert(cells, type_, source.model_copy(update={"item": None}))
+            return values, pc.coalesce(unlisted, reasons)
         if source.values:
             known, meant = pa.array(list(source.values)), pa.array(map(as_cell, source.values.values()))
             cells = pc.coalesce(meant.take(pc.index_in(cells, known)), cells)
@@ -64,7 +68,7 @@ class Cells:
         match type_:
             case "string":
                 return cells
-            case "id" if not pc.match_substring_regex(cells, _FLOAT_ID).true_count:
+            case "id" if not pc.match_substring_regex(cells, _ODD_ID).true_count:
                 return cells
             case "time":
                 return self._times.read_plain(cells)
@@ -85,8 +89,8 @@ class Cells:
             "bid": (partial(self._bid, scale=source.scale), pa.int64()),
             "float": (partial(self._numbers.real, scale=source.scale), pa.float64()),
             "bool": (self._flag, pa.bool_()),
-            "string[]": (partial(_items, split=source.split), pa.list_(pa.string())),
-            "vector": (partial(_vector, split=source.split), pa.list_(pa.float64())),
+            "string[]": (partial(list_texts, split=source.split), pa.list_(pa.string())),
+            "vector": (partial(vector, split=source.split), pa.list_(pa.float64())),
         }
         return readers[type_]
 
@@ -122,6 +126,13 @@ def join_mark(type_: str) -> str:
     return {"time": " ", "vector": ","}.get(type_, "|")
 
 
+def not_one_id(value: Any) -> str:
+    return (
+        f"{quoted(value)} is not one id; in a mapping, [expand] makes a row of each item of a list, "
+        "and `item` or a path takes one"
+    )
+
+
 def _all_match(cells: pa.Array, pattern: str) -> bool:
     return not pc.match_substring_regex(cells, pattern).false_count
 
@@ -139,6 +150,10 @@ def _each_distinct(cells: pa.Array, read: Callable[[str], Any], type_: pa.DataTy
 
 
 def _id(cell: str) -> str:
+    if re.match(_LISTED, cell, re.DOTALL):
+        raise ValueError(not_one_id(cell))
+    if cell == _NO_ID:
+        raise ValueError(f"{cell!r} is not an id; remove the row, or name that under `null` in a mapping")
     match = re.match(_FLOAT_ID, cell)
     if match and not match[1]:
         raise ValueError(f"{quoted(cell)} is an id that has lost digits; export the column as text")
@@ -156,27 +171,3 @@ def _object(cell: str) -> str:
         if isinstance(value := json.loads(cell, parse_constant=lambda _: None), dict):
             return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
     raise ValueError(f"{quoted(cell)} is not a JSON object; write one, or leave it empty")
-
-
-def _items(cell: str, split: str | None) -> list[str]:
-    """A list as JSON or Python writes it, else split at the mapping's mark or the first usual one."""
-    if cell.startswith("[") and cell.endswith("]"):
-        for parse in (partial(json.loads, parse_float=str), ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return [str(item).encode().decode() for item in parse(cell) if item is not None]
-        cell = cell[1:-1]
-    mark = split or next((mark for mark in "|;," if mark in cell), ",")
-    return [item for item in map(str.strip, cell.split(mark)) if item]
-
-
-def list_item(cell: str, number: int, split: str | None) -> str | None:
-    """One item of a list, counted from 1."""
-    items = _items(cell, split)
-    return items[number - 1] if number <= len(items) else None
-
-
-def _vector(cell: str, split: str | None) -> list[float]:
-    try:
-        return [float(number) for item in _items(cell, split) for number in item.split()]
-    except ValueError:
-        raise ValueError(f"{quoted(cell)} is not a list of numbers; write it like [0.5, 1.5]") from None

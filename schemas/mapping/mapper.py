@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.fields import ATTRIBUTE, FIELDS
-from adloom.schemas.mapping.cells import LITERAL_CELLS, Cells, as_cell, join_mark, list_item
-from adloom.schemas.mapping.paths import follow
+from adloom.schemas.mapping.cells import LITERAL_CELLS, Cells, as_cell, join_mark, not_one_id
+from adloom.schemas.mapping.changes import ID_FIELDS, is_deleted, opened, reaches_inside
+from adloom.schemas.mapping.lists import expanded, list_item
+from adloom.schemas.mapping.paths import follow, replaced
 from adloom.schemas.messages import InputKind
 from adloom.schemas.settings.mapping import FieldSource, Mapping, TimeOptions
 
@@ -15,6 +17,7 @@ _NS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _NUMBERS = ("int", "bid", "float")
 _LISTS = ("string[]", "vector")
 _AS_SENT = FieldSource()
+_ITEM_NUMBER = "adloom.item"
 
 
 class Feed(NamedTuple):
@@ -36,6 +39,8 @@ class Mapper:
     """A converter of one topic's messages to adloom's fields. Fields that it does not name pass through."""
 
     def __init__(self, kind: InputKind, mapping: Mapping, attributes: Attributes) -> None:
+        self._mapping, self._id_field = mapping, ID_FIELDS.get(kind)
+        self._lifts = not reaches_inside(mapping.paths(self._id_field or ""))
         self._cells, self._null = Cells(mapping, None), mapping.file.named_null
         mapped = {ATTRIBUTE + name: t for name, t in mapping.attribute_types(kind, attributes).items()}
         self._types = FIELDS[kind] | mapped
@@ -49,14 +54,44 @@ class Mapper:
 
     def feeds(self) -> list[Feed] | None:
         """The whole mapping but for `time.unit`, or None where it also computes values."""
-        computes = any(
+        computes = self._mapping.expand or any(
             source.scale != 1 or source.item or source.split or source.is_joined
             for source in self._sources.values()
         )
         return None if computes or self.ns_per_unit is None else self._feeds
 
+    def expand(self, row: dict[str, Any]) -> list[dict[str, Any]]:
+        """The rows to `apply` the mapping to: under [expand], one for each item."""
+        if (expand := self._mapping.expand) is None:
+            return [row]
+        try:
+            items = expanded([follow(row, path) for path in expand.column], expand)
+        except ValueError as error:
+            raise AdloomError(f"{error}.") from None
+        rows = []
+        for number, *values in items:
+            one = row | {_ITEM_NUMBER: number, expand.number or _ITEM_NUMBER: number}
+            for path, value in zip(expand.column, values, strict=True):
+                one = replaced(one, path, value)
+            rows.append(one)
+        return rows
+
+    def deletion(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The message that deletes a row's ad or campaign. A deleted row's other columns may be junk."""
+        field = self._id_field or ""
+        feed, paths = self._feed(field, self._sources.get(field, _AS_SENT)), self._mapping.paths(field)
+        lacks_part = self._sources.get(field, _AS_SENT).is_joined and None in (follow(row, p) for p in paths)
+        if lacks_part or (name := self._value(feed, row, row)) is None:
+            raise AdloomError(
+                f"the deleted row or the key has no {' or no '.join(map(repr, paths))}; "
+                f"name the column that holds {field} in the mapping."
+            )
+        return {field: name, "status": "deleted"}
+
     def apply(self, row: dict[str, Any]) -> dict[str, Any]:
         """The message for a row. What cannot be read stays as it is, for the usual checks to refuse."""
+        if self._id_field and is_deleted(row := opened(row, self._lifts)):
+            return self.deletion(row)
         message = dict(row)
         for feed in self._feeds:
             _put(message, feed.field, self._value(feed, row, message))
@@ -70,6 +105,12 @@ class Mapper:
         for feed in self._feeds:
             if feed.default is not None and _get(message, feed.field) is None:
                 _put(message, feed.field, feed.default)
+        if isinstance(message.get("ad_id"), list):
+            raise AdloomError(f"ad_id: {not_one_id(message['ad_id'])}.")
+        if self._mapping.numbers_event_ids and row.get(_ITEM_NUMBER):
+            shared = message.get("event_id")
+            if shared != "" and type(shared) in (str, int):
+                message["event_id"] = f"{shared}#{row[_ITEM_NUMBER]}"
         return message
 
     def _feed(self, field: str, source: FieldSource) -> Feed:
@@ -82,7 +123,7 @@ class Mapper:
     def _value(self, feed: Feed, row: dict[str, Any], message: dict[str, Any]) -> Any:
         if not feed.paths:
             return None
-        source = self._sources[feed.field]
+        source = self._sources.get(feed.field, _AS_SENT)
         found = [*(follow(row, path) for path in source.paths), _get(message, feed.field)]
         if feed.null:
             found = [None if value is None or as_cell(value) in feed.null else value for value in found]
@@ -91,7 +132,10 @@ class Mapper:
             found[:-1] = [join_mark(self._types[feed.field]).join(cells) if any(cells) else None]
         value = next((value for value in found if value is not None), None)
         if source.item and value is not None:
-            value = list_item(as_cell(value), source.item, source.split)
+            try:
+                value = list_item(as_cell(value), source.item, source.split)
+            except ValueError as error:
+                raise AdloomError(f"{feed.field}: {error}.") from None
         return feed.values.get(as_cell(value), value) if feed.values and value is not None else value
 
     def _time(self, field: str, value: Any) -> Any:

@@ -25,6 +25,16 @@ def follow(row: Any, path: str) -> Any:
     return None
 
 
+def replaced(row: Any, path: str, value: Any) -> Any:
+    """A copy of the row with another value at a path through objects, if it has that path."""
+    if not isinstance(row, dict):
+        return row
+    if path in row:
+        return row | {path: value}
+    outer, _, inner = path.partition(".")
+    return row | {outer: replaced(row[outer], inner, value)} if outer in row else row
+
+
 def pointer(route: Route) -> str:
     """A route as a JSON Pointer."""
     return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in route)

@@ -13,9 +13,16 @@ import pyarrow.compute as pc
 from adloom.schemas.errors import quoted
 from adloom.schemas.mapping.numbers import Ambiguous
 from adloom.schemas.settings.mapping import TimeOptions
-from adloom.schemas.times import DAY_MS, MAX_TIME_MS, MIN_TIME_MS, parse_time
+from adloom.schemas.times import DAY_MS, MAX_TIME_MS, MIN_TIME_MS, UNIT_MS, parse_time
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_UNIT_MS = {unit: Decimal(1000) / per for unit, per in _PER_SECOND.items()} | UNIT_MS
+# Dates with no marks, such as 20130606000104, of the lengths that no epoch time from 2001 to 2030 has.
+_DAY_HOUR = r"(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])"
+_COMPACT = (
+    rf"^(19[7-9]|20[0-3])\d{_DAY_HOUR}([0-5]\d([0-5]\d(\d{{3}}){{0,2}})?)?(\.\d+)?$"
+    rf"|^[1-9]\d{_DAY_HOUR}[0-5]\d[0-5]\d(\d{{3}}){{0,2}}$"
+)
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30)
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _EPOCH_NUMBER = re.compile(r"\d{1,20}(?:[.,](\d{1,20}))?(?:E\+?(\d{1,2}))?", re.ASCII)
@@ -43,8 +50,13 @@ class TimeParser:
     def __init__(self, options: TimeOptions) -> None:
         self._options, self._day_first = options, options.day_first
         self._zone = UTC if options.zone == "UTC" else ZoneInfo(options.zone)
+        self._has_epochs = options.unit is not None
 
     def learn(self, cells: pa.Array) -> None:
+        if not self._has_epochs:
+            numbers = cells.filter(pc.match_substring_regex(cells, r"^\d{9}"))
+            compact = pc.match_substring_regex(numbers, _COMPACT)
+            self._has_epochs = compact.false_count > compact.true_count
         if self._day_first is None:
             counts = {key: pc.match_substring_regex(cells, proof).true_count for key, proof in _PROOF.items()}
             if counts[True] != counts[False]:
@@ -52,13 +64,14 @@ class TimeParser:
 
     def read_plain(self, cells: pa.Array) -> pa.Array | None:
         """The times, where all are whole numbers in one unit or ISO text; None where any needs `read`."""
-        if self._options.format or cells.null_count == len(cells):
+        if self._options.format or self._options.origin or cells.null_count == len(cells):
             return None
         # Arrow is slow to fail, so the first cell picks the one way to try.
         first = cells.drop_null()[0].as_py()
         with suppress(pa.ArrowInvalid):
             if first.isascii() and first.isdigit():
-                if (unit := self._options.unit or _unit_of(Decimal(first))) not in _PER_SECOND:
+                unit = self._options.unit or _unit_of(Decimal(first))
+                if unit not in _PER_SECOND or not self._has_epochs:
                     return None
                 numbers, per_second = cells.cast(pa.int64()), _PER_SECOND[unit]
                 ms = (
@@ -85,7 +98,9 @@ class TimeParser:
         else:
             ms = self._epoch_ms(self._spelled(cell, text))
         if not MIN_TIME_MS <= ms < MAX_TIME_MS:
-            raise ValueError(f"{quoted(cell)} is before 1973 or far ahead; check [time] in the mapping")
+            raise ValueError(
+                f"{quoted(cell)} is before 1973 or far ahead; check [time] `unit`, `origin` and `format`"
+            )
         return ms
 
     def _epoch_ms(self, moment: datetime) -> int:
@@ -106,14 +121,20 @@ class TimeParser:
                 f"{quoted(text)} has lost digits, as in a spreadsheet; export the column as text"
             )
         number = Decimal(text.replace(",", "."))
+        if not self._has_epochs and re.match(_COMPACT, text):
+            raise Ambiguous(
+                text,
+                'under [time] in a mapping, set `format` for a date (such as "%Y%m%d%H%M%S%f") '
+                "or `unit` for an epoch time",
+            )
         unit = self._options.unit or _unit_of(number)
         if unit is None:
             raise ValueError(
-                f"{quoted(text)} is not a time by itself; under [time] in a mapping set `unit` "
-                '("spreadsheet" for serial dates) or `format` (such as "%Y%m%d")'
+                f"{quoted(text)} is not a time by itself; under [time] in a mapping set `format` (such as "
+                '"%Y%m%d"), `unit` ("spreadsheet" for serial dates), or `unit` and an `origin` to count from'
             )
         if unit != "spreadsheet":
-            return int(number * 1000 / _PER_SECOND[unit])
+            return (self._options.origin or 0) + int(number * _UNIT_MS[unit])
         days = min(number, Decimal(2_000_000))
         return self._epoch_ms(_SPREADSHEET_EPOCH + timedelta(milliseconds=round(days * DAY_MS)))
 

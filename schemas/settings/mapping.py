@@ -1,6 +1,7 @@
 """A mapping: how a file's columns, or a topic's messages, become adloom's fields."""
 
 import codecs
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -8,9 +9,10 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from adloom.schemas.attributes import Attributes
-from adloom.schemas.errors import quoted, suggestion
+from adloom.schemas.errors import AdloomError, quoted, suggestion
 from adloom.schemas.fields import ATTRIBUTE, FIELDS, MessageKind, declared_types
 from adloom.schemas.settings.section import Section
+from adloom.schemas.times import parse_time
 
 
 def _optional(default: Any = None) -> Any:
@@ -34,7 +36,8 @@ Names = Annotated[tuple[str, ...], Field(min_length=1)]
 class FileOptions(Section):
     """`[file]`: how rows and cells are written. Each is found from the file where it is not set."""
 
-    separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    separator: Annotated[str, Field(pattern=r'^[^"\r\n]+$')] | None = None
+    quotes: bool | None = _optional()  # whether a cell in double quotes may hold separators and line ends
     encoding: Encoding | None = None
     decimal: Literal[".", ","] | None = None
     header_line: Annotated[int, Field(ge=1)] | None = None
@@ -50,10 +53,27 @@ class FileOptions(Section):
 class TimeOptions(Section):
     """`[time]`: how every time is written."""
 
-    unit: Literal[Unit, "spreadsheet"] | None = None
+    unit: Literal[Unit, "m", "h", "d", "spreadsheet"] | None = None
+    origin: int | None = _optional()  # the time that numbers count from
     format: str | None = None
     day_first: bool | None = None
     zone: str = "UTC"
+
+    @field_validator("origin", mode="before")
+    @classmethod
+    def _as_time(cls, given: Any) -> int | None:
+        try:
+            return None if given is None else parse_time(str(given) if isinstance(given, date) else given)
+        except AdloomError:
+            raise ValueError(f"{quoted(given)} is not a time; write it like 2026-01-31T12:00:00Z") from None
+
+    @model_validator(mode="after")
+    def _counts_in_a_unit(self) -> Self:
+        if self.origin is not None and (self.unit in (None, "spreadsheet") or self.format):
+            raise ValueError(
+                'with `origin`, set the `unit` that times count in, such as "s", and no `format`'
+            )
+        return self
 
     @field_validator("zone")
     @classmethod
@@ -144,6 +164,23 @@ class Join(Section):
     encoding: Encoding | None = None
 
 
+class Expand(Section):
+    """`[expand]`: a row gives one event for each item of a list. A list's path then means that item."""
+
+    column: Names  # several lists are walked side by side
+    split: Annotated[str, Field(min_length=1)] | None = None
+    number: str | None = None  # the name of a new column, which counts the items from 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, given: Any) -> Any:
+        return given if isinstance(given, cls) else _long_form(given)
+
+    def varies(self, path: str) -> bool:
+        """Whether the path's value is an item's own, and not the whole row's."""
+        return path == self.number or any(f"{path}.".startswith(f"{each}.") for each in self.column)
+
+
 class Mapping(Section):
     """A mapping file, or `[intake.mapping.TOPIC]`."""
 
@@ -159,6 +196,7 @@ class Mapping(Section):
     attributes: dict[str, SourceEntry] = Field(default={}, validate_default=True)
     labels: dict[str, Label] = Field(default={})
     join: tuple[Join, ...] = ()
+    expand: Expand | None = _optional()
     folder: Path = Field(default=Path(), exclude=True)  # of the mapping file, where side tables may be
 
     def model_post_init(self, _: Any) -> None:
@@ -174,9 +212,19 @@ class Mapping(Section):
     def named_columns(self) -> list[str]:
         """Every path that the mapping names, once."""
         names = [path for source in self.sources.values() for path in source.paths]
+        names += self.expand.column if self.expand else ()
         for label in self.labels.values():
             names += [name for name in (label.column, label.timestamp, label.value) if name]
         return list(dict.fromkeys(names))
+
+    def paths(self, field: str) -> tuple[str, ...]:
+        """Where a field is looked for."""
+        return self.columns.get(field, FieldSource()).paths or (field,)
+
+    @property
+    def numbers_event_ids(self) -> bool:
+        """Whether a row's events would share its id, so that each gets `#` and its item's number."""
+        return self.expand is not None and not any(map(self.expand.varies, self.paths("event_id")))
 
     def attribute_types(self, kind: MessageKind, attributes: Attributes) -> dict[str, str]:
         """How each mapped attribute is read. An undeclared one is text, or a list where it is split."""
@@ -194,6 +242,8 @@ class Mapping(Section):
                 raise ValueError(f"{kind} have no field {quoted(field)}{hint}")
         if self.labels and kind != "events":
             raise ValueError(f"[labels] make events; remove them to read {kind}.")
+        if self.expand and kind != "events":
+            raise ValueError(f"[expand] makes events; remove it to read {kind}.")
 
     @field_validator("fields", "values", "defaults", mode="before")
     @classmethod

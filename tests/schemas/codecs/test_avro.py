@@ -90,3 +90,13 @@ def test_an_unknown_schema_is_not_asked_for_with_every_message(attributes, regis
     monkeypatch.setattr(avro, "_ASK_AGAIN_S", -1)
     reader.decode("events", unknown[:1], T)
     assert len(registry.calls) == 2
+
+
+def test_a_tombstone_may_be_keyed_by_an_avro_record(attributes, registry):
+    settings = IntakeSettings(
+        schema_registry={"url": registry.url}, mapping={"ads": {"fields": {"ad_id": "user_id"}}}
+    )
+    keys = [avro_event(7, T), b'\0\0\0\0\7{"user_id": 8}', b"\0\0\0\0\1\xff"]
+    decoded = Decoder(attributes, settings).decode("ads", [None] * 3, T, keys=keys)
+    assert decoded.table["ad_id"].to_pylist() == ["7", "8"]
+    assert (set(decoded.table["status"].to_pylist()), len(decoded.refusals)) == ({"deleted"}, 1)

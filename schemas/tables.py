@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes, AttributeType, parse_type
 
+MADE_ID_PREFIX = "auto-"  # of the event ids that intake makes
+
 _TEXT, _INT = pa.string(), pa.int64()
 _TIMES = [("timestamp", _INT), ("received_at", _INT), ("logged_at", _INT)]
 _AD_IDS = [("ad_id", _TEXT), ("campaign_id", _TEXT), ("advertiser_id", _TEXT)]

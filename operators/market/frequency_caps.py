@@ -8,15 +8,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from adloom.kernels.intrinsics import items_at
 from adloom.kernels.jit import compiled
 from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tables.keys import KeyTable
-from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, key_of, keys_of, numbers_of
+from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, first_above, key_of, keys_of, numbers_of
 from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.times import UNIT_MS
 
-# An impression outlives its use by this much, so that a cap still on its way finds it.
-_SLACK_MS = UNIT_MS["h"]
+# An impression outlives its use by `memory_ms`, within these, so that a cap still on its way finds it.
+_LEAST_SLACK_MS, _MOST_SLACK_MS = UNIT_MS["m"], UNIT_MS["h"]
 _IDS_A_STEP = 1024
 
 # `limit` is 0 while the ad has no cap. `longest` is the longest window it ever had, which is how long its
@@ -29,7 +30,8 @@ class FrequencyCaps:
 
     def __init__(self, memory_ms: int) -> None:
         self._memory_ms = memory_ms
-        self._impressions = SortedRuns(4)  # user, ad, timestamp, time logged
+        self._slack_ms = min(max(memory_ms, _LEAST_SLACK_MS), _MOST_SLACK_MS)
+        self._impressions = SortedRuns(4, ordered=3)  # user, ad, timestamp, time logged
         self._ads = KeyTable()  # those that ever had a cap
         self._caps = np.zeros(0, _CAP)  # by their slots
 
@@ -39,8 +41,10 @@ class FrequencyCaps:
 
     @staticmethod
     def warm() -> None:
-        """Compile or load the kernel."""
-        _count(np.zeros(0, np.int64), np.zeros((4, 0), np.int64), np.zeros(0, _CAP), 0)
+        """Compile or load the kernels."""
+        slots, spans, caps = np.zeros(0, np.int64), np.zeros((0, 4), np.int64), np.zeros(0, _CAP)
+        _count(slots, spans, caps, 0)
+        _full(slots, slots, spans, caps)
 
     def fold_events(self, events: pa.Table) -> None:
         users, ads, times = (
@@ -64,23 +68,20 @@ class FrequencyCaps:
     def reached(self, user_id: str | None, now: int) -> list[str]:
         if user_id is None or not len(self._caps):
             return []
-        impressions = self._impressions.find(key_of(user_id))
-        if not impressions.shape[1]:
+        if not len(spans := self._impressions.spans(key_of(user_id))):
             return []
-        slots = self._ads.lookup_hashes(impressions[1])
-        if not (count := _count(slots, impressions, self._caps, now)):
+        slots = self._ads.lookup_hashes(spans[:, 0].copy())
+        if not (count := _count(slots, spans, self._caps, now)):
             return []
-        slots = np.sort(slots[:count])
-        # An ad at or past its limit has exactly one impression that is `limit` from the end of its run.
-        ahead = slots.searchsorted(slots, "right") - np.arange(count)
-        return self._ids(slots[ahead == self._caps["limit"][slots]])
+        order = slots[:count].argsort()
+        return self._ids(slots[order[: _full(order, slots, spans, self._caps)]])
 
     def capped_ads(self) -> list[str]:
         return self._ids(np.flatnonzero(self._caps["limit"]))
 
     def evict(self, now: int) -> None:
         def wanted(rows: IntRows) -> NDArray[np.bool_]:
-            age = now - _SLACK_MS - rows[3]
+            age = now - self._slack_ms - rows[3]
             keep: NDArray[np.bool_] = age <= self._memory_ms
             if len(self._caps):
                 old = np.flatnonzero(~keep)
@@ -130,14 +131,41 @@ class FrequencyCaps:
 
 
 @compiled
-def _count(slots: Any, impressions: Any, caps: Any, now: int) -> int:
-    """Move to the front the slots whose impression counts. Returns how many, or 0 if too few for any cap."""
-    count, enough = 0, False
+def _count(slots: Any, spans: Any, caps: Any, now: int) -> int:
+    """Move to the front the spans that have impressions which count, each with their number as its length.
+
+    Returns how many, or 0 if all together are too few for any cap.
+    """
+    count, total, enough = 0, 0, False
     for row, slot in enumerate(slots):
         if slot >= 0 and caps[slot].limit > 0:
-            cap = caps[slot]
-            if impressions[2, row] > now - cap.window and impressions[3, row] >= cap.since:
-                slots[count] = slot
-                count += 1
-                enough |= count >= cap.limit
+            cap, length, address, stride = caps[slot], spans[row, 1], spans[row, 2], spans[row, 3]
+            times, logged = (
+                items_at(address + 16 * stride, np.int64),
+                items_at(address + 24 * stride, np.int64),
+            )
+            start = first_above(times, 0, length, now - cap.window)
+            # None is logged before its time, so only these need a look.
+            unsure = first_above(times, start, length, cap.since - 1)
+            seen = length - unsure
+            for at in range(start, unsure):
+                seen += logged[at] >= cap.since
+            if seen:
+                slots[count], spans[count, 1] = slot, seen
+                count, total = count + 1, total + seen
+                enough |= total >= cap.limit
     return count if enough else 0
+
+
+@compiled
+def _full(order: Any, slots: Any, spans: Any, caps: Any) -> int:
+    """Move to the front of `order`, which sorts the spans by ad, one span of each ad at its limit."""
+    count, seen, last = 0, 0, -1
+    for row in order:
+        slot = slots[row]
+        before = seen if slot == last else 0
+        seen, last = before + spans[row, 1], slot
+        if before < caps[slot].limit <= seen:
+            order[count] = row
+            count += 1
+    return count

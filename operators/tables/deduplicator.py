@@ -1,23 +1,42 @@
-"""The set of event ids logged within a horizon, for dropping repeats."""
+"""The set of events logged within a horizon, for dropping repeats."""
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from adloom.kernels.hashing import hash_strings
 from adloom.kernels.jit import compiled
+from adloom.operators.tables.memory import grown
+from adloom.schemas.tables import MADE_ID_PREFIX
 
-# A slot is two words: 63 bits of the id's hash, then 20 more bits above the time it was logged.
+# Systems give one id to an impression and its click, or to all the ads of a page, and none is a repeat.
+IDENTITY = ["event_id", "type", "user_id", "ad_id", "received_at"]
+
+# A slot is two words: 63 bits of the event's hash, then 20 more bits above the time it was logged.
 _TIME_BITS = 44
 _TIME_MASK = (1 << _TIME_BITS) - 1
 _MIN_SLOTS = 1 << 12
 _MAX_LOAD = 0.75
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # spreads a number over all bits
 
 Words = NDArray[np.int64]
 
 
+def fingerprints(events: pa.Table) -> tuple[Words, Words]:
+    """Two hashes of each event's IDENTITY. Its arrival counts only beside an id made from its offset."""
+    ids, rest = events["event_id"].combine_chunks(), np.zeros(len(events), np.uint64)
+    for seed, name in enumerate(("type", "user_id", "ad_id"), 3):
+        rest ^= hash_strings(events[name], seed)
+    # A topic that was rewound or made again gives an offset to a second message.
+    if (is_made := pc.starts_with(ids, MADE_ID_PREFIX)).true_count:
+        arrivals = pc.if_else(is_made, events["received_at"], 0).to_numpy().view(np.uint64)
+        rest ^= arrivals * _GOLDEN_RATIO
+    return (hash_strings(ids, 1) ^ rest).view(np.int64), (hash_strings(ids, 2) ^ rest).view(np.int64)
+
+
 class Deduplicator:
-    """An open-addressed table of the ids' 83-bit fingerprints, at 21 to 32 bytes an id.
+    """An open-addressed table of the events' 83-bit fingerprints, at 21 to 32 bytes each.
 
     Time is the rows' `logged_at`, which must never decrease, so the same log always gives the same set.
     """
@@ -32,18 +51,17 @@ class Deduplicator:
         return self._slots.nbytes
 
     def fresh(self, events: pa.Table) -> pa.Table:
-        """The events whose id was not logged less than a horizon earlier. Their ids are remembered."""
+        """The events that were not logged less than a horizon earlier. They are remembered."""
         keep = self.remember(events)
         return events if keep.all() else events.filter(keep)
 
     def remember(self, events: pa.Table) -> NDArray[np.bool_]:
-        """Take in the `event_id` and `logged_at` columns; true where an id is new."""
+        """Take in the columns of IDENTITY and `logged_at`; true where an event is new."""
         keep = np.empty(len(events), np.bool_)
         if len(events):
-            ids = events["event_id"].combine_chunks()
+            first, second = fingerprints(events)
             times = np.clip(events["logged_at"].to_numpy(), 0, _TIME_MASK)
-            keys = (hash_strings(ids, 1) | np.uint64(1)).view(np.int64)  # zero marks an empty slot
-            stamps = hash_strings(ids, 2).view(np.int64) & ~_TIME_MASK | times
+            keys, stamps = first | 1, second & ~_TIME_MASK | times  # zero marks an empty slot
             self._make_room(len(events), int(times[0]))
             self._used += _insert(self._slots, keys, stamps, self._horizon_ms, keep)
         return keep
@@ -54,7 +72,8 @@ class Deduplicator:
             return
         old = self._slots
         live = _count_live(old, now - self._horizon_ms)
-        self._slots = np.zeros((max(_MIN_SLOTS, 2 * (live + count)), 2), np.int64)
+        # In a mapping of its own, which goes back to the system: malloc would keep each outgrown table.
+        self._slots = grown(np.zeros((0, 2), np.int64), max(_MIN_SLOTS, 2 * (live + count)))
         _move_live(old, self._slots, now - self._horizon_ms)
         self._used = live
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from adloom.kernels.hashing import as_strings, hash_string, hash_strings
 from adloom.kernels.intrinsics import items_at
-from adloom.kernels.jit import compiled
+from adloom.kernels.jit import compiled, inlined
 
 IntRows = NDArray[np.int64]
 """Shape (columns, n). Column 0 is the key."""
@@ -19,6 +19,8 @@ Wanted = Callable[[IntRows], NDArray[np.bool_]]
 # This bounds the pause that one insert or one sweep can cause.
 _LARGEST_RUN = 1 << 17
 _ADDRESS, _LENGTH, _LATEST = range(3)  # a run's entry in the directory
+_MOVES_A_ROW = 8  # beyond this, a full sort is quicker than insertion
+_FEW_ROWS = 1024  # room for this many spans costs less than counting them first
 _ZERO = pa.scalar(0, pa.int64())
 
 
@@ -38,9 +40,13 @@ def numbers_of(column: pa.ChunkedArray) -> NDArray[np.int64]:
 
 
 class SortedRuns:
-    """Immutable runs sorted by key. Small runs merge as they come, so a lookup searches only a few."""
+    """Immutable runs sorted by their first `ordered` columns.
 
-    def __init__(self, columns: int) -> None:
+    Small runs merge as they come, so a lookup searches only a few.
+    """
+
+    def __init__(self, columns: int, ordered: int = 1) -> None:
+        self._ordered = ordered
         self._runs: list[IntRows] = []
         self._directory = np.empty((0, 3), np.int64)  # the runs, as compiled code reads them
         self._empty = np.empty((columns, 0), np.int64)
@@ -54,9 +60,10 @@ class SortedRuns:
     @staticmethod
     def warm() -> None:
         """Compile or load the kernels."""
-        runs = SortedRuns(1)
+        runs = SortedRuns(2, ordered=2)
         for _ in range(2):
-            runs.add(np.zeros((1, 1), np.int64))
+            runs.add(np.zeros((2, 1), np.int64))
+        runs.spans(0)
         runs.holds(runs.find(0)[0], np.zeros(2, np.int64))
 
     def add(self, rows: IntRows, chosen: NDArray[np.bool_] | None = None) -> None:
@@ -64,7 +71,7 @@ class SortedRuns:
         order = np.arange(rows.shape[1]) if chosen is None else np.flatnonzero(chosen)
         if not len(order):
             return
-        self._push(np.ascontiguousarray(rows.take(order[rows[0, order].argsort()], axis=1), np.int64))
+        self._push(self._in_order(rows.take(order[rows[0, order].argsort()], axis=1)))
         self._added += len(order)
         if self._wanted and self._added >= _LARGEST_RUN // 8:
             self.sweep(self._wanted)
@@ -77,6 +84,19 @@ class SortedRuns:
         rows = np.empty((len(self._empty), count), np.int64)
         _gather(self._directory, bounds, rows)
         return rows
+
+    def spans(self, key: int) -> NDArray[np.int64]:
+        """The key's rows, unread: a span for each run and value of column 1, which must be ordered.
+
+        Each has that value, the number of rows, their address, and the distance in items from one of
+        their columns to the next. The addresses are valid until the runs change.
+        """
+        bounds = np.empty((2, len(self._runs)), np.int64)
+        count = _locate(self._directory, key, bounds)
+        if count > _FEW_ROWS:
+            count = _split(self._directory, bounds, np.empty((0, 4), np.int64))
+        spans = np.empty((count, 4), np.int64)
+        return spans[: _split(self._directory, bounds, spans)] if count else spans
 
     def holds(self, keys: NDArray[np.int64], times: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Whether each key has a row. `times` is that row's last column, which rules out older runs."""
@@ -112,15 +132,22 @@ class SortedRuns:
         return {str(place): run for place, run in enumerate(self._runs)}
 
     def restore(self, runs: Mapping[str, IntRows]) -> None:
-        held = [np.ascontiguousarray(runs[str(place)], np.int64) for place in range(len(runs))]
+        held = [self._in_order(runs[str(place)]) for place in range(len(runs))]
         self._replace(0, len(self._runs), held)
+
+    def _in_order(self, rows: IntRows) -> IntRows:
+        """A run, from rows that are sorted by their key."""
+        run = np.require(rows, np.int64, "CW")
+        if self._ordered > 1 and not _order_ties(run, self._ordered):
+            return run.take(np.lexsort(run[: self._ordered][::-1]), axis=1)
+        return run
 
     def _push(self, run: IntRows) -> None:
         kept = len(self._runs)
         while kept and self._runs[kept - 1].shape[1] <= min(2 * run.shape[1], _LARGEST_RUN - run.shape[1]):
             older = self._runs[kept := kept - 1]
             merged = np.empty((len(run), older.shape[1] + run.shape[1]), np.int64)
-            _merge(older, run, merged, np.empty(merged.shape[1], np.uint32))
+            _merge(older, run, self._ordered, merged, np.empty(merged.shape[1], np.uint32))
             run = merged
         self._replace(kept, len(self._runs), [run])
 
@@ -128,6 +155,58 @@ class SortedRuns:
         entries = np.array([(run.ctypes.data, run.shape[1], run[-1].max()) for run in runs], np.int64)
         parts = self._directory[:start], entries.reshape(-1, 3), self._directory[stop:]
         self._runs[start:stop], self._directory = runs, np.concatenate(parts)
+
+
+@inlined
+def first_above(items: Any, start: int, stop: int, value: int) -> int:
+    """The first place in sorted items with more than `value`, or `stop`. It is quickest near `start`."""
+    step = 1
+    while start + step <= stop and items[start + step - 1] <= value:
+        start, step = start + step, 2 * step
+    while step > 1:
+        step >>= 1
+        if start + step <= stop and items[start + step - 1] <= value:
+            start += step
+    return start
+
+
+@inlined
+def _is_after(first: IntRows, i: int, second: IntRows, j: int, ordered: int) -> bool:
+    """Whether one row sorts after another of the same key."""
+    for column in range(1, ordered):
+        if first[column, i] != second[column, j]:
+            return bool(first[column, i] > second[column, j])
+    return False
+
+
+@compiled
+def _order_ties(run: IntRows, ordered: int) -> bool:
+    """Sort each key's rows by insertion. Returns False, with the work half done, where that takes long."""
+    moves = _MOVES_A_ROW * run.shape[1]
+    for at in range(1, run.shape[1]):
+        while at and run[0, at - 1] == run[0, at] and _is_after(run, at - 1, run, at, ordered):
+            for column in range(1, len(run)):
+                run[column, at - 1], run[column, at] = run[column, at], run[column, at - 1]
+            at, moves = at - 1, moves - 1
+        if moves < 0:
+            return False
+    return True
+
+
+@compiled
+def _split(directory: Any, bounds: Any, spans: Any) -> int:
+    """Count the spans within the bounds, and write those that there is room for."""
+    count = 0
+    for run in range(len(directory)):
+        address, length, start = directory[run, _ADDRESS], directory[run, _LENGTH], bounds[0, run]
+        values = items_at(address + 8 * length, np.int64)
+        while start < bounds[1, run]:
+            stop = first_above(values, start + 1, bounds[1, run], values[start])
+            if count < len(spans):
+                spans[count, 0], spans[count, 1] = values[start], stop - start
+                spans[count, 2], spans[count, 3] = address + 8 * start, length
+            start, count = stop, count + 1
+    return count
 
 
 @compiled
@@ -146,9 +225,8 @@ def _locate(directory: Any, key: int, bounds: Any) -> int:
     count = 0
     for run in range(len(directory)):
         keys = items_at(directory[run, _ADDRESS], np.int64)
-        start = stop = starts[run] + (keys[starts[run]] < key)
-        while stop < directory[run, _LENGTH] and keys[stop] == key:
-            stop += 1
+        start = starts[run] + (keys[starts[run]] < key)
+        stop = first_above(keys, start, directory[run, _LENGTH], key)
         bounds[0, run], bounds[1, run], count = start, stop, count + stop - start
     return count
 
@@ -178,13 +256,17 @@ def _holds(directory: Any, keys: Any, times: Any, found: Any) -> None:
 
 
 @compiled
-def _merge(first: IntRows, second: IntRows, merged: IntRows, places: NDArray[np.uint32]) -> None:
-    """Find every row's place with no branch on the keys, which are random; then move a column at a time."""
+def _merge(
+    first: IntRows, second: IntRows, ordered: int, merged: IntRows, places: NDArray[np.uint32]
+) -> None:
+    """Find every row's place with no branch on the keys' order, which is random; then move each column."""
     one, firsts, seconds = np.uint64(1), np.uint64(first.shape[1]), np.uint64(second.shape[1])
     i = j = np.uint64(0)
     while i < firsts and j < seconds:
         places[i] = places[firsts + j] = i + j
         ahead = np.uint64(first[0, i] <= second[0, j])
+        if ordered > 1 and first[0, i] == second[0, j]:
+            ahead = np.uint64(not _is_after(first, i, second, j, ordered))
         i, j = i + ahead, j + one - ahead
     for rest in range(i, firsts):
         places[rest] = rest + seconds

@@ -25,7 +25,7 @@ from adloom.schemas.errors import AdloomError, quoted, suggestion
 from adloom.schemas.messages import INPUTS, FrequencyCap, InputKind
 from adloom.schemas.money_fields import near_miss
 from adloom.schemas.settings.intake import IntakeSettings
-from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, event_schema
+from adloom.schemas.tables import CAMPAIGN_SCHEMA, MADE_ID_PREFIX, ad_schema, event_schema
 from adloom.schemas.targeting import check_targeting
 from adloom.schemas.times import parse_duration
 
@@ -309,7 +309,7 @@ def _generated_ids(partitions: Indices, offsets: Indices, sources: Indices) -> p
         pc.ascii_lpad(pa.array(numbers).cast(pa.string()), width, "0")
         for numbers, width in ((partitions, 1), (offsets, 12), (rows, 5))
     ]
-    return pc.binary_join_element_wise("auto", *parts, "-")
+    return pc.binary_join_element_wise(MADE_ID_PREFIX.rstrip("-"), *parts, "-")
 
 
 def _validated(kind: InputKind, data: bytes) -> Any:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.operators.intake import rank_requests, stamp
-from adloom.operators.tables.deduplicator import Deduplicator
+from adloom.operators.tables.deduplicator import IDENTITY, Deduplicator
 from adloom.schemas.codecs.log import MAX_RECORD_BYTES, decode_batch, encode_records, restamped
 from adloom.schemas.messages import LogPlace
 from adloom.schemas.settings import Settings
@@ -128,7 +128,7 @@ class LogStep(Step[_PartitionOwner]):
                 if self.stop.is_set():
                     raise Interrupted
                 tables = (decode_batch(message.value() or b"")[1] for message in messages)
-                for events in regroup(table.select(["event_id", "logged_at"]) for table in tables):
+                for events in regroup(table.select([*IDENTITY, "logged_at"]) for table in tables):
                     owner.seen.remember(events)
                     owner.logged_at = events["logged_at"][-1].as_py()
 

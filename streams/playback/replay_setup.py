@@ -13,7 +13,7 @@ from adloom.models.interface import BASELINE, Model
 from adloom.operators.features.graph import Graph
 from adloom.operators.index import resolve_device
 from adloom.operators.state import State
-from adloom.operators.tables.deduplicator import Deduplicator
+from adloom.operators.tables.deduplicator import IDENTITY, Deduplicator
 from adloom.schemas.codecs.log import CATALOG, IMPORTED
 from adloom.schemas.messages import ReleaseNumbers
 from adloom.schemas.settings import Settings
@@ -82,12 +82,11 @@ def fold_history(settings: Settings, state: State, repeats: Deduplicator, before
         newest = max(newest, _last_arrival(rows))
         if kind == "events":  # only the last horizon's ids can be repeated by the recording
             since = (newest if before is None else before) - horizon
-            recent.append(rows.select(["event_id", "received_at"]))
+            recent.append(rows.select(IDENTITY))
             recent = [ids for ids in recent if _last_arrival(ids) >= since]
     if recent:
-        repeats.remember(
-            pa.concat_tables(recent).rename_columns(["event_id", "logged_at"]).sort_by("logged_at")
-        )
+        events = pa.concat_tables(recent).sort_by("received_at")
+        repeats.remember(events.append_column("logged_at", events["received_at"]))
     if not newest and cutover is None:
         log.warning("Nothing in the archive arrived before the recording, so the replay starts empty.")
     return Folded(imports, cutover, max(newest, cutover or 0))

@@ -1,4 +1,6 @@
+import mmap
 import random
+import weakref
 
 import pyarrow as pa
 import pytest
@@ -13,9 +15,9 @@ T = 1767268800000
 
 
 def ids_at(ids, time):
-    return pa.table(
-        {"event_id": pa.array(ids, pa.string()), "logged_at": pa.array([time] * len(ids), pa.int64())}
-    )
+    same = {"type": "click", "user_id": "u", "ad_id": "a", "received_at": time, "logged_at": time}
+    columns = {name: pa.repeat(value, len(ids)) for name, value in same.items()}
+    return pa.table({"event_id": pa.array(ids, pa.string()), **columns})
 
 
 @pytest.mark.parametrize("horizon", [0, 1, 40, 10**6])
@@ -37,6 +39,28 @@ def test_ids_past_the_horizon_free_their_memory():
     for step in range(200):
         seen.fresh(ids_at([f"{step}-{number}" for number in range(1000)], T + step))
     assert seen.nbytes <= 32 * 6000
+
+
+def test_an_outgrown_table_goes_back_to_the_system():
+    seen = Deduplicator(10**6)
+    seen.fresh(ids_at(list(map(str, range(10_000))), T))
+    mapping = weakref.ref(seen._slots.base)
+    assert isinstance(mapping(), mmap.mmap)
+    seen.fresh(ids_at(list(map(str, range(10_000, 30_000))), T))
+    assert mapping() is None
+
+
+def test_events_that_only_share_an_id_all_count_once(attributes):
+    shown = {"event_id": "e", "type": "impression", "user_id": "u", "ad_id": "a"}
+    others = [{"type": "click"}, {"ad_id": "b"}, {"user_id": "v"}, {"user_id": "a", "ad_id": "u"}]
+    values, seen = [shown, *(shown | other for other in others)], Deduplicator(1000)
+    counts = [len(seen.fresh(Decoder(attributes).decode("events", values * 2, T + n).table)) for n in (0, 1)]
+    assert counts == [5, 0]
+
+
+def test_an_offset_that_is_used_again_names_another_event(attributes):
+    decoder, seen, click = Decoder(attributes), Deduplicator(1000), {"type": "click", "user_id": "u"}
+    assert [len(seen.fresh(decoder.decode("events", [click], at).table)) for at in (T, T, T + 1)] == [1, 0, 1]
 
 
 def test_admit_cuts_over_verifies_and_joins(attributes):

@@ -234,6 +234,39 @@ def test_equals_brute_force_through_evictions_and_restarts(steps):
             assert reached == (name in books.capped(now)) or (reached and window > DAY)
 
 
+@pytest.mark.parametrize("users", [1, 40, 3000])
+def test_caps_equal_a_plain_count_however_many_impressions_a_user_has(books, users, monkeypatch):
+    monkeypatch.setattr(sorted_runs, "_LARGEST_RUN", 2048)
+    draw, names = np.random.default_rng(users), [f"a{number}" for number in range(30)]
+    rows = [
+        impression(T + int(draw.integers(1000)), names[draw.integers(30)], f"u{draw.integers(users)}")
+        for _ in range(6000)
+    ]
+    limit = max(1, 100 // users)
+    books.ads(*(ad(name, limit, 500) for name in names))
+    for start in range(0, len(rows), 500):
+        books.events(*rows[start : start + 500])
+    counts = Counter((row["user_id"], row["ad_id"]) for row in rows if row["timestamp"] > T + 500)
+    expected = [sorted(name for name in names if counts[f"u{user}", name] >= limit) for user in range(40)]
+    assert any(expected) and expected[0] != sorted(names)
+    assert [books.capped(T + 1000, f"u{user}") for user in range(40)] == expected
+
+    # Earlier releases sorted a run by user alone.
+    arrays = run_now(books.ledger.snapshot())
+    for name in [name for name in arrays if name.startswith("impressions/")]:
+        arrays[name] = arrays[name][:, np.lexsort((draw.random(arrays[name].shape[1]), arrays[name][0]))]
+    books.ledger.restore(arrays)
+    assert [books.capped(T + 1000, f"u{user}") for user in range(40)] == expected
+
+
+def test_a_user_with_endless_impressions_of_an_ad_costs_one_span_a_run():
+    runs, times = sorted_runs.SortedRuns(3, ordered=3), np.random.default_rng(0).permutation(200_000)
+    for part in np.split(times, 20):
+        runs.add(np.stack([np.full(len(part), 7), np.full(len(part), 9), part]))
+    spans = runs.spans(7)
+    assert (len(spans), spans[:, 1].sum()) == (len(runs.snapshot()), 200_000)
+
+
 def is_stopped(terms, charges, now):
     def day(time):
         return datetime.fromtimestamp(time // 1000, ZoneInfo(terms["timezone"])).date()

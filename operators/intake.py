@@ -1,6 +1,7 @@
 """What intake does to decoded events. Live intake and replay run these same functions."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +23,7 @@ def admit(
     """Refuse events from before the cut-over, verify the others' decisions and add their ads."""
     decoded = refuse_imported(decoded, cutover)
     events = join_ads(signer.verify(decoded.table), catalog, catalog_offset)
-    return Decoded(events, decoded.sources, decoded.refusals, decoded.original)
+    return replace(decoded, table=events)
 
 
 def before_cutover(events: pa.Table, cutover: int | None) -> NDArray[np.bool_]:

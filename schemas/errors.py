@@ -8,6 +8,10 @@ class AdloomError(Exception):
     """A failed check or operation. The command line exits with status 1."""
 
 
+class TooLarge(AdloomError):
+    """Input that is past a stated limit of size."""
+
+
 class Terminated(KeyboardInterrupt):
     """SIGTERM. It unwinds as Ctrl-C does, and ends a prompt too."""
 

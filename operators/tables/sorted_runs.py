@@ -137,7 +137,7 @@ class SortedRuns:
 
     def _in_order(self, rows: IntRows) -> IntRows:
         """A run, from rows that are sorted by their key."""
-        run = np.require(rows, np.int64, "CW")
+        run = np.require(rows, np.int64, ["C", "W"])
         if self._ordered > 1 and not _order_ties(run, self._ordered):
             return run.take(np.lexsort(run[: self._ordered][::-1]), axis=1)
         return run
@@ -171,7 +171,7 @@ def first_above(items: Any, start: int, stop: int, value: int) -> int:
 
 
 @inlined
-def _is_after(first: IntRows, i: int, second: IntRows, j: int, ordered: int) -> bool:
+def _is_after(first: IntRows, i: Any, second: IntRows, j: Any, ordered: int) -> bool:
     """Whether one row sorts after another of the same key."""
     for column in range(1, ordered):
         if first[column, i] != second[column, j]:

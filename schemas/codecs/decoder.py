@@ -4,6 +4,8 @@ Each message is parsed by itself, so a bad one is refused alone and every row ke
 are plain enough for `PlainEvents`, and only the others are parsed here.
 """
 
+import math
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -54,6 +56,16 @@ class Refusal(NamedTuple):
     value: bytes | None
 
 
+class Allowance(NamedTuple):
+    """How much one call may unpack, and how long it may take. It ends with the message that passes either."""
+
+    size: float = math.inf
+    seconds: float = math.inf
+
+
+_UNLIMITED = Allowance()
+
+
 @dataclass(frozen=True)
 class Decoded:
     """The rows that a batch of messages gave, and the messages that were refused."""
@@ -64,6 +76,8 @@ class Decoded:
     refusals: list[Refusal]
     original: Callable[[int], bytes | None]
     """The bytes that a row came from."""
+    count: int
+    """How many of the messages, from the first, were read."""
 
     def without(self, faults: Mapping[int, tuple[str, str]]) -> "Decoded":
         """Turn rows into refusals, each given as (code, reason)."""
@@ -76,7 +90,11 @@ class Decoded:
         kept = np.delete(np.arange(len(self.table)), list(faults))
         refusals = sorted([*self.refusals, *refused], key=lambda refusal: refusal.index)
         return Decoded(
-            self.table.take(kept), self.sources[kept], refusals, lambda row: self.original(kept[row])
+            self.table.take(kept),
+            self.sources[kept],
+            refusals,
+            lambda row: self.original(kept[row]),
+            self.count,
         )
 
 
@@ -89,9 +107,12 @@ class _Parsed:
         self.refusals: list[Refusal] = []
         self.counts = np.ones(len(values), np.int64)  # rows by message
         self.batch_rows: dict[tuple[int, int], bytes] = {}  # an Arrow message's rows, by it and their place
+        self.count = len(values)
+        self.unpacked = 0  # bytes of rows and refusals, but for the messages that are parsed as they stand
 
     def refuse(self, index: int, error: BadMessage, value: Any) -> None:
-        self.refusals.append(Refusal(index, error.code, str(error)[:_MAX_REASON], _as_bytes(value)))
+        self.refusals.append(Refusal(index, error.code, str(error)[:_MAX_REASON], data := _as_bytes(value)))
+        self.unpacked += _MAX_REASON + len(data or b"")
 
 
 class Decoder:
@@ -113,11 +134,15 @@ class Decoder:
         keys: Sequence[bytes | None] | None = None,
         partitions: int | Iterable[Any] = 0,
         offsets: Iterable[Any] | None = None,
+        allowance: Allowance = _UNLIMITED,
     ) -> Decoded:
         """Rows in the messages' order. Tombstones need `keys`, and events with no id their places."""
         plain = self._read_plain(kind, values)
-        parsed = self._parse(kind, values, keys, np.flatnonzero(~plain.taken).tolist())
-        sources = np.repeat(np.arange(len(values)), parsed.counts)
+        parsed = self._parse(kind, values, keys, np.flatnonzero(~plain.taken).tolist(), allowance)
+        sources = np.repeat(np.arange(parsed.count), parsed.counts[: parsed.count])
+        if parsed.count < len(values):
+            rows = int(plain.taken[: parsed.count].sum())
+            plain = Plain(plain.taken, {name: column[:rows] for name, column in plain.columns.items()})
 
         def by_row(per_message: ArrayLike) -> Indices:
             return np.broadcast_to(np.asarray(per_message, np.int64), len(values))[sources]
@@ -143,8 +168,8 @@ class Decoder:
             within = row - int(sources.searchsorted(index))
             return _as_bytes(parsed.batch_rows.get((index, within), values[index]))
 
-        decoded = Decoded(pa.Table.from_arrays(arrays, schema=schema), sources, parsed.refusals, original)
-        return decoded.without(columns.faults)
+        table = pa.Table.from_arrays(arrays, schema=schema)
+        return Decoded(table, sources, parsed.refusals, original, parsed.count).without(columns.faults)
 
     def _read_plain(self, kind: InputKind, values: Sequence[Value]) -> Plain:
         if kind == "events":
@@ -157,10 +182,11 @@ class Decoder:
         values: Sequence[Value],
         keys: Sequence[bytes | None] | None,
         indices: list[int],
+        allowance: Allowance,
     ) -> _Parsed:
         parsed = _Parsed(values)
         parse, append = _QUICK_PARSERS[kind], parsed.messages.append
-        limit = self._plain_limit(kind)
+        limit, deadline = self._plain_limit(kind), time.monotonic() + allowance.seconds
         for index in indices:
             value = values[index]
             if type(value) is bytes and len(value) <= limit:
@@ -172,6 +198,9 @@ class Decoder:
             before = len(parsed.messages)
             self._parse_other(kind, parsed, index, keys[index] if keys and value is None else None)
             parsed.counts[index] = len(parsed.messages) - before
+            if parsed.unpacked > allowance.size or time.monotonic() > deadline:
+                parsed.count = index + 1
+                break
         return parsed
 
     def _parse_other(self, kind: InputKind, parsed: _Parsed, index: int, key: bytes | None) -> None:
@@ -188,7 +217,7 @@ class Decoder:
         batch, first = is_arrow(value) or len(rows) > 1, len(parsed.messages)
         for row in rows:
             try:
-                message = self._parse_row(kind, row)
+                message = self._parse_row(kind, parsed, row)
             except BadMessage as error:
                 parsed.refuse(index, error, row if batch else value)
                 continue
@@ -196,11 +225,14 @@ class Decoder:
                 parsed.batch_rows[index, len(parsed.messages) - first] = row
             parsed.messages.append(message)
 
-    def _parse_row(self, kind: InputKind, row: Any) -> Any:
+    def _parse_row(self, kind: InputKind, parsed: _Parsed, row: Any) -> Any:
         if type(row) is bytes and len(row) <= self._plain_limit(kind):
+            parsed.unpacked += len(row)
             with suppress(*_NOT_PARSED):
                 return _QUICK_PARSERS[kind](row)
-        return _validated(kind, self._formats.to_json(kind, row))
+        data = self._formats.to_json(kind, row)
+        parsed.unpacked += max(len(data), len(row) if type(row) is bytes else 0)
+        return _validated(kind, data)
 
     def _plain_limit(self, kind: InputKind) -> int:
         """The size up to which JSON is parsed just as it stands."""

@@ -8,8 +8,15 @@ import msgspec
 import pyarrow as pa
 
 from adloom.schemas.attributes import Attributes
+from adloom.schemas.codecs.arrow_messages import (
+    BROKEN,
+    FILE_MAGIC,
+    STREAM_MAGIC,
+    arrow_batches,
+    check_arrow_size,
+)
 from adloom.schemas.codecs.avro import FRAME_BYTES, Registry
-from adloom.schemas.errors import AdloomError
+from adloom.schemas.errors import AdloomError, TooLarge
 from adloom.schemas.mapping.changes import ID_FIELDS, tombstone_key
 from adloom.schemas.mapping.mapper import Mapper
 from adloom.schemas.messages import INPUTS, InputKind, parse_json
@@ -17,10 +24,7 @@ from adloom.schemas.settings.intake import IntakeSettings
 from adloom.schemas.settings.mapping import Mapping
 
 MAX_MESSAGE_BYTES = 256 << 10
-MAX_ARROW_ROWS = 100_000
-MAX_ARROW_BYTES = 64 << 20
 
-_ARROW_STREAM, _ARROW_FILE = b"\xff\xff\xff\xff", b"ARROW1"
 _ARROW_STEP = 256
 _MAX_EXPANDED_BYTES = 1 << 20
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
@@ -98,11 +102,11 @@ class Formats:
         try:
             return self._registry.read(data)
         except AdloomError as error:
-            raise BadMessage("framing", str(error)) from None
+            raise BadMessage("size" if isinstance(error, TooLarge) else "framing", str(error)) from None
 
 
 def is_arrow(value: Value) -> bool:
-    return isinstance(value, bytes) and value.startswith((_ARROW_STREAM, _ARROW_FILE))
+    return isinstance(value, bytes) and value.startswith((STREAM_MAGIC, FILE_MAGIC))
 
 
 def encode_row(fields: Any) -> bytes:
@@ -156,33 +160,19 @@ def _arrow_rows(data: bytes) -> list[bytes]:
     rows: list[bytes] = []
     size = 0
     try:
-        for batch in _arrow_batches(data):
-            _check_arrow_size(len(rows) + len(batch), batch.nbytes)
-            batch.validate(full=True)
+        for batch in arrow_batches(data):
             batch = pa.record_batch([_times_as_ms(column) for column in batch.columns], batch.schema.names)
-            # A few rows at a time, because a dictionary column can be far larger once it is spelled out.
-            for start in range(0, len(batch), _ARROW_STEP):
+            for start in range(0, len(batch), _ARROW_STEP):  # Python's values are far larger than JSON
                 fields = batch.slice(start, _ARROW_STEP).to_pylist(maps_as_pydicts="strict")
                 rows += (encoded := list(map(encode_row, fields)))
-                _check_arrow_size(len(rows), size := size + sum(map(len, encoded)))
-    except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
+                check_arrow_size(len(rows), size := size + sum(map(len, encoded)))
+    except TooLarge as error:
+        raise BadMessage("size", str(error)) from None
+    except BROKEN as error:
         raise BadMessage(
             "format", f"the message is not a whole Arrow IPC batch ({error}); send it again."
         ) from None
     return rows
-
-
-def _arrow_batches(data: bytes) -> Iterator[pa.RecordBatch]:
-    if data.startswith(_ARROW_FILE):
-        file = pa.ipc.open_file(data)
-        return map(file.get_batch, range(file.num_record_batches))
-    return (batch for batch in pa.ipc.open_stream(data))
-
-
-def _check_arrow_size(rows: int, size: int) -> None:
-    if rows > MAX_ARROW_ROWS or size > MAX_ARROW_BYTES:
-        limits = f"{MAX_ARROW_ROWS} rows, and {MAX_ARROW_BYTES >> 20} MB once unpacked"
-        raise BadMessage("size", f"the Arrow batch is too large; send at most {limits}.")
 
 
 def _times_as_ms(column: pa.Array) -> pa.Array:

@@ -17,6 +17,7 @@ class RegistrySettings(Section):
     username: str | None = None
     password: Secret | None = None
     ca_file: Path | None = None
+    patience: Duration = "5m"  # with a registry that is down, before the messages that need it are refused
 
     @field_validator("password", "ca_file")
     @classmethod

@@ -48,6 +48,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
         self.server.calls.append((path, self.headers["Authorization"]))
+        if odd := self.server.odd.get(path):
+            return odd(self)
         if self.server.down:
             status, answer = 503, {"error_code": 50301, "message": "Unavailable"}
         elif path in ANSWERS:
@@ -66,6 +68,7 @@ class Handler(BaseHTTPRequestHandler):
 def registry_server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.calls, server.down, server.url = [], False, f"http://127.0.0.1:{server.server_port}"
+        server.odd = {}  # by path, a function that answers in the handler's place
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

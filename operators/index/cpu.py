@@ -17,9 +17,10 @@ from adloom.operators.index.dots import KERNELS, supported_kernels
 from adloom.operators.index.eligibility import Eligibility
 from adloom.operators.index.embeddings import Embeddings
 from adloom.operators.index.layout import GROUP, TILE, WORD, Ads, Found, Queries, round_up, scattered
+from adloom.operators.index.leaders import ELIGIBLE, GATED, Leaders, finish, merge
 from adloom.operators.index.placement import Placement
 from adloom.operators.index.quantize import quantize_queries
-from adloom.operators.index.scan import LIST, Heaps, PackedQueries, Scratch, scan
+from adloom.operators.index.scan import LIST, PackedQueries, Scratch, scan
 from adloom.operators.index.search import Search
 from adloom.operators.index.skipping import Route, plan_route, skipping_scan
 from adloom.operators.index.threads import Threads
@@ -32,6 +33,7 @@ _PICKED, _BOUNDED, _SHARED = 1.4, 2.0, 0.16  # an ad read alone, a block's bound
 _MEMORY = 0.9  # the weight of earlier requests in the running saving
 _REST = 64  # plain passes between two tries at skipping, while it does not pay
 _TILES_PER_PART = 8  # skipping leaves less to share among threads
+_AS_ROWS = np.zeros(0, np.int32)  # the slots of ads that were never moved
 
 
 def choose_kernel(wanted: str) -> str:
@@ -128,15 +130,15 @@ def top_k(
     k: Sequence[int],
     kernel: str,
     threads: Threads,
-    slots: np.ndarray | None = None,
+    slots: np.ndarray = _AS_ROWS,
 ) -> list[Found]:
     """Each request's best `k` ads among those in its bitmap, which covers whole tiles of rows."""
     requests, order = _packed(queries, masks, k, kernel), scattered(masks.shape[1] * WORD // TILE)
-    heaps = _in_threads(
-        lambda taken, heaps, scratch: scan(ads, requests, order, taken, heaps, scratch),
+    leaders = _in_threads(
+        lambda taken, leaders, scratch: scan(ads, requests, order, taken, leaders, scratch),
         len(order), requests, k, kernel, threads,
     )  # fmt: skip
-    return _best(heaps, heaps.eligible.tolist(), k, slots)
+    return _best(leaders, requests, leaders.counts[:, ELIGIBLE].tolist(), k, slots)
 
 
 def skipping_top_k(
@@ -156,11 +158,11 @@ def skipping_top_k(
     plan_route(
         placement.sections, placement.metric, queries.codes, requests, route, _scratch_for(requests, kernel)
     )
-    heaps = _in_threads(
-        lambda _, heaps, scratch: skipping_scan(ads, placement, requests, verdicts, route, heaps, scratch),
+    leaders = _in_threads(
+        lambda _, leaders, scratch: skipping_scan(ads, placement, requests, verdicts, route, leaders, scratch),
         len(ads.ties) // TILE // _TILES_PER_PART, requests, k, kernel, threads,
     )  # fmt: skip
-    return _best(heaps, eligible, k, placement.slots)
+    return _best(leaders, requests, eligible, k, placement.slots)
 
 
 def _warm_skipping(dim: int, experts: int, kernel: str) -> None:
@@ -183,44 +185,34 @@ def _packed(queries: Queries, masks: np.ndarray, k: Sequence[int], kernel: str) 
 
 
 def _in_threads(
-    scanning: Callable[[np.ndarray, Heaps, Scratch], None],
+    scanning: Callable[[np.ndarray, Leaders, Scratch], None],
     parts: int,
     requests: PackedQueries,
     k: Sequence[int],
     kernel: str,
     threads: Threads,
-) -> Heaps:
-    """What all the threads kept, side by side."""
-    kept: list[Heaps] = []
+) -> Leaders:
+    """What all the threads kept."""
+    kept: list[Leaders] = []
 
     def work(taken: np.ndarray) -> None:
-        shape = len(k), max(*k, 1)
-        ties, rows, counts = (
-            np.zeros(shape, np.int64),
-            np.zeros(shape, np.int64),
-            np.zeros((4, len(k)), np.int64),
-        )
-        heaps = Heaps(np.empty(shape, np.float32), ties, rows, counts[0], counts[1], counts[2], counts[3])
-        heaps.scores.fill(-np.inf)
-        kept.append(heaps)
-        scanning(taken, heaps, _scratch_for(requests, kernel))
+        kept.append(leaders := Leaders.empty(len(k), max(*k, 1)))
+        scanning(taken, leaders, _scratch_for(requests, kernel))
 
     threads.run(parts, work)
-    if len(kept) == 1:
-        return kept[0]
-    columns = list(zip(*kept, strict=True))
-    return Heaps(*map(np.hstack, columns[:3]), *(np.sum(counts, axis=0) for counts in columns[3:]))
+    for other in kept[1:]:
+        merge(kept[0], other, requests.k)
+    return kept[0]
 
 
-def _best(heaps: Heaps, eligible: Sequence[int], k: Sequence[int], slots: np.ndarray | None) -> list[Found]:
-    found = []
-    for r, order in enumerate(np.lexsort((heaps.ties, -heaps.scores))):
-        best = order[: min(k[r], eligible[r])]
-        rows = heaps.rows[r][best]
-        work = heaps.gated.item(r), heaps.read.item(r), heaps.bounded.item(r)
-        chosen = rows if slots is None else slots[rows].astype(np.int64)
-        found.append(Found(chosen, heaps.scores[r][best], eligible[r], *work))
-    return found
+def _best(
+    leaders: Leaders, requests: PackedQueries, eligible: Sequence[int], k: Sequence[int], slots: np.ndarray
+) -> list[Found]:
+    finish(leaders, requests.k, slots)
+    return [
+        Found(leaders.rows[r, :size], leaders.scores[r, :size], eligible[r], *work[GATED:])
+        for r, (size, work) in enumerate(zip(map(min, k, eligible), leaders.counts.tolist(), strict=True))
+    ]
 
 
 def _scratch_for(requests: PackedQueries, kernel: str) -> Scratch:

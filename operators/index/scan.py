@@ -9,6 +9,7 @@ from adloom.kernels.jit import compiled, inlined
 from adloom.kernels.simd import at_least, equal, exp, makers, maximum, minimum, store
 from adloom.operators.index.dots import PACKED, dots, pack
 from adloom.operators.index.layout import LINE, ROWS, TILE, WORD, Ads
+from adloom.operators.index.leaders import CUTOFF_TIE, ELIGIBLE, GATED, READ, Leaders, offer, trim
 
 splat, load = makers(WORD)
 
@@ -19,7 +20,7 @@ _READING, _JOINING = TILE // 3, TILE // 16
 
 _NO_TILE = -1
 LIST = TILE + WORD
-_EVERY, ELIGIBLE, _SURVIVING = 0, LIST, 2 * LIST
+_EVERY, LISTED, _SURVIVING = 0, LIST, 2 * LIST
 
 # Indices are cast to this so that Numba adds no test for negative ones.
 _at = np.uint64
@@ -35,18 +36,6 @@ class PackedQueries(NamedTuple):
     experts: int
     masks: np.ndarray  # uint64 [requests, words]
     k: np.ndarray
-
-
-class Heaps(NamedTuple):
-    """One thread's best ads for each request, with the worst of them at the root."""
-
-    scores: np.ndarray  # [requests, k]
-    ties: np.ndarray
-    rows: np.ndarray
-    eligible: np.ndarray  # [requests]
-    gated: np.ndarray
-    read: np.ndarray
-    bounded: np.ndarray
 
 
 class Scratch(NamedTuple):
@@ -70,7 +59,7 @@ class Scratch(NamedTuple):
 
 @compiled
 def scan(
-    ads: Ads, requests: PackedQueries, order: np.ndarray, taken: np.ndarray, heaps: Heaps, scratch: Scratch
+    ads: Ads, requests: PackedQueries, order: np.ndarray, taken: np.ndarray, leaders: Leaders, scratch: Scratch
 ) -> None:
     """Take tiles in `order`, counting them in `taken` with the other threads, until none is left."""
     turn = fetch_add(taken)
@@ -78,40 +67,40 @@ def scan(
         first = order[turn] * TILE
         turn = fetch_add(taken)  # taken early, so that prefetching can run on into it
         following = order[min(turn, len(order) - 1)] * TILE
-        members = _admit(requests.masks, first, following, heaps.eligible, scratch)
+        members = _admit(requests.masks, first, following, leaders.counts, scratch)
         # First the shared pass over every ad, then each request that is better off picking out its own.
         for alone in range(-1, len(requests.k)):
             start, size = _EVERY, TILE
             if alone >= 0:
-                start, size = ELIGIBLE, scratch.counts[alone]
+                start, size = LISTED, scratch.counts[alone]
                 if not size:
                     continue
                 _pick(scratch.alive[alone], _WORDS, scratch.places, start)
                 _set_first(scratch.alive[alone], size)
                 scratch.group[0], members = alone, 1
-            _screen(ads, requests, first, following, start, size if members else 0, members, heaps, scratch)
+            _screen(ads, requests, first, following, start, size if members else 0, members, leaders, scratch)
             for member in range(members):
-                _finish(ads, requests, first, start, size, scratch.group[member], heaps, scratch)
+                _finish(ads, requests, first, start, size, scratch.group[member], leaders, scratch)
 
 
 @inlined
 def score_listed(
-    ads: Ads, requests: PackedQueries, size: int, request: int, heaps: Heaps, scratch: Scratch
+    ads: Ads, requests: PackedQueries, size: int, request: int, leaders: Leaders, scratch: Scratch
 ) -> None:
-    """Offer one request the `size` rows that are listed from `ELIGIBLE`, at most a tile of them.
+    """Offer one request the `size` rows that are listed from `LISTED`, at most a tile of them.
 
     The caller has fetched their scales and biases.
     """
     for step in range(WORD):
-        scratch.places[_at(ELIGIBLE + size + step)] = 0
+        scratch.places[_at(LISTED + size + step)] = 0
     _set_first(scratch.alive[request], size)
     scratch.group[0] = request
-    _screen(ads, requests, 0, _NO_TILE, ELIGIBLE, size, 1, heaps, scratch)
-    _finish(ads, requests, 0, ELIGIBLE, size, request, heaps, scratch)
+    _screen(ads, requests, 0, _NO_TILE, LISTED, size, 1, leaders, scratch)
+    _finish(ads, requests, 0, LISTED, size, request, leaders, scratch)
 
 
 @inlined
-def _admit(masks: np.ndarray, first: int, following: int, eligible: np.ndarray, scratch: Scratch) -> int:
+def _admit(masks: np.ndarray, first: int, following: int, counts: np.ndarray, scratch: Scratch) -> int:
     """Load the tile's bits, and return how many requests share a pass over all of it."""
     members = saved = 0
     for request in range(len(masks)):
@@ -121,7 +110,7 @@ def _admit(masks: np.ndarray, first: int, following: int, eligible: np.ndarray, 
             count += popcount(bits)
         for word in range(0, _WORDS, LINE // 8):
             prefetch(masks, request * masks.shape[1] + following // WORD + word)
-        eligible[request] += count
+        counts[request, ELIGIBLE] += count
         scratch.counts[request] = count
         if count > _JOINING:
             scratch.group[members] = request
@@ -142,7 +131,7 @@ def _screen(
     start: int,
     size: int,
     members: int,
-    heaps: Heaps,
+    leaders: Leaders,
     scratch: Scratch,
 ) -> None:
     """Clear the bits of listed ads that cannot enter a request's top k: a mixture is at most its best logit.
@@ -181,10 +170,11 @@ def _screen(
                     top = maximum(
                         top, _scaled(load(scratch.values, i * WORD), scale, requests, row + expert + i)
                     )
-            bound, cutoff = top + bias, splat(heaps.scores[_at(request), 0])
+            bound, cutoff = top + bias, splat(leaders.cutoffs[_at(request)])
             passed, level = at_least(bound, cutoff), equal(bound, cutoff)
             if level:
-                passed &= ~(level & _losing_ties(ads.ties, first, places, at, heaps.ties[request, 0]))
+                tie = leaders.counts[request, CUTOFF_TIE]
+                passed &= ~(level & _losing_ties(ads.ties, first, places, at, tie))
             scratch.alive[_at(request), _at(at - start) // _at(WORD)] &= passed
 
 
@@ -196,15 +186,15 @@ def _finish(
     start: int,
     size: int,
     request: int,
-    heaps: Heaps,
+    leaders: Leaders,
     scratch: Scratch,
 ) -> None:
-    """Score the survivors in full, while they are still in the cache, and offer them to the heap."""
+    """Score the survivors in full, while they are still in the cache, and offer them to the leaders."""
     places, values = scratch.places, scratch.values
     rows, cached = 2 * requests.weights.shape[2], pointer_to(scratch.block, 0)
     stop = _pick(scratch.alive[request], (size + WORD - 1) // WORD, places, _SURVIVING)
-    heaps.gated[request] += stop - _SURVIVING
-    heaps.read[request] += size
+    leaders.counts[request, GATED] += stop - _SURVIVING
+    leaders.counts[request, READ] += size
     for at in range(_SURVIVING, stop):
         places[_at(at)] = places[_at(start + places[_at(at)])]
     for at in range(_SURVIVING, stop, WORD):
@@ -224,13 +214,14 @@ def _finish(
                 values, row * WORD, _scaled(load(values, row * WORD), scale, requests, rows * request + row)
             )
         scores = _mix(values, requests.experts) + bias
-        lanes = at_least(scores, splat(heaps.scores[request, 0])) & _first_bits(stop - at)
+        lanes = at_least(scores, splat(leaders.cutoffs[request])) & _first_bits(stop - at)
         store(values, 0, scores)
         while lanes:
             lane = lowest_bit(lanes)
             lanes &= lanes - np.uint64(1)
             place = first + places[at + lane]
-            _offer(heaps, request, requests.k[request], values[lane], ads.ties[place], place)
+            offer(leaders, request, values[lane], ads.ties[place], place)
+        trim(leaders, request, requests.k[request])
 
 
 @inlined
@@ -315,26 +306,3 @@ def _losing_ties(ties: np.ndarray, first: int, places: np.ndarray, at: int, cuto
     for lane in range(WORD):
         losing |= np.uint64(ties[_at(first + places[_at(at + lane)])] > cutoff) << np.uint64(lane)
     return losing
-
-
-@inlined
-def _offer(heaps: Heaps, request: Any, k: int, score: float, tie: int, place: int) -> None:
-    scores, ties, rows = heaps.scores[request], heaps.ties[request], heaps.rows[request]
-    if not _worse(scores[0], ties[0], score, tie):
-        return
-    parent = 0
-    while 2 * parent + 1 < k:
-        child = 2 * parent + 1
-        other = min(child + 1, k - 1)
-        child += _worse(scores[_at(other)], ties[_at(other)], scores[_at(child)], ties[_at(child)])
-        above, below = _at(parent), _at(child)
-        if not _worse(scores[below], ties[below], score, tie):
-            break
-        scores[above], ties[above], rows[above] = scores[below], ties[below], rows[below]
-        parent = child
-    scores[parent], ties[parent], rows[parent] = score, tie, place
-
-
-@inlined
-def _worse(score: float, tie: int, other_score: float, other_tie: int) -> bool:
-    return (score < other_score) | ((score == other_score) & (tie > other_tie))

@@ -10,8 +10,9 @@ from adloom.kernels.simd import at_least, makers, store
 from adloom.operators.index.bounds import RUNS, bound, measure_rows
 from adloom.operators.index.dots import PACKED
 from adloom.operators.index.layout import BLOCK, GROUP, SECTION, WORD, Ads, Balls
+from adloom.operators.index.leaders import BOUNDED, Leaders
 from adloom.operators.index.placement import Placement
-from adloom.operators.index.scan import ELIGIBLE, Heaps, PackedQueries, Scratch, score_listed
+from adloom.operators.index.scan import LISTED, PackedQueries, Scratch, score_listed
 
 splat, load = makers(WORD)
 
@@ -67,7 +68,7 @@ def skipping_scan(
     requests: PackedQueries,
     verdicts: np.ndarray,
     route: Route,
-    heaps: Heaps,
+    leaders: Leaders,
     scratch: Scratch,
 ) -> None:
     """Take each request's sections in turn with the other threads.
@@ -78,15 +79,15 @@ def skipping_scan(
     for request in range(len(requests.k)):
         mask, waiting = requests.masks[min(request, len(requests.masks) - 1)], 0
         runs[_TURN] = 0
-        following = _take_sections(mask, loose, route, request, heaps.scores[request, 0], runs)
+        following = _take_sections(mask, loose, route, request, leaders.cutoffs[request], runs)
         while following:
-            count, cutoff = following, np.float64(heaps.scores[request, 0])
+            count, cutoff = following, np.float64(leaders.cutoffs[request])
             for run in range(RUNS):
                 runs[run] = runs[RUNS + run]
             following = _take_sections(mask, loose, route, request, cutoff, runs)
             bound(placement.blocks, requests, request, route.lengths[request], cutoff, scratch)
             chosen = at_least(load(scratch.bounds, 0), cutoff)
-            heaps.bounded[request] += count * PACKED
+            leaders.counts[request, BOUNDED] += count * PACKED
             for run in range(count):
                 own = chosen >> _at(run * PACKED) & _at(_EVERY)
                 waiting = _queue(ads, placement, mask, runs[run], own, waiting, scratch.waiting)
@@ -94,7 +95,7 @@ def skipping_scan(
                 size = _list_eligible(
                     placement, verdicts[request // GROUP], request % GROUP, waiting, scratch
                 )
-                score_listed(ads, requests, size, request, heaps, scratch)
+                score_listed(ads, requests, size, request, leaders, scratch)
                 waiting = 0
 
 
@@ -186,10 +187,10 @@ def _list_eligible(
     placement: Placement, verdicts: np.ndarray, bit: int, waiting: int, scratch: Scratch
 ) -> int:
     """List the waiting blocks' chosen ads whose targeting holds, and return how many there are."""
-    places, rules, end = scratch.places, placement.rules, ELIGIBLE
+    places, rules, end = scratch.places, placement.rules, LISTED
     for entry in scratch.waiting[:waiting]:
         first, lanes = (entry >> BLOCK) * BLOCK, entry & _EVERY
         for lane in range(BLOCK):
             places[_at(end)] = first + lane
             end += lanes >> lane & np.int64(verdicts[np.uint32(rules[_at(first + lane)])]) >> bit & 1
-    return end - ELIGIBLE
+    return end - LISTED

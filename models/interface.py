@@ -12,6 +12,7 @@ from adloom.schemas.rows import Rows, Words
 
 Floats = npt.NDArray[np.float32]
 Counts = npt.NDArray[np.int64]
+EmbeddingRows = npt.NDArray[np.int32]
 # From the `hash_strings` of ad ids to those ads, with nulls for an unknown one.
 Describe = Callable[[Words], Rows]
 
@@ -65,6 +66,10 @@ class Retriever(Pinning, Protocol):
 
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
         """Vectors [n, d] and biases [n]. A row's result does not depend on the rest of its batch."""
+        ...
+
+    def encode_ads(self, ads: pa.Table) -> EmbeddingRows:
+        """The ads' ids as the model numbers them, [n, w]. The index keeps them for every request."""
         ...
 
     def queries(self, requests: Requests) -> list[ExpertQuery]: ...

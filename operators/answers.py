@@ -3,15 +3,14 @@
 import math
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
-import pyarrow as pa
 from msgspec.structs import replace
 from xxhash import xxh64_intdigest
 
-from adloom.models.interface import Floats
 from adloom.operators.batch import RequestBatch
+from adloom.operators.retrievals import Retrieved
 from adloom.operators.state import State
 from adloom.schemas.decisions import Decision
 from adloom.schemas.messages import (
@@ -21,7 +20,6 @@ from adloom.schemas.messages import (
     ReleaseNumbers,
     Result,
     Retrieval,
-    RetrievedAd,
 )
 from adloom.schemas.requests import CheckedRequest
 
@@ -33,14 +31,13 @@ _NOWHERE, _NO_RELEASES = Positions(), ReleaseNumbers()
 class Answer(NamedTuple):
     result: Result
     served: Result | None = None  # the result with its features, where the request is one of the logged share
-    retrieved: tuple[pa.Array, Floats] | None = None  # the candidates' ids and scores
+    retrieved: Retrieved | None = None
 
     def retrieval(self) -> Retrieval | None:
-        """The record of the candidates. No caller waits for it, so it is made only when asked for."""
+        """The record of the candidates. It is only for encoding, and no caller waits for it."""
         if self.retrieved is None:
             return None
-        result, (ids, scores) = self.result, self.retrieved
-        ads = list(map(RetrievedAd, ids.to_pylist(), scores.tolist()))
+        result, ads = self.result, cast(Any, self.retrieved.to_json())
         return Retrieval(result.request_id, result.user_id, result.model_version, ads)
 
 
@@ -73,7 +70,7 @@ class Stamp:
 
 
 def answers(state: State, batch: RequestBatch, stamp: Stamp, version: str) -> list[Answer]:
-    ids, indexed, failed = batch.ads.held_column("ad_id"), len(state.catalog), state.failed_features()
+    indexed, failed = len(state.catalog), state.failed_features()
     logged_below = state.settings.feature_store.log_share * 2**64
     made = []
     for place, (request, ads) in enumerate(zip(batch.requests, ranked_ads(state, batch), strict=True)):
@@ -88,17 +85,17 @@ def answers(state: State, batch: RequestBatch, stamp: Stamp, version: str) -> li
         result = stamp.result(request, version, counts, with_features if request.debug else ads)
         result.failed_features = failed
         served = replace(result, ads=with_features) if is_logged else None
-        made.append(Answer(result, served, (ids[span], found.scores)))
+        made.append(Answer(result, served, Retrieved(batch.ads.joined_ids(span), found.scores)))
     return made
 
 
 def ranked_ads(state: State, batch: RequestBatch) -> list[list[RankedAd]]:
     """Each request's winners."""
     rows = np.array([row for outcome in batch.outcomes for row in outcome.rows], np.int64)
-    won = state.catalog.rows(batch.ads.slots[rows])
     numbers = np.concatenate([found.scores for found in batch.found]), batch.p_click, batch.p_conversion
     winners = zip(
-        *(won.held_column(name).to_pylist() for name in ("ad_id", "campaign_id")),
+        batch.ads.texts("ad_id", rows),
+        batch.ads.texts("campaign_id", rows),
         *(column[rows].tolist() for column in (*numbers, batch.bids.per_click)),
         strict=True,
     )

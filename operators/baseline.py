@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.models.interface import BASELINE, Counts, ExpertQuery, Floats, Requests
+from adloom.models.interface import BASELINE, Counts, EmbeddingRows, ExpertQuery, Floats, Requests
 from adloom.operators.features import ad, event, events, feature
 from adloom.operators.features.compiler import compile_feature
 from adloom.operators.features.engine import FeatureEngine
@@ -40,6 +40,9 @@ class Baseline:
 
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
         return np.zeros((len(ads), 1), np.float32), np.zeros(len(ads), np.float32)
+
+    def encode_ads(self, ads: pa.Table) -> EmbeddingRows:
+        return np.zeros((len(ads), 0), np.int32)
 
     def queries(self, requests: Requests) -> list[ExpertQuery]:
         return [ExpertQuery(np.zeros((2, 1), np.float32), np.zeros(2, np.float32))] * len(requests.rows)

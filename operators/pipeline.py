@@ -63,7 +63,7 @@ def _request_features(state: State, variant: Variant, batch: RequestBatch) -> No
         rows = batch.rows
         if columns:
             rows = WithFeatures(rows, state.features.serve(rows, list(columns.values())), columns)
-        return Requests(rows, state.catalog.describe)
+        return Requests(rows, variant.index.describe)
 
     batch.for_retriever = batch.for_ranker = with_features(variant.retriever_columns)
     if variant.ranker_columns != variant.retriever_columns:
@@ -93,7 +93,7 @@ def _scan(state: State, variant: Variant, batch: RequestBatch) -> None:
     counts = [len(found.slots) for found in batch.found]
     batch.counts = np.array(counts, np.int64)
     batch.spans = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
-    batch.ads = state.catalog.rows(np.concatenate([found.slots for found in batch.found]))
+    batch.ads = variant.index.rows(np.concatenate([found.slots for found in batch.found]))
 
 
 def _candidate_features(state: State, variant: Variant, batch: RequestBatch) -> None:

@@ -49,6 +49,10 @@ class Rows(ABC):
     def words(self, name: str, seed: int = 0) -> WordColumn | None:
         """The column in words, with strings hashed from `seed`."""
 
+    def encoded_by(self, model: object) -> NDArray[np.int32] | None:
+        """The model's `encode_ads` of these rows, if it is kept."""
+        return None
+
 
 class ArrowRows(Rows):
     """An Arrow table's rows."""

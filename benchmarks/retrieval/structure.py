@@ -70,7 +70,10 @@ def _bounds(file: Path) -> dict[str, float]:
     count, requests = len(vectors), len(queries.codes)
     held, slots = Embeddings(SimpleNamespace(dim=vectors.shape[1])), np.arange(count)
     held.reserve(count)
-    held.write(slots, Embedded(Ads(*quantize(vectors), biases, slots), np.zeros(count, np.float32)))
+    held.write(
+        slots,
+        Embedded(Ads(*quantize(vectors), biases, slots), np.zeros(count, np.float32), np.zeros((count, 0))),
+    )
     run_now(held.cluster(count))
     mask, everyone = to_bitmap(held.placement.slots < count)[None], np.full((requests, 1), 0xFF, np.uint8)
     case = held.ads, held.placement, queries, mask, everyone, [count] * requests

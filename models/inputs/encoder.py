@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
@@ -144,10 +145,15 @@ class Encoder(nn.Module):
 
     def encode_requests(self, requests: Requests) -> tuple[Inputs, Tensor]:
         """The requests, and the ads that their histories hold rows of. A deleted ad is as training saw it."""
-        own, *rest = self.reader.requests(requests)
-        keys, floats, history, ad_keys, gone = map(self._tensor, (*own, *rest))
-        ads = self.look_up(ad_keys)
+        own, listed, described = self.reader.requests(requests)
+        ad_keys = np.zeros((1 + listed.size, self.known_ads.shape[1]), np.int64)
+        if described is not None:
+            ad_keys = self.reader.ad_keys(described)
+        gone = self._tensor(ad_keys[:, 0] == 0)
+        ad_keys[1:, 0] = listed.ravel()
+        keys, floats, ads = *map(self._tensor, own), self.look_up(self._tensor(ad_keys))
         ads[gone] = self.known_ads[ads[gone, 0]]
+        history = torch.arange(1, len(ads), dtype=torch.int32, device=ads.device).view(listed.shape)
         return self._inputs("request", keys, history * ads[history].any(-1), floats), ads
 
     def _inputs(self, side: Side, keys: Tensor, history: Tensor, floats: Tensor) -> Inputs:

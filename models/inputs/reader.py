@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 from msgspec.structs import replace
 
@@ -13,12 +12,13 @@ from adloom.models.inputs.fields import SIDES, Field, FieldKind, Side, select, w
 from adloom.models.interface import Requests
 from adloom.schemas.rows import Rows
 
+_NO_AD = np.zeros(1, np.int64)
+
 
 class RequestInputs(NamedTuple):
     own: Read
-    history: npt.NDArray[np.int32]  # rows of the two below, whose row 0 is no ad
-    ad_keys: Keys  # of each ad's id fields
-    undescribed: npt.NDArray[np.bool_]  # the ads of which only the id is known
+    listed: Keys  # of the ads in the histories, [requests, places]
+    described: Rows | None  # a row for no ad, and then one for each of those
 
 
 class InputReader:
@@ -28,7 +28,7 @@ class InputReader:
 
         lists = select(fields, "request", "history")
         self._sides = {side: ColumnReader(of(side)) for side in SIDES}
-        self._candidates = ColumnReader(of("ad") + of("pair"))
+        self._candidates = ColumnReader([each for each in of("ad") if not each.has_ids] + of("pair"))
         # The model knows an ad by its key, and the catalogue by its plain hash.
         self._requests = ColumnReader([*of("request"), *(replace(field, namespace="") for field in lists)])
         self._ads = ColumnReader(select(fields, "ad", "id"))
@@ -38,18 +38,17 @@ class InputReader:
         """The keys of the id fields and then of the histories; the numbers and then the vectors."""
         return self._sides[side].read(rows)
 
+    def ad_keys(self, ads: Rows | pa.Table) -> Keys:
+        """The keys of the ads' id fields."""
+        return self._ads.read(ads).keys
+
     def candidates(self, rows: Rows) -> Read:
-        """The ads' side, and then the pairs'."""
+        """The ads' side without its id fields, and then the pairs'."""
         return self._candidates.read(rows)
 
     def requests(self, requests: Requests) -> RequestInputs:
         (keys, floats), end = self._requests.read(requests.rows), self._ids + self._listed
-        listed, fields = keys[:, self._ids : end], self._ads.fields
-        if requests.describe and listed.any():
-            ad_keys = self._ads.read(requests.describe(np.append(0, keys[:, end:]))).keys
-        else:
-            ad_keys = np.zeros((1 + listed.size, width_of(fields)), np.int64)
-        undescribed = ad_keys[:, 0] == 0
-        ad_keys[1:, 0] = listed.ravel()
-        history = np.arange(1, len(ad_keys), dtype=np.int32).reshape(listed.shape)
-        return RequestInputs(Read(keys[:, : self._ids], floats), history, ad_keys, undescribed)
+        listed, described = keys[:, self._ids : end], None
+        if requests.describe and np.count_nonzero(listed):
+            described = requests.describe(np.concatenate((_NO_AD, keys[:, end:]), axis=None))
+        return RequestInputs(Read(keys[:, : self._ids], floats), listed, described)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adloom.models.inputs.encoder import Encoder, Inputs
-from adloom.models.interface import Counts, ExpertQuery, Floats, Requests
+from adloom.models.interface import Counts, EmbeddingRows, ExpertQuery, Floats, Requests
 from adloom.models.nn.ranker import RankerNetwork
 from adloom.models.nn.retriever import RetrieverNetwork, score_all, score_pairs
 from adloom.schemas.rows import Rows
@@ -33,6 +33,10 @@ class TorchNetworks:
         blocks = [self.retriever.embed_ads(padded.take(slice(start, start + _AD_BLOCK))) for start in starts]
         vectors, biases = (torch.cat(parts)[:count] for parts in zip(*blocks, strict=True))
         return _floats(vectors), _floats(biases)
+
+    def encode_ads(self, ads: pa.Table) -> EmbeddingRows:
+        """None are kept, since torch looks ids up on its own device."""
+        return np.zeros((len(ads), 0), np.int32)
 
     def encode(self, requests: Requests) -> tuple[Inputs, Tensor]:
         return self.encoder.encode_requests(requests)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from adloom.models.inputs.encoder import Encoder
 from adloom.models.inputs.fields import AD_IDS, Field
-from adloom.models.interface import Counts, ExpertQuery, Floats, Requests
+from adloom.models.interface import Counts, EmbeddingRows, ExpertQuery, Floats, Requests
 from adloom.models.nn.pruning import resize_to
 from adloom.models.nn.ranker import RankerNetwork
 from adloom.models.nn.retriever import RetrieverNetwork
@@ -42,6 +42,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
 
 class Networks(Protocol):
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]: ...
+
+    def encode_ads(self, ads: pa.Table) -> EmbeddingRows: ...
 
     def encode(self, requests: Requests) -> Any: ...
 
@@ -91,7 +93,7 @@ class TrainedModel:
     @cached_property
     def networks(self) -> Networks:
         """What serves. On a CPU that is a compiled copy of the weights, made on first use."""
-        return CompiledNetworks(self.reference) if self.encoder.keys.is_cpu else self.reference
+        return CompiledNetworks(self.reference, self) if self.encoder.keys.is_cpu else self.reference
 
     def warm(self) -> None:
         """Compile or load the kernels, so that no request waits for that."""
@@ -100,6 +102,9 @@ class TrainedModel:
 
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
         return self.networks.embed_ads(ads)
+
+    def encode_ads(self, ads: pa.Table) -> EmbeddingRows:
+        return self.networks.encode_ads(ads)
 
     def queries(self, requests: Requests) -> list[ExpertQuery]:
         return self.networks.queries(self._encoded(requests))

@@ -94,3 +94,6 @@ class WithFeatures(Rows):
         if name in self._ids:
             return self._values.words(self._ids[name], seed)
         return self._rows.words(name, seed)
+
+    def encoded_by(self, model: object) -> NDArray[np.int32] | None:
+        return self._rows.encoded_by(model)

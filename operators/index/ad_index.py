@@ -19,7 +19,7 @@ from adloom.operators.index.placement import copy_open, copy_terms
 from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.search import Search
 from adloom.operators.index.threads import Threads
-from adloom.operators.tables.catalog import Catalog, CatalogChange
+from adloom.operators.tables.catalog import AdRows, Catalog, CatalogChange
 from adloom.operators.tasks import Task, elsewhere, run_now
 from adloom.schemas.settings.retrieval import RetrievalSettings
 
@@ -134,6 +134,14 @@ class AdIndex:
         self._searched += len(found) * len(self._catalog)
         self._read += sum(each.read for each in found)
         return found
+
+    def rows(self, slots: np.ndarray) -> AdRows:
+        """The catalogue's rows, with what is kept here for the model."""
+        return self._catalog.rows(slots, self._live.encoded)
+
+    def describe(self, hashes: np.ndarray) -> AdRows:
+        """`rows` of the ads whose ids have these hashes."""
+        return self._catalog.describe(hashes, self._live.encoded)
 
     def take_counts(self) -> tuple[int, int]:
         """Sums over the searches since the last call: the ads held, and those whose vectors were read."""

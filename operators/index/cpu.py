@@ -159,7 +159,7 @@ def skipping_top_k(
         placement.sections, placement.metric, queries.codes, requests, route, _scratch_for(requests, kernel)
     )
     leaders = _in_threads(
-        lambda _, leaders, scratch: skipping_scan(ads, placement, requests, verdicts, route, leaders, scratch),
+        lambda _, *room: skipping_scan(ads, placement, requests, verdicts, route, *room),
         len(ads.ties) // TILE // _TILES_PER_PART, requests, k, kernel, threads,
     )  # fmt: skip
     return _best(leaders, requests, eligible, k, placement.slots)

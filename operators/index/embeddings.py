@@ -12,6 +12,7 @@ from adloom.operators.index.clustering import clustered, enclosing, metric_for
 from adloom.operators.index.layout import BLOCK, LINE, SECTION, TILE, Ads, Balls, round_up
 from adloom.operators.index.placement import Placement, count_bits, cover, lift, move, rebias
 from adloom.operators.index.quantize import finite, quantize
+from adloom.operators.tables.catalog import Encoded
 from adloom.operators.tables.columns import grown
 from adloom.operators.tasks import Task, elsewhere
 
@@ -24,12 +25,14 @@ class Embedded(NamedTuple):
 
     ads: Ads
     bids: np.ndarray
+    ids: np.ndarray  # the model's `encode_ads`
 
 
 def embed(model: Retriever, ads: pa.Table, bid_weight: float) -> Embedded:
     vectors, biases = model.embed_ads(ads)
     bids = bid_weight * np.log(_typical_ecpm(ads, model.mean_click_rate))
-    return Embedded(Ads(*quantize(vectors), biases, hash_strings(ads["ad_id"]).view(np.int64)), bids)
+    ties = hash_strings(ads["ad_id"]).view(np.int64)
+    return Embedded(Ads(*quantize(vectors), biases, ties), bids, model.encode_ads(ads))
 
 
 class Embeddings:
@@ -43,10 +46,12 @@ class Embeddings:
         self.on_device: Any = None  # a GPU's copy of `ads`
         self.stale: list[np.ndarray] = []  # slots written in the catalogue while this waits to be switched to
         self._bids = np.zeros(0, np.float32)
+        self.encoded: Encoded | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (*self.ads, self._bids, self.placement))
+        held = sum(part.nbytes for part in (*self.ads, self._bids, self.placement))
+        return held + (self.encoded.ids.nbytes if self.encoded else 0)
 
     @property
     def wear(self) -> int:
@@ -68,6 +73,9 @@ class Embeddings:
         rows, new = self.placement.rows[slots], embedded.ads
         self.ads.codes[rows], self.ads.scales[rows], self.ads.ties[rows] = new.codes, new.scales, new.ties
         self._bids[slots] = embedded.bids
+        if embedded.ids.size:
+            ids = grown(self.encoded.ids if self.encoded else embedded.ids[:0], len(self._bids) + 1)
+            ids[slots + 1], self.encoded = embedded.ids, Encoded(self.model, ids)
         cover(self.placement, self.ads, rows)
         self.set_bias(slots, new.biases)
 

@@ -1,10 +1,10 @@
 """The best ads that a scan has met, and the cut-off that they set.
 
-An ad that reaches the cut-off is only appended. When a list is a quarter longer than k, it is cut back with no
-branch on a score. That costs a fraction of what a heap's mispredicted branches do.
+An ad that reaches the cut-off is only appended. When a list is a quarter longer than k, it is cut back with
+no branch on a score. That costs a fraction of what a heap's mispredicted branches do.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -137,7 +137,9 @@ def _sort(scores: np.ndarray, ties: np.ndarray, rows: np.ndarray) -> None:
 
 
 @inlined
-def _partition(scores: np.ndarray, ties: np.ndarray, rows: np.ndarray, start: int, stop: int, pivot: int) -> int:
+def _partition(
+    scores: np.ndarray, ties: np.ndarray, rows: np.ndarray, start: int, stop: int, pivot: int
+) -> int:
     """Put the pivot in its place, with the better ads before it, and return that place."""
     last, place = _at(stop - 1), _at(start)
     _swap(scores, ties, rows, _at(pivot), last)
@@ -151,7 +153,7 @@ def _partition(scores: np.ndarray, ties: np.ndarray, rows: np.ndarray, start: in
 
 
 @inlined
-def _swap(scores: np.ndarray, ties: np.ndarray, rows: np.ndarray, here: np.uint64, there: np.uint64) -> None:
+def _swap(scores: np.ndarray, ties: np.ndarray, rows: np.ndarray, here: Any, there: Any) -> None:
     scores[here], scores[there] = scores[there], scores[here]
     ties[here], ties[there] = ties[there], ties[here]
     rows[here], rows[there] = rows[there], rows[here]

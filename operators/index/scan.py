@@ -59,7 +59,12 @@ class Scratch(NamedTuple):
 
 @compiled
 def scan(
-    ads: Ads, requests: PackedQueries, order: np.ndarray, taken: np.ndarray, leaders: Leaders, scratch: Scratch
+    ads: Ads,
+    requests: PackedQueries,
+    order: np.ndarray,
+    taken: np.ndarray,
+    leaders: Leaders,
+    scratch: Scratch,
 ) -> None:
     """Take tiles in `order`, counting them in `taken` with the other threads, until none is left."""
     turn = fetch_add(taken)

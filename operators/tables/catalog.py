@@ -1,7 +1,7 @@
 """The current version of every ad, in columns addressed by slot."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from adloom.kernels.hashing import as_strings
 from adloom.operators.tables.columns import Arrays, Column, Texts, column_for, nested, unnested
-from adloom.operators.tables.keys import KeyTable
+from adloom.operators.tables.keys import Joined, KeyTable
 from adloom.operators.tables.memory import growable, grown
 from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.attributes import Attributes
@@ -29,6 +29,13 @@ class CatalogChange(NamedTuple):
     slots: np.ndarray  # written, with the rows of `accepted` that are not deletions, in order
     removed: np.ndarray  # freed; none of them is in `slots`
     accepted: pa.Table  # the winning row of each ad, deletions included
+
+
+class Encoded(NamedTuple):
+    """A model's `encode_ads` of every ad. Slot s is at row s + 1."""
+
+    model: object
+    ids: np.ndarray
 
 
 class Catalog:
@@ -95,12 +102,12 @@ class Catalog:
             schema = self._schemas[names] = pa.schema([self.schema.field(name) for name in names])
         return pa.Table.from_arrays([self._read(name, wanted) for name in names], schema=schema)
 
-    def rows(self, slots: np.ndarray) -> "AdRows":
-        return AdRows(self._ids, self._columns, slots.astype(np.int64, copy=False))
+    def rows(self, slots: np.ndarray, encoded: Encoded | None = None) -> "AdRows":
+        return AdRows(self._ids, self._columns, slots, encoded)
 
-    def describe(self, hashes: np.ndarray) -> "AdRows":
+    def describe(self, hashes: np.ndarray, encoded: Encoded | None = None) -> "AdRows":
         """The ads whose ids have these hashes."""
-        return self.rows(self._ids.lookup_hashes(hashes))
+        return AdRows(self._ids, self._columns, self._ids.lookup_hashes(hashes), encoded)
 
     def table(self) -> pa.Table:
         return self.take(self.slots())
@@ -175,24 +182,43 @@ class Catalog:
 class AdRows(Rows):
     """The ads in some slots, with nulls for -1. It reads the catalogue, so it is valid until that changes."""
 
-    def __init__(self, ids: KeyTable, columns: Mapping[str, Column], slots: np.ndarray) -> None:
-        self.slots, self._rows = slots, slots + 1
-        self._ids, self._columns = ids, columns
+    def __init__(
+        self, ids: KeyTable, columns: Mapping[str, Column], slots: np.ndarray, encoded: Encoded | None
+    ) -> None:
+        self.slots = slots.astype(np.int64, copy=False)
+        self._ids, self._columns, self._rows, self._encoded = ids, columns, self.slots + 1, encoded
+        self._words: dict[tuple[str, int], WordColumn] = {}  # features, models and the auction share some
 
     def __len__(self) -> int:
         return len(self.slots)
 
     def column(self, name: str) -> pa.Array | None:
-        return self.held_column(name) if name == "ad_id" or name in self._columns else None
+        if name == "ad_id":
+            return self._ids.take(self.slots)
+        return self._columns[name].take(self._rows) if name in self._columns else None
 
     def words(self, name: str, seed: int = 0) -> WordColumn | None:
-        if name == "ad_id":
-            return WordColumn("string", self._ids.hashes(self.slots, seed))
-        return self._columns[name].words(self._rows, seed) if name in self._columns else None
+        if (column := self._words.get((name, seed))) is None:
+            if name == "ad_id":
+                column = self._words[name, seed] = WordColumn("string", self._ids.hashes(self.slots, seed))
+            elif name in self._columns:
+                column = self._words[name, seed] = self._columns[name].words(self._rows, seed)
+        return column
 
-    def held_column(self, name: str) -> pa.Array:
-        """A column that every catalogue has."""
-        return self._ids.take(self.slots) if name == "ad_id" else self._columns[name].take(self._rows)
+    def encoded_by(self, model: object) -> np.ndarray | None:
+        encoded = self._encoded
+        return encoded.ids.take(self._rows, 0) if encoded and encoded.model is model else None
+
+    def joined_ids(self, rows: slice) -> Joined:
+        return self._ids.joined(self.slots[rows])
+
+    def texts(self, name: str, rows: Words) -> list[Any]:
+        """Some rows of the ids or of a column of text, as Python's strings or None."""
+        if name == "ad_id":
+            return self._ids.texts(self.slots[rows])
+        column = self._columns[name]
+        assert isinstance(column, Texts)
+        return column.dictionary.keys.texts(column.codes_at(self._rows[rows], -1))
 
     def held_words(self, name: str) -> Words:
         """The words of a column that every catalogue has."""

@@ -17,6 +17,7 @@ from adloom.schemas.errors import check_format
 from adloom.schemas.rows import LIST_BITS, LIST_LENGTH, NULL, WordColumn, Words
 
 Slots = NDArray[np.int64]
+Joined = NDArray[np.uint8]
 Strings: TypeAlias = pa.Array | pa.ChunkedArray
 
 _FORMAT = 1
@@ -28,6 +29,9 @@ _SLOTS, _BYTES, _FREE, _BLOCKS = range(4)
 _BLOCK_SIZES = 300
 _AHEAD = 16  # keys between asking for a part of the index and reading it
 _LOOKUP, _INSERT, _REMOVE = range(3)
+_USUAL_BYTES = 48
+END, _NONE = 0xFF, 0xFE  # never part of UTF-8
+_NO_KEY = bytes([_NONE])
 
 
 class KeyTable:
@@ -60,6 +64,7 @@ class KeyTable:
         table = KeyTable()
         slots = table.insert(pa.array(list("adloom")))
         table.take(table.lookup_hashes(table.hashes(slots)))
+        table.texts(slots)
         table.rehashed(table.split_hashes(slots, 0), 1)
         KeyTable.restore(table.snapshot())
 
@@ -97,6 +102,18 @@ class KeyTable:
         """The key in each slot; null for -1 or a free slot."""
         valid, offsets, text = self._gather(np.array(slots, np.int64))
         return string_array(offsets, text, pa.py_buffer(valid))
+
+    def joined(self, slots: Slots) -> Joined:
+        """The keys' bytes, each followed by `END`."""
+        joined = np.empty(_USUAL_BYTES * len(slots), np.uint8)
+        while (size := _join_keys(self._entries, self._used, self._text, slots, joined)) > len(joined):
+            joined = np.empty(size, np.uint8)
+        return joined[:size]
+
+    def texts(self, slots: Slots) -> list[Any]:
+        """`take` as Python's strings or None, which is quicker than by way of Arrow."""
+        keys = self.joined(slots).tobytes().split(bytes([END]))[:-1]
+        return [None if key == _NO_KEY else key.decode() for key in keys]
 
     def hashes(self, slots: Slots, seed: int = 0) -> Words:
         """The hash from `seed` of the key in each slot; `NULL` for -1 or a free slot."""
@@ -241,6 +258,24 @@ def _hash_items(
                     top, start = top + 1, at + 1
             lists[row] = first << LIST_BITS | top - first
     return top
+
+
+@compiled
+def _join_keys(entries: Any, used: Any, text: Any, slots: Any, joined: Any) -> int:
+    """Fills `joined` as far as it reaches, and returns the length that it needs."""
+    capacity, at = used[_SLOTS], 0
+    for slot in slots:
+        if 0 <= slot < capacity:
+            prefetch(text, entries[slot, _START])
+    for slot in slots:
+        length = entries[slot, _LENGTH] if 0 <= slot < capacity else -1
+        end = at + abs(length)
+        if end < len(joined):
+            joined[at], joined[end] = _NONE, END
+            for i in range(length):
+                joined[np.uint64(at + i)] = text[np.uint64(entries[slot, _START] + i)]
+        at = end + 1
+    return at
 
 
 @compiled

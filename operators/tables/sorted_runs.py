@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from xxhash import xxh64_intdigest
 
-from adloom.kernels.hashing import as_strings, hash_string, hash_strings
+from adloom.kernels.hashing import as_strings, hash_strings
 from adloom.kernels.intrinsics import items_at
 from adloom.kernels.jit import compiled, inlined
 
@@ -30,7 +31,7 @@ def keys_of(ids: pa.Array | pa.ChunkedArray, rows: NDArray[np.int64] | None = No
 
 
 def key_of(id_: str) -> int:
-    return (hash_string(id_) + 2**63) % 2**64 - 2**63
+    return (xxh64_intdigest(id_.encode()) + 2**63) % 2**64 - 2**63
 
 
 def numbers_of(column: pa.ChunkedArray) -> NDArray[np.int64]:

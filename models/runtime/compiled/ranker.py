@@ -5,31 +5,21 @@ import numpy as np
 from adloom.models.interface import Counts, Floats
 from adloom.models.nn.ranker import HistoryAttention, RankerNetwork, Tokens
 from adloom.models.nn.wukong import Block, CrossLayerAttention, TokenMix
-from adloom.models.runtime.compiled.embedding import (
-    Encoded,
-    EncodedRequests,
-    embed_history,
-    pool,
-    table_of,
-)
+from adloom.models.runtime.compiled.embedding import Encoded, EncodedRequests, Inputs
 from adloom.models.runtime.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
 from adloom.models.runtime.compiled.tape import Registers, Tape
 
 
 class CompiledRanker:
     def __init__(self, ranker: RankerNetwork) -> None:
-        self._ranker, self._table = ranker, table_of(ranker.table)
-        self._widths = np.append(ranker.ad.pool.widths, ranker.pair.pool.widths)
+        history = None if ranker.attention is None else ranker.attention.history
+        self._requests = Inputs(ranker.table, ranker.request.pool, history=history)
+        self._candidates = Inputs(ranker.table, ranker.ad.pool, ranker.pair.pool)
         self._program = Tape.record(lambda tape: _logits(tape, ranker))
 
     def __call__(self, requests: EncodedRequests, candidates: Encoded, counts: Counts) -> Floats:
         """Click and conversion logits [n, 2]."""
-        ranker, table = self._ranker, self._table
-        asked = [pool(ranker.request.pool.widths, table, requests.ids), requests.floats]
-        if ranker.attention is not None:
-            asked += embed_history(ranker.attention.history, table, requests.history, requests.history_ads)
-        offered = [pool(self._widths, table, candidates.ids), candidates.floats]
-        return self._program(np.concatenate(asked, 1), np.concatenate(offered, 1), counts)
+        return self._program(self._requests(requests), self._candidates(candidates), counts)
 
 
 def _logits(tape: Tape, ranker: RankerNetwork) -> Registers:

@@ -5,37 +5,26 @@ import torch
 
 from adloom.models.interface import ExpertQuery, Floats
 from adloom.models.nn.retriever import ABSENT, ContextMap, Expert, RecentTower, RetrieverNetwork
-from adloom.models.runtime.compiled.embedding import (
-    Encoded,
-    EncodedRequests,
-    embed_history,
-    pool,
-    table_of,
-)
+from adloom.models.runtime.compiled.embedding import Encoded, EncodedRequests, Inputs
 from adloom.models.runtime.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
 from adloom.models.runtime.compiled.tape import Registers, Tape
 
 
 class CompiledRetriever:
     def __init__(self, retriever: RetrieverNetwork) -> None:
-        self._retriever, self._table = retriever, table_of(retriever.table)
+        history = None if retriever.recent is None else retriever.history
+        self._requests = Inputs(retriever.table, retriever.pool_request, history=history)
+        self._ads, self._rows = Inputs(retriever.table, retriever.pool_ad), 2 * retriever.settings.experts
         self._popularity = retriever.popularity.numpy()
         self._user_towers = Tape.record(lambda tape: _query(tape, retriever))
         self._ad_tower = Tape.record(lambda tape: _ad(tape, retriever))
 
     def embed_ads(self, ads: Encoded) -> tuple[Floats, Floats]:
-        inputs = np.concatenate([pool(self._retriever.pool_ad.widths, self._table, ads.ids), ads.floats], 1)
-        outputs = self._ad_tower(np.zeros((1, 0), np.float32), inputs, np.array([len(inputs)]))
+        outputs = self._ad_tower(np.zeros((1, 0), np.float32), self._ads(ads), np.array([len(ads.ids)]))
         return outputs[:, 1:].copy(), outputs[:, 0] + self._popularity[ads.ids[:, 0]]
 
     def queries(self, request: EncodedRequests) -> list[ExpertQuery]:
-        retriever, table = self._retriever, self._table
-        asked = [pool(retriever.pool_request.widths, table, request.ids), request.floats]
-        if retriever.recent is not None:
-            asked += embed_history(retriever.history, table, request.history, request.history_ads)
-        count, rows = len(request.ids), 2 * retriever.settings.experts
-        nothing = np.zeros((count, 0), np.float32)
-        queries = self._user_towers(np.concatenate(asked, 1), nothing, np.ones(count, np.int64))
+        rows, queries = self._rows, self._user_towers.of_requests(self._requests(request))
         return [ExpertQuery(query[rows:].reshape(rows, -1), query[:rows]) for query in queries]
 
 

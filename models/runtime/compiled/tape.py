@@ -38,9 +38,16 @@ class CompiledTape:
 
     def __call__(self, requests: Floats, candidates: Floats, counts: Counts) -> Floats:
         """The outputs for each candidate. The first `counts[0]` are the first request's, and so on."""
-        code, ends = self.code, counts.cumsum()
+        return self._run(requests, candidates, np.add.accumulate(counts))
+
+    def of_requests(self, requests: Floats) -> Floats:
+        """The outputs for each request, of a network that has no candidates."""
+        return self._run(requests, np.empty((len(requests), 0), np.float32), np.arange(1, len(requests) + 1))
+
+    def _run(self, requests: Floats, candidates: Floats, ends: Counts) -> Floats:
+        code = self.code
         # The kernel checks no bounds.
-        assert requests.shape == (len(counts), len(code.request_inputs))
+        assert requests.shape == (len(ends), len(code.request_inputs))
         assert candidates.shape == (ends[-1], len(code.candidate_inputs))
         results = np.empty((len(candidates), len(code.outputs)), np.float32)
         kernels.run(code, self._room(), requests, candidates, ends, results)

@@ -69,6 +69,9 @@ class HashModel:
     experts: int = 2
     mean_click_rate: float = 0.02
 
+    def encode_ads(self, ads):
+        return np.zeros((len(ads), 0), np.int32)
+
     def embed_ads(self, ads):
         table = np.random.default_rng(zlib.crc32(self.version.encode())).normal(size=(1000, self.dim + 1))
         rows = table[ads["ad__look"].fill_null(0).to_numpy()].astype(np.float32)

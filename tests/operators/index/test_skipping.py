@@ -37,6 +37,9 @@ class TopicModel:
     noise: float = 0.03
     mean_click_rate: float = 0.02
 
+    def encode_ads(self, ads):
+        return np.zeros((len(ads), 0), np.int32)
+
     def embed_ads(self, ads):
         rng, looks = np.random.default_rng(zlib.crc32(self.version.encode())), ads["ad__look"].to_numpy()
         topics, noise = rng.normal(size=(40, self.dim)), rng.normal(size=(looks.max() + 1, self.dim + 1))

@@ -15,13 +15,18 @@ def run(
     role: Annotated[Literal["all", "intake", "worker"], typer.Option(help="What this process does.")] = "all",
     host: Annotated[str | None, typer.Option(help="The address that HTTP listens on.")] = None,
     port: Annotated[int | None, typer.Option(help="The HTTP port; 0 takes any free one.")] = None,
+    skip_lost_input: Annotated[
+        bool, typer.Option("--skip-lost-input", help="Go on past input that expired or was lost unread.")
+    ] = False,
 ) -> None:
     """Run the pipeline until SIGTERM or Ctrl-C. The first run releases the project's features."""
     with suppress(KeyboardInterrupt):  # a stop during start-up is no failure
         from adloom.offline.features.lifecycle import release_first_features
         from adloom.streams.service import serve
 
-        settings = project({"http.host": host, "http.port": port})
+        settings = project(
+            {"http.host": host, "http.port": port, "intake.skip_lost_input": skip_lost_input or None}
+        )
         if role != "intake":
             release_first_features(settings)
         serve(settings, role)

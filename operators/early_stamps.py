@@ -1,5 +1,7 @@
 """Ads and campaigns that are stamped ahead of their arrival, and would hold off the next edits."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,13 +9,18 @@ import pyarrow.compute as pc
 _IDS = {"ads": "ad_id", "campaigns": "campaign_id"}
 _MOST_KEPT = 100_000  # before those whose time has come are dropped
 
+Held = tuple[tuple[str, str], tuple[int, int]]  # a kind and an id, with its timestamp and arrival
+
 
 class EarlyStamps:
     """A message with no time of its own means now, so it must beat all that arrived before it."""
 
-    def __init__(self) -> None:
-        self._ahead: dict[tuple[str, str], tuple[int, int]] = {}  # the timestamp and the arrival
+    def __init__(self, held: Iterable[Held] = ()) -> None:
+        self._ahead = dict(held)
         self._limit = _MOST_KEPT
+
+    def held(self) -> list[Held]:
+        return list(self._ahead.items())
 
     def amend(self, kind: str, table: pa.Table) -> pa.Table:
         """The rows, with each such message stamped just after the one that it has to beat.

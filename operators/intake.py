@@ -9,48 +9,36 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from adloom.kernels.hashing import hash_strings
+from adloom.operators.cutover import Cutover
 from adloom.operators.tables.catalog import Catalog
-from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX
+from adloom.schemas.ad_copies import copied_columns, without_bulk
+from adloom.schemas.attributes import CONTEXT_PREFIX
 from adloom.schemas.codecs.decoder import Decoded
 from adloom.schemas.decisions import Signer
 from adloom.schemas.messages import MAX_ID_LENGTH, LogPlace, Request
-from adloom.schemas.times import format_time
 
 
 def admit(
-    decoded: Decoded, catalog: Catalog, catalog_offset: int, signer: Signer, cutover: int | None
+    decoded: Decoded, catalog: Catalog, catalog_offset: int, signer: Signer, cutover: Cutover | None
 ) -> Decoded:
-    """Refuse events from before the cut-over, verify the others' decisions and add their ads."""
-    decoded = refuse_imported(decoded, cutover)
-    events = join_ads(signer.verify(decoded.table), catalog, catalog_offset)
+    """Refuse what was imported, verify the others' decisions and add their ads."""
+    decoded = cutover.refuse_imported(decoded) if cutover else decoded
+    events = join_ads(signer.verify(decoded.table), catalog, catalog_offset, has_bulk=True)
     return replace(decoded, table=events)
 
 
-def before_cutover(events: pa.Table, cutover: int | None) -> NDArray[np.bool_]:
-    if cutover is None:
-        return np.zeros(len(events), np.bool_)
-    times: NDArray[np.int64] = events["timestamp"].to_numpy()
-    return times < cutover
+def join_ads(events: pa.Table, catalog: Catalog, catalog_offset: int, has_bulk: bool = False) -> pa.Table:
+    """Give each event its ad's ids and attributes as the catalogue holds them now.
 
-
-def refuse_imported(decoded: Decoded, cutover: int | None) -> Decoded:
-    """Refuse events from before the cut-over, which imported history may hold already."""
-    rows = np.flatnonzero(before_cutover(decoded.table, cutover)).tolist()
-    if cutover is None or not rows:
-        return decoded
-    reason = (
-        f"timestamp is before the cut-over, {format_time(cutover)}, where imported history ends; "
-        "add older events with `adloom import`."
-    )
-    return decoded.without(dict.fromkeys(rows, ("cutover", reason)))
-
-
-def join_ads(events: pa.Table, catalog: Catalog, catalog_offset: int) -> pa.Table:
-    """Give each event its ad's ids and attributes as the catalogue holds them now."""
+    A catalogue that serves `has_bulk`, and one that is only for this is filled `without_bulk`.
+    """
     slots = catalog.lookup(events["ad_id"])
-    names = ["campaign_id", "advertiser_id", "ad_extra"]
-    names += [name for name in events.schema.names if name.startswith(AD_PREFIX)]
-    ads = catalog.take(slots, names)
+    names = copied_columns(events.schema)
+    if has_bulk:
+        distinct, rows = np.unique(slots, return_inverse=True)
+        ads = without_bulk(catalog.take(distinct, names)).take(rows)
+    else:
+        ads = catalog.take(slots, names)
     columns = {name: ads[name] for name in names}
     columns["catalog_offset"] = pa.array(np.full(len(events), catalog_offset, np.int64))
     columns["known_ad"] = pa.array(slots >= 0)

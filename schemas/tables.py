@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes, AttributeType, parse_type
 
+# What tells events apart. Systems give one id to an impression and its click, or to all the ads of a page.
+IDENTITY = ["event_id", "type", "user_id", "ad_id", "received_at"]
 MADE_ID_PREFIX = "auto-"  # of the event ids that intake makes
 
 _TEXT, _INT = pa.string(), pa.int64()

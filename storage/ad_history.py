@@ -1,5 +1,6 @@
 """Versions of ads, looked up as of given times."""
 
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.schemas.attributes import AD_PREFIX
+from adloom.schemas.ad_copies import copied_columns, without_bulk
 
 Times: TypeAlias = pa.Array | pa.ChunkedArray | npt.NDArray[np.int64]
 
@@ -30,13 +31,17 @@ class AdHistory:
 
     def join(self, table: pa.Table) -> pa.Table:
         """Events or queries, with their ad columns set from `ad_id` and `timestamp`."""
-        rows = self._rows(table["ad_id"], table["timestamp"])
+        rows, copied = self._rows(table["ad_id"], table["timestamp"]), copied_columns(table.schema)
         for index, field in enumerate(table.schema):
-            if field.name in ("campaign_id", "advertiser_id", "ad_extra") or field.name.startswith(AD_PREFIX):
-                table = table.set_column(index, field, self._versions[field.name].take(rows))
+            if field.name in copied:
+                table = table.set_column(index, field, self._copies[field.name].take(rows))
             elif field.name == "known_ad":
                 table = table.set_column(index, field, rows.is_valid())
         return table
+
+    @cached_property
+    def _copies(self) -> pa.Table:
+        return without_bulk(self._versions).combine_chunks()
 
     def _rows(self, ad_ids: pa.Array | pa.ChunkedArray, times: Times) -> pa.Array:
         if not len(self._versions):

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.tables import ad_schema, conform, event_schema
+from adloom.schemas.tables import IDENTITY, ad_schema, conform, event_schema
 from adloom.schemas.times import DAY_MS, format_time
 from adloom.storage.ad_history import AdHistory
 from adloom.storage.clock import now_ms
@@ -95,9 +95,14 @@ class Segments:
         segments = map(self._manifests.get, sorted(self.live() if numbers is None else numbers))
         return [segment for segment in segments if segment.kind == kind]
 
-    def cutover(self) -> int | None:
+    def cutover(self, numbers: Sequence[int] | None = None) -> int | None:
         """The newest imported event's time."""
-        return max((part.end for segment in self.select("events") for part in segment.parts), default=None)
+        return max((part.end for each in self.select("events", numbers) for part in each.parts), default=None)
+
+    def identities(self, since: int, numbers: Sequence[int] | None = None) -> Iterator[pa.Table]:
+        """What tells events apart, and their times, from the files that do not end before `since`."""
+        parts = [part for each in self.select("events", numbers) for part in each.parts if part.end >= since]
+        return self.read(parts, [*IDENTITY, "timestamp"])
 
     def events(
         self, attributes: Attributes, numbers: Sequence[int] | None = None, since: int | None = None

@@ -10,12 +10,16 @@ from msgspec import Struct
 
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
+from adloom.schemas.times import parse_duration
 from adloom.storage.archive import Archive
 from adloom.storage.archive.audit import audit
 from adloom.storage.data_dir import Storage
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, producer_config
 from adloom.streams.kafka.errors import kafka_errors
 from adloom.streams.kafka.identity import read_identity
+from adloom.streams.kafka.lost_input import lost_input
+from adloom.streams.kafka.reader import Offsets
+from adloom.streams.kafka.topic_ids import followed_ids, ids_of, remade, remade_error
 from adloom.streams.kafka.topics import TopicAdmin
 from adloom.streams.settings_warnings import settings_warnings
 from adloom.streams.startup import OTHER_DATA_DIR, has_other_data_dir
@@ -129,7 +133,13 @@ class _Inspection:
                 "topics", "warning", "The in-memory cluster cannot be inspected: use `adloom broker`."
             )
             return
-        steps = {"topics": self._topics, "permissions": self._permissions, "log": self._log, "lag": self._lag}
+        steps = {
+            "topics": self._topics,
+            "permissions": self._permissions,
+            "log": self._log,
+            "positions": self._positions,
+            "lag": self._lag,
+        }
         for name, step in steps.items():
             try:
                 yield from step()
@@ -139,6 +149,8 @@ class _Inspection:
     def _topics(self) -> Iterator[Check]:
         self.found = self.cluster.describe(list(self.topics))
         faults = [Check("topics", "failed", problem) for problem in self.cluster.problems(self.found)]
+        risks = self.cluster.risks(self.found, parse_duration(self.settings.intake.dedupe_horizon))
+        faults += [Check("topics", "warning", risk) for risk in risks]
         if missing := [name for name in self.topics if name not in self.found]:
             faults.append(
                 Check("topics", "warning", f"Missing {', '.join(missing)}: `adloom run` creates them.")
@@ -214,6 +226,23 @@ class _Inspection:
             yield Check("log", "warning", OTHER_DATA_DIR)
         elif identity is not None:
             yield Check("log", "ok", f"Log {identity.uuid} has {identity.partitions} partitions.")
+
+    def _positions(self) -> Iterator[Check]:
+        """Whether Kafka still holds the place where intake would go on."""
+        if self.topics.log_identity not in self.found:
+            return
+        kafka, groups = self.settings.kafka, self.topics.groups
+        read = {name: topic for name, topic in self.found.items() if name in groups}
+        # Starts, positions and ends only grow, so asked in this order they are in order while intake runs.
+        starts, committed = self.cluster.offsets(read, OffsetSpec.earliest()), Offsets()
+        for group in set(groups.values()):
+            with kafka_errors(f"read the consumer group {kafka.prefix + group}"):
+                held = self._committed(kafka.prefix + group)
+            committed |= {key: at for key, at in held.items() if key in starts and groups[key[0]] == group}
+        for topic in remade(followed_ids(kafka), ids_of(read)):
+            yield Check("positions", "failed", str(remade_error(topic)))
+        for problem in lost_input(committed, starts, self.cluster.ends(read)):
+            yield Check("positions", "failed", problem)
 
     def _lag(self) -> Iterator[Check]:
         starts, ends = self.cluster.offsets(self.found, OffsetSpec.earliest()), self.cluster.ends(self.found)

@@ -10,9 +10,6 @@ from adloom.kernels.jit import compiled
 from adloom.operators.tables.memory import grown
 from adloom.schemas.tables import MADE_ID_PREFIX
 
-# Systems give one id to an impression and its click, or to all the ads of a page, and none is a repeat.
-IDENTITY = ["event_id", "type", "user_id", "ad_id", "received_at"]
-
 # A slot is two words: 63 bits of the event's hash, then 20 more bits above the time it was logged.
 _TIME_BITS = 44
 _TIME_MASK = (1 << _TIME_BITS) - 1

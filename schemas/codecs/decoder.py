@@ -79,6 +79,12 @@ class Decoded:
     count: int
     """How many of the messages, from the first, were read."""
 
+    def first(self, count: int) -> "Decoded":
+        """As if only so many messages had been read."""
+        rows = int(self.sources.searchsorted(count))
+        refusals = [refusal for refusal in self.refusals if refusal.index < count]
+        return Decoded(self.table[:rows], self.sources[:rows], refusals, self.original, count)
+
     def without(self, faults: Mapping[int, tuple[str, str]]) -> "Decoded":
         """Turn rows into refusals, each given as (code, reason)."""
         if not faults:

@@ -1,7 +1,8 @@
 """The log's record format: one Arrow IPC stream per Kafka record, with its kind and version as metadata."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -90,6 +91,14 @@ def _pieces(kind: str, table: pa.Table, size: int) -> Iterator[tuple[pa.Table, b
     rows = math.ceil(len(table) / math.ceil(size / (0.9 * MAX_RECORD_BYTES)))
     for start in range(0, len(table), rows):
         yield from _pieces(kind, table.slice(start, rows), size * rows // len(table))
+
+
+def decode_batches(records: Iterable[bytes]) -> Iterator[tuple[str, pa.Table]]:
+    """The records' rows. Neighbours of one schema are read as one, since a schema costs more than a row."""
+    for schema, run in groupby(records, lambda record: record[: 8 + int.from_bytes(record[4:8], "little")]):
+        bodies = (record.removesuffix(_END_OF_STREAM)[len(schema) :] for record in run)
+        kind, table = decode_batch(b"".join([schema, *bodies]))
+        yield kind, table.combine_chunks()
 
 
 def decode_batch(record: bytes) -> tuple[str, pa.Table]:

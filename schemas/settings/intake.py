@@ -43,6 +43,7 @@ class IntakeSettings(Section):
     future_tolerance: Duration = "10m"
     batch_size: int = Field(default=20_000, ge=1, le=1_000_000)
     linger_ms: int = Field(default=100, ge=1, le=1000)
+    skip_lost_input: bool = False  # go on where Kafka no longer holds a position
     mapping: dict[InputKind, Mapping] = Field(default={})
     schema_registry: RegistrySettings | None = None
     archive: ArchiveSettings = ArchiveSettings()

@@ -9,7 +9,9 @@ from confluent_kafka import (
     OFFSET_END,
 )
 
+from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.kafka import KafkaSettings
+from adloom.streams.kafka.lost_input import lost_input
 from adloom.streams.kafka.reader import (
     SERVICE_TIMEOUT_S,
     MessageBatch,
@@ -73,20 +75,28 @@ class Assignment:
         return revoked
 
     def read_from(self, offsets: Mapping[Partition, int]) -> Offsets:
-        """Start reading at these offsets, or at the first that Kafka holds. Returns the offsets chosen."""
+        """Start reading at these offsets, or at the nearest that Kafka holds. Returns the offsets chosen."""
         firsts, ends = self._member.starts(offsets), self.ends(offsets)
-        starts = {
-            key: offset if firsts[key] <= offset <= ends[key] else firsts[key]
-            for key, offset in offsets.items()
-        }
+        starts = {key: max(firsts[key], min(offset, ends[key])) for key, offset in offsets.items()}
         for (topic, partition), start in starts.items():
             if (wanted := offsets[topic, partition]) not in (start, OFFSET_BEGINNING):
                 log.error(
-                    "Partition %d of %s no longer holds offset %d, so reading goes on from %d; "
-                    "raise the topic's retention.ms.", partition, topic, wanted, start,
+                    "Partition %d of %s does not hold offset %d, so reading goes on from %d.",
+                    partition, topic, wanted, start,
                 )  # fmt: skip
         self._reader.assign(starts)
         return starts
+
+    def resume_from(self, offsets: Offsets, skip_lost: bool) -> Offsets:
+        """As `read_from`, but an offset that Kafka does not hold is an error unless `skip_lost`."""
+        if not skip_lost and self._lost(offsets):
+            # The other partitions too, so that the count is whole.
+            every = [each for topic in {topic for topic, _ in offsets} for each in self.partitions(topic)]
+            if problems := self._lost(self.committed(every) | offsets):
+                raise AdloomError(" ".join(problems))
+        loose = {key: at for key, at in offsets.items() if skip_lost or at == OFFSET_BEGINNING}
+        self._reader.assign({key: at for key, at in offsets.items() if key not in loose})
+        return offsets | self.read_from(loose)
 
     def stop_reading(self, partitions: Iterable[Partition]) -> None:
         self._reader.unassign(partitions)
@@ -133,6 +143,9 @@ class Assignment:
         It is for offsets that only one transactional id ever commits, since that id fences by itself.
         """
         return self._reader.consumer.consumer_group_metadata()
+
+    def _lost(self, offsets: Offsets) -> list[str]:
+        return lost_input(offsets, self._member.starts(offsets), self.ends(offsets))
 
     def _assign(self, partitions: list[Partition]) -> None:
         parked = as_list(dict.fromkeys(partitions, OFFSET_END))

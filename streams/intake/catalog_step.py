@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from confluent_kafka import OFFSET_BEGINNING
 
@@ -15,10 +16,11 @@ from adloom.schemas.settings import Settings
 from adloom.schemas.tables import ad_schema
 from adloom.storage.clock import now_ms
 from adloom.streams.intake.catalog_copy import CatalogCopy, inputs_header
-from adloom.streams.intake.inputs import BATCH_BYTES, count_input, decode_messages, send_dead_letters
+from adloom.streams.intake.inputs import count_input, decode_messages, send_dead_letters
 from adloom.streams.intake.step import Step
 from adloom.streams.intake.writer import Writer
 from adloom.streams.kafka.reader import MessageBatch, Offsets, Partition
+from adloom.streams.kafka.topic_ids import TopicWatch
 from adloom.streams.kafka.topics import Topics
 
 _LOOK_FOR_PARTITIONS_S = 30
@@ -39,7 +41,10 @@ class CatalogStep(Step[_Lease | None]):
 
     name = "catalog"
 
-    def __init__(self, settings: Settings, stop: threading.Event, copy: CatalogCopy) -> None:
+    def __init__(
+        self, settings: Settings, stop: threading.Event, copy: CatalogCopy, watch: TopicWatch
+    ) -> None:
+        self._watch = watch
         self._decoder = Decoder(settings.attributes, settings.intake)
         self._copy = copy
         self._log = (Topics.of(settings.kafka).log_catalog, 0)
@@ -61,10 +66,13 @@ class CatalogStep(Step[_Lease | None]):
         known = [each for topic in self._kinds for each in self.assignment.partitions(topic)]
         if new := [each for each in known if each not in self.assignment.positions]:
             # Kafka expires the offsets of topics that a group does not subscribe to; the log's own stay.
-            logged = {each: state.inputs.get(each, OFFSET_BEGINNING) for each in new}
-            starts = self.assignment.read_from(logged | self.assignment.committed(new))
+            unnamed, committed = 0 if state.inputs else OFFSET_BEGINNING, self.assignment.committed(new)
+            logged = {each: state.inputs.get(each, unnamed) for each in new}
+            starts = self.assignment.resume_from(logged | committed, self.settings.intake.skip_lost_input)
             if skipped := {each: at for each, at in starts.items() if at != state.inputs.get(each, 0)}:
                 self._write(state, MessageBatch([], skipped))
+            if uncommitted := {each: at for each, at in starts.items() if at != committed.get(each)}:
+                self.assignment.commit_and_wait(uncommitted)
 
     def release(self, partitions: Iterable[Partition]) -> None:
         partitions = list(partitions)
@@ -72,18 +80,23 @@ class CatalogStep(Step[_Lease | None]):
 
     def process(self, batch: MessageBatch) -> None:
         if lease := self.states.get(self._log):
-            for part in batch.split(BATCH_BYTES) if batch.offsets else ():
-                self._write(lease, part)
+            if batch.offsets:
+                self._watch.confirm(self._kinds)
+                self.in_parts(batch, partial(self._write, lease))
             if time.monotonic() - self._looked_at > _LOOK_FOR_PARTITIONS_S:
                 self.start_reading(self._log, lease)
 
-    def _write(self, lease: _Lease, batch: MessageBatch) -> None:
+    def _write(self, lease: _Lease, batch: MessageBatch) -> MessageBatch:
         inputs = [
             (kind, messages, decode_messages(self._decoder, kind, messages))
             for topic, kind in self._kinds.items()
             if (messages := [message for message in batch.messages if message.topic() == topic])
         ]
         lease.logged_at = max(lease.logged_at, now_ms())
+        offsets, rest = batch.parted(
+            [message for _, messages, each in inputs for message in messages[: each.count]],
+            [message for _, messages, each in inputs for message in messages[each.count :]],
+        )
         with self._copy.lock:
             amend = self._copy.early_stamps.amend
             tables = [(kind, amend(kind, each.table)) for kind, _, each in inputs if len(each.table)]
@@ -92,11 +105,12 @@ class CatalogStep(Step[_Lease | None]):
         records = [
             data for kind, table in tables for _, data in encode_records(kind, stamp(table, lease.logged_at))
         ]
-        with lease.writer.transaction(batch.offsets, self.assignment.as_sole_writer()):
+        with lease.writer.transaction(offsets, self.assignment.as_sole_writer()):
             for data in records:
-                headers = inputs_header(batch.offsets) if data is records[-1] else []
+                headers = inputs_header(offsets) if data is records[-1] else []
                 lease.writer.send(self._log[0], data, partition=0, timestamp=lease.logged_at, headers=headers)
             for _, messages, decoded in inputs:
                 send_dead_letters(lease.writer, self.topics.dead_letters, messages, decoded.refusals)
-        for kind, messages, decoded in inputs:
-            count_input(kind, len(messages), decoded.refusals)
+        for kind, _, decoded in inputs:
+            count_input(kind, decoded.count, decoded.refusals)
+        return rest

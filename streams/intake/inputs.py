@@ -8,16 +8,17 @@ import msgspec
 import numpy as np
 from confluent_kafka import Message
 
-from adloom.schemas.codecs.decoder import Decoded, Decoder, Refusal
+from adloom.schemas.codecs.decoder import Allowance, Decoded, Decoder, Refusal
 from adloom.schemas.messages import DeadLetter, InputKind
 from adloom.storage.clock import now_ms
 from adloom.streams.intake import metrics
 from adloom.streams.intake.writer import Writer
 
-# How much is decoded at once. A few Arrow messages can hold more rows than a batch of JSON ones.
-BATCH_BYTES = 8 << 20
+# A small message may unpack to many rows, or wait for the registry, so a batch is cut short here.
+_ALLOWANCE = Allowance(size=16 << 20, seconds=5)
 # In base64, and with its key, this much still fits a record.
 MAX_DEAD_LETTER_BYTES = 2 << 20
+_MAX_ROW_KEY_BYTES = 1 << 10  # in the dead letter of one row, since each of its message's rows may have one
 
 
 def decode_messages(decoder: Decoder, kind: InputKind, messages: Sequence[Message]) -> Decoded:
@@ -31,6 +32,7 @@ def decode_messages(decoder: Decoder, kind: InputKind, messages: Sequence[Messag
         keys=None if kind == "events" else list(map(Message.key, messages)),
         partitions=map(Message.partition, messages),
         offsets=map(Message.offset, messages),
+        allowance=_ALLOWANCE,
     )
 
 
@@ -40,6 +42,8 @@ def send_dead_letters(
     for refusal in refusals:
         message, reason = messages[refusal.index], refusal.reason
         key, value = message.key(), refusal.value
+        if key and len(key) > _MAX_ROW_KEY_BYTES and value != message.value():
+            key = key[:_MAX_ROW_KEY_BYTES]
         if max(len(key or b""), len(value or b"")) > MAX_DEAD_LETTER_BYTES:
             key, value = key and key[:MAX_DEAD_LETTER_BYTES], value and value[:MAX_DEAD_LETTER_BYTES]
             reason += f" Only its first {MAX_DEAD_LETTER_BYTES} bytes are kept here."

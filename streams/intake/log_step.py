@@ -12,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.operators.intake import rank_requests, stamp
-from adloom.operators.tables.deduplicator import IDENTITY, Deduplicator
+from adloom.operators.tables.deduplicator import Deduplicator
 from adloom.schemas.codecs.log import MAX_RECORD_BYTES, decode_batch, encode_records, restamped
 from adloom.schemas.messages import LogPlace
 from adloom.schemas.settings import Settings
+from adloom.schemas.tables import IDENTITY
 from adloom.schemas.times import parse_duration
 from adloom.storage.archive.archive import regroup
 from adloom.storage.clock import now_ms

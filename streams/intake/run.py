@@ -25,7 +25,9 @@ from adloom.storage.data_dir import Storage
 from adloom.streams.intake.archive_step import ArchiveStep
 from adloom.streams.intake.catalog_copy import CatalogCopy
 from adloom.streams.intake.catalog_step import CatalogStep
+from adloom.streams.intake.checkpoints import CatalogCheckpoints
 from adloom.streams.intake.compactor import Compactor
+from adloom.streams.intake.followed_topics import follow_topics
 from adloom.streams.intake.log_step import LogStep
 from adloom.streams.intake.refill import refill
 from adloom.streams.intake.stage_step import StageStep
@@ -83,11 +85,13 @@ def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event
     with (
         rare_collections(settings.intake.batch_size),
         closing(CatalogCopy(settings, stop_log)) as copy,
+        CatalogCheckpoints(archive.storage, identity, copy),
         ThreadPoolExecutor(5, "adloom-intake") as pool,
     ):
+        watch = follow_topics(settings, copy)
         steps: list[Step[Any]] = [
-            StageStep(settings, stop_log, copy, identity.partitions),
-            CatalogStep(settings, stop_log, copy),
+            StageStep(settings, stop_log, copy, watch, identity.partitions),
+            CatalogStep(settings, stop_log, copy, watch),
             LogStep(settings, stop_log),
         ]
         archiver = ArchiveStep(settings, stop_archive, archive)
@@ -102,6 +106,7 @@ def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event
         ]
         try:
             while not stop.wait(_WATCH_S) and not any(future.done() for future in running):
+                watch.poll()
                 if ready is not None and archiver.ready and all(step.ready for step in steps):
                     ready.set()
         finally:

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 State = TypeVar("State")
 
+BATCH_BYTES = 8 << 20  # of input messages, in one transaction
 _THREADS = 16
 _RETRY_S = (0.1, 2.0)  # the first wait and the longest
 _HOPELESS = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError._INVALID_ARG, KafkaError.INVALID_TRANSACTION_TIMEOUT)
@@ -72,7 +73,10 @@ class Step(ABC, Generic[State]):
         """
         assignment, topic = self.assignment, partition[0]
         if committed := assignment.committed([partition]):
-            assignment.read_from(committed)
+            if (
+                start := assignment.resume_from(committed, self.settings.intake.skip_lost_input)
+            ) != committed:
+                assignment.commit_and_wait(start)
             return
         if (
             not at_end
@@ -87,6 +91,14 @@ class Step(ABC, Generic[State]):
             )
         start = assignment.ends([partition]) if at_end else {partition: OFFSET_BEGINNING}
         assignment.commit_and_wait(assignment.read_from(start))
+
+    def in_parts(self, batch: MessageBatch, commit: Callable[[MessageBatch], MessageBatch]) -> None:
+        """Commit a batch in transactions of bounded size. `commit` gives back what it left for the next."""
+        for part in batch.split(BATCH_BYTES):
+            while part.offsets:
+                if self.stop.is_set():
+                    raise Interrupted
+                part = commit(part)
 
     def release(self, partitions: Iterable[Partition]) -> None:
         for partition in list(partitions):

@@ -15,13 +15,15 @@ from adloom.streams.kafka.reader import Offsets, as_list
 
 _TIMEOUT_S = 10.0
 _ABORT_TIMEOUT_S = 1.0
+_QUEUE_BYTES = 64 << 20
 
 
 class Writer:
     """A named transactional producer. Opening one fences the name's last one and ends its transaction."""
 
     def __init__(self, kafka: KafkaSettings, name: str) -> None:
-        own = {"transactional.id": kafka.prefix + name, "delivery.report.only.error": False}
+        own: dict[str, Any] = {"transactional.id": kafka.prefix + name, "delivery.report.only.error": False}
+        own["queue.buffering.max.kbytes"] = _QUEUE_BYTES >> 10
         # Compressing would take a fifth of intake's CPU, so it is done only where the user asks for it.
         if not kafka.client.keys() & {"compression.type", "compression.codec"}:
             own["compression.type"] = "none"

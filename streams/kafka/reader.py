@@ -24,7 +24,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, consumer_config
 from adloom.streams.kafka.connection import check_connection
-from adloom.streams.kafka.errors import await_leaders, explain, kafka_errors
+from adloom.streams.kafka.errors import await_leaders, explain, kafka_errors, plain_text
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,12 @@ class MessageBatch(NamedTuple):
                     yield MessageBatch(self.messages[start:end], _next_offsets(self.messages[start:end]))
                     start, size = end, 0
         yield MessageBatch(self.messages[start:], self.offsets)
+
+    def parted(self, done: list[Message], left: list[Message]) -> tuple[Offsets, "MessageBatch"]:
+        """The offsets to commit with some messages, and a batch of the others: with no offsets if empty."""
+        if not left:
+            return self.offsets, MessageBatch([], {})
+        return _next_offsets(done), MessageBatch(left, self.offsets)
 
 
 class Reader:
@@ -229,6 +235,11 @@ class Reader:
         is_final = error.fatal() or error.code() == KafkaError._FATAL or "AUTHORIZATION" in error.name()
         if is_final or not self._service:
             raise explain(f"read {topic}", error)
+        if "log truncation" in error.str():  # the partition may have grown past the position again
+            raise AdloomError(
+                f"Kafka has lost records of {topic} that were already read ({plain_text(error)}), and as "
+                "many new ones may be passed over: give the topic more replicas, and start adloom again."
+            )
         if is_out_of_range(error):
             raise KafkaException(error)
         log.warning("Reading %s: %s", topic, error.str())

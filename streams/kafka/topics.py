@@ -1,5 +1,6 @@
 """adloom's topics: their names, their creation, and what they must be like if they exist."""
 
+import logging
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import astuple, dataclass
@@ -21,10 +22,13 @@ from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.kafka import TOPICS, KafkaSettings
+from adloom.schemas.times import parse_duration
 from adloom.streams.kafka.config import MAX_RECORD_BYTES, REQUEST_TIMEOUT_S, client_config
 from adloom.streams.kafka.connection import is_in_memory
 from adloom.streams.kafka.errors import await_leaders, explain, kafka_errors
 from adloom.streams.kafka.identity import claim_identity
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,11 @@ class Topics:
     @property
     def log(self) -> tuple[str, ...]:
         return self.log_staged, self.log_events, self.log_catalog, self.log_identity
+
+    @property
+    def groups(self) -> dict[str, str]:
+        """The topics in which intake keeps its place, and the group whose offsets hold it."""
+        return {self.ads: "catalog", self.campaigns: "catalog", self.events: "intake", self.log_staged: "log"}
 
     @property
     def permanent(self) -> tuple[str, ...]:
@@ -164,6 +173,37 @@ class TopicAdmin:
             problems += self._config_problems(name, config)
         return problems
 
+    def risks(self, found: dict[str, TopicDescription], horizon_ms: int) -> list[str]:
+        """A sentence for each setting under which the topics work, until they lose records."""
+        if self.in_memory:
+            return []
+        topics, risks = self.topics, []
+        with kafka_errors("count the brokers"):
+            brokers = len(self.admin.list_topics(topics.log_identity, timeout=REQUEST_TIMEOUT_S).brokers)
+        lone = [name for name, each in found.items() if any(len(p.replicas) == 1 for p in each.partitions)]
+        if lone and brokers > 1:
+            risks.append(
+                f"The cluster has {brokers} brokers, but there is one replica of {', '.join(lone)}, so one "
+                "lost disk loses records: raise their replication factor, and set kafka.replication."
+            )
+        for name, config in self._configs(found, if_allowed=True).items():
+            if "compact" in config.get("cleanup.policy", "") and name not in (topics.ads, topics.campaigns):
+                risks.append(
+                    f"The topic {name} is compacted, so Kafka drops messages that share a key, read or not: "
+                    "set its cleanup.policy to delete."
+                )
+            if config.get("unclean.leader.election.enable") == "true" and name not in lone:
+                risks.append(
+                    f"The topic {name} can lose records to a leader that is behind: "
+                    "set its unclean.leader.election.enable to false."
+                )
+            if name == topics.log_events and 0 <= int(config.get("retention.ms", -1)) < horizon_ms:
+                risks.append(
+                    f"The topic {name} expires within intake.dedupe_horizon, so a repeat can count after a "
+                    "restart: raise its retention.ms."
+                )
+        return risks
+
     def _describe_in_memory(self, name: str) -> TopicDescription:
         # The in-memory cluster takes no admin requests, but makes any topic that it is asked about.
         topic = self.admin.list_topics(name, timeout=REQUEST_TIMEOUT_S).topics[name]
@@ -177,7 +217,7 @@ class TopicAdmin:
             if int(held) < int(needed) if key == "max.message.bytes" else held != needed:
                 yield f"The topic {name} has {key}={held}, so records could be lost: set it to {needed}."
 
-    def _configs(self, names: Collection[str]) -> dict[str, dict[str, str]]:
+    def _configs(self, names: Collection[str], if_allowed: bool = False) -> dict[str, dict[str, str]]:
         if not names:
             return {}
         resources = [ConfigResource(ConfigResource.Type.TOPIC, name) for name in names]
@@ -185,6 +225,8 @@ class TopicAdmin:
         for resource, future in self.admin.describe_configs(
             resources, request_timeout=REQUEST_TIMEOUT_S
         ).items():
+            if if_allowed and future.exception():
+                continue
             with kafka_errors(f"read the settings of the topic {resource.name}"):
                 configs[resource.name] = {key: entry.value for key, entry in future.result().items()}
         return configs
@@ -193,7 +235,7 @@ class TopicAdmin:
         config = {}
         if name not in (*self.topics.inputs, self.topics.log_identity):
             config["max.message.bytes"] = str(MAX_RECORD_BYTES)
-        if name in self.topics.log:
+        if name in (*self.topics.log, self.topics.dead_letters):  # a compacted topic takes only keyed records
             config["cleanup.policy"] = "delete"
         if name in self.topics.permanent:
             config |= {"retention.ms": "-1", "retention.bytes": "-1"}
@@ -233,4 +275,6 @@ def ensure_topics(settings: Settings) -> LogIdentity:
     found = admin.ensure(list(admin.topics))
     if problems := admin.problems(found):
         raise AdloomError(problems[0])
+    for risk in admin.risks(found, parse_duration(settings.intake.dedupe_horizon)):
+        log.warning("%s", risk)
     return claim_identity(settings.kafka, found)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from adloom.operators.answers import Stamp
+from adloom.operators.cutover import Cutover
 from adloom.operators.early_stamps import EarlyStamps
 from adloom.operators.intake import admit, rank_requests
 from adloom.operators.pipeline import answer
@@ -73,7 +74,7 @@ class Replay(MessageSink):
         self._repeats = Deduplicator(parse_duration(settings.intake.dedupe_horizon))
         self._awaits_history, self._debug = from_history, debug
         self._positions = Positions()
-        self._cutover: int | None = None
+        self._cutover: Cutover | None = None
         self._now = self._logged_at = self._evicted_to = self._unevicted = self._sent = 0
         self._unread: list[Result] = []
         self.dead_letters: list[DeadLetter] = []

@@ -10,13 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.models.interface import BASELINE, Model
+from adloom.operators.cutover import Cutover
 from adloom.operators.features.graph import Graph
 from adloom.operators.index import resolve_device
 from adloom.operators.state import State
-from adloom.operators.tables.deduplicator import IDENTITY, Deduplicator
+from adloom.operators.tables.deduplicator import Deduplicator
 from adloom.schemas.codecs.log import CATALOG, IMPORTED
 from adloom.schemas.messages import ReleaseNumbers
 from adloom.schemas.settings import Settings
+from adloom.schemas.tables import IDENTITY
 from adloom.schemas.times import parse_duration
 from adloom.storage.cursors import END
 from adloom.storage.data_dir import Storage
@@ -35,7 +37,7 @@ class Folded(NamedTuple):
     """The extent of the history that a replay folded."""
 
     imports: tuple[int, ...]
-    cutover: int | None  # the time of the newest imported event that was folded
+    cutover: Cutover | None  # at the newest imported event that was folded
     arrived_at: int  # of the newest message that was folded
 
 
@@ -89,7 +91,10 @@ def fold_history(settings: Settings, state: State, repeats: Deduplicator, before
         repeats.remember(events.append_column("logged_at", events["received_at"]))
     if not newest and cutover is None:
         log.warning("Nothing in the archive arrived before the recording, so the replay starts empty.")
-    return Folded(imports, cutover, max(newest, cutover or 0))
+    if cutover is None:
+        return Folded(imports, None, newest)
+    imported = history.segments.identities(cutover - horizon, imports)
+    return Folded(imports, Cutover(cutover, horizon, imported), max(newest, cutover))
 
 
 def _last_arrival(table: pa.Table) -> int:

@@ -1,3 +1,4 @@
+import json
 import mmap
 import random
 import weakref
@@ -5,11 +6,13 @@ import weakref
 import pyarrow as pa
 import pytest
 
+from adloom.operators.cutover import Cutover
 from adloom.operators.intake import admit, by_partition, partition_of
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tables.deduplicator import Deduplicator
 from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.decisions import Decision, Signer, new_key
+from adloom.storage.ad_history import AdHistory
 
 T = 1767268800000
 
@@ -73,7 +76,7 @@ def test_admit_cuts_over_verifies_and_joins(attributes):
         {"type": "click", "user_id": "u", "decision_id": decision},
         {"type": "click", "ad_id": "other", "decision_id": "forged"},
     ]
-    admitted = admit(decoder.decode("events", values, T), catalog, 9, signer, cutover=T)
+    admitted = admit(decoder.decode("events", values, T), catalog, 9, signer, Cutover(T, 1000, []))
 
     assert [(refusal.index, refusal.code) for refusal in admitted.refusals] == [(0, "cutover"), (1, "format")]
     assert admitted.sources.tolist() == [2, 3]
@@ -82,6 +85,43 @@ def test_admit_cuts_over_verifies_and_joins(attributes):
         ("a", "valid", True, ["x"], 9),
         ("other", "forged", False, None, 9),
     ]
+
+
+def test_an_imported_event_that_is_sent_again_counts_once(attributes):
+    def click(name, time=None):
+        return {"type": "click", "user_id": "u", "event_id": name, "timestamp": time}
+
+    decoder = Decoder(attributes)
+    imported = decoder.decode("events", [click("old", T - 1001), click("e0", T - 5), click("e1", T)], T).table
+    live = [
+        click("e1", T),
+        click("e1"),
+        click("e0", T + 1),
+        click("e2", T),
+        click("old"),
+        click("e1", T + 1001),
+    ]
+    kept = Cutover(T, 1000, [imported]).refuse_imported(decoder.decode("events", live, T + 10**6))
+    assert (kept.sources.tolist(), {refusal.code for refusal in kept.refusals}) == ([3, 4, 5], {"cutover"})
+
+
+def test_an_event_copies_its_ad_but_for_the_bulk(attributes):
+    decoder, catalog, bulk = Decoder(attributes), Catalog(attributes), "é" * 30_000
+    ads = {
+        "small": {"category": "shoes", "tags": ["x"], "colour": "red"},
+        "large": {"category": bulk, "tags": ["x", bulk], "story": bulk, "colour": "red", "size": [1, 2]},
+        "only bulk": {"category": "hats", "story": bulk},
+    }
+    table = decoder.decode("ads", [{"ad_id": name, "attributes": ad} for name, ad in ads.items()], T).table
+    catalog.apply(table)
+    events = decoder.decode("events", [{"type": "click", "ad_id": name} for name in [*ads, "?", "large"]], T)
+    large = None, None, {"colour": "red", "size": [1, 2]}
+    expected = [("shoes", ["x"], {"colour": "red"}), large, ("hats", None, None), (None, None, None), large]
+    for joined in admit(events, catalog, 0, Signer(), None).table, AdHistory(table).join(events.table):
+        rows = joined.to_pylist()
+        assert [
+            (r["ad__category"], r["ad__tags"], json.loads(r["ad_extra"] or "null")) for r in rows
+        ] == expected
 
 
 def test_events_are_split_by_user_or_else_by_ad_and_keep_their_order():

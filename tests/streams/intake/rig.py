@@ -55,7 +55,7 @@ class Rig:
             running = pool.submit(run_intake, self.settings, stop, ready)
             try:
                 eventually(lambda: not wait or ready.is_set() or running.done(), "intake to start")
-                yield
+                yield running
             finally:
                 stop.set()
                 running.result()

@@ -9,9 +9,11 @@ import pyarrow as pa
 from confluent_kafka import Producer
 from prometheus_client import REGISTRY
 
+from adloom.schemas.codecs.decoder import Allowance
+from adloom.schemas.codecs.log import decode_batch
 from adloom.schemas.messages import Counts, Positions, RankedAd, ReleaseNumbers, Result
 from adloom.schemas.settings import Settings
-from adloom.streams.intake import stage_step
+from adloom.streams.intake import inputs, stage_step, step
 from adloom.streams.kafka.config import producer_config
 from adloom.streams.local.broker import MemoryBroker
 from tests.streams.intake.rig import Rig, click, eventually
@@ -111,21 +113,47 @@ def test_a_user_has_one_log_partition_whatever_the_producer_did(kafka_settings):
     assert len({row["partition"] for row in rows}) > 1
 
 
-def test_arrow_batches_and_events_of_a_very_wide_ad_are_taken_in_pieces(kafka_settings, monkeypatch):
-    monkeypatch.setattr(stage_step, "BATCH_BYTES", 2000)
-    monkeypatch.setattr(stage_step, "_JOIN_BYTES", 1_000_000)
+def arrow_message(rows):
+    sink, table = pa.BufferOutputStream(), pa.Table.from_pylist(list(rows))
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def test_a_backlog_of_a_very_large_ad_is_logged_without_its_bulk(kafka_settings):
     rig = Rig(kafka_settings)
-    rig.send("ads", {"ad_id": "wide", "attributes": {"text": "x" * 200_000}})
-    for number in range(6):
-        sink = pa.BufferOutputStream()
-        table = pa.Table.from_pylist([click(10 * number + row, ad_id="wide") for row in range(10)])
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table)
-        rig.send("events", sink.getvalue().to_pybytes(), partition=0)
+    rig.send("ads", {"ad_id": "wide", "attributes": {"text": "x" * 240_000, "colour": "red"}})
+    rig.send("events", *(click(number, ad_id="wide") for number in range(20_000)))
     with rig.intake():
-        rows = rig.wait_for(60)
-    assert [row["event_id"] for row in rows] == [str(number) for number in range(60)]
-    assert all(len(row["ad_extra"]) > 200_000 for row in rows)
+        eventually(lambda: sum(len(decode_batch(m.value())[1]) for m in rig.messages("log.events")) == 20_000)
+    assert {row["ad_extra"] for row in rig.logged()} == {'{"colour":"red"}'}
+    assert sum(map(len, rig.messages("log.events"))) < 20_000 * 400
+    assert len(rig.logged("log.catalog")[0]["ad_extra"]) > 240_000
+
+
+def test_transactions_are_bounded_by_what_is_read_unpacked_and_copied(kafka_settings, monkeypatch):
+    monkeypatch.setattr(step, "BATCH_BYTES", 6000)
+    monkeypatch.setattr(inputs, "_ALLOWANCE", Allowance(size=1500))
+    monkeypatch.setattr(stage_step, "_COPIED_BYTES", 45_000)
+    monkeypatch.setattr(stage_step, "_MAX_COPIED_BYTES", 100_000)
+    rig, story = Rig(kafka_settings), {"story": "x" * 2000}
+    rig.send("campaigns", *({"campaign_id": number} for number in range(4)))
+    rig.send("ads", *(arrow_message([{"ad_id": number, "attributes": story}]) for number in range(4)))
+    for start, stop, ad in [(0, 10, 1), (10, 20, 2), (20, 30, 3), (100, 160, 0), (30, 70, 0)]:
+        rig.send("events", arrow_message(click(n, ad_id=ad) for n in range(start, stop)), partition=0)
+    for start in range(70, 100, 10):
+        rig.send("events", arrow_message(click(n) for n in range(start, start + 10)), b"bad", partition=0)
+    with rig.intake():
+        rows = rig.wait_for(100)
+    with rig.intake():  # every offset was committed with its rows
+        rig.send("events", click("last"), partition=0)
+        rig.wait_for(101)
+    assert [row["event_id"] for row in rig.logged("log.staged")] == [*map(str, range(100)), "last"]
+    assert all(len(row["ad_extra"]) > 2000 for row in rows[:70])
+    assert [len(decode_batch(m.value())[1]) for m in rig.messages("log.staged")][:3] == [20, 10, 40]
+    assert len(rig.logged("log.catalog")) == 8 and len(rig.messages("log.catalog")) >= 5
+    letters = sorted(rig.values("dead-letters"), key=lambda letter: letter["offset"])
+    assert ["fewer rows" in letter["reason"] for letter in letters] == [True, False, False, False]
 
 
 def test_large_batches_reach_the_log_once_with_and_without_repeats(kafka_settings):

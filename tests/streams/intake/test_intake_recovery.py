@@ -13,11 +13,11 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient
 
+from adloom.offline.importing import import_files
 from adloom.schemas.codecs.log import LogIdentity, encode_batch
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.tables import event_schema
 from adloom.storage.data_dir import Storage
-from adloom.storage.imports import Segments
 from adloom.streams.intake import log_step, run_intake, writer
 from adloom.streams.intake.writer import Writer
 from adloom.streams.kafka.config import client_config, producer_config
@@ -203,19 +203,20 @@ def test_what_kafka_lost_stays_a_gap_in_the_archive(kafka_settings):
         rig.archived()
 
 
-def test_a_registry_outage_waits_and_a_new_import_moves_the_cutover(kafka_settings, monkeypatch):
+def test_a_registry_outage_waits_and_a_new_import_moves_the_cutover(kafka_settings, tmp_path):
     with registry_server() as registry:
         rig = Rig(kafka_settings, intake={"schema_registry": {"url": registry.url}})
         registry.down = True
         with rig.intake():
-            monkeypatch.setattr(Segments, "cutover", lambda self: T)
-            rig.send("events", avro_event(1, T - 1), avro_event(2, T))
+            (tmp_path / "history.jsonl").write_text(json.dumps(imported := click("e1", timestamp=T)))
+            import_files(rig.settings, "events", [tmp_path / "history.jsonl"])
+            rig.send("events", avro_event(1, T - 1), imported, avro_event(2, T), partition=0)
             eventually(lambda: len(registry.calls) >= 3)
             time.sleep(1)
             registry.down = False
-            rows, letters = rig.wait_for(1), rig.wait_for(1, "dead_letters")
+            rows, letters = rig.wait_for(1), rig.wait_for(2, "dead_letters")
     assert [row["user_id"] for row in rows] == ["2"]
-    assert ["cut-over" in letter["reason"] for letter in letters] == [True]
+    assert sorted(letter["reason"][:9] for letter in letters) == ["an import", "timestamp"]
 
 
 def test_the_archive_of_another_log_is_refused(kafka_settings):

@@ -1,10 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from confluent_kafka.admin import NewPartitions, NewTopic
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 from adloom.schemas.errors import AdloomError
 from adloom.streams.kafka.topics import TopicAdmin, ensure_topics
+from adloom.streams.status import check_status
 
 pytestmark = pytest.mark.usefixtures("real_kafka")
 
@@ -53,6 +54,31 @@ def test_a_catalog_that_could_lose_records_is_refused(kafka_settings, cluster):
     problems = " ".join(cluster.problems(cluster.describe([catalog])))
     for setting in ("cleanup.policy=compact", "retention.ms=", "max.message.bytes="):
         assert setting in problems
+
+
+def test_topics_that_can_lose_records_are_named_by_status_and_at_the_start(
+    kafka_settings, cluster, caplog, monkeypatch
+):
+    topics, compacted = cluster.topics, {"cleanup.policy": "compact"}
+    done(
+        cluster.admin.create_topics(
+            [NewTopic(name, 1, config=compacted) for name in (topics.events, topics.ads)]
+        )
+    )
+    list_topics = AdminClient.list_topics
+
+    def with_more_brokers(*arguments, **options):
+        found = list_topics(*arguments, **options)
+        found.brokers |= dict.fromkeys((98, 99))
+        return found
+
+    monkeypatch.setattr(AdminClient, "list_topics", with_more_brokers)
+    ensure_topics(kafka_settings)
+    checks = [check for check in check_status(kafka_settings).checks if check.name == "topics"]
+    assert [check.state for check in checks] == ["warning"] * 2
+    assert "one replica" in checks[0].detail and topics.log_events in checks[0].detail
+    assert f"{topics.events} is compacted" in checks[1].detail
+    assert all(check.detail in caplog.text for check in checks)
 
 
 def test_a_log_made_again_is_refused(kafka_settings, cluster):

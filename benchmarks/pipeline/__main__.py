@@ -6,7 +6,7 @@ from pathlib import Path
 
 from adloom.streams.local.broker import temporary_broker
 from benchmarks.harness import parser, report
-from benchmarks.pipeline import serving, throughput
+from benchmarks.pipeline import restart, serving, soak, throughput
 from benchmarks.pipeline.bench import BROKER_TUNING, Bench
 from benchmarks.pipeline.peers import PEERS
 
@@ -15,13 +15,14 @@ STANDALONE = {
     "forms": throughput.forms,
     "users": throughput.users,
     "scaling": serving.scaling,
+    "restart": restart.after_edits,
 }
 # These share one deployment with the full catalogue, which takes a while to load.
-SERVING = {"latency": serving.latency, "capacity": serving.capacity, "soak": serving.soak}
+SERVING = {"latency": serving.latency, "capacity": serving.capacity}
 
 
 def main() -> None:
-    sections = [*STANDALONE, *SERVING]
+    sections = [*STANDALONE, *SERVING, "soak"]
     arguments = parser(__doc__)
     arguments.add_argument(
         "--only", nargs="+", choices=sections, default=sections[:-1], help="default: all but soak"
@@ -31,7 +32,9 @@ def main() -> None:
     )
     arguments.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: both")
     arguments.add_argument(
-        "--rate", type=int, help="requests a second; default: twice the last release's most"
+        "--rate",
+        type=int,
+        help="requests a second; default: twice the last release's most, and 100 in the soak",
     )
     arguments.add_argument("--keep", type=Path, help="a folder that keeps the trained model for the next run")
     options = arguments.parse_args()
@@ -47,10 +50,13 @@ def main() -> None:
         if chosen := [name for name in SERVING if name in options.only]:
             ads = bench.sized(1_000_000)
             rate = options.rate or 2 * serving.released_capacity(bench, ads)
-            service = stack.enter_context(serving.start_service(bench, "serving", ads, rate))
-            for name in chosen:
-                with bench.section(name):
-                    SERVING[name](bench, service)
+            with serving.start_service(bench, "serving", serving.marketplace(ads), rate) as service:
+                for name in chosen:
+                    with bench.section(name):
+                        SERVING[name](bench, service)
+        if "soak" in options.only:
+            with bench.section("soak"):
+                soak.soak(bench, options.rate or soak.RATE)
     report({"scale": options.scale, **bench.figures}, bench.ratios, options.json)
 
 

@@ -1,8 +1,7 @@
-"""Requests beside a stream of events: latency, freshness, capacity, sharing of work and memory over time."""
+"""Requests beside a stream of events: latency, freshness, capacity and sharing of work."""
 
 import os
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
@@ -10,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from adloom.offline.simulator import Simulator
+from adloom.schemas.settings import Settings
 from adloom.storage.archive import Archive
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
 from adloom.streams.kafka.topics import TopicAdmin, ensure_topics
 from benchmarks.deployment import Deployment, Node
-from benchmarks.harness import note
 from benchmarks.pipeline import background
 from benchmarks.pipeline.bench import Bench, cpu_s, is_idle, own_cores, resident_mib
 from benchmarks.pipeline.load import ECHO_TOPICS, Load, Trial, percentile
@@ -23,7 +22,7 @@ from benchmarks.pipeline.traffic import Traffic
 from benchmarks.serving.sides import copy_of, environments, send_catalog, trained_project
 
 EVENTS_A_REQUEST = 50
-_USERS = 100_000
+USERS = 100_000
 _FIRST_RATE = 30  # requests a second
 _HELD_P99_MS = 250
 _INTAKE_NICE = 10
@@ -43,15 +42,27 @@ class Service:
             return self.load.run(rate, seconds, echo)
 
 
+def marketplace(ads: int) -> Simulator:
+    return Simulator(users=USERS, ads=ads, end=now_ms())
+
+
 @contextmanager
 def start_service(
-    bench: Bench, name: str, ads: int, rate: int, copies: int = 1, side: str = "current"
+    bench: Bench,
+    name: str,
+    sim: Simulator,
+    rate: int,
+    copies: int = 1,
+    side: str = "current",
+    own: Mapping[str, object] | None = None,
+    prepare: Callable[[Settings], None] = lambda settings: None,
 ) -> Iterator[Service]:
-    """`copies` intakes and workers with the default models and `ads` ads, warmed up at `rate`."""
-    own = bench.overrides(name) | {"intake.linger_ms": 150}
+    """`copies` intakes and workers with the default models and `own` settings, warmed up at `rate`."""
+    own = {**bench.overrides(name), "intake.linger_ms": 150, **(own or {})}
     settings = copy_of(trained_project(bench.kept), bench.folder / name, own)
+    prepare(settings)
     ensure_topics(settings)
-    sim, kafka = Simulator(users=_USERS, ads=ads, end=now_ms()), settings.kafka
+    ads, kafka = sim.ad_count, settings.kafka
     with ExitStack() as stack:
         deployment = stack.enter_context(Deployment(settings, environments()[side]))
         for role in ("intake", "worker") * copies:
@@ -79,7 +90,7 @@ def start_service(
 
 def released_capacity(bench: Bench, ads: int) -> int:
     """The most requests a second that the last release holds on this machine."""
-    with start_service(bench, "released", ads, _FIRST_RATE, side="released") as service:
+    with start_service(bench, "released", marketplace(ads), _FIRST_RATE, side="released") as service:
         held, steps = _most_held(bench, service)
     bench.figures |= {"released_most_requests_per_s": held, "released_p99_ms_by_rate": steps}
     return held
@@ -128,36 +139,10 @@ def capacity(bench: Bench, service: Service) -> None:
     bench.figures |= {"most_requests_per_s": held, "p99_ms_by_rate": steps}
 
 
-def soak(bench: Bench, service: Service) -> None:
-    """Twenty minutes of the latency section's load, with each process's memory after every minute."""
-    nodes = {node.role: node for node in service.deployment.nodes}
-    memory: dict[str, list[int]] = {role: [] for role in nodes}
-    waits, not_ok = [], 0
-    started, minute_s = time.monotonic(), bench.sized(60)
-    for minute in range(20):
-        # By the clock, since a worker that is behind answers for a while after the last request.
-        left_s = started + (minute + 1) * minute_s - time.monotonic()
-        trial = service.run(service.rate, max(left_s, 1))
-        waits += trial.latency_ms
-        not_ok += trial.not_ok
-        for role, node in nodes.items():
-            memory[role].append(round(resident_mib(node.process.pid)))
-        note(f"minute {minute + 1}: " + ", ".join(f"{role} {mib[-1]} MiB" for role, mib in memory.items()))
-    bench.figures |= {
-        **{f"soak_{role}_mib": mib for role, mib in memory.items()},
-        **{
-            f"soak_{part}_mib": round(nodes["worker"].metric("adloom_state_bytes", part=part) / 2**20)
-            for part in ("features", "ledger", "index")
-        },
-        "soak_dedupe_mib": round(nodes["intake"].metric("adloom_intake_dedupe_bytes") / 2**20),
-        "soak_request_p99_ms": percentile(waits, 99),
-        "soak_requests_not_ok": not_ok,
-    }
-
-
 def scaling(bench: Bench) -> None:
     """How two intakes and two workers share the work. Every worker folds every event."""
-    with start_service(bench, "scaling", bench.sized(20_000, 500), bench.sized(200, 10), copies=2) as service:
+    sim = marketplace(bench.sized(20_000, 500))
+    with start_service(bench, "scaling", sim, bench.sized(200, 10), copies=2) as service:
         before = _work_done(service.deployment)
         service.run(service.rate, bench.sized(20, 3))
         for name, after in _work_done(service.deployment).items():

@@ -34,6 +34,7 @@ _RESERVED = {
     "metadata.broker.list": "set kafka.brokers instead",
     "group.id": "set kafka.prefix, which starts every group's id",
     "transactional.id": "set kafka.prefix, which starts every transactional id",
+    "oauth_cb": "set kafka.token_callback instead",
     "isolation.level": "remove it",
     "enable.idempotence": "remove it",
     "enable.auto.commit": "remove it",
@@ -71,6 +72,7 @@ class KafkaSettings(Section):
     replication: int | None = Field(default=None, ge=1, le=32_767)
     topic_config: dict[str, str] = Field(default={})
     connect_timeout: Duration = "10s"
+    token_callback: str | None = Field(default=None, pattern=r"^.+:\w+$")  # FILE.py:NAME or MODULE:NAME
     client: dict[str, str | Secret] = Field(default={}, repr=False)
 
     def topic_name(self, topic: str) -> str:
@@ -87,6 +89,13 @@ class KafkaSettings(Section):
     @classmethod
     def _join_brokers(cls, brokers: Any) -> Any:
         return ",".join(map(str, brokers)) if isinstance(brokers, list) else brokers
+
+    @field_validator("token_callback")
+    @classmethod
+    def _from_project(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name and name.rpartition(":")[0].endswith(".py"):
+            return str((info.context or {}).get("root", Path()) / Path(name).expanduser())
+        return name
 
     @field_validator("topics", "topic_config", mode="before")
     @classmethod

@@ -5,6 +5,7 @@ from typing import Any
 
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.kafka.logs import librdkafka_log
+from adloom.streams.kafka.tokens import token_callback
 
 MAX_RECORD_BYTES = 8 << 20
 REQUEST_TIMEOUT_S = 15
@@ -26,6 +27,9 @@ _PRODUCER_DEFAULTS = {
 
 
 def client_config(kafka: KafkaSettings, defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    tokens = {}
+    if kafka.token_callback:
+        tokens = {"sasl.mechanism": "OAUTHBEARER", "oauth_cb": token_callback(kafka.token_callback)}
     return {
         "client.id": "adloom",
         "logger": librdkafka_log,
@@ -34,6 +38,7 @@ def client_config(kafka: KafkaSettings, defaults: Mapping[str, Any] | None = Non
         "socket.nagle.disable": True,
         **(defaults or {}),
         **kafka.resolved_client(),
+        **tokens,
         "bootstrap.servers": kafka.brokers,
     }
 

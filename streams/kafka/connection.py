@@ -12,6 +12,7 @@ from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.schemas.times import parse_duration
 from adloom.streams.kafka.config import client_config, consumer_config, producer_config
 from adloom.streams.kafka.errors import kafka_errors, plain_text
+from adloom.streams.kafka.tokens import token_callback
 
 _REFUSED_LIMIT_S = 3
 
@@ -19,6 +20,8 @@ _REFUSED_LIMIT_S = 3
 def check_connection(kafka: KafkaSettings) -> str:
     """Returns the cluster's id, or says within seconds why it cannot be reached."""
     errors: list[KafkaError] = []
+    if kafka.token_callback:  # a client whose callback fails only times out
+        token_callback(kafka.token_callback)(kafka.resolved_client().get("sasl.oauthbearer.config", ""))
     with kafka_errors("use the settings in [kafka.client]"):
         # Clients with no address connect to nothing, but check their settings.
         unconnected = {"bootstrap.servers": "", "log_level": 0}

@@ -1,6 +1,7 @@
 """SASL over TLS, client certificates and ACLs, on a broker of this module's own."""
 
 import base64
+import gc
 import json
 import logging
 import subprocess
@@ -26,6 +27,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import load_settings
 from adloom.streams.client import Client
 from adloom.streams.console import consume
+from adloom.streams.intake.writer import Writer
 from adloom.streams.kafka.connection import check_connection
 from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import ensure_topics
@@ -34,6 +36,7 @@ from adloom.streams.local.pipeline import Pipeline
 from adloom.streams.local.processes import free_port
 from adloom.streams.status import check_status
 from tests.needs import require_program
+from tests.streams.intake.rig import eventually
 
 PASSWORD = "correct-horse-battery"
 
@@ -192,6 +195,56 @@ def test_an_oauth_token_is_asked_for_with_the_clients_secret(secured):
         finally:
             server.shutdown()
     assert server.asked == {(f"me:{PASSWORD}", "client_credentials", "kafka")}
+
+
+TOKENS = """
+import base64, json, pathlib, time
+
+def token(config):
+    now = int(time.time())
+    with pathlib.Path(__file__).with_name("asked").open("a") as asked:
+        asked.write("x")
+    parts = [{"alg": "none"}, {"sub": "adloom", "iat": now - 60, "exp": now + 3600}]
+    text = "".join(base64.urlsafe_b64encode(json.dumps(p).encode()).decode().rstrip("=") + "." for p in parts)
+    return text, time.time() + 2
+
+def broken(config):
+    raise PermissionError("no role")
+
+def bare(config):
+    return "a secret"
+"""
+
+
+def with_tokens(secured, name):
+    (secured[0] / "tokens.py").write_text(TOKENS)
+    return load_settings(secured[0], {"kafka.token_callback": name})
+
+
+def test_a_token_callback_logs_every_kind_of_client_in_and_is_asked_again_while_one_is_idle(secured):
+    settings = changed(
+        with_tokens(secured, "tokens.py:token"), {"sasl.username": None, "sasl.password": None}
+    )
+    assert_passes(settings.kafka, "dead-letters", b'"callback"')
+    assert check_status(settings).ok
+    gc.collect()
+    _idle, asked = Writer(settings.kafka, "idle"), secured[0] / "asked"
+    before = asked.stat().st_size
+    eventually(lambda: asked.stat().st_size > before)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("tokens.py:broken", "no role"),
+        ("tokens.py:bare", "must return"),
+        ("nowhere:token", "cannot be loaded"),
+    ],
+)
+def test_a_token_callback_that_fails_is_named(secured, name, words):
+    with pytest.raises(AdloomError, match=f"kafka.token_callback .*{words}") as error:
+        check_connection(with_tokens(secured, name).kafka)
+    assert "a secret" not in str(error.value)
 
 
 def test_a_client_certificate_is_presented(secured):

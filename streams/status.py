@@ -15,7 +15,7 @@ from adloom.storage.archive import Archive
 from adloom.storage.archive.audit import audit
 from adloom.storage.data_dir import Storage
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, producer_config
-from adloom.streams.kafka.errors import kafka_errors
+from adloom.streams.kafka.errors import await_leaders
 from adloom.streams.kafka.identity import read_identity
 from adloom.streams.kafka.lost_input import lost_input
 from adloom.streams.kafka.reader import Offsets
@@ -236,8 +236,7 @@ class _Inspection:
         # Starts, positions and ends only grow, so asked in this order they are in order while intake runs.
         starts, committed = self.cluster.offsets(read, OffsetSpec.earliest()), Offsets()
         for group in set(groups.values()):
-            with kafka_errors(f"read the consumer group {kafka.prefix + group}"):
-                held = self._committed(kafka.prefix + group)
+            held = self._committed(kafka.prefix + group)
             committed |= {key: at for key, at in held.items() if key in starts and groups[key[0]] == group}
         for topic in remade(followed_ids(kafka), ids_of(read)):
             yield Check("positions", "failed", str(remade_error(topic)))
@@ -249,8 +248,7 @@ class _Inspection:
         members = {}
         for name, group in _GROUPS.items():
             group_id = self.settings.kafka.prefix + name
-            with kafka_errors(f"read the consumer group {group_id}"):
-                members[name], committed = self.cluster.members(name), self._committed(group_id)
+            members[name], committed = self.cluster.members(name), self._committed(group_id)
             for topic in filter(self.found.__contains__, map(self.topics.named, group.topics)):
                 places = [place for place in ends if place[0] == topic]
                 if name == "catalog" and members[name]:  # Kafka expires its offsets while no ad changes
@@ -265,8 +263,11 @@ class _Inspection:
             else:
                 yield Check(role, "warning", f"None is running: start `adloom run --role {role}`.")
 
-    def _committed(self, group_id: str) -> dict[tuple[str, int], int]:
-        asked = self.cluster.admin.list_consumer_group_offsets(
-            [ConsumerGroupTopicPartitions(group_id)], request_timeout=REQUEST_TIMEOUT_S
-        )
-        return {(at.topic, at.partition): at.offset for at in asked[group_id].result().topic_partitions}
+    def _committed(self, group_id: str) -> Offsets:
+        def ask() -> Offsets:
+            asked = self.cluster.admin.list_consumer_group_offsets(
+                [ConsumerGroupTopicPartitions(group_id)], request_timeout=REQUEST_TIMEOUT_S
+            )
+            return {(at.topic, at.partition): at.offset for at in asked[group_id].result().topic_partitions}
+
+        return await_leaders(f"read the consumer group {group_id}", ask)

@@ -19,6 +19,9 @@ _NO_LEADER = (
     KafkaError.UNKNOWN_LEADER_EPOCH,
     KafkaError.FENCED_LEADER_EPOCH,
     KafkaError.REPLICA_NOT_AVAILABLE,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.NOT_COORDINATOR,
 )
 
 T = TypeVar("T")
@@ -71,7 +74,7 @@ def kafka_errors(action: str) -> Iterator[None]:
 
 
 def await_leaders(action: str, call: Callable[[], T]) -> T:
-    """Makes a call, and again while a new or moved partition has no leader that serves it."""
+    """Makes a call, and again while a new or moved partition has no leader, or a group no coordinator."""
     deadline = time.monotonic() + REQUEST_TIMEOUT_S
     with kafka_errors(action):
         while True:

@@ -144,13 +144,17 @@ class TopicAdmin:
         if self.in_memory:
             return 0
         group_id = self.kafka.prefix + group
-        asked = self.admin.describe_consumer_groups([group_id], request_timeout=REQUEST_TIMEOUT_S)
-        try:
-            return len(asked[group_id].result().members)
-        except KafkaException as exception:
-            if exception.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
-                return 0
-            raise explain(f"describe the group {group_id}", exception.args[0]) from exception
+
+        def ask() -> int:
+            asked = self.admin.describe_consumer_groups([group_id], request_timeout=REQUEST_TIMEOUT_S)
+            try:
+                return len(asked[group_id].result().members)
+            except KafkaException as exception:
+                if exception.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
+                    return 0
+                raise
+
+        return await_leaders(f"describe the group {group_id}", ask)
 
     def problems(self, found: dict[str, TopicDescription]) -> list[str]:
         """A sentence for each way in which the log's topics could lose or misplace records."""

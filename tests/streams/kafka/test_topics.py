@@ -1,6 +1,7 @@
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
+from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 from adloom.schemas.errors import AdloomError
@@ -79,6 +80,20 @@ def test_topics_that_can_lose_records_are_named_by_status_and_at_the_start(
     assert "one replica" in checks[0].detail and topics.log_events in checks[0].detail
     assert f"{topics.events} is compacted" in checks[1].detail
     assert all(check.detail in caplog.text for check in checks)
+
+
+def test_a_group_is_waited_for_while_a_new_broker_has_no_coordinator(cluster, monkeypatch):
+    codes = [KafkaError.NOT_COORDINATOR, KafkaError.COORDINATOR_LOAD_IN_PROGRESS]
+    describe = AdminClient.describe_consumer_groups
+
+    def not_yet(admin, groups, **options):
+        if not codes:
+            return describe(admin, groups, **options)
+        (answer := Future()).set_exception(KafkaException(KafkaError(codes.pop())))
+        return {groups[0]: answer}
+
+    monkeypatch.setattr(AdminClient, "describe_consumer_groups", not_yet)
+    assert (cluster.members("intake"), codes) == (0, [])
 
 
 def test_a_log_made_again_is_refused(kafka_settings, cluster):

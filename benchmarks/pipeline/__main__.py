@@ -34,7 +34,7 @@ def main() -> None:
     arguments.add_argument(
         "--rate",
         type=int,
-        help="requests a second; default: twice the last release's most, and 100 in the soak",
+        help="requests a second; default: twice the last release's most; soak: 100",
     )
     arguments.add_argument("--keep", type=Path, help="a folder that keeps the trained model for the next run")
     options = arguments.parse_args()

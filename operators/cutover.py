@@ -21,7 +21,7 @@ class Cutover:
         self.time, self._horizon_ms = time, horizon_ms
         is_recent = (pc.field("timestamp") >= time - horizon_ms) & (pc.field("timestamp") <= time)
         recent = (table.filter(is_recent) for table in imported)
-        held = [fingerprints(table)[0] for table in recent if len(table)]
+        held = [fingerprints(each)[0] for table in recent for each in (table, _as_sent(table)) if len(each)]
         self._held = np.sort(np.concatenate([*held, _SENTINEL]))
 
     def refuse_imported(self, decoded: Decoded) -> Decoded:
@@ -46,3 +46,10 @@ class Cutover:
             return rows
         prints = fingerprints(events)[0][rows]
         return rows.compress(self._held[self._held.searchsorted(prints)] == prints)
+
+
+def _as_sent(imported: pa.Table) -> pa.Table:
+    """The events that were stored as ID:TYPE, since another had their id, under that id."""
+    ids = pc.replace_substring_regex(imported["event_id"], ":[^:]*$", "")
+    is_renamed = pc.equal(pc.binary_join_element_wise(ids, imported["type"], ":"), imported["event_id"])
+    return imported.drop_columns("event_id").append_column("event_id", ids).filter(is_renamed)

@@ -87,6 +87,14 @@ class History:
                 f"{list(archived.events)}; let intake run until it has archived them."
             )
 
+    def require_importable(self) -> None:
+        """Raise unless workers can take in a new import, for which they fold the log from its beginning."""
+        if has_base(self.storage) and self.archive.has_expired("events"):
+            raise AdloomError(
+                "nothing was imported: old events have expired under intake.archive.event_retention, and an "
+                "import takes effect by folding all events again; use a new data_dir and kafka.prefix."
+            )
+
     def start_for_features(self, positions: Positions, since: int | None = None) -> Positions:
         """Where features that want the events from `since` on begin. They need no catalogue."""
         starts, cut_short = [], False

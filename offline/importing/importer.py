@@ -31,6 +31,7 @@ from adloom.schemas.settings.mapping import MappingLike
 from adloom.schemas.tables import conform
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
+from adloom.storage.history import History
 from adloom.storage.imports import Segment, SegmentKind, Segments, Source, stored_schema
 
 # DuckDB spills to the scratch folder beyond this. Each of its threads needs a share, hence their limit.
@@ -53,6 +54,7 @@ def import_files(
     Refused rows are saved with their reasons. They fail the import if no row is good, or if it is `strict`.
     With `replace`, the files take the place of all earlier imports of their kind.
     """
+    History(Storage(settings), settings.attributes).require_importable()
     with tempfile.TemporaryDirectory(prefix="adloom-import-") as scratch:
         database = open_duckdb(memory_limit=SORT_MEMORY, threads=SORT_THREADS, temp_directory=scratch)
         job = _Import(settings, kind, Path(scratch), database)

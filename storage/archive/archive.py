@@ -161,6 +161,10 @@ class Archive:
         """The next offset of each partition that has files."""
         return {file.partition: file.end for file in self.files(dataset)}
 
+    def has_expired(self, dataset: str) -> bool:
+        """Whether any partition has lost its beginning."""
+        return any({file.partition: file.start for file in reversed(self.files(dataset))}.values())
+
     def positions(self) -> Positions:
         """How far into the log the archive reaches."""
         ends, log = self.ends("events"), self.identity()

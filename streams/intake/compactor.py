@@ -17,6 +17,7 @@ from adloom.storage.archive.compaction import behind, compact, expired
 from adloom.storage.archive.files import choose_cover, superseded
 from adloom.storage.archive.gaps import Gap, note
 from adloom.storage.clock import now_ms
+from adloom.storage.imports import Segments
 from adloom.storage.snapshots import keep_base
 from adloom.streams.intake import metrics
 
@@ -114,6 +115,14 @@ class Compactor:
         return cover[len(old) :]
 
     def _behind_base(self, old: list[ArchiveFile]) -> list[ArchiveFile]:
-        if behind(old, self._base) != old and time.monotonic() - self._base_at >= _BASE_AGE_S:
+        if self._covered(old) != old and time.monotonic() - self._base_at >= _BASE_AGE_S:
             self._base, self._base_at = keep_base(self._archive.storage), time.monotonic()
-        return behind(old, self._base)
+        return self._covered(old)
+
+    def _covered(self, old: list[ArchiveFile]) -> list[ArchiveFile]:
+        return [] if old and self._base and self._awaits_import(self._base) else behind(old, self._base)
+
+    def _awaits_import(self, base: Positions) -> bool:
+        """Whether workers may still need every event, to take in an import."""
+        is_stale = base.imports != Segments(self._archive.storage).live()
+        return is_stale and not self._archive.has_expired("events")

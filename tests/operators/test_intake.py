@@ -92,7 +92,9 @@ def test_an_imported_event_that_is_sent_again_counts_once(attributes):
         return {"type": "click", "user_id": "u", "event_id": name, "timestamp": time}
 
     decoder = Decoder(attributes)
-    imported = decoder.decode("events", [click("old", T - 1001), click("e0", T - 5), click("e1", T)], T).table
+    imported = decoder.decode(
+        "events", [click("old", T - 1001), click("e0:click", T - 5), click("e1", T)], T
+    ).table
     live = [
         click("e1", T),
         click("e1"),

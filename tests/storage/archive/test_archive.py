@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from adloom.offline.importing import import_files
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
+from adloom.schemas.settings import Settings
 from adloom.schemas.settings.intake import ArchiveSettings
 from adloom.schemas.tables import conform, event_schema
 from adloom.storage.archive import Archive, with_place
@@ -138,6 +140,23 @@ def test_events_expire_only_behind_a_base_snapshot_and_the_catalogue_never(archi
     assert places(archive.read("events", 0)) == every_place(1, 4)
     with pytest.raises(AdloomError, match="lacks offsets 0 to 0"):
         list(archive.read("events", 0, 0))
+
+
+def test_events_stay_until_workers_have_an_import_and_none_is_taken_once_they_are_gone(archive, tmp_path):
+    def snapshot_and_expire(imports):
+        header = Header(log_uuid="log", positions=Positions(0, (2,), imports), timestamp=T + len(imports))
+        write_snapshot(archive.storage, header, {"state": np.zeros(1)})
+        tidy(archive, T + 99 * DAY, event_retention="1d")
+        return ranges(archive)[0][0]
+
+    settings, file = Settings(data_dir=archive.storage.root), tmp_path / "events.jsonl"
+    file.write_text(f'{{"type": "click", "user_id": "u", "timestamp": {T - DAY}}}')
+    import_files(settings, "events", [file])
+    for day in range(4):
+        write(archive, day, day + 1, T + day * DAY)
+    assert [snapshot_and_expire(()), snapshot_and_expire((1,))] == [0, 2]
+    with pytest.raises(AdloomError, match="old events have expired"):
+        import_files(settings, "events", [file], replace=True)
 
 
 @pytest.mark.parametrize(

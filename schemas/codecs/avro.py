@@ -15,7 +15,8 @@ from adloom.schemas.settings.intake import RegistrySettings
 from adloom.schemas.times import parse_duration
 
 FRAME_BYTES = 5
-_TIMEOUT_S = 5
+_TIMEOUT_S = 5  # how long intake waits at a time
+_FETCH_S = 60  # how long a slow fetch goes on beside it
 _ASK_AGAIN_S = 1
 _ODD_PATIENCE_S = 10  # for a registry that is up, and still does not give a schema
 _CALM_S = 60  # with no failure for this long after it was due to be asked, patience starts afresh
@@ -43,7 +44,7 @@ class Registry:
             raise AdloomError(
                 f"intake.schema_registry needs {error.name}; install adloom with its `avro` extra."
             ) from None
-        config: dict[str, Any] = {"url": settings.url, "timeout": _TIMEOUT_S, "max.retries": 0}
+        config: dict[str, Any] = {"url": settings.url, "timeout": _FETCH_S, "max.retries": 0}
         if settings.username is not None:
             password = settings.password.read("intake.schema_registry.password") if settings.password else ""
             config["basic.auth.user.info"] = f"{settings.username}:{password}"
@@ -60,6 +61,9 @@ class Registry:
         self._patience_s = parse_duration(settings.patience) / 1000
         # Schemas just found unusable, why and until when, so that their messages do not each cost a request.
         self._unusable: dict[int, tuple[str, float]] = {}
+        self._fetches: dict[
+            int, tuple[Future[AvroReader], float]
+        ] = {}  # those not yet done, with their starts
         # The start and the end of the present spell of failures, by whether the registry is up.
         self._failing: dict[bool, tuple[float, float]] = {}
         for name, zone in (("timestamp", UTC), ("local-timestamp", None)):
@@ -89,9 +93,13 @@ class Registry:
     def _patiently(self, schema_id: int) -> AvroReader:
         """One clock runs for all ids, so that many which fail hold up logging no longer than one."""
         started = time.monotonic()
+        self._fetches = {each: held for each, held in self._fetches.items() if started - held[1] < _FETCH_S}
+        fetch, began = self._fetches.pop(schema_id, None) or (_started(self._reader, schema_id), started)
         try:
-            reader = _in_time(self._reader, schema_id)
+            reader = _awaited(fetch)
         except RegistryUnavailable as error:
+            if not fetch.done():
+                self._fetches[schema_id] = fetch, began
             is_up = _is_a_reply(error.__cause__) or self._is_up()
             since, last = self._failing.get(is_up, (started, started))
             since, now = (since if started - last < _CALM_S else started), time.monotonic()
@@ -106,7 +114,7 @@ class Registry:
         """Whether it answers for another schema."""
         self._client.clear_caches()
         try:
-            _in_time(self._ask, "a schema", self._client.get_schema, min(self._readers, default=1))
+            _awaited(_started(self._ask, "a schema", self._client.get_schema, min(self._readers, default=1)))
         except RegistryUnavailable:
             return False
         except AdloomError:
@@ -169,7 +177,7 @@ class Registry:
             ) from error
 
 
-def _in_time(call: Callable[..., T], *arguments: object) -> T:
+def _started(call: Callable[..., T], *arguments: object) -> Future[T]:
     """The client's own timeout is for each read, so a reply that drips is left behind in a thread."""
     outcome: Future[T] = Future()
 
@@ -180,6 +188,10 @@ def _in_time(call: Callable[..., T], *arguments: object) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+def _awaited(outcome: Future[T]) -> T:
     try:
         return outcome.result(_TIMEOUT_S)
     except TimeoutError:

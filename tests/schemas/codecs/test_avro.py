@@ -158,6 +158,18 @@ def test_no_reply_about_one_schema_holds_up_the_other_messages(attributes, regis
     assert (len(decoded.table), [refusal.code for refusal in decoded.refusals]) == (1, ["framing"])
 
 
+def test_a_slow_reply_is_used_when_it_comes(attributes, registry, monkeypatch):
+    def slow(handler):
+        time.sleep(0.5)
+        reply(200, json.dumps(ANSWERS["/schemas/ids/7"]).encode())(handler)
+
+    monkeypatch.setattr(avro, "_TIMEOUT_S", 0.1)
+    registry.odd["/schemas/ids/7"] = slow
+    values = [b'\0\0\0\0\7{"type":"click","user_id":"u"}']
+    decoded, waits = decode_as_intake_does(decoder(attributes, registry), values)
+    assert len(decoded.table) == 1 and waits
+
+
 def test_an_outage_is_waited_out_once_for_all_schemas_and_only_with_patience(
     attributes, registry, monkeypatch
 ):

@@ -94,7 +94,9 @@ class Registry:
         """One clock runs for all ids, so that many which fail hold up logging no longer than one."""
         started = time.monotonic()
         self._fetches = {each: held for each, held in self._fetches.items() if started - held[1] < _FETCH_S}
-        fetch, began = self._fetches.pop(schema_id, None) or (_started(self._reader, schema_id), started)
+        if schema_id not in self._fetches:
+            self._fetches[schema_id] = _started(self._reader, schema_id), started
+        fetch, began = self._fetches.pop(schema_id)
         try:
             reader = _awaited(fetch)
         except RegistryUnavailable as error:

@@ -93,9 +93,14 @@ def _pieces(kind: str, table: pa.Table, size: int) -> Iterator[tuple[pa.Table, b
         yield from _pieces(kind, table.slice(start, rows), size * rows // len(table))
 
 
+def schema_of(record: bytes) -> bytes:
+    """The bytes of a record's schema, which names its kind too."""
+    return record[: 8 + int.from_bytes(record[4:8], "little")]
+
+
 def decode_batches(records: Iterable[bytes]) -> Iterator[tuple[str, pa.Table]]:
     """The records' rows. Neighbours of one schema are read as one, since a schema costs more than a row."""
-    for schema, run in groupby(records, lambda record: record[: 8 + int.from_bytes(record[4:8], "little")]):
+    for schema, run in groupby(records, schema_of):
         bodies = (record.removesuffix(_END_OF_STREAM)[len(schema) :] for record in run)
         kind, table = decode_batch(b"".join([schema, *bodies]))
         yield kind, table.combine_chunks()

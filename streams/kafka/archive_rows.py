@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 from confluent_kafka import Message
 
-from adloom.schemas.codecs.log import decode_batch
+from adloom.schemas.codecs.log import decode_batch, schema_of
 from adloom.schemas.messages import DeadLetter, Result, Retrieval
 from adloom.storage.archive.archive import CATALOG_DATASETS, OUTPUT_SCHEMAS, with_place
 from adloom.streams.kafka.topics import Topics
@@ -39,10 +41,26 @@ def record_rows(datasets: Sequence[str], messages: Sequence[Message]) -> Iterato
         for table in _output_rows(datasets[0], messages):
             yield datasets[0], table
         return
-    for message in messages:
-        kind, table = decode_batch(message.value() or b"")
+    # A record of the catalogue often has one row, so neighbours with one schema become one table.
+    is_catalog = datasets[0] in CATALOG_DATASETS
+    for _, run in groupby(
+        messages, lambda each: schema_of(each.value() or b"") if is_catalog else each.offset()
+    ):
+        kind, table = _placed(list(run))
         if len(table):
-            yield kind, with_place(table, message.partition() or 0, message.offset() or 0)
+            yield kind, table
+
+
+def _placed(records: list[Message]) -> tuple[str, pa.Table]:
+    """The kind and the rows of records that share a schema, with their places."""
+    kinds, tables = zip(*(decode_batch(record.value() or b"") for record in records), strict=True)
+    partition, offsets = records[0].partition() or 0, [record.offset() or 0 for record in records]
+    if len(records) == 1:
+        return kinds[0], with_place(tables[0], partition, offsets[0])
+    places = np.repeat(offsets, list(map(len, tables)))
+    table = with_place(pa.concat_tables(tables).combine_chunks(), partition, places)
+    rows = np.arange(len(table)) - places.searchsorted(places)
+    return kinds[0], table.drop_columns("row").append_column("row", pa.array(rows, pa.int32()))
 
 
 def _output_rows(dataset: str, messages: Sequence[Message]) -> Iterator[pa.Table]:

@@ -9,8 +9,8 @@ import pyarrow as pa
 from confluent_kafka import Producer
 from prometheus_client import REGISTRY
 
-from adloom.schemas.codecs.decoder import Allowance
-from adloom.schemas.codecs.log import decode_batch
+from adloom.schemas.codecs.decoder import Allowance, Decoder
+from adloom.schemas.codecs.log import decode_batch, encode_batch
 from adloom.schemas.messages import Counts, Positions, RankedAd, ReleaseNumbers, Result
 from adloom.schemas.settings import Settings
 from adloom.streams.intake import inputs, stage_step, step
@@ -228,3 +228,14 @@ def test_it_runs_on_the_in_memory_cluster(tmp_path, attributes):
             rig.wait_for(1, "dead_letters")
         assert [row["ad__category"] for row in rows] == ["shoes"] * 20
         assert len(rig.values("requests")) == 20
+
+
+def test_a_backlog_of_catalogue_records_is_archived_with_each_rows_own_place(kafka_settings):
+    rig = Rig(kafka_settings)
+    decoder, names = Decoder(rig.settings.attributes), iter(range(100))
+    for kind, rows in [("ads", 1), ("ads", 3), ("ads", 0), ("ads", 2), ("campaigns", 2), ("ads", 1)]:
+        values = [{f"{kind[:-1]}_id": next(names)} for _ in range(rows)]
+        rig.send("log.catalog", encode_batch(kind, decoder.decode(kind, values, T).table), partition=0)
+    with rig.intake():
+        archived = rig.wait_for(7, "ads") + rig.wait_for(2, "campaigns")
+    assert sorted(archived, key=lambda row: (row["offset"], row["row"])) == rig.logged("log.catalog")

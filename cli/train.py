@@ -20,7 +20,7 @@ def train(
     release: Annotated[
         bool, typer.Option("--release", help="Then release the features and the model.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Release it even if it is worse.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Release it even if it fails the checks.")] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run.")] = False,
     warm_start: Annotated[bool, typer.Option("--warm-start", help="Start from the newest model.")] = False,
     seed: Annotated[int | None, typer.Option(help="Over the setting training.seed.")] = None,
@@ -91,6 +91,8 @@ def _print(report: "Report") -> None:
         print(f"Before pruning: AUC {before.auc:.4f}, normalized entropy {before.normalized_entropy:.4f}")
     if report.conversion and report.conversion.auc is not None:
         print(f"Conversions among {report.conversion.rows:,} clicks: AUC {report.conversion.auc:.4f}")
+    if report.conversion_note:
+        print(f"p_conversion is served, and has no figure: {report.conversion_note}")
     if report.gate_shares:
         print(
             "Share of the gate: "

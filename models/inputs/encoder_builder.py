@@ -15,6 +15,8 @@ from adloom.models.inputs.fields import AD_IDS, SIDES, Field, longest_list, sele
 MAX_WIDTH = {"id": 32, "history": 64, "number": 8}
 MIN_COUNT = 2
 SAMPLE_ROWS = 20_000
+# An outlier is this many spreads from the median. Only a number's outer bins feel one, so it has more room.
+_NUMBER_SPREADS, _VECTOR_SPREADS = 1000, 10
 
 
 class FrequentKeys:
@@ -91,9 +93,19 @@ def _widen(field: Field, table: pa.Table) -> Field:
     return msgspec.structs.replace(field, width=width)
 
 
+def _is_typical(values: npt.NDArray[np.float32], spreads: int) -> npt.NDArray[np.bool_]:
+    """Finite, and no outlier. The spread leaves out values at the median, of which a sparse input is full."""
+    is_finite: npt.NDArray[np.bool_] = np.isfinite(values)
+    if not is_finite.any():
+        return is_finite
+    distances = np.abs(values.astype(np.float64) - np.quantile(values[is_finite], 0.5, method="lower"))
+    away = distances[is_finite & (distances > 0)]
+    return distances <= spreads * np.quantile(away, 0.9, method="lower") if len(away) else is_finite
+
+
 def _fit_numbers(scaler: Scaler, sample: npt.NDArray[np.float32]) -> None:
     for index, values in enumerate(sample.T):
-        distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+        distinct, counts = np.unique(values[_is_typical(values, _NUMBER_SPREADS)], return_counts=True)
         if len(distinct) < 2:
             continue
         # A value that most rows share, such as a count of 0, takes one knot and leaves the rest to others.
@@ -105,7 +117,10 @@ def _fit_numbers(scaler: Scaler, sample: npt.NDArray[np.float32]) -> None:
 
 
 def _fit_vectors(scaler: Scaler, sample: npt.NDArray[np.float32]) -> None:
-    values = torch.from_numpy(sample)
+    typical = sample.copy()
+    for column in typical.T:
+        column[~_is_typical(column, _VECTOR_SPREADS)] = np.nan
+    values = torch.from_numpy(typical)
     scaler.vector_mean = values.nanmean(0).nan_to_num()
     variance = (values - scaler.vector_mean).square().nanmean(0)
     varies = variance.sqrt() > 1e-5 * scaler.vector_mean.abs()  # a constant's variance is rounding error

@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from adloom.models.interface import BASELINE, Model
+from adloom.models.runtime.trained import TrainedModel
 from adloom.models.training.metrics import RankingMetrics
 from adloom.offline.training.labels import Labels, Split
 from adloom.offline.training.rows import FeatureRows, Progress, no_progress
@@ -24,7 +25,8 @@ from adloom.storage.models import ModelStore
 class Report(Scores, frozen=True):
     """A model's scores on the test rows, with those of its two rivals. `rows` counts each part.
 
-    A run that prunes the ranker gives its scores before that in `unpruned`.
+    A run that prunes the ranker gives its scores before that in `unpruned`. Where the model serves a
+    `p_conversion` that has no figure, `conversion_note` says why.
     """
 
     version: str
@@ -32,13 +34,14 @@ class Report(Scores, frozen=True):
     baseline: Scores
     popularity: Scores
     unpruned: RankingMetrics | None = None
+    conversion_note: str | None = None
 
 
 class HeldOut:
     """Test rows on which any model whose features they have can be scored."""
 
-    def __init__(self, labels: Labels, rows: FeatureRows) -> None:
-        self._rows = rows
+    def __init__(self, labels: Labels, rows: FeatureRows, conversion_window: str) -> None:
+        self._rows, self._conversion_window = rows, conversion_window
         self._counts = {part.name.lower(): labels.count(part=part) for part in Split}
         self.ads = labels.ads()
         self._evaluator = Evaluator(self.ads, labels.count("clicked", Split.TEST))
@@ -47,13 +50,27 @@ class HeldOut:
         return self._evaluator.model(model, self._rows.tables(Split.TEST, graphs_of([model])))
 
     def report(self, model: Model) -> Report:
+        scores = self.scores(model)
+        serves_conversions = isinstance(model, TrainedModel) and model.config.conversion is not None
         return Report(
-            **msgspec.structs.asdict(self.scores(model)),
+            **msgspec.structs.asdict(scores),
+            conversion_note=self._why_no_figure(scores.conversion) if serves_conversions else None,
             version=model.version,
             rows=self._counts,
             baseline=self.scores(Baseline()),
             popularity=self._evaluator.popularity(self._rows.tables(Split.TEST, [])),
         )
+
+    def _why_no_figure(self, conversion: RankingMetrics | None) -> str | None:
+        if conversion is None:
+            return (
+                f"no test click is as old as training.conversion_window ({self._conversion_window}); "
+                "shorten that, raise training.test_share, or evaluate again later."
+            )
+        if conversion.auc is None:
+            which = "all" if conversion.positives else "none"
+            return f"{which} of the {conversion.rows:,} test clicks whose window has closed converted."
+        return None
 
 
 def evaluate(settings: Settings, version: str | None = None, progress: Progress = no_progress) -> Report:
@@ -93,7 +110,7 @@ def held_out(
                 "the held-out rows have no clicks to evaluate on; collect or import more events."
             )
         rows = FeatureRows(settings, labels, graphs_of([*models, Baseline()]), folder, Split.TEST, progress)
-        yield HeldOut(labels, rows), models
+        yield HeldOut(labels, rows, settings.training.conversion_window), models
 
 
 @contextmanager

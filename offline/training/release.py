@@ -24,7 +24,7 @@ def release_model(
 ) -> Release:
     """Put a model (by default the newest) live. If it is live already, nothing changes.
 
-    Unless forced, its features must be released, and it must be no worse than the live model.
+    Unless forced, its features must be released, and it must beat chance and be no worse than the live model.
     """
     storage = Storage(settings)
     store, releases = ModelStore(storage), Releases(storage)
@@ -106,7 +106,7 @@ def _require_released(body: dict[str, Any], releases: Releases, live: Release | 
 
 
 def _require_fit(settings: Settings, version: str, release: Release | None, progress: Progress) -> None:
-    """It reads today's attributes, and is no worse than the model of `release`."""
+    """It reads today's attributes, beats chance, and is no worse than the model of `release`."""
     store, live = ModelStore(Storage(settings)), release.body["version"] if release else BASELINE
     if version != BASELINE and (mismatch := store.card(version).mismatch(settings.attributes)):
         raise AdloomError(f"{mismatch}; train again, or pass --force.")
@@ -117,6 +117,28 @@ def _require_fit(settings: Settings, version: str, release: Release | None, prog
             f"model {version} is worse than the live model {live} on the same held-out rows ({fault}); "
             "train another, or pass --force."
         )
+    if version != BASELINE and (figure := as_by_chance(new)):
+        raise AdloomError(
+            f"model {version} does no better than chance on the held-out rows ({figure}); "
+            "collect more events or add features, or pass --force."
+        )
+
+
+def as_by_chance(scores: Scores) -> str | None:
+    """The figure that is within two standard errors of a random order's, unless one shows real skill."""
+    if (ranking := scores.ranking) and ranking.auc is not None:
+        error = math.sqrt((ranking.rows + 1) / (12 * ranking.positives * (ranking.rows - ranking.positives)))
+        needed = 0.5 + 2 * error
+        if ranking.auc > needed:
+            return None
+        return f"AUC {ranking.auc:.4f}, where {ranking.positives:,} clicks need over {needed:.4f}"
+    retrieval, figure = scores.retrieval, None
+    for k in (k for k in reversed(CUTOFFS) if k < retrieval.ads):
+        recall, chance = retrieval.recall[str(k)], k / retrieval.ads
+        if recall > (needed := chance + 2 * math.sqrt(chance * (1 - chance) / retrieval.clicks)):
+            return None
+        figure = f"recall@{k} {recall:.4f}, where {retrieval.clicks:,} clicks need over {needed:.4f}"
+    return figure
 
 
 def regression(new: Scores, old: Scores) -> str | None:

@@ -106,7 +106,7 @@ class _Leader:
         rows = FeatureRows(
             settings, labels, [*graphs, *graphs_of([Baseline()])], folder, progress=self._progress
         )
-        self._labels, self._held_out = labels, HeldOut(labels, rows)
+        self._labels, self._held_out = labels, HeldOut(labels, rows, settings.training.conversion_window)
         self._progress(0, 1, "Encoding rows")
         encoder = builder(rows, graphs, self._fields, settings.training, base.encoder if base else None)
         encoder.meet(self._held_out.ads)

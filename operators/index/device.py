@@ -1,28 +1,57 @@
 """Which device `device = "auto"` means."""
 
 import ctypes
+import logging
+import os
+import shutil
 from functools import cache
 from importlib.util import find_spec
 from typing import Literal
 
 from adloom.schemas.errors import AdloomError
 
+_OLDEST = (8, 0)  # the compute capability for which Triton builds the scan's int8 products
+_LEAST_FREE_BYTES = 1 << 30
 
-def resolve_device(wanted: str) -> Literal["cpu", "cuda"]:
-    if wanted != "cpu" and _has_gpu():
-        return "cuda"
-    if wanted == "cuda":
-        raise AdloomError('device is "cuda", but no NVIDIA GPU works with torch and Triton here; use "cpu".')
-    return "cpu"
+log = logging.getLogger(__name__)
 
 
 @cache
-def _has_gpu() -> bool:
-    # Looking for the driver first spares a machine without one the seconds that torch takes to import.
+def resolve_device(wanted: str) -> Literal["cpu", "cuda"]:
+    """A GPU is used only once it has given the reference's results."""
+    if wanted == "cpu" or (wanted == "auto" and not _has_driver()):
+        return "cpu"
+    if (problem := _gpu_problem()) is None:
+        return "cuda"
+    if wanted == "cuda":
+        raise AdloomError(f'device is "cuda", but {problem}; mend that, or use "cpu".')
+    log.warning("Serving from the CPU, since %s.", problem)
+    return "cpu"
+
+
+def _has_driver() -> bool:
+    """Looking for it first spares a machine without one the seconds that torch takes to import."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return False
+    return True
+
+
+def _gpu_problem() -> str | None:
     import torch
 
-    return torch.cuda.is_available() and find_spec("triton") is not None
+    if not torch.cuda.is_available() or find_spec("triton") is None:
+        return "no NVIDIA GPU works with torch and Triton here"
+    try:
+        if (held := torch.cuda.get_device_capability()) < _OLDEST:
+            return f"the GPU is too old: its compute capability is {held[0]}.{held[1]}, and 8.0 is needed"
+        if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+            return "Triton needs a C compiler for the GPU, and finds no gcc, clang or $CC"
+        if (free := torch.cuda.mem_get_info()[0]) < _LEAST_FREE_BYTES:
+            return f"the GPU has too little free memory: {free >> 20} MiB, and 1024 are needed"
+        from adloom.operators.index import gpu
+
+        return None if gpu.matches_reference("cuda") else "the GPU gave a wrong result in a trial scan"
+    except Exception as error:  # drivers and compilers fail in many ways, and each means the same here
+        return f"a trial scan on the GPU failed ({type(error).__name__}: {error})"

@@ -8,11 +8,12 @@ import torch
 import triton
 from torch import Tensor
 
-from adloom.operators.index import gpu_kernels
+from adloom.models.interface import ExpertQuery
+from adloom.operators.index import gpu_kernels, reference
 from adloom.operators.index.eligibility import Eligibility
 from adloom.operators.index.embeddings import Embeddings
-from adloom.operators.index.layout import TILE, Found, Queries, round_up, scattered
-from adloom.operators.index.quantize import quantize_queries
+from adloom.operators.index.layout import TILE, Ads, Found, Queries, round_up, scattered, to_bitmap
+from adloom.operators.index.quantize import quantize, quantize_queries
 from adloom.operators.index.search import Search
 
 DeviceColumns = list[Tensor]
@@ -147,6 +148,19 @@ def top_k(
         Found(slots[r, : min(k[r], eligible)], scores[r, : min(k[r], eligible)], eligible, gated, eligible)
         for r, (_, eligible, gated) in enumerate(counts.tolist())
     ]
+
+
+def matches_reference(device: str) -> bool:
+    """Whether a scan of random ads gives the reference's results, bit for bit."""
+    random, dim, experts = np.random.default_rng(0), 64, 4
+    biases = random.normal(size=TILE).astype(np.float32)
+    ads = Ads(*quantize(random.normal(size=(TILE, dim))), biases, np.arange(TILE))
+    weights = random.standard_normal((2 * experts, dim), np.float32)
+    query = ExpertQuery(weights, weights[:, 0])
+    queries, masks, k = quantize_queries([query]), to_bitmap(random.random((1, TILE)) < 0.5), [200]
+    *columns, words = (torch.tensor(each, device=device) for each in (*ads, masks.view(np.int32)))
+    (found,), (expected,) = top_k(columns, queries, words, k), reference.top_k(ads, queries, masks, k)
+    return np.array_equal(found.slots, expected.slots) and np.array_equal(found.scores, expected.scores)
 
 
 def kernel_shape(queries: Queries) -> dict[str, int]:

@@ -60,6 +60,28 @@ def test_a_vectors_constant_dimension_is_ignored(builder):
     assert (encoder.scaler("ad").vector_scale > 0).tolist() == [True, False]
 
 
+@pytest.mark.parametrize(("outlier", "count"), [(1e6, 1), (-1e30, 1), (np.inf, 1), (1e6, 500)])
+def test_outliers_leave_the_other_rows_inputs_as_they_were(builder, outlier, count):
+    random = np.random.default_rng(0)
+    clean = np.c_[random.normal(size=(12_000, 3)), random.random(12_000) < 0.05]
+    fields = [
+        field_of("ad_id", "ad", "string"),
+        field_of("v", "ad", "float[4]"),
+        field_of("n", "ad", "float"),
+    ]
+
+    def table(values):
+        return pa.table({"ad_id": ["a"] * len(values), "v": values.tolist(), "n": values[:, 0]})
+
+    def inputs(trained_on):
+        encoder = builder(table(trained_on), fields)
+        return encoder.scaler("ad").dense(encoder.encode(table(clean), "ad"))
+
+    spoilt = np.r_[clean, np.full((count, 4), outlier)]
+    sparse = slice(None) if count == 1 else slice(-1)  # there the many outliers are half of all that is set
+    torch.testing.assert_close(inputs(spoilt)[:, sparse], inputs(clean)[:, sparse], atol=0.05, rtol=0)
+
+
 def test_long_lists_are_cut_and_the_vocabulary_is_bounded(builder):
     table = pa.table({"ad_id": [f"ad{i}" for i in range(500)], "tags": [[str(i) for i in range(90)]] * 500})
     encoder = builder(

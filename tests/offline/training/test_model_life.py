@@ -17,7 +17,7 @@ from adloom.offline.features.lifecycle import release_features
 from adloom.offline.importing import import_files
 from adloom.offline.simulator import Simulator, make_project, messages
 from adloom.offline.training import evaluate, release_model, rollback_model, train
-from adloom.offline.training.release import release_with_features
+from adloom.offline.training.release import as_by_chance, release_with_features
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import load_settings
 from adloom.storage.data_dir import Storage
@@ -158,6 +158,38 @@ def test_a_worse_model_is_refused_unless_forced_and_rollback_walks_back(root):
     assert [rollback_model(settings).body["version"] for _ in range(2)] == ["v1", "baseline"]
     with pytest.raises(AdloomError, match="nothing to roll back"):
         rollback_model(settings)
+
+
+def test_a_model_with_no_signal_is_refused_unless_forced(root):
+    shown = of_type(SIM.events(2000), "impression")
+    clicks = shown.take(np.random.default_rng(0).choice(len(shown), 80, replace=False))
+    for name, values in {
+        "type": pa.repeat("click", 80),
+        "event_id": pa.array([f"click-{n}" for n in range(80)]),
+        "timestamp": pa.compute.add(clicks["timestamp"], 1),
+    }.items():
+        clicks = clicks.set_column(clicks.schema.get_field_index(name), clicks.field(name), values)
+    settings = project_of(pa.concat_tables([shown, clicks]), root)
+    with pytest.raises(AdloomError, match=r"no better than chance.*AUC"):
+        invoke(root, "train", "--release")
+    assert live(settings).version == "baseline"
+    assert release_model(settings, force=True).body["version"] == "v1"
+
+
+def test_a_retriever_alone_must_beat_chance_too(report):
+    def figure(**recall):
+        retrieval = msgspec.structs.replace(report.retrieval, clicks=100, ads=100, recall=recall)
+        return as_by_chance(msgspec.structs.replace(report, ranking=None, retrieval=retrieval))
+
+    assert "recall@10 0.1500" in figure(**{"10": 0.15, "50": 0.55})
+    assert figure(**{"10": 0.17, "50": 0.55}) is None
+
+
+def test_conversions_get_a_figure_or_the_reason(root, report):
+    assert (report.conversion.auc is not None, report.conversion_note) == (True, None)
+    with (root / "adloom.toml").open("a") as file:
+        file.write('[training]\nconversion_window = "30d"\n')
+    assert "no test click is as old as training.conversion_window (30d)" in invoke(root, "evaluate").stdout
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "model.json"])

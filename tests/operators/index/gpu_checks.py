@@ -20,6 +20,7 @@ DEVICE = "cpu:0" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 
 
 def top_k_equals_the_reference():
+    assert gpu.matches_reference(DEVICE)
     gpu._FIRST_ROUND, gpu._GROWTH = 512, 3  # several rounds on few ads
     rng = random.Random(0)
     shapes = [(1, 1, 1, 1), (TILE, 64, 4, 3000), (TILE + 1, 7, 2, 5), (900, 130, 5, 300), (TILE, 64, 1, 1)]

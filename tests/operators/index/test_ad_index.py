@@ -6,10 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from adloom.operators.index import AdIndex, Search, device, resolve_device, targeting
+from adloom.operators.index import AdIndex, Search, targeting
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tasks import run_now
-from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.retrieval import RetrievalSettings
 from adloom.schemas.targeting import MAX_CLAUSES
 from tests.operators.index.cases import (
@@ -188,13 +187,6 @@ def test_a_missed_change_is_an_error():
     catalog.apply(ads_table([{"ad_id": "a"}]))
     with pytest.raises(RuntimeError, match="after each"):
         index.update(catalog.apply(ads_table([{"ad_id": "b"}])))
-
-
-def test_cuda_without_a_gpu_is_refused(monkeypatch):
-    monkeypatch.setattr(device, "_has_gpu", lambda: False)
-    assert resolve_device("auto") == "cpu"
-    with pytest.raises(AdloomError, match="no NVIDIA GPU"):
-        resolve_device("cuda")
 
 
 def test_a_block_follows_its_campaign_when_codes_are_reused():

@@ -21,6 +21,7 @@ GROUP = "workers"
 _HANDOVER_S = 2
 _DRAIN_S = 10
 _NAP_S = 0.005
+_PAUSE_AFTER_S = 0.5  # a pause drops what was fetched ahead, so a short wait does without
 _MOST_TAKEN = 64  # before they are handed to the owner
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,8 @@ class RequestFeed:
         # Each partition's offsets from its first undelivered one on, with their jobs' receipts.
         self._pending: defaultdict[int, deque[tuple[int, Receipt]]] = defaultdict(deque)
         self._undelivered: list[Receipt] = []
-        self._reported_at = 0.0
+        self._reported_at = self._had_room_at = 0.0
+        self._paused: set[Partition] = set()
 
     def run(self, stop: threading.Event, joined: threading.Event) -> None:
         """Feed requests until `stop`, then wait for those that were taken in."""
@@ -49,13 +51,31 @@ class RequestFeed:
                 self._store_delivered()
                 self._report_lag()
                 if room := self._room():
+                    self._resume()
                     self._take_waiting(room)
                 else:
-                    time.sleep(_NAP_S)  # the backlog waits in Kafka, not in memory
+                    self._wait_for_room()
             self._let_go(list(self._pending), _DRAIN_S)
 
-    def _take_waiting(self, room: int) -> None:
-        messages = self._reader.poll(min(room, _MOST_TAKEN), 0.1).messages
+    def _wait_for_room(self) -> None:
+        """The backlog waits in Kafka, not in memory. A member that stopped polling would stall its group."""
+        if time.monotonic() - self._had_room_at < _PAUSE_AFTER_S:
+            time.sleep(_NAP_S)
+            return
+        if unpaused := self._reader.positions.keys() - self._paused:
+            self._reader.consumer.pause([TopicPartition(*each) for each in unpaused])
+            self._paused |= unpaused
+        self._take_waiting(1, _NAP_S)  # only a partition that has just been assigned can give one
+
+    def _resume(self) -> None:
+        """Revoked partitions too, which would otherwise still be paused when they came back."""
+        self._had_room_at = time.monotonic()
+        if self._paused:
+            self._reader.consumer.resume([TopicPartition(*each) for each in self._paused])
+            self._paused.clear()
+
+    def _take_waiting(self, room: int, timeout_s: float = 0.1) -> None:
+        messages = self._reader.poll(min(room, _MOST_TAKEN), timeout_s).messages
         jobs = list(map(self._job, messages))
         for message, job in zip(messages, jobs, strict=True):
             self._undelivered.append(job.receipt)

@@ -1,6 +1,7 @@
 """The requests feed alone, with the test in the part of the owner."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -95,6 +96,33 @@ def test_a_partition_that_stays_through_a_rebalance_keeps_its_unanswered_request
                 job.receipt.delivered = True
     with feeding(settings) as third:
         eventually(lambda: len(third), 2 * len(keys))
+
+
+@pytest.mark.parametrize("strategy", ["range", "cooperative-sticky"])
+def test_a_feed_that_stays_full_keeps_its_place_lets_another_join_and_goes_on(
+    kafka_settings, caplog, strategy
+):
+    client = {"max.poll.interval.ms": 2000, "session.timeout.ms": 2000, "heartbeat.interval.ms": 200}
+    client["partition.assignment.strategy"] = strategy
+    settings, keys = changed(kafka_settings, {"max_pending": 2}, client=client), list("abcdefgh") * 2
+    send(settings, keys)
+
+    def deliver(*feeds):
+        jobs = [job for each in feeds for job in each]
+        for job in jobs:
+            job.receipt.delivered = True
+        return len(set(ids(jobs)))
+
+    with feeding(settings) as full:
+        eventually(lambda: len(full), 2)
+        time.sleep(3)
+        assert (len(full), TopicAdmin(settings.kafka).members(feed.GROUP)) == (2, 1)
+        with feeding(settings) as other:
+            eventually(lambda: deliver(other) > 0)
+            eventually(lambda: deliver(full, other), len(keys))
+        send(settings, keys)
+        eventually(lambda: deliver(full, other), 2 * len(keys))
+    assert "poll interval" not in caplog.text
 
 
 def test_a_feed_runs_under_the_newer_group_protocol(kafka_settings):

@@ -1,5 +1,7 @@
 import shutil
+import signal
 import subprocess
+from contextlib import ExitStack, suppress
 
 import pytest
 from confluent_kafka import OFFSET_END, TopicPartition
@@ -60,6 +62,28 @@ def test_a_torn_snapshot_is_rebuilt(settings):
     with Pipeline(settings, "worker") as worker:
         assert features_of(worker, "u") == {"user_clicks": 8}
         assert metric(worker, "adloom_events_folded_total") == 8
+
+
+def test_a_worker_that_joins_during_anothers_restore_answers_every_request(settings):
+    def answered(count):
+        return [client.rank(user_id=f"u{n}")["status"] for n in range(count)] == ["ok"] * count
+
+    def is_listening():
+        with suppress(OSError):
+            return bool(restoring.get("/healthz"))
+
+    with Client(settings) as client, ExitStack() as stack:
+        restoring = Pipeline(settings, "worker").start(wait=False)
+        stack.callback(restoring.kill)
+        eventually(is_listening)
+        assert not restoring.is_ready()
+        restoring.process.send_signal(signal.SIGSTOP)  # a restore that takes long
+        stack.callback(Pipeline(settings, "worker").start().kill)
+        assert answered(8)
+        restoring.process.send_signal(signal.SIGCONT)
+        while not restoring.is_ready():
+            assert answered(4)
+        assert answered(8)
 
 
 def test_what_kafka_has_expired_comes_from_the_archive(settings):

@@ -23,7 +23,10 @@ def verify(as_json: Json = False) -> None:
     if as_json:
         emit(found)
     else:
-        print("\n".join(found.problems) or f"The archive is whole: {found.files:,} files.")
+        whole = "otherwise whole" if found.given_up else "whole"
+        for offsets in found.given_up:
+            print(f"Given up, and so in no figure: {offsets}.")
+        print("\n".join(found.problems) or f"The archive is {whole}: {found.files:,} files.")
     if found.problems:
         raise AdloomError(f"the archive is not whole; problems found: {len(found.problems):,}.")
 
@@ -48,7 +51,7 @@ def accept_gaps(
     if as_json:
         emit([gap._asdict() for gap in gaps])
         return
-    for dataset, partition, start, end in gaps:
-        print(f"Gave up offsets {start} to {end - 1} of {dataset}, partition {partition}.")
+    for gap in gaps:
+        print(f"Gave up {gap.offsets}.")
     if not gaps:
         print("The archive has no gaps.")

@@ -65,7 +65,7 @@ class History:
         """A cursor on each partition, going by `offset` or `logged_at`, and on IMPORTED, going by time."""
         schema = self.schemas["events"]
         cursors = {
-            partition: Cursor((table for _, table in self._archived_rows(partition)), clock, schema)
+            partition: Cursor(self._in_order(partition, "events"), clock, schema)
             for partition in self.archive.partitions("events")
         }
         imported = (batch.table for batch in self.imported(imports))
@@ -73,8 +73,7 @@ class History:
 
     def ad_cursor(self, clock: str) -> Cursor:
         """A cursor on the catalogue's ads, going by `offset` or `logged_at`."""
-        ads = (table for kind, table in self._archived_rows(CATALOG) if kind == "ads")
-        return Cursor(ads, clock, self.schemas["ads"])
+        return Cursor(self._in_order(CATALOG, "ads"), clock, self.schemas["ads"])
 
     def require(self, positions: Positions) -> None:
         """Raise unless the archive reaches as far as a result saw."""
@@ -94,6 +93,12 @@ class History:
                 "nothing was imported: old events have expired under intake.archive.event_retention, and an "
                 "import takes effect by folding all events again; use a new data_dir and kafka.prefix."
             )
+
+    def time_reached(self) -> int:
+        """A time that stored events show to have come, within a day of the newest. It needs no clock."""
+        last_days = {file.partition: file.date for file in self.archive.files("events")}
+        day = np.datetime64(min(last_days.values(), default="1970-01-01"), "ms")
+        return max(int(day.astype(np.int64)), self.segments.cutover() or 0)
 
     def start_for_features(self, positions: Positions, since: int | None = None) -> Positions:
         """Where features that want the events from `since` on begin. They need no catalogue."""
@@ -118,6 +123,25 @@ class History:
             return self.archive.catalog(start, end)
         tables = _whole_records(self.archive.read("events", partition, start, end))
         return (("events", table) for table in tables)
+
+    def _in_order(self, partition: int, kind: str) -> Iterator[pa.Table]:
+        """A partition's rows of one kind, whose `logged_at` never decreases.
+
+        Rows in a file that is dated after a later one were stamped by a fast clock, and go by their arrival.
+        """
+        files = self.archive.files(kind, 0 if partition == CATALOG else partition)
+        ends, days = [file.end for file in files], np.array([file.date for file in files], "datetime64[D]")
+        # One day proves nothing: an empty file has the date of the clock that wrote it.
+        is_ahead = np.append(days > np.minimum.accumulate(days[::-1])[::-1] + 1, False)
+        latest = 0
+        for table in (table for each, table in self._archived_rows(partition) if each == kind):
+            times = logged = table["logged_at"].to_numpy()
+            if is_ahead.any():
+                ahead = is_ahead[np.searchsorted(ends, table["offset"].to_numpy(), "right")]
+                times = np.where(ahead, np.minimum(times, table["received_at"].to_numpy()), times)
+            times = np.maximum.accumulate(np.maximum(times, latest))
+            latest, at = times[-1], table.schema.get_field_index("logged_at")
+            yield table if (times == logged).all() else table.set_column(at, "logged_at", pa.array(times))
 
     def _ends_before(self, file: ArchiveFile, time: int | None) -> bool:
         """Whether all of a file's events are earlier. Its date is of their arrival, which does not say."""

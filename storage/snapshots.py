@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.messages import Positions
+from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
 from adloom.storage.data_dir import Storage
 
 FORMAT = 1
@@ -58,7 +59,10 @@ def write_snapshot(storage: Storage, header: Header, arrays: Mapping[str, NDArra
     path = f"{_RECENT}/{header.timestamp:015d}-{uuid.uuid4().hex[:8]}.npz"
     storage.delete_abandoned()
     storage.write(path, *parts)
-    for old in storage.list(_RECENT)[:-_KEEP]:
+    # Those of a clock that was fast would pass for the newest until their time came.
+    recent = storage.list(_RECENT)
+    ahead = [each for each in recent if _is_after(each, header.timestamp)]
+    for old in ahead + recent[: len(recent) - len(ahead)][:-_KEEP]:
         storage.delete(old)
     return path
 
@@ -93,6 +97,8 @@ def keep_base(storage: Storage) -> Positions | None:
     for snapshot in read_snapshots(storage):
         if snapshot.is_base:
             return snapshot.header.positions
+        if _is_after(snapshot.path, now_ms()):
+            continue
         with suppress(FileNotFoundError):
             path = snapshot.path.replace(_RECENT, _BASE)
             storage.write(path, storage.read(snapshot.path))
@@ -101,6 +107,11 @@ def keep_base(storage: Storage) -> Positions | None:
                     storage.delete(old)
             return snapshot.header.positions
     return None
+
+
+def _is_after(path: str, time: int) -> bool:
+    """Whether a recent snapshot is dated later than two right clocks could differ."""
+    return path > f"{_RECENT}/{time + CLOCK_SKEW_MS:015d}"
 
 
 class _Parts(io.RawIOBase):

@@ -166,7 +166,7 @@ class Current:
         await self._owner.start(steps())
 
     async def evict(self, now: int) -> None:
-        self.replica._now = now
+        self.replica._clock, self.replica._log_time = lambda: now, now
         await self._owner.start(self.replica.tidy())
 
     async def snapshot(self, _: None) -> None:

@@ -107,6 +107,11 @@ class FeatureEngine:
             failed |= frame.failed
         return self._values(query, words, frame.items, failed, [ArrowRows(queries)])
 
+    @property
+    def horizon(self) -> int:
+        """The earliest time that a query may have, since eviction has freed what earlier ones need."""
+        return self._state.horizon
+
     def evict(self, now: int) -> None:
         """Free what no window holds any more. It is a promise that no later query is earlier than `now`."""
         run_now(self.evicting(now))

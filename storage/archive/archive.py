@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -41,6 +41,7 @@ ROW_GROUP_BYTES = 32 << 20
 _IDENTITY = f"{ROOT}/log.json"
 _LISTINGS = 8
 _BETWEEN_WRITES_S = 0.25
+_ONE_REQUEST_BYTES = 1 << 20  # an object this small is fetched whole, even for its footer
 _RISING = ("timestamp", "received_at", "decision_time", "row")
 _DISTINCT = ("event_id", "user_id", "decision_id", "request_id", "decision_user_id")
 
@@ -84,6 +85,16 @@ def _size(table: pa.Table) -> int:
     """The quick count includes all of a slice's parent, so a large one is checked."""
     size: int = table.get_total_buffer_size()
     return size if size < ROW_GROUP_BYTES // 16 else int(table.nbytes)
+
+
+class Listing(NamedTuple):
+    """A dataset at one moment: every file, the cover among them, and what that lacks."""
+
+    dataset: str
+    files: list[ArchiveFile]
+    cover: list[ArchiveFile]
+    starts: dict[int, int]
+    gaps: list[Gap]
 
 
 class Archive:
@@ -133,20 +144,35 @@ class Archive:
         return [file for file in cover if partition in (None, file.partition)]
 
     def gaps(self, dataset: str) -> list[Gap]:
-        return self._cover_and_gaps(dataset)[1]
+        return self.listing(dataset).gaps
 
     def whole(self, dataset: str, has_tail: bool = False) -> list[ArchiveFile]:
         """`files`, or an error if any is missing. With `has_tail`, the caller reads on from them in Kafka."""
-        cover, gaps = self._cover_and_gaps(dataset, has_tail)
-        if gaps:
-            raise AdloomError(str(gaps[0]))
-        return cover
+        listing = self.listing(dataset, has_tail)
+        if listing.gaps:
+            raise AdloomError(str(listing.gaps[0]))
+        return listing.cover
 
-    def note_extent(self, dataset: str) -> None:
-        """Record which offsets it holds, so that a later loss shows."""
-        cover = self.files(dataset)
-        note(self.storage, dataset, "starts", self._starts(dataset, cover))
-        note(self.storage, dataset, "ends", {file.partition: file.end for file in cover})
+    def listing(self, dataset: str, has_tail: bool = False) -> Listing:
+        """Read in this order, since an end is noted after its file and a start before files expire."""
+        self.identity()  # refuses a newer format
+        ends, other = {} if has_tail else noted(self.storage, dataset, "ends"), 0
+        if dataset in CATALOG_DATASETS and not has_tail:
+            # Both cover the same log, so each is the other's witness. One is written just after the other.
+            other = _reach(self.all_files(CATALOG_DATASETS[dataset == CATALOG_DATASETS[0]]))
+            ends[0] = max(ends.get(0, 0), other)
+        for _ in range(_LISTINGS):
+            if _reach(files := self.all_files(dataset)) >= other:
+                break
+            time.sleep(_BETWEEN_WRITES_S)
+        cover = choose_cover(files)
+        starts = self._starts(dataset, cover)
+        return Listing(dataset, files, cover, starts, find_gaps(dataset, cover, starts, ends))
+
+    def note_extent(self, listing: Listing) -> None:
+        """Record which offsets a dataset holds, so that a later loss shows."""
+        note(self.storage, listing.dataset, "starts", listing.starts)
+        note(self.storage, listing.dataset, "ends", {file.partition: file.end for file in listing.cover})
 
     def check(self, file: ArchiveFile) -> None:
         """Raise if any of its bytes is damaged."""
@@ -215,7 +241,7 @@ class Archive:
                     yield table.slice(first, last - first).select(names).replace_schema_metadata(None)
 
     def schema(self, file: ArchiveFile) -> pa.Schema:
-        with self._parquet(file) as parquet:
+        with self._parquet(file, footer_only=True) as parquet:
             return parquet.schema_arrow.remove_metadata()
 
     def catalog(self, start: int | None = None, end: int | None = None) -> Iterator[tuple[str, pa.Table]]:
@@ -245,20 +271,6 @@ class Archive:
                 writer.write_table(table, ROW_GROUP_ROWS)
         self.storage.write(path, *with_checksums(sink.getvalue()))
 
-    def _cover_and_gaps(self, dataset: str, has_tail: bool = False) -> tuple[list[ArchiveFile], list[Gap]]:
-        """Read in this order, since an end is noted after its file and a start before files expire."""
-        ends = {} if has_tail else noted(self.storage, dataset, "ends")
-        if dataset in CATALOG_DATASETS and not has_tail:
-            # Both cover the same log, so each is the other's witness. One is written just after the other.
-            other = self.ends(CATALOG_DATASETS[dataset == CATALOG_DATASETS[0]]).get(0, 0)
-            for _ in range(_LISTINGS):
-                if self.ends(dataset).get(0, 0) >= other:
-                    break
-                time.sleep(_BETWEEN_WRITES_S)
-            ends[0] = max(ends.get(0, 0), other)
-        cover = self.files(dataset)
-        return cover, find_gaps(dataset, cover, self._starts(dataset, cover), ends)
-
     def _starts(self, dataset: str, cover: list[ArchiveFile]) -> dict[int, int]:
         """With none noted, a dataset that cannot have expired starts at 0, and others at their files."""
         from_zero = dataset in CATALOG_DATASETS or (dataset == "events" and not has_base(self.storage))
@@ -266,20 +278,24 @@ class Archive:
         return firsts | noted(self.storage, dataset, "starts")
 
     @contextmanager
-    def _parquet(self, file: ArchiveFile) -> Iterator[pq.ParquetFile]:
+    def _parquet(self, file: ArchiveFile, footer_only: bool = False) -> Iterator[pq.ParquetFile]:
         # An open file outlives its deletion, but an object does not.
-        storage = self.storage
-        with (
-            storage.open(file.path)
-            if storage.is_local
-            else pa.BufferReader(storage.read(file.path)) as source
-        ):
-            if (checked := CheckedFile(source, file.path)).has_checksums:
-                checked.check_all()
+        storage, path = self.storage, file.path
+        in_place = storage.is_local or (footer_only and file.size > _ONE_REQUEST_BYTES)
+        source = storage.open(path) if in_place else pa.BufferReader(storage.read(path))
+        with CheckedFile(source, path) as checked:
+            # Where only pages have checksums, a bad one is an OSError.
+            errors = pa.ArrowInvalid if checked.has_checksums else (pa.ArrowInvalid, OSError)
             try:
-                yield pq.ParquetFile(source, page_checksum_verification=True)
-            except (pa.ArrowInvalid, OSError) as error:  # a bad page is an OSError
-                raise damaged(file.path, error) from None
+                yield pq.ParquetFile(
+                    checked, pre_buffer=False, page_checksum_verification=not checked.has_checksums
+                )
+            except errors as error:
+                raise damaged(path, error) from None
+
+
+def _reach(files: Iterable[ArchiveFile]) -> int:
+    return max((file.end for file in files), default=0)
 
 
 def _parquet_options(schema: pa.Schema, brief: bool) -> dict[str, Any]:

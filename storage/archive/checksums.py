@@ -4,13 +4,16 @@ They stand between the last page and the footer, where no Parquet reader looks: 
 pages, one for the footer, then their count and a mark. So a query checks just the blocks that it reads.
 """
 
+import io
 import struct
+import threading
 import zlib
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from adloom.schemas.errors import AdloomError
+from adloom.storage.archive.files import ROOT
 
 _BLOCK = 1 << 16
 _MARK = b"adloom.crc32"
@@ -19,10 +22,10 @@ _CRC = struct.Struct("<I")
 
 
 def damaged(path: str, why: object) -> AdloomError:
-    return AdloomError(
-        f"{path} in data_dir is damaged ({str(why).strip()}); restore it from a backup, or delete it, "
-        "and intake writes it again if Kafka still has its offsets."
-    )
+    """The error for a stored Parquet file. Only one of the archive can be written again."""
+    refill = ", or delete it, and intake writes it again if Kafka still has its offsets"
+    cure = "restore it from a backup" + (refill if path.startswith(f"{ROOT}/") else "")
+    return AdloomError(f"{path} in data_dir is damaged ({str(why).strip()}); {cure}.")
 
 
 def with_checksums(parquet: pa.Buffer) -> list[bytes | memoryview]:
@@ -34,11 +37,15 @@ def with_checksums(parquet: pa.Buffer) -> list[bytes | memoryview]:
     return [pages, struct.pack(f"<{len(sums) + 1}I", *sums, len(sums)), _MARK, footer]
 
 
-class CheckedFile:
-    """A file whose bytes are checked as they are read. One from before these checksums has none."""
+class CheckedFile(io.RawIOBase):
+    """A file whose bytes are checked as they are read. One from before these checksums has none.
+
+    Each thread has its own position, since DuckDB's threads share a file and each seeks before it reads.
+    """
 
     def __init__(self, file: pa.NativeFile, path: str) -> None:
         self._file, self._path, self._size = file, path, int(file.size())
+        self._positions: dict[int, int] = {}
         self._sums: list[int] = []
         self._pages_end = 0
         try:
@@ -59,6 +66,21 @@ class CheckedFile:
 
     def size(self) -> int:
         return self._size
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._positions.get(threading.get_ident(), 0)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._positions[threading.get_ident()] = offset + (0, self.tell(), self._size)[whence]
+        return self.tell()
+
+    def read(self, size: int = -1) -> bytes:
+        data = self.read_at(size if size >= 0 else self._size, self.tell())
+        self.seek(len(data), io.SEEK_CUR)
+        return data
 
     def read_at(self, size: int, start: int) -> bytes:
         end = min(start + size, self._size)
@@ -86,6 +108,7 @@ class CheckedFile:
 
     def close(self) -> None:
         self._file.close()
+        super().close()
 
     def _before(self, end: int, size: int) -> bytes:
         if size > end:

@@ -11,13 +11,14 @@ TARGET_BYTES = 64 << 20
 MERGE_AT = 8  # files
 
 
-def compact(archive: Archive, dataset: str, cover: Sequence[ArchiveFile], now: int) -> None:
-    """Merge one partition's small files. The merged ones become superseded; this deletes nothing."""
+def compact(archive: Archive, dataset: str, cover: Sequence[ArchiveFile], now: int) -> Iterator[ArchiveFile]:
+    """Merge one partition's small files, and yield each new one. This deletes none that they supersede."""
     for run in _runs(cover):
         files = _worth_merging(run, closed=run[0].date < utc_date(now))
         # Attributes declared later are read from the rows' JSON only where their column is absent.
         for _, alike in groupby(files, lambda file: archive.schema(file).serialize().to_pybytes()):
-            _merge(archive, dataset, list(alike))
+            if len(merged := list(alike)) > 1:
+                yield _merge(archive, dataset, merged)
 
 
 def expired(cover: Sequence[ArchiveFile], retention_ms: int, now: int) -> list[ArchiveFile]:
@@ -64,9 +65,9 @@ def _worth_merging(run: list[ArchiveFile], closed: bool) -> list[ArchiveFile]:
     return []
 
 
-def _merge(archive: Archive, dataset: str, files: list[ArchiveFile]) -> None:
-    if len(files) > 1:
-        first = files[0]
-        path = file_path(dataset, first.date, first.partition, first.start, files[-1].end)
-        tables = (table for file in files for table in archive.read_file(file))
-        archive.write_file(path, archive.schema(first), tables)
+def _merge(archive: Archive, dataset: str, files: list[ArchiveFile]) -> ArchiveFile:
+    first, end = files[0], files[-1].end
+    path = file_path(dataset, first.date, first.partition, first.start, end)
+    tables = (table for file in files for table in archive.read_file(file))
+    archive.write_file(path, archive.schema(first), tables)
+    return ArchiveFile(path, first.partition, first.start, end, first.date)

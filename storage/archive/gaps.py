@@ -1,5 +1,6 @@
 """Offsets that the archive should hold and does not."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -7,6 +8,7 @@ from adloom.storage.archive.files import ROOT, ArchiveFile
 from adloom.storage.data_dir import Storage
 
 EXTENTS = f"{ROOT}/extents"
+_GIVEN_UP = f"{ROOT}/given-up"
 
 Side = Literal["starts", "ends"]
 
@@ -17,11 +19,14 @@ class Gap(NamedTuple):
     start: int
     end: int
 
+    @property
+    def offsets(self) -> str:
+        return f"offsets {self.start} to {self.end - 1} of {self.dataset}, partition {self.partition}"
+
     def __str__(self) -> str:
         return (
-            f"The archive lacks offsets {self.start} to {self.end - 1} of {self.dataset}, partition "
-            f"{self.partition}. Intake writes them again while Kafka has them; else restore them from a "
-            "backup, or give them up with `adloom archive accept-gaps`."
+            f"The archive lacks {self.offsets}. Intake writes them again while Kafka has them; else restore "
+            "them from a backup, or give them up with `adloom archive accept-gaps`."
         )
 
 
@@ -36,6 +41,16 @@ def find_gaps(
         reached[file.partition] = max(at, file.end)
     short = (Gap(dataset, partition, reached.get(partition, 0), end) for partition, end in ends.items())
     return gaps + [gap for gap in short if gap.start < gap.end]
+
+
+def note_given_up(storage: Storage, gap: Gap) -> None:
+    storage.write(f"{_GIVEN_UP}/{gap.dataset}/{gap.partition:04}-{gap.start:012}-{gap.end:012}")
+
+
+def given_up(storage: Storage) -> list[Gap]:
+    """The gaps that were covered with empty files, which would otherwise pass for quiet times."""
+    names = (re.search(r"/(\w+)/(\d+)-(\d+)-(\d+)$", path) for path in storage.list(_GIVEN_UP))
+    return [Gap(name[1], *map(int, name.groups()[1:])) for name in names if name]
 
 
 def noted(storage: Storage, dataset: str, side: Side) -> dict[int, int]:

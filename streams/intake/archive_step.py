@@ -109,7 +109,7 @@ class ArchiveStep(Step[dict[str, Pending]]):
         self._flush()
         with suppress(OSError):
             for dataset in DATASETS:
-                self._archive.note_extent(dataset)
+                self._archive.note_extent(self._archive.listing(dataset, has_tail=True))
 
     def _flush(self) -> None:
         try:

@@ -14,9 +14,9 @@ from adloom.schemas.codecs.log import encode_records
 from adloom.schemas.messages import InputKind
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import ad_schema
-from adloom.storage.clock import now_ms
 from adloom.streams.intake.catalog_copy import CatalogCopy, inputs_header
 from adloom.streams.intake.inputs import count_input, decode_messages, send_dead_letters
+from adloom.streams.intake.log_clock import LogClock
 from adloom.streams.intake.step import Step
 from adloom.streams.intake.writer import Writer
 from adloom.streams.kafka.reader import MessageBatch, Offsets, Partition
@@ -47,6 +47,7 @@ class CatalogStep(Step[_Lease | None]):
         self._watch = watch
         self._decoder = Decoder(settings.attributes, settings.intake)
         self._copy = copy
+        self._clock = LogClock()
         self._log = (Topics.of(settings.kafka).log_catalog, 0)
         self._looked_at = 0.0
         super().__init__(settings, stop, [self._log[0]])
@@ -92,7 +93,7 @@ class CatalogStep(Step[_Lease | None]):
             for topic, kind in self._kinds.items()
             if (messages := [message for message in batch.messages if message.topic() == topic])
         ]
-        lease.logged_at = max(lease.logged_at, now_ms())
+        lease.logged_at = self._clock.after(lease.logged_at, [each.table for _, _, each in inputs])
         offsets, rest = batch.parted(
             [message for _, messages, each in inputs for message in messages[: each.count]],
             [message for _, messages, each in inputs for message in messages[each.count :]],

@@ -16,7 +16,7 @@ from adloom.storage.archive.archive import CATALOG_DATASETS
 from adloom.storage.archive.compaction import behind, compact, expired
 from adloom.storage.archive.files import choose_cover, superseded
 from adloom.storage.archive.gaps import Gap, note
-from adloom.storage.clock import now_ms
+from adloom.storage.clock import SteadyClock
 from adloom.storage.imports import Segments
 from adloom.storage.snapshots import keep_base
 from adloom.streams.intake import metrics
@@ -50,53 +50,54 @@ class Compactor:
         self._archive = archive
         self._settings = settings
         self._owned = owned
+        self._clock = SteadyClock()  # a clock that jumps ahead must not delete days early
         self._base: Positions | None = None
         self._base_at = time.monotonic() - _BASE_AGE_S
 
     def run(self, stop: threading.Event) -> None:
-        mended: list[tuple[str, int]] = []
+        mended: dict[str, set[int]] = {}
         due = time.monotonic() + _ROUND_S - _GRACE_S
         while not stop.wait(_LOOK_S):
-            is_due, owned = time.monotonic() >= due, self._owned()
-            with _tried_again_later():
-                if is_due or owned != mended:
-                    self._mend(mended := owned, stop)
-            if is_due:
+            if time.monotonic() >= due:
                 with _tried_again_later():
-                    self.tidy(now_ms(), stop)
+                    self.tidy(self._clock.now(), stop)
                 due = time.monotonic() + _ROUND_S - _GRACE_S
+            elif (owned := self._by_dataset()) != mended:
+                with _tried_again_later():
+                    for dataset, partitions in (mended := owned).items():
+                        self._mend(dataset, partitions, stop)
 
     def tidy(self, now: int, stop: threading.Event, grace_s: float = _GRACE_S) -> None:
-        owned: dict[str, set[int]] = defaultdict(set)
-        for dataset, partition in self._owned():
-            owned[dataset].add(partition)
-        for dataset, partitions in owned.items():
-            for files in self._listed(dataset, partitions):
+        """One round, from one listing of each dataset: refill, expire, merge, then delete what was merged."""
+        spare: list[ArchiveFile] = []
+        for dataset, partitions in self._by_dataset().items():
+            listed = self._mend(dataset, partitions, stop)
+            for partition in partitions:
+                files = {file.path: file for file in listed if file.partition == partition}
                 with _tried_again_later():  # a full disk or a damaged file must not stop the deleting
-                    cover = self._expire(dataset, files, now)
-                    if not stop.is_set():
-                        compact(self._archive, dataset, cover, now)
-        spare = [
-            file
-            for dataset, partitions in owned.items()
-            for files in self._listed(dataset, partitions)
-            for file in superseded(files)
-        ]
+                    cover = self._expire(dataset, list(files.values()), now)
+                    for merged in () if stop.is_set() else compact(self._archive, dataset, cover, now):
+                        files[merged.path] = merged
+                spare += superseded(files.values())
         stop.wait(grace_s)
         for file in spare:
             self._archive.storage.delete(file.path)
 
-    def _mend(self, owned: list[tuple[str, int]], stop: threading.Event) -> None:
-        """Refill gaps, and note what there is."""
-        for dataset in dict.fromkeys(dataset for dataset, _ in owned):
-            for gap in self._archive.gaps(dataset):
-                if (dataset, gap.partition) in owned:
-                    self._refill(gap, stop)
-            self._archive.note_extent(dataset)
+    def _by_dataset(self) -> dict[str, set[int]]:
+        owned: dict[str, set[int]] = defaultdict(set)
+        for dataset, partition in self._owned():
+            owned[dataset].add(partition)
+        return owned
 
-    def _listed(self, dataset: str, partitions: set[int]) -> list[list[ArchiveFile]]:
-        files = self._archive.all_files(dataset)
-        return [[file for file in files if file.partition == partition] for partition in partitions]
+    def _mend(self, dataset: str, partitions: set[int], stop: threading.Event) -> list[ArchiveFile]:
+        """Refill gaps and note what there is. Returns the files from before that."""
+        listing = self._archive.listing(dataset)
+        with _tried_again_later():
+            for gap in listing.gaps:
+                if gap.partition in partitions:
+                    self._refill(gap, stop)
+            self._archive.note_extent(listing)
+        return listing.files
 
     def _expire(self, dataset: str, files: list[ArchiveFile], now: int) -> list[ArchiveFile]:
         """Delete what is past its retention, oldest first, and return the rest of the cover."""

@@ -19,8 +19,8 @@ from adloom.schemas.settings import Settings
 from adloom.schemas.tables import IDENTITY
 from adloom.schemas.times import parse_duration
 from adloom.storage.archive.archive import regroup
-from adloom.storage.clock import now_ms
 from adloom.streams.intake import metrics
+from adloom.streams.intake.log_clock import LogClock
 from adloom.streams.intake.step import Interrupted, Step
 from adloom.streams.intake.writer import Writer
 from adloom.streams.kafka.reader import (
@@ -52,6 +52,7 @@ class LogStep(Step[_PartitionOwner]):
         self.linger_s /= 4  # the step before has gathered the events already
         self._horizon_ms = parse_duration(settings.intake.dedupe_horizon)
         self._deadline_ms = parse_duration(settings.worker.deadline)
+        self._clock = LogClock()
         self._commits = ThreadPoolExecutor(_COMMIT_THREADS, "adloom-commit")
 
     def take_over(self, partition: Partition) -> _PartitionOwner:
@@ -85,9 +86,13 @@ class LogStep(Step[_PartitionOwner]):
 
     def _append(self, partition: Partition, staged: list[bytes], offset: int, group: Any) -> None:
         owner = self.states[partition]
-        owner.logged_at = max(owner.logged_at, now_ms())
-        repeats, logged = 0, []
-        for events, record in _gathered(staged):
+        gathered, last = list(_gathered(staged)), owner.logged_at
+        logged_at = self._clock.after(last, [events for events, _ in gathered])
+        if logged_at < last:  # by the fast clock, ids were forgotten too soon
+            owner.seen = Deduplicator(self._horizon_ms)
+            self._read_tail((self.topics.log_events, partition[1]), owner)
+        owner.logged_at, repeats, logged = logged_at, 0, []
+        for events, record in gathered:
             fresh = owner.seen.fresh(stamp(events, owner.logged_at))
             repeats += len(events) - len(fresh)
             if record and len(fresh) == len(events):
@@ -122,7 +127,7 @@ class LogStep(Step[_PartitionOwner]):
         """Remember the ids within the horizon. A record's Kafka timestamp is its `logged_at`."""
         with Reader(self.settings.kafka, service=True) as reader:
             ends = reader.ends([logged])
-            starts = reader.offsets_at([logged], max(0, now_ms() - self._horizon_ms))
+            starts = reader.offsets_at([logged], max(0, self._clock.now() - self._horizon_ms))
             if starts[logged] >= 0:
                 reader.assign(starts)
             for messages in reader.read_until(ends, _READ_LIMIT):
@@ -130,7 +135,7 @@ class LogStep(Step[_PartitionOwner]):
                     raise Interrupted
                 tables = (decode_batch(message.value() or b"")[1] for message in messages)
                 for events in regroup(table.select([*IDENTITY, "logged_at"]) for table in tables):
-                    owner.seen.remember(events)
+                    owner.seen.remember(self._clock.believed(events))
                     owner.logged_at = events["logged_at"][-1].as_py()
 
 

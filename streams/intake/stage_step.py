@@ -1,8 +1,6 @@
 """Step 1: events are decoded, checked, joined to their ads and staged by user."""
 
-import logging
 import threading
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +15,7 @@ from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 from adloom.storage.data_dir import Storage
 from adloom.storage.imports import Segments
+from adloom.storage.watch import Refreshed
 from adloom.streams.intake.catalog_copy import CatalogCopy
 from adloom.streams.intake.inputs import count_input, decode_messages, send_dead_letters
 from adloom.streams.intake.step import Step
@@ -24,8 +23,6 @@ from adloom.streams.intake.writer import Writer
 from adloom.streams.kafka.reader import MessageBatch, Partition
 from adloom.streams.kafka.topic_ids import TopicWatch
 from adloom.streams.kafka.topics import Topics
-
-log = logging.getLogger(__name__)
 
 # Every event gets a copy of its ad. These bound the copies of one transaction, and of one message.
 _COPIED_BYTES, _MAX_COPIED_BYTES = 64 << 20, 256 << 20
@@ -65,8 +62,7 @@ class StageStep(Step[Writer]):
     ) -> None:
         self._decoder = Decoder(settings.attributes, settings.intake)
         self._signer = Signer.from_settings(settings)
-        self._read_cutover = _CutoverReader(settings)
-        self._cutover, self._cutover_at = self._read_cutover(), time.monotonic()
+        self._cutover = Refreshed("new imports", _CutoverReader(settings), _CUTOVER_AGE_S)
         self._copy, self._watch = copy, watch
         self._partitions = partitions
         self._ad_partitions: set[Partition] = set()
@@ -105,7 +101,7 @@ class StageStep(Step[Writer]):
     def _decoded(self, messages: list[Message]) -> Decoded:
         """As many of the messages as one transaction can take, once the catalogue has their ads."""
         decoded = decode_messages(self._decoder, "events", messages)
-        if cutover := self._current_cutover():
+        if cutover := self._cutover.get():
             decoded = cutover.refuse_imported(decoded)
         if len(decoded.table):
             self._catch_up_on_ads()
@@ -126,12 +122,3 @@ class StageStep(Step[Writer]):
             key for key, at in self._copy.inputs.items() if key[0] == self.topics.ads and at
         )
         self._copy.wait_for(self.assignment.ends(self._ad_partitions))
-
-    def _current_cutover(self) -> Cutover | None:
-        if time.monotonic() - self._cutover_at > _CUTOVER_AGE_S:
-            try:
-                self._cutover = self._read_cutover()
-            except OSError as error:
-                log.warning("Could not look for new imports in data_dir: %s", error)
-            self._cutover_at = time.monotonic()
-        return self._cutover

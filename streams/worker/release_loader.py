@@ -60,6 +60,9 @@ class ReleaseLoader:
         self._features, self._graphs = features, graphs
         return features
 
+    def model_number(self) -> int:
+        return len(self.releases.history("model"))
+
     def model(self, number: int) -> Model:
         release = self.releases.get("model", number) if number else None
         model = load_model(self._storage, release, self._device)
@@ -67,7 +70,7 @@ class ReleaseLoader:
         return model
 
     def newest_model_that_loads(self) -> tuple[int, Model]:
-        for number in range(len(self.releases.history("model")), 0, -1):
+        for number in range(self.model_number(), 0, -1):
             try:
                 return number, self.model(number)
             except AdloomError as error:

@@ -19,12 +19,11 @@ from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.codecs.log import LogBatch
 from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers
 from adloom.schemas.requests import CheckedRequest, check_request
-from adloom.storage.clock import now_ms
+from adloom.schemas.times import format_time
+from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
 from adloom.streams.worker import metrics
 from adloom.streams.worker.log import Merged
 
-# Another worker may restore this one's snapshot, and its clock may be behind by this much.
-CLOCK_SKEW_MS = 60_000
 _MOST_UNSETTLED = 4096  # ads, so that the next request has little to catch up on
 
 log = logging.getLogger(__name__)
@@ -55,6 +54,7 @@ class Replica:
         self._stopwatch = Stopwatch(time.perf_counter)
         self._taps: list[deque[Merged]] = []
         self._now = 0
+        self._log_time = 0  # the newest Kafka timestamp among the last events folded
         self._folded_since_tidy = False
 
     def fold(self, batch: Merged, live: bool) -> None:
@@ -66,6 +66,7 @@ class Replica:
         if batch.kind == "events":
             metrics.events_folded.inc(len(batch.table))
             metrics.calibration.observe(batch.table)
+            self._log_time = pc.max(batch.table["received_at"]).as_py() or self._log_time
         if live and len(batch.table) and batch.kind != "campaigns":
             delay = metrics.event_delay if batch.kind == "events" else metrics.ad_delay
             delay.observe((now_ms() - pc.min(batch.table["received_at"]).as_py()) / 1000)
@@ -111,11 +112,24 @@ class Replica:
         request = check_request(fields, "warm-up", settings.attributes, settings.retrieval.k)
         answer(state, [request], Stamp(now_ms()))
 
+    @property
+    def safe_horizon(self) -> int:
+        """The time before which no query will come, here or on a worker that restores this one's snapshot.
+
+        What is evicted is gone, so this clock alone is not enough: the events' own must have got there too.
+        """
+        return min(self._clock(), self._log_time) - CLOCK_SKEW_MS
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the state was built by a clock that has been set back since, and so lacks the present."""
+        return self.state.features.horizon > now_ms()
+
     def tidy(self) -> Task[None]:
         """Free expired state, and measure what is left."""
         # With no broker the lag reads 0 too, so only a fresh batch shows that the log is current.
         caught_up, self._folded_since_tidy = self._folded_since_tidy and self.lag == 0, False
-        yield from self.state.evicting(self._clock() - CLOCK_SKEW_MS, caught_up)
+        yield from self.state.evicting(self.safe_horizon, caught_up)
         state = self.state
         metrics.ads_indexed.set(len(state.catalog))
         metrics.state_bytes.labels("features").set(state.features.nbytes)
@@ -153,6 +167,10 @@ class Replica:
         return answers
 
     def _clock(self) -> int:
-        # Eviction relies on query times that never go back.
-        self._now = max(self._now, now_ms())
+        """The time of a query. It stands still over a small step back, and follows a correction."""
+        now = max(now_ms(), self.state.features.horizon)
+        if now < self._now - CLOCK_SKEW_MS:
+            log.warning("This machine's clock was set back from %s.", format_time(self._now))
+            self._now = now
+        self._now = max(self._now, now)
         return self._now

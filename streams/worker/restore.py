@@ -1,26 +1,32 @@
 """A worker's first state: the latest releases, on a snapshot where one fits and on the imports otherwise."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 
+from adloom.operators.features.graph import Graph
 from adloom.operators.state import State
 from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions, ReleaseNumbers
-from adloom.storage.clock import now_ms
+from adloom.schemas.times import format_time
+from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
 from adloom.storage.snapshots import Snapshot, read_snapshots
 from adloom.streams.worker.backfill import Backfill, into_features
 from adloom.streams.worker.release_loader import ReleaseLoader
-from adloom.streams.worker.replica import CLOCK_SKEW_MS, Replica, fold_into
+from adloom.streams.worker.replica import Replica, fold_into
 
 log = logging.getLogger(__name__)
 
 
-def restore(backfill: Backfill, loader: ReleaseLoader, identity: LogIdentity) -> Replica:
+def restore(
+    backfill: Backfill, loader: ReleaseLoader, identity: LogIdentity, held: Sequence[Graph] = ()
+) -> Replica:
+    """`held` are features to hold beside the released ones."""
     settings, imports = backfill.settings, backfill.history.segments.live()
     features, (model_number, model) = loader.features(), loader.newest_model_that_loads()
     releases = ReleaseNumbers(features.number, model_number, loader.releases.record_settings(settings))
-    build = partial(State, settings, features.live, model, warm=features.warm(now_ms()))
+    build = partial(State, settings, features.live, model, warm=[*features.warm(now_ms()), *held])
 
     for snapshot in read_snapshots(backfill.history.storage):
         if not _fits(snapshot, identity, imports):
@@ -30,12 +36,15 @@ def restore(backfill: Backfill, loader: ReleaseLoader, identity: LogIdentity) ->
         except (AdloomError, KeyError, ValueError) as error:
             log.warning("Snapshot %s does not fit and is passed over: %s", snapshot.path, error)
             continue
+        if _is_ahead(snapshot, state):
+            continue
         log.info("Restored %s.", snapshot.path)
         _backfill_new_features(backfill, state, snapshot.header.positions)
         return Replica(state, snapshot.header.positions, releases)
 
     state = build()
-    state.features.evict(now_ms() - CLOCK_SKEW_MS)
+    # What is evicted is gone, so history too must show that the time has come.
+    state.features.evict(min(now_ms(), backfill.history.time_reached()) - CLOCK_SKEW_MS)
     backfill.fold_imports(imports, partial(fold_into, state))
     return Replica(state, Positions(0, (0,) * identity.partitions, imports), releases)
 
@@ -49,12 +58,25 @@ def _fits(snapshot: Snapshot, identity: LogIdentity, imports: tuple[int, ...]) -
     return header.positions.imports == imports or snapshot.is_base
 
 
+def _is_ahead(snapshot: Snapshot, state: State) -> bool:
+    """Whether it has forgotten what a query needs now. The base has no stand-in, so it serves even then."""
+    now = now_ms()
+    is_ahead = state.features.horizon > now and not snapshot.is_base
+    if is_ahead or snapshot.header.timestamp > now + CLOCK_SKEW_MS:
+        log.warning(
+            "Snapshot %s is from the future, %s, so its worker's clock was fast or this one's is slow. %s",
+            snapshot.path,
+            format_time(snapshot.header.timestamp),
+            "It is passed over." if is_ahead else "It is used.",
+        )
+    return is_ahead
+
+
 def _backfill_new_features(backfill: Backfill, state: State, positions: Positions) -> None:
     graphs = list(state.features.graphs.values())
     if (new := state.features.missing(graphs)) is None:
         return
     log.info("Backfilling the features that the snapshot lacks.")
-    new.evict(now_ms() - CLOCK_SKEW_MS)
     backfill.fold_imports(positions.imports, into_features(new))
     start = backfill.history.start_for_features(positions, new.oldest_wanted())
     backfill.fold_log(start, positions, into_features(new))

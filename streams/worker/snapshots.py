@@ -29,9 +29,9 @@ class Snapshotter:
         self._saved: object = None
 
     async def write(self, replica: Replica, owner: Owner) -> None:
-        """Write one, unless nothing has changed. Folds wait while it is copied, and requests do not."""
+        """Write one, if it would be new and right. Folds wait while it is copied, and requests do not."""
         releases = replica.releases
-        if self._saved == (replica.positions, releases):
+        if self._saved == (replica.positions, releases) or replica.is_ahead:
             return
         try:
             positions, arrays = await owner.start(replica.snapshot(), alone=True)

@@ -23,14 +23,18 @@ from adloom.operators.variants import pinned_graphs
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.storage.clock import now_ms
+from adloom.storage.positions import is_within
+from adloom.storage.watch import FolderWatch
 from adloom.streams.worker import metrics
 from adloom.streams.worker.backfill import Backfill, into_features
 from adloom.streams.worker.log import Stopped
 from adloom.streams.worker.release_loader import FeatureSet, ReleaseLoader
-from adloom.streams.worker.replica import CLOCK_SKEW_MS, Replica, fold_into
+from adloom.streams.worker.replica import Replica, fold_into
+from adloom.streams.worker.restore import restore
 
 POLL_S = 0.25  # between steps
 _RETRY_S = 30
+_RELEASES_S, _IMPORTS_S = 2, 10  # between looks at an object store
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +56,8 @@ class Updater:
         start: Callable[[Task[None]], Future[None]],
     ) -> None:
         self._replica, self._backfill, self._loader, self._start = replica, backfill, loader, start
+        self._releases = FolderWatch(backfill.history.storage, "releases", _RELEASES_S)
+        self._imports = FolderWatch(backfill.history.storage, "imports/segments", _IMPORTS_S)
         self._next_model: _LoadedModel | None = None
         self._formerly_pinned: list[tuple[Graph, int]] = []
         self._job: Future[None] | None = None
@@ -62,14 +68,16 @@ class Updater:
         """Do whatever can be done now. A release that fails leaves the one before it serving."""
         features = None
         with self._attempt("features"):
-            features = yield from elsewhere(self._loader.features)
+            features = yield from elsewhere(self._releases.read, self._loader.features)
             yield from self._switch_features(features)
         if self._model_job is None or self._model_job.done():
             with self._attempt("model"):
                 yield from self._switch_model()
         if self._job is None or self._job.done():
             with self._attempt("backfill"):
-                imports = yield from elsewhere(self._backfill.history.segments.live)
+                imports = yield from elsewhere(self._imports.read, self._backfill.history.segments.live)
+                if self._replica.is_ahead and self._submit("state", None, self._restore()):
+                    return
                 is_stale = imports != self._replica.positions.imports
                 if not (is_stale and self._submit("imports", imports, self._rebuild(imports))) and features:
                     self._plan_for(features)
@@ -101,7 +109,7 @@ class Updater:
         log.info("Feature release %d is live: %d features.", features.number, len(live))
 
     def _switch_model(self) -> Task[None]:
-        number = len((yield from elsewhere(self._loader.releases.history, "model")))
+        number = yield from elsewhere(self._releases.read, self._loader.model_number)
         if number == self._replica.releases.model or self._failed_lately("model", number):
             return
         if self._next_model is None or self._next_model.number != number:
@@ -153,7 +161,7 @@ class Updater:
         if (new := state.features.missing(plan)) is not None:
             log.info("Backfilling new feature nodes.")
             metrics.backfills.inc()
-            new.evict(now_ms() - CLOCK_SKEW_MS)
+            new.evict(replica.safe_horizon)
             since, fold = new.oldest_wanted(), into_features(new)
             yield from elsewhere(backfill.fold_imports, replica.positions.imports, fold, since)
             start = yield from elsewhere(backfill.history.start_for_features, replica.positions, since)
@@ -170,10 +178,29 @@ class Updater:
         replica, old = self._replica, self._replica.state
         held = list(old.features.graphs.values())
         state = yield from elsewhere(State, old.settings, old.graphs, old.model, old.signer, held)
-        state.features.evict(now_ms() - CLOCK_SKEW_MS)
-        fold = partial(fold_into, state)
-        yield from elsewhere(self._backfill.fold_imports, imports, fold)
-        reached, is_settled = Positions(0, (0,) * len(replica.positions.events)), False
+        state.features.evict(max(old.features.horizon, replica.safe_horizon))
+        yield from elsewhere(self._backfill.fold_imports, imports, partial(fold_into, state))
+        yield from self._replace_state(state, Positions(0, (0,) * len(replica.positions.events), imports))
+        log.info("The new imports are live.")
+
+    def _restore(self) -> Task[None]:
+        """Begin again as a new worker would, since a clock that was fast made the state forget too much."""
+        log.warning("This machine's clock was set back, so state is being restored again in the background.")
+        identity = yield from elsewhere(self._backfill.history.archive.identity)
+        assert identity
+        held = list(self._replica.state.features.graphs.values())
+        fresh = yield from elsewhere(restore, self._backfill, self._loader, identity, held)
+        if fresh.is_ahead:
+            raise AdloomError("the base snapshot is from the future; check this machine's clock.")
+        while not is_within(fresh.positions, self._replica.positions):  # another worker was further on
+            yield from elsewhere(time.sleep, POLL_S)
+        yield from self._replace_state(fresh.state, fresh.positions)
+        log.info("The restored state is live.")
+
+    def _replace_state(self, state: State, start: Positions) -> Task[None]:
+        """Bring a state that stands at `start` level with the one in service, and then serve from it."""
+        replica, old, fold = self._replica, self._replica.state, partial(fold_into, state)
+        reached, is_settled = start, False
         while True:
             yield from self._backfill.catch_up(replica, reached, fold)
             # Warm releases and rollbacks went on meanwhile, and the new state must not undo them.
@@ -184,8 +211,7 @@ class Updater:
                 break
             reached, is_settled = replica.positions, True
             yield from elsewhere(_make_ready, state, old.model)
-        replica.state, replica.positions = state, replace(replica.positions, imports=imports)
-        log.info("The new imports are live.")
+        replica.state, replica.positions = state, replace(replica.positions, imports=start.imports)
 
     def _attempted(self, kind: str, target: object, job: Task[None]) -> Task[None]:
         with self._attempt(kind, target):

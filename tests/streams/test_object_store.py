@@ -1,11 +1,8 @@
 """`data_dir` on an S3-compatible server: SeaweedFS, on loopback."""
 
-import json
 import time
-from contextlib import suppress
 
 import pytest
-from pyarrow import fs
 
 from adloom.offline.analysis.sql import connect
 from adloom.offline.features.lifecycle import release_features
@@ -15,11 +12,9 @@ from adloom.storage.data_dir import Storage
 from adloom.storage.snapshots import read_snapshots
 from adloom.streams.client import Client
 from adloom.streams.local.pipeline import Pipeline
-from adloom.streams.local.processes import Child, free_port
 from adloom.streams.status import check_status
+from benchmarks.object_store import ENVIRONMENT, ObjectStore
 from tests.needs import require_program
-
-KEY, SECRET = "adloom", "only-for-this-test"
 
 
 def eventually(check, timeout_s=120):
@@ -30,66 +25,22 @@ def eventually(check, timeout_s=120):
 
 
 @pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    """The address of an empty bucket."""
+def store(tmp_path, monkeypatch):
     require_program("weed")
-    for name, value in {
-        "ACCESS_KEY_ID": KEY,
-        "SECRET_ACCESS_KEY": SECRET,
-        "EC2_METADATA_DISABLED": "true",
-    }.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.delenv("AWS_SESSION_TOKEN", raising=False)
-
-    folder = tmp_path / "weed"
-    folder.mkdir()
-    user = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-    ports = {
-        f"{part}.port{kind}": free_port()
-        for part in ("master", "volume", "filer", "s3")
-        for kind in ("", ".grpc")
-    }
-    flags = ports | {
-        "dir": ".",
-        "ip": "127.0.0.1",
-        "ip.bind": "127.0.0.1",
-        "master.telemetry": "false",
-        "master.raftHashicorp": "true",
-        "master.volumeSizeLimitMB": 64,
-        "volume.minFreeSpace": 0,
-        "filer.localSocket": "filer.sock",
-        "s3": "true",
-        "s3.config": "s3.json",
-        "s3.localSocket": "s3.sock",
-        "s3.port.iceberg": 0,
-    }
-    endpoint = f"127.0.0.1:{ports['s3.port']}"
-    with (folder / "log").open("w") as log:
-        server = Child(
-            ["weed", "server", *(f"-{k}={v}" for k, v in flags.items())], cwd=folder, stdout=log, stderr=log
-        )
-    options = {"endpoint_override": endpoint, "scheme": "http", "region": "us-east-1"}
-    store = fs.S3FileSystem(access_key=KEY, secret_key=SECRET, allow_bucket_creation=True, **options)
-
-    def create():
-        assert server.running, (folder / "log").read_text()
-        with suppress(OSError):
-            store.create_dir("ads")
-            return True
-
-    try:
-        eventually(create)
-        yield "s3://ads/adloom?" + "&".join(f"{name}={value}" for name, value in options.items())
-    finally:
-        server.kill()
+    with ObjectStore(tmp_path / "weed") as store:
+        yield store
 
 
-def test_a_project_lives_in_a_bucket(bucket, kafka_settings, real_kafka, tmp_path):
+def test_a_project_lives_in_a_bucket_which_it_seldom_asks_and_never_waits_for(
+    store, kafka_settings, real_kafka, tmp_path
+):
     sim = Simulator(users=5, ads=5, end=now_ms(), targeted=0, capped=0)
     kafka = kafka_settings.kafka
     overrides = {
-        "data_dir": bucket,
+        "data_dir": store.address,
         "kafka.brokers": kafka.brokers,
         "kafka.prefix": kafka.prefix,
         "kafka.partitions": 1,
@@ -105,13 +56,30 @@ def test_a_project_lives_in_a_bucket(bucket, kafka_settings, real_kafka, tmp_pat
         with connect(settings) as connection:
             return connection.execute(f"SELECT count(*) FROM {query}").fetchone()[0]
 
-    with Client(settings) as client, Pipeline(settings):
-        client.send_ads(messages(sim.ads()))
-        client.send_events({"type": "click", "event_id": "live", "user_id": "user-0", "ad_id": "ad-1"})
-        eventually(lambda: count("events WHERE event_id = 'live'") == 1)
-        assert client.rank(user_id="user-0", debug=True)["ads"][0]["features"] == {"recent_clicks": expected}
-        assert check_status(settings).ok
+    def recent_clicks(user_id):
+        return client.rank(user_id=user_id, debug=True)["ads"][0]["features"]["recent_clicks"]
+
+    def click(event_id, user_id):
+        client.send_events({"type": "click", "event_id": event_id, "user_id": user_id, "ad_id": "ad-1"})
+
+    with Client(settings) as client, Pipeline(settings, "worker") as worker:
+        before = store.requests
+        time.sleep(6)
+        assert store.requests - before < 6  # under one a second
+        with Pipeline(settings, "intake"):
+            client.send_ads(messages(sim.ads()))
+            click("live", "user-0")
+            eventually(lambda: count("events WHERE event_id = 'live'") == 1)
+            eventually(lambda: recent_clicks("user-0") == expected)
+            assert check_status(settings).ok
+            with store.hung():
+                for clicks in (1, 2):
+                    time.sleep(2)  # by when intake and the worker are waiting for the store
+                    click(f"hung-{clicks}", "new")
+                    eventually(lambda wanted=clicks: len(recent_clicks("new")) == wanted, timeout_s=8)
+            assert release_features(settings, ["last_category"]).ok
+            eventually(lambda: worker.state()["releases"]["features"] == 2)
 
     assert next(read_snapshots(Storage(settings))).header.positions.events > (0,)
-    assert count("events") == len(sim.events(200)) + 1
+    assert count("events") == len(sim.events(200)) + 3
     assert not settings.path("data").exists()

@@ -4,8 +4,6 @@ DuckDB lists again for every query, so a connection follows new files and compac
 `Storage`, so an object store needs no DuckDB extension.
 """
 
-import io
-import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +25,7 @@ from adloom.schemas.times import DAY_MS
 from adloom.storage import imports, releases
 from adloom.storage.archive import DATASETS, Archive, ArchiveFile
 from adloom.storage.archive.archive import empty_rows, regroup
-from adloom.storage.archive.checksums import CheckedFile
+from adloom.storage.archive.checksums import CheckedFile, damaged
 from adloom.storage.archive.files import utc_date
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
@@ -48,7 +46,7 @@ _RELEASE_SCHEMA = pa.schema(
     }
 )
 
-Opener = Callable[[], pa.NativeFile | CheckedFile]
+Opener = Callable[[], CheckedFile]
 # A dataset's rows beyond the archived offset of each partition.
 Unarchived = Callable[[str, dict[int, int]], Iterable[pa.Table]]
 
@@ -59,30 +57,6 @@ def dataset_schemas(settings: Settings) -> dict[str, pa.Schema]:
         **{name: imports.stored_schema(kind, settings.attributes) for name, kind in _IMPORTED.items()},
         "releases": _RELEASE_SCHEMA,
     }
-
-
-class _SharedFile(io.RawIOBase):
-    """DuckDB's threads share a file and each seeks before it reads, so each needs its own position."""
-
-    def __init__(self, file: pa.NativeFile | CheckedFile) -> None:
-        self._file = file
-        self._positions: dict[int, int] = {}
-
-    def tell(self) -> int:
-        return self._positions.get(threading.get_ident(), 0)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._positions[threading.get_ident()] = offset + (0, self.tell(), self._file.size())[whence]
-        return self.tell()
-
-    def read(self, size: int = -1) -> bytes:
-        data: bytes = self._file.read_at(size if size >= 0 else self._file.size(), self.tell())
-        self.seek(len(data), io.SEEK_CUR)
-        return data
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
 
 
 class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
@@ -132,8 +106,8 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
     def modified(self, path: str) -> datetime:
         return datetime.fromtimestamp(0, UTC)
 
-    def _open(self, path: str, *_: Any, **__: Any) -> _SharedFile:
-        return _SharedFile(self._opener(path)())
+    def _open(self, path: str, *_: Any, **__: Any) -> CheckedFile:
+        return self._opener(path)()
 
     def _opener(self, path: str) -> Opener:
         dataset, _slash, name = self._strip_protocol(path).partition("/")
@@ -191,12 +165,12 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
             partial(pa.BufferReader, self._storage.read(path)) if hold else partial(self._storage.open, path)
         )
         try:
-            with opener() as file:
-                if dataset in DATASETS and not (checked := CheckedFile(file, path)).has_checksums:
+            with opener() as file, CheckedFile(file, path) as checked:
+                if dataset in DATASETS and not checked.has_checksums:
                     checked.check_all()
                 written = pq.read_schema(file)
         except pa.ArrowInvalid as error:
-            raise AdloomError(f"{path} in data_dir is damaged ({error}); restore it from a backup.") from None
+            raise damaged(path, error) from None
         declared = (
             field for field in self._schemas[dataset] if field.metadata and field.name in written.names
         )
@@ -210,12 +184,13 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
     def _in_memory(self, dataset: str, rows: Iterable[pa.Table]) -> Opener:
         sink = pa.BufferOutputStream()
         self._write(dataset, rows, sink)
-        return partial(pa.BufferReader, sink.getvalue())
+        data = sink.getvalue()
+        return lambda: CheckedFile(pa.BufferReader(data), dataset)
 
     def _on_disk(self, dataset: str, rows: Iterable[pa.Table]) -> Opener:
         path = str(self._scratch / uuid.uuid4().hex)
         self._write(dataset, rows, path)
-        return partial(pa.OSFile, path)
+        return lambda: CheckedFile(pa.OSFile(path), path)
 
     def _write(self, dataset: str, rows: Iterable[pa.Table], sink: str | pa.NativeFile) -> None:
         schema = self._schemas[dataset]

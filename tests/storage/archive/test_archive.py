@@ -56,7 +56,7 @@ def ranges(archive, dataset="events"):
 
 def tidy(archive, now=T, datasets=("events",), **settings):
     keeper = Compactor(
-        archive, ArchiveSettings(**settings), lambda: [(dataset, 0) for dataset in datasets], None
+        archive, ArchiveSettings(**settings), lambda: [(dataset, 0) for dataset in datasets], lambda *_: None
     )
     keeper.tidy(now, threading.Event(), grace_s=0)
 
@@ -76,7 +76,7 @@ def test_rival_writers_and_compactions_cut_short_leave_each_row_once(steps, draw
         archive, reached = Archive(Storage(folder)), {"first": 0, "second": 0}
         for step in steps:
             if step == "merge":
-                compact(archive, "events", archive.files("events"), T + DAY)
+                list(compact(archive, "events", archive.files("events"), T + DAY))
             elif step == "tidy":
                 tidy(archive, T + DAY)
             else:

@@ -18,6 +18,7 @@ from adloom.schemas.codecs.log import LogIdentity, encode_batch
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.tables import event_schema
 from adloom.storage.data_dir import Storage
+from adloom.storage.history import History
 from adloom.streams.intake import log_step, run_intake, writer
 from adloom.streams.intake.writer import Writer
 from adloom.streams.kafka.config import client_config, producer_config
@@ -60,12 +61,45 @@ def test_an_id_counts_once_across_partitions_a_restart_and_a_clock_set_back(kafk
     with rig.intake():
         rig.send("events", click("e1"), partition=0)
         rig.wait_for(1)
-    monkeypatch.setattr(log_step, "now_ms", lambda: int(time.time() * 1000) - 600_000)
+    monkeypatch.setattr("adloom.storage.clock.now_ms", lambda: int(time.time() * 1000) - 600_000)
     with rig.intake():
         rig.send("events", click("e1"), click("e2"), partition=1)
         first, second = rig.wait_for(2)
     assert [row["event_id"] for row in rig.logged()] == ["e1", "e2"]
     assert first["logged_at"] == second["logged_at"]
+
+
+@pytest.mark.parametrize("from_the_start", [False, True])
+def test_a_clock_three_days_fast_does_not_outlive_its_correction(
+    kafka_settings, monkeypatch, caplog, from_the_start
+):
+    as_before_kafka_4 = {"message.timestamp.after.max.ms": str(2**63 - 1)}
+    rig = Rig(kafka_settings, kafka=kafka_settings.kafka.model_dump() | {"topic_config": as_before_kafka_4})
+    ahead, sent = [3 * 86_400_000 * from_the_start], []
+    monkeypatch.setattr("adloom.storage.clock.now_ms", lambda: int(time.time() * 1000) + ahead[0])
+
+    def send(*events):
+        sent.append(events[-1])
+        rig.send("ads", {"ad_id": events[-1]})
+        rig.send("events", *map(click, events), partition=0)
+        rig.wait_for(len(sent))
+        rig.wait_for(len(sent), "ads")
+
+    with rig.intake():
+        send("e1")
+        ahead[0] = 3 * 86_400_000
+        send("e1", "e2")
+        ahead[0] = 0
+        send("e1", "e2", "e3")
+    assert [row["event_id"] for row in rig.logged()] == sent
+    for dataset in ("events", "ads"):
+        late = [row["logged_at"] - row["received_at"] > 600_000 for row in rig.archived(dataset)]
+        assert late == [from_the_start, from_the_start, False]
+    assert ("a clock that was fast" if from_the_start else "clock jumped") in caplog.text
+    # Training sees the rows from when they arrived, and not only in three days.
+    history, now = History(rig.archive.storage, rig.settings.attributes), int(time.time() * 1000)
+    cursors = [*history.event_cursors((), "logged_at").values(), history.ad_cursor("logged_at")]
+    assert sum(len(table) for cursor in cursors for table in cursor.until(now)) == 6
 
 
 def test_commits_that_fail_or_only_seem_to_change_nothing(kafka_settings, monkeypatch):

@@ -1,7 +1,9 @@
-"""How fast `adloom import` takes in an unsorted log, and its peak memory as the log grows tenfold."""
+"""`adloom import` of an unsorted log: its speed beside the last release, and its memory as the log grows."""
 
 import json
 import os
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import harness
+from benchmarks.released import released_path
 
 _SETTINGS = '[attributes.context]\ncountry = "string"\nage = "int"\n'
 # One row for each impression, in no order and with no id, so that every row must be named and sorted.
@@ -24,31 +27,74 @@ _DUCKDB = "import duckdb, sys; duckdb.sql('SET enable_progress_bar = false'); du
 # The least that any import must do: no checks, ids, label events or report.
 _PEER = "COPY (SELECT DISTINCT * FROM '{log}' ORDER BY timestamp) TO 'peer.parquet' (COMPRESSION zstd)"
 
-
-def _run(folder: str, *arguments: str) -> tuple[bytes, dict[str, float]]:
-    """What a Python process printed and what it cost. This one stays small, as a child inherits its peak."""
-    start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=subprocess.PIPE) as child:
-        printed = child.stdout.read() if child.stdout else b""
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise RuntimeError(f"{arguments} failed")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return printed, {"seconds": round(time.perf_counter() - start, 2), "peak_mib": round(peak / 2**20)}
+Cost = dict[str, float]
 
 
-def measure(rows: int, suffix: str) -> dict[str, Any]:
-    """Each command from start to exit, in a new project."""
-    harness.note(f"{rows:,} rows of {suffix}")
-    with tempfile.TemporaryDirectory(prefix="adloom-importing-") as folder:
-        log = f"log.{suffix}"
-        Path(folder, "adloom.toml").write_text(_SETTINGS)
-        _run(folder, "-c", _DUCKDB, f"COPY ({_LOG.format(rows=rows)}) TO '{log}'")
-        printed, own = _run(folder, "-m", "adloom.cli", "import", "events", log, "--json")
-        if (imported := json.loads(printed)["rows_imported"]) != rows:
-            raise RuntimeError(f"{imported:,} of {rows:,} rows were imported")
-        _, peer = _run(folder, "-c", _DUCKDB, _PEER.format(log=log))
-        return {"rows": rows, "adloom": own, "duckdb": peer}
+class _Bench:
+    """A project in a scratch folder, and the processes that run in it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        (folder / "adloom.toml").write_text(_SETTINGS)
+        # Both sides start from compiled bytecode, as an installed package does.
+        current = os.environ | {
+            "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),
+            "PYTHONDONTWRITEBYTECODE": "",
+        }
+        self._sides = {"released": current | {"PYTHONPATH": str(released_path())}, "current": current}
+
+    def compare(self, rows: int, suffix: str, rounds: int) -> dict[str, Any]:
+        """Each side's medians, from start to exit. They take turns, so that noise falls on both alike."""
+        small, log = self.write_log(100, suffix), self.write_log(rows, suffix)
+        costs: dict[str, list[Cost]] = {side: [] for side in self._sides}
+        for side in costs:
+            self.import_anew(side, small, 100)
+        for _ in range(rounds):
+            for side in reversed(costs):
+                costs[side].append(self.import_anew(side, log, rows))
+        # On top of the release's import, the same file must add nothing.
+        self._import("current", log, 0)
+        medians = {
+            side: {key: statistics.median(c[key] for c in each) for key in each[0]}
+            for side, each in costs.items()
+        }
+        return {
+            "rows": rows,
+            **medians,
+            "duckdb": self._run("current", "-c", _DUCKDB, _PEER.format(log=log))[1],
+        }
+
+    def write_log(self, rows: int, suffix: str) -> str:
+        harness.note(f"{rows:,} rows of {suffix}")
+        log = f"log-{rows}.{suffix}"
+        self._run("current", "-c", _DUCKDB, f"COPY ({_LOG.format(rows=rows)}) TO '{log}'")
+        return log
+
+    def import_anew(self, side: str, log: str, rows: int) -> Cost:
+        shutil.rmtree(self._folder / "data", ignore_errors=True)
+        return self._import(side, log, rows)
+
+    def _import(self, side: str, log: str, expected: int) -> Cost:
+        printed, cost = self._run(side, "-m", "adloom.cli", "import", "events", log, "--json")
+        if (imported := json.loads(printed)["rows_imported"]) != expected:
+            raise RuntimeError(f"{side} imported {imported:,} rows, and not {expected:,}")
+        return cost
+
+    def _run(self, side: str, *arguments: str) -> tuple[bytes, Cost]:
+        """What a process printed and what it cost. This one stays small, as a child inherits its peak."""
+        start, command = time.perf_counter(), [sys.executable, *arguments]
+        with subprocess.Popen(
+            command, cwd=self._folder, env=self._sides[side], stdout=subprocess.PIPE
+        ) as child:
+            printed = child.stdout.read() if child.stdout else b""
+            _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            raise RuntimeError(f"{arguments} failed")
+        return printed, {
+            "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 2),
+            "seconds": round(time.perf_counter() - start, 2),
+            "peak_mib": round(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**20),
+        }
 
 
 def main() -> None:
@@ -56,17 +102,23 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--formats", nargs="+", default=["csv", "jsonl", "parquet"], help="file suffixes")
     parser.add_argument("--growth", type=int, default=10, help="how much larger the last file is; 0 for none")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
-    figures = {suffix: measure(options.rows, suffix) for suffix in options.formats}
-    ratios = {}
-    if options.growth:
-        small = figures[options.formats[0]]
-        large = figures["large"] = measure(options.rows * options.growth, options.formats[0])
-        ratios["memory_growth"] = large["adloom"]["peak_mib"] / small["adloom"]["peak_mib"]
-        ratios["memory_growth_duckdb"] = large["duckdb"]["peak_mib"] / small["duckdb"]["peak_mib"]
-    for name, run in figures.items():
-        ratios[f"{name}_time_over_duckdb"] = run["adloom"]["seconds"] / run["duckdb"]["seconds"]
+    figures, ratios = {}, {}
+    with tempfile.TemporaryDirectory(prefix="adloom-importing-") as folder:
+        bench = _Bench(Path(folder))
+        for suffix in options.formats:
+            run = figures[suffix] = bench.compare(options.rows, suffix, options.rounds)
+            own = run["current"]
+            run["rows_a_second"] = round(options.rows / own["seconds"])
+            ratios[f"{suffix}_speed_over_released"] = run["released"]["cpu_seconds"] / own["cpu_seconds"]
+            ratios[f"{suffix}_time_over_duckdb"] = own["cpu_seconds"] / run["duckdb"]["cpu_seconds"]
+        if rows := options.rows * options.growth:
+            suffix = options.formats[0]
+            large = bench.import_anew("current", bench.write_log(rows, suffix), rows)
+            figures["large"] = {"rows": rows, "current": large}
+            ratios["memory_growth"] = large["peak_mib"] / figures[suffix]["current"]["peak_mib"]
     harness.report(figures, ratios, options.json)
 
 

@@ -24,6 +24,7 @@ def sql(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the rows to this file.")
     ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Leave formulas and control characters in CSV.")] = False,
     live: Live = False,
     json: Json = False,
 ) -> None:
@@ -41,9 +42,9 @@ def sql(
         raise UsageError("Parquet is not for a terminal; name a file with --output.")
     with connect(project(), live) as connection:
         if is_prompt:
-            prompt(connection, chosen)
+            prompt(connection, chosen, raw)
         else:
-            run_query(connection, query or sys.stdin.read(), chosen, output)
+            run_query(connection, query or sys.stdin.read(), chosen, output, raw)
 
 
 @app.command()

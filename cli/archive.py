@@ -14,7 +14,7 @@ app = typer.Typer(help="Check that the archive is whole.", no_args_is_help=True)
 def verify(as_json: Json = False) -> None:
     """Read every file against its checksums, and look for missing offsets."""
     from adloom.storage.archive import Archive
-    from adloom.storage.archive.audit import audit
+    from adloom.storage.audit import audit
     from adloom.storage.data_dir import Storage
 
     found = audit(archive := Archive(Storage(project())))
@@ -38,7 +38,7 @@ def accept_gaps(
 ) -> None:
     """Give up missing offsets for good, so that figures are given without their rows."""
     from adloom.storage.archive import Archive
-    from adloom.storage.archive.audit import accept_gaps
+    from adloom.storage.audit import accept_gaps
     from adloom.storage.data_dir import Storage
 
     if not yes:

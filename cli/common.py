@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import msgspec
 import typer
 
+from adloom.schemas.text import printable
+
 if TYPE_CHECKING:
     from adloom.schemas.settings import Settings
 
@@ -53,9 +55,9 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], file: Tex
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for column in columns:
-        table.add_column(Text(column), overflow="fold")
+        table.add_column(Text(printable(column)), overflow="fold")
     for row in rows:
-        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+        table.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
     file = file or sys.stdout
     Console(file=file, width=None if file.isatty() else 200).print(table)
 
@@ -63,6 +65,9 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], file: Tex
 @contextmanager
 def progress(description: str) -> Iterator[Callable[..., None]]:
     """Show progress on a terminal. Yields `update(completed, total=None, description=None)`."""
+    if not sys.stderr.isatty():
+        yield lambda *_, **__: None
+        return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 

@@ -26,6 +26,7 @@ from adloom.cli import (
 )
 from adloom.cli.signals import unwind_on_signals
 from adloom.schemas.errors import AdloomError, UsageError
+from adloom.schemas.text import printable
 
 app = typer.Typer(
     help="Real-time ad retrieval and ranking on Kafka.",
@@ -98,5 +99,5 @@ def main() -> None:
         sys.exit(130)
     except (AdloomError, OSError) as error:
         logging.getLogger(__name__).debug("The error came from:", exc_info=True)
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

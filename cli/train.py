@@ -74,6 +74,8 @@ def evaluate(
 
 def _print(report: "Report") -> None:
     print("Rows: " + ", ".join(f"{count:,} {part}" for part, count in report.rows.items()))
+    for reason, count in report.left_out.items():
+        print(f"Left out: {count:,} {reason}")
     contenders = {
         report.version: report,
         "baseline": report.baseline,

@@ -8,6 +8,7 @@ import io
 import re
 from typing import IO
 
+CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"  # all but the tab and the line feed
 _CHUNK = 1 << 20
 _BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -16,6 +17,11 @@ _BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 ]
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, so that a terminal shows them and obeys none."""
+    return re.sub(CONTROLS, lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def marked_encoding(head: bytes) -> str | None:

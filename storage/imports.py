@@ -1,14 +1,18 @@
 """Imported history: numbered, immutable segments of events or ads, folded before the log.
 
 A segment is Parquet files under `imports/KIND/date=.../` and a manifest that names them. The manifest is
-written last, so an import that stops halfway leaves nothing that a reader sees.
+written last, so an import that stops halfway leaves nothing that a reader sees. An empty receipt follows
+it, so that a lost manifest is not taken for such an import.
 """
 
 import itertools
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Literal
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,6 +24,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.tables import IDENTITY, ad_schema, conform, event_schema
 from adloom.schemas.times import DAY_MS, format_time
 from adloom.storage.ad_history import AdHistory
+from adloom.storage.archive.checksums import CheckedFile, damaged, with_checksums
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
 from adloom.storage.records import NumberedRecords
@@ -29,7 +34,9 @@ BATCH_ROWS = 65_536
 FILE_BYTES = 64 << 20
 
 SegmentKind = Literal["events", "ads"]
-_DISTINCT = ("event_id", "decision_id", "timestamp", "received_at", "logged_at")
+_TIMES = dict.fromkeys(["timestamp", "received_at", "logged_at"], "DELTA_BINARY_PACKED")
+_DISTINCT = ("event_id", "user_id", "ad_id", "decision_id", *_TIMES)
+_MANIFESTS, _RECEIPTS = "imports/segments", "imports/receipts"
 _EVENT_ORDER = [("timestamp", "ascending"), ("event_id", "ascending")]
 
 
@@ -41,16 +48,17 @@ class Source(Struct, frozen=True):
     mapping: str
 
 
-class Part(Struct, frozen=True):
-    """One Parquet file, within one UTC day, and its first and last timestamps."""
+class Part(Struct, frozen=True, omit_defaults=True):
+    """One Parquet file, within one UTC day, and its first and last timestamps. With no size, no checksums."""
 
     path: str
     rows: int
     start: int
     end: int
+    size: int | None = None
 
 
-class Segment(Struct, frozen=True):
+class Segment(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """One import's manifest. Parts are in time order; events are sorted by (timestamp, event_id)."""
 
     format: int
@@ -60,6 +68,12 @@ class Segment(Struct, frozen=True):
     sources: list[Source]
     parts: list[Part]
     supersedes: list[int]
+    checksum: int | None = None
+
+    def sealed(self) -> "Segment":
+        """The manifest with the checksum of its other fields."""
+        fields = msgspec.json.encode(msgspec.structs.replace(self, checksum=None))
+        return msgspec.structs.replace(self, checksum=zlib.crc32(fields))
 
 
 def stored_schema(kind: SegmentKind, attributes: Attributes) -> pa.Schema:
@@ -80,11 +94,28 @@ class Segments:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._manifests = NumberedRecords(storage, "imports/segments", Segment, FORMAT)
+        self._manifests = NumberedRecords(storage, _MANIFESTS, Segment, FORMAT)
+        self._checked = 0  # how many manifests
 
     def history(self) -> list[Segment]:
         """Every segment, superseded ones too."""
-        return self._manifests.all()
+        segments = self._manifests.all()
+        for number, segment in enumerate(segments[self._checked :], self._checked + 1):
+            if segment.checksum is not None and segment != segment.sealed():
+                raise damaged(f"{_MANIFESTS}/{number:08d}.json", "it fails its checksum")
+        self._checked = len(segments)
+        return segments
+
+    def require_whole(self) -> None:
+        """Raise if a manifest is damaged or lost. Parts are checked as they are read."""
+        # Listed first, so that an import that finishes meanwhile is not taken for a lost one.
+        paths = self._storage.list(_MANIFESTS) + self._storage.list(_RECEIPTS)
+        names = (path.rpartition("/")[2].removesuffix(".json") for path in paths)
+        if max(map(int, filter(str.isdecimal, names)), default=0) > (found := len(self.history())):
+            raise AdloomError(
+                f"{_MANIFESTS}/{found + 1:08d}.json is missing from data_dir; restore it from a backup, "
+                "or delete imports/ and import everything again."
+            )
 
     def live(self) -> tuple[int, ...]:
         segments = self.history()
@@ -111,6 +142,7 @@ class Segments:
 
         Files that end before `since` are skipped, so only some earlier events are given.
         """
+        self.require_whole()
         numbers = self.live() if numbers is None else numbers
         segments = self.select("events", numbers)
         if not segments:
@@ -121,6 +153,7 @@ class Segments:
 
     def ads(self, attributes: Attributes, numbers: Sequence[int] | None = None) -> pa.Table:
         """Every imported version of every ad, oldest first; on equal times the later import is later."""
+        self.require_whole()
         schema = ad_schema(attributes)
         parts = [part for segment in self.select("ads", numbers) for part in segment.parts]
         tables = [conform(table, schema) for table in self.read(parts)]
@@ -133,14 +166,33 @@ class Segments:
     def read(self, parts: Iterable[Part], columns: list[str] | None = None) -> Iterator[pa.Table]:
         """The parts' rows as stored: not joined, and with the attributes declared when they were imported."""
         for part in parts:
-            try:
-                with self._storage.open(part.path) as file:
-                    for batch in pq.ParquetFile(file).iter_batches(BATCH_ROWS, columns=columns):
-                        yield pa.Table.from_batches([batch])
-            except (OSError, pa.ArrowInvalid) as error:
-                raise AdloomError(
-                    f"{part.path} in data_dir cannot be read ({error}); restore it from a backup."
-                ) from None
+            with self._open(part, in_memory=True) as (file, checked):
+                if checked.has_checksums:
+                    checked.check_all()
+                for batch in pq.ParquetFile(file).iter_batches(BATCH_ROWS, columns=columns):
+                    yield pa.Table.from_batches([batch])
+
+    def check(self, part: Part, every_byte: bool = True) -> None:
+        """Raise if the part is missing or damaged. Without `every_byte`, only its end is read."""
+        with self._open(part) as (_, checked):
+            if every_byte:
+                checked.check_all()
+
+    @contextmanager
+    def _open(self, part: Part, in_memory: bool = False) -> Iterator[tuple[pa.NativeFile, CheckedFile]]:
+        cure = "restore it from a backup, or import that kind's files again with --replace"
+        try:
+            file = (
+                pa.BufferReader(self._storage.read(part.path)) if in_memory else self._storage.open(part.path)
+            )
+            with file, closing(CheckedFile(file, part.path)) as checked:
+                if part.size is not None and (checked.size() != part.size or not checked.has_checksums):
+                    raise damaged(part.path, "it is not the file that was imported")
+                yield file, checked
+        except FileNotFoundError:
+            raise AdloomError(f"{part.path} is missing from data_dir; {cure}.") from None
+        except (OSError, pa.ArrowInvalid) as error:
+            raise AdloomError(f"{part.path} in data_dir cannot be read ({error}); {cure}.") from None
 
     def add(
         self,
@@ -156,7 +208,7 @@ class Segments:
             for table in _files(tables):
                 parts.append(self._write(kind, number, table))
             segment = Segment(FORMAT, number, kind, now_ms(), list(sources), parts, list(supersedes))
-            if not self._manifests.create(number, segment):
+            if not self._manifests.create(number, segment := segment.sealed()):
                 raise AdloomError("another import finished first, so nothing was imported; run it again.")
         except BaseException:
             # An interrupt may come just after the manifest is written, and its files must then stay.
@@ -164,6 +216,7 @@ class Segments:
             for path in {part.path for part in parts} - named:
                 self._storage.delete(path)
             raise
+        self._storage.write(f"{_RECEIPTS}/{number:08d}", b"")
         return segment
 
     def _write(self, kind: SegmentKind, number: int, table: pa.Table) -> Part:
@@ -172,9 +225,17 @@ class Segments:
         sink = pa.BufferOutputStream()
         # A dictionary of values that hardly repeat is built only to be given up.
         repeating = [name for name in table.column_names if name not in _DISTINCT]
-        pq.write_table(table, sink, compression="zstd", row_group_size=BATCH_ROWS, use_dictionary=repeating)
-        self._storage.write(path, sink.getvalue())
-        return Part(path, len(table), start, end)
+        pq.write_table(
+            table,
+            sink,
+            compression="zstd",
+            row_group_size=BATCH_ROWS,
+            use_dictionary=repeating,
+            column_encoding=_TIMES,
+        )
+        pieces = with_checksums(sink.getvalue())
+        self._storage.write(path, *pieces)
+        return Part(path, len(table), start, end, sum(map(len, pieces)))
 
     def _merged(self, segments: list[Segment], schema: pa.Schema, since: int) -> Iterator[pa.Table]:
         # Day by day, so that only the segments that share a day are open together.

@@ -48,5 +48,5 @@ def decode_record(path: str, data: bytes, type_: type[Record], format_: int) -> 
         fields = msgspec.json.decode(data, type=dict)
         check_format(path, fields.get("format"), format_)
         return msgspec.convert(fields, type_)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise AdloomError(f"{path} in data_dir is damaged ({error}); restore it from a backup.") from None

@@ -12,7 +12,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 from adloom.storage.archive import Archive
-from adloom.storage.archive.audit import audit
+from adloom.storage.audit import audit
 from adloom.storage.data_dir import Storage
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, producer_config
 from adloom.streams.kafka.errors import await_leaders

@@ -2,6 +2,9 @@
 
 import duckdb
 
+from adloom.offline.duck import sql_text
+from adloom.schemas.settings.training import TrainingSettings
+
 # `events` and `impressions` are the names of tables. Their `n` is unique, and sorts as the events arrived.
 _MACROS = """
 -- What to give the macros below as an event's decision id: one that failed its check ties nothing together.
@@ -22,7 +25,7 @@ QUALIFY decision_id IS NULL OR row_number() OVER (PARTITION BY decision_id, ad_i
 
 -- Each outcome with the impression it labels, if any: by decision id, or the row whose label it was (the
 -- event id ROW:TYPE), or else the latest earlier one of that user and ad.
-CREATE MACRO adloom_attributed(events, outcome_type, impressions, within) AS TABLE
+CREATE MACRO adloom_attributed(events, outcome_types, impressions, within) AS TABLE
 SELECT
     outcome.n,
     outcome.decision_id,
@@ -33,15 +36,16 @@ SELECT
         WHEN outcome.timestamp <= latest.timestamp + within THEN latest.n
     END AS impression
 FROM (
-    SELECT n, event_id, user_id, ad_id, decision_id, timestamp
-    FROM query_table(events) WHERE type = outcome_type
+    SELECT n, user_id, ad_id, decision_id, timestamp,
+        if(ends_with(event_id, ':' || type), left(event_id, -1 - length(type)), NULL) AS row_id
+    FROM query_table(events) WHERE list_contains(outcome_types, type)
 ) AS outcome
 LEFT JOIN query_table(impressions) AS decided
     ON decided.decision_id = outcome.decision_id AND decided.ad_id = outcome.ad_id
 LEFT JOIN (
-    SELECT event_id || ':' || outcome_type AS label_id, max(n) AS n, max(timestamp) AS timestamp
+    SELECT event_id, max(n) AS n, max(timestamp) AS timestamp
     FROM query_table(impressions) GROUP BY ALL
-) AS own ON own.label_id = outcome.event_id
+) AS own ON own.event_id = outcome.row_id
 ASOF LEFT JOIN (
     SELECT user_id, ad_id, timestamp, max(n) AS n, arg_max_null(decision_id, n) AS decision_id
     FROM query_table(impressions) GROUP BY ALL
@@ -51,5 +55,7 @@ ASOF LEFT JOIN (
 """
 
 
-def create_outcome_macros(connection: duckdb.DuckDBPyConnection) -> None:
+def create_outcome_macros(connection: duckdb.DuckDBPyConnection, training: TrainingSettings) -> None:
+    types = ", ".join(map(sql_text, training.conversion_types))
+    connection.execute(f"CREATE MACRO adloom_conversion_types() AS [{types}]::VARCHAR[]")
     connection.execute(_MACROS)

@@ -3,26 +3,21 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from adloom.offline.duck import open_duckdb, sql_text
+from adloom.offline.importing.counting import count_events
 from adloom.offline.importing.files.mapped import MappedFile
 from adloom.offline.importing.files.messages import mapped_files
 from adloom.offline.importing.files.sources import Paths
-from adloom.offline.importing.merging import (
-    HELD_EVENT_COLUMNS,
-    count_events,
-    drop_repeats,
-    hold_latest_ads,
-    sorted_rows,
-)
+from adloom.offline.importing.merging import HELD_EVENT_COLUMNS, hold_latest_ads
+from adloom.offline.importing.new_rows import NewRows
 from adloom.offline.importing.report import ImportReport
+from adloom.offline.importing.scratch import ScratchViews
 from adloom.offline.importing.staging import Stager, read_ahead, source_of
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
@@ -33,10 +28,6 @@ from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
 from adloom.storage.history import History
 from adloom.storage.imports import Segment, SegmentKind, Segments, Source, stored_schema
-
-# DuckDB spills to the scratch folder beyond this. Each of its threads needs a share, hence their limit.
-SORT_MEMORY = "512MB"
-SORT_THREADS = 2
 
 
 def import_files(
@@ -55,50 +46,56 @@ def import_files(
     With `replace`, the files take the place of all earlier imports of their kind.
     """
     History(Storage(settings), settings.attributes).require_importable()
-    with tempfile.TemporaryDirectory(prefix="adloom-import-") as scratch:
-        database = open_duckdb(memory_limit=SORT_MEMORY, threads=SORT_THREADS, temp_directory=scratch)
-        job = _Import(settings, kind, Path(scratch), database)
-        with database, closing(mapped_files(paths, kind, settings.attributes, mapping)) as files:
-            job.stage(files, progress)
+    with ExitStack() as stack:
+        job = _Import(settings, kind, stack)
+        try:
+            job.stage(
+                stack.enter_context(closing(mapped_files(paths, kind, settings.attributes, mapping))),
+                progress,
+            )
             job.check_refusals(strict)
-            try:
-                job.publish(replace)
-            except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
-                reason = str(error).splitlines()[0]
-                raise AdloomError(
-                    f"nothing was imported ({reason}); point TMPDIR at a larger disk."
-                ) from None
+            job.publish(replace)
+        except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
+            reason = str(error).splitlines()[0]
+            raise AdloomError(f"nothing was imported ({reason}); point TMPDIR at a larger disk.") from None
         return job.report
 
 
 class _Import:
-    """One import in progress."""
+    """One import in progress. What it opens is closed with `stack`."""
 
-    def __init__(
-        self, settings: Settings, kind: SegmentKind, scratch: Path, database: duckdb.DuckDBPyConnection
-    ):
-        self._settings, self._kind, self._scratch, self._database = settings, kind, scratch, database
+    def __init__(self, settings: Settings, kind: SegmentKind, stack: ExitStack) -> None:
+        self._settings, self._kind = settings, kind
         self._storage = Storage(settings)
         self._segments = Segments(self._storage)
         self._schema = stored_schema(kind, settings.attributes)
         self._sources: dict[str, Source] = {}
-        self._refused = scratch / "refused.jsonl"
+        self._mappings: dict[str, str] = {}  # by a source's digest
         self.report = ImportReport(kind)
 
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="adloom-import-")))
+        self._scratch = stack.enter_context(closing(ScratchViews(folder)))
+        self._refused = stack.enter_context((folder / "refused.jsonl").open("w+b"))
+        self._stager = Stager(settings, kind, self.report, self._refused, self._scratch.database)
+        self._rows = stack.enter_context(
+            closing(NewRows(kind, self._stager.schema, self._schema, self._scratch))
+        )
+
     def stage(self, files: Iterable[MappedFile], progress: Callable[[int], None]) -> None:
-        def tables(stager: Stager) -> Iterator[pa.Table]:
+        def tables() -> Iterator[pa.Table]:
+            places: dict[str, int] = {}
             for file in files:
-                source = source_of(file)
+                source, content = source_of(file)
                 self.report.files.append(file.file.name)
                 is_copy = self._sources.setdefault(source.digest, source) is not source
-                for table in stager.stage(file, source):
+                # Earlier releases knew a file by its content alone, whatever its folders.
+                self._mappings |= dict.fromkeys((source.digest, content), source.mapping)
+                for table in self._stager.stage(file, places.setdefault(source.digest, len(places))):
                     if not is_copy:
                         yield table
                     progress(self.report.rows_read)
 
-        with self._refused.open("wb") as refused:
-            stager = Stager(self._settings, self._kind, self.report, refused)
-            self._spool("staged", stager.schema, tables(stager))
+        self._rows.add(tables())
 
     def check_refusals(self, strict: bool) -> None:
         report = self.report
@@ -116,62 +113,65 @@ class _Import:
         if replace and not report.rows_read:
             raise AdloomError("the files have no rows, so nothing was replaced; check the export.")
         # Taken before anything is read, so that an import that finishes meanwhile makes this one fail.
+        self._segments.require_whole()
         number = len(self._segments.history()) + 1
         live = self._segments.select(self._kind)
         replaced = {s.digest for segment in live for s in segment.sources if replace or self._is_remapped(s)}
         stale = [segment for segment in live if replaced & {source.digest for source in segment.sources}]
-        self._spool_held(live, stale, replaced)
-
-        report.rows_imported = drop_repeats(self._database, self._kind, self._schema)
-        report.rows_repeated = report.rows_read - report.rows_refused - report.rows_imported
-        if self._kind == "events":
-            count_events(
-                self._database, self._segments.ads(Attributes()).select(["ad_id", "timestamp"]), report
-            )
-        if not (report.rows_imported or report.types or stale):
-            return
         kept = (source for segment in stale for source in segment.sources if source.digest not in replaced)
         sources = {source.digest: source for source in kept} | self._sources
+        digests = list(dict.fromkeys([*self._sources, *(s.digest for each in live for s in each.sources)]))
+        # Nothing is read of what is replaced whole, so that a damaged import can be.
+        self._spool_held([] if replace else live, [] if replace else stale, replaced, digests)
+
+        report.rows_imported = self._rows.drop_repeats(report.rows_read)
+        report.rows_repeated = report.rows_read - report.rows_refused - report.rows_imported
+        if self._kind == "events":
+            ads = self._segments.ads(Attributes()).select(["ad_id", "timestamp"])
+            count_events(self._scratch.database, ads, report)
+            labelled = ("impression", "click", *self._settings.training.conversion_types)
+            report.unlabelled_types = [type_ for type_ in report.types if type_ not in labelled]
+        if not (report.rows_imported or report.types or stale):
+            return
         report.segment, report.superseded = number, [segment.number for segment in stale]
-        with closing(read_ahead(sorted_rows(self._database, self._kind, self._schema))) as rows:
+        with closing(read_ahead(self._rows.sorted(digests))) as rows:
             self._segments.add(number, self._kind, rows, list(sources.values()), report.superseded)
 
     def _is_remapped(self, source: Source) -> bool:
-        return self._sources.get(source.digest, source).mapping != source.mapping
+        return self._mappings.get(source.digest, source.mapping) != source.mapping
 
-    def _spool_held(self, live: list[Segment], stale: list[Segment], replaced: set[str]) -> None:
+    def _spool_held(
+        self, live: list[Segment], stale: list[Segment], replaced: set[str], digests: list[str]
+    ) -> None:
+        whole = self._schema.set(self._schema.get_field_index("source"), pa.field("source", pa.int32()))
+
         def rows(segments: list[Segment], schema: pa.Schema) -> Iterator[pa.Table]:
             parts = [part for segment in segments for part in segment.parts]
-            for table in self._segments.read(parts, None if schema is self._schema else schema.names):
-                gone = pc.is_in(table["source"], pa.array(replaced, pa.string()))
-                yield conform(table.filter(pc.invert(gone)), schema)
+            for table in self._segments.read(parts, None if schema is whole else [*schema.names, "source"]):
+                table = table.filter(pc.invert(pc.is_in(table["source"], pa.array(replaced, pa.string()))))
+                places = pc.index_in(table["source"], pa.array(digests))
+                yield conform(table.drop_columns("source").append_column("source", places), schema)
 
         if self._kind == "events":
-            self._spool("carried", self._schema, rows(stale, self._schema))
-            narrow = pa.schema([self._schema.field(name) for name in HELD_EVENT_COLUMNS])
-            self._spool("held", narrow, rows(live, narrow))
+            self._scratch.spool("carried", whole, rows(stale, whole))
+            narrow = pa.schema([whole.field(name) for name in HELD_EVENT_COLUMNS])
+            self._scratch.spool("held", narrow, rows(live, narrow))
         else:
-            schema = self._schema.append(pa.field("segment", pa.int64()))
+            schema = whole.append(pa.field("segment", pa.int64()))
             numbered = (
                 table.append_column("segment", pa.repeat(segment.number, len(table)))
                 for segment in live
-                for table in rows([segment], self._schema)
+                for table in rows([segment], whole)
             )
-            self._spool("versions", schema, numbered)
-            hold_latest_ads(self._database, [segment.number for segment in stale])
-
-    def _spool(self, view: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-        path = self._scratch / f"{view}.parquet"
-        with pq.ParquetWriter(path, schema, use_dictionary=False, write_statistics=False) as writer:
-            for table in tables:
-                writer.write_table(table)
-        self._database.execute(f"CREATE VIEW {view} AS FROM read_parquet({sql_text(str(path))})")
+            self._scratch.spool("versions", schema, numbered)
+            hold_latest_ads(self._scratch.database, [segment.number for segment in stale])
 
     def _save_refused(self) -> str:
         folder = self._storage.locate("imports/refused")
         path = f"{folder}/{self._kind}-{now_ms()}.jsonl"
         if self._storage.is_local:
             self._storage.fs.create_dir(folder)
-        with self._refused.open("rb") as rows, self._storage.fs.open_output_stream(path) as saved:
-            shutil.copyfileobj(rows, saved)
+        self._refused.seek(0)
+        with self._storage.fs.open_output_stream(path) as saved:
+            shutil.copyfileobj(self._refused, saved)
         return path

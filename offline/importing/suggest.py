@@ -19,6 +19,9 @@ _OPTIONS = """
 # day_first = true        # for dates such as 03/04/2026
 # zone = "Europe/Berlin"  # for times that name none; UTC by default
 
+# [expand]                # makes an event of each item, where a row lists the items shown
+# column = "items"
+
 # [[join]]                # adds a side table's columns to each row
 # file = "users.csv"
 # on = "user_id"
@@ -54,7 +57,7 @@ def _suggestion(file: MappedFile, kind: MessageKind) -> str:
             f"# {name} = {_toml(column)}" + (f"  # such as {quoted(example, 40)}" if example else "")
         )
 
-    given = mapping.model_dump(include={"file", "time", "join"}, exclude_defaults=True)
+    given = mapping.model_dump(include={"file", "time", "expand", "join"}, exclude_defaults=True)
     for name, values in given.items():
         for table in values if name == "join" else [values]:
             header = "[[join]]" if name == "join" else f"[{name}]"
@@ -64,11 +67,12 @@ def _suggestion(file: MappedFile, kind: MessageKind) -> str:
 
 def _unused(file: MappedFile) -> dict[str, str | None]:
     """Each column that the mapping leaves out, with one of its values."""
-    unused = file.unused_columns()
+    unused = [name for name in file.unused_columns() if name not in file.table.partitions]
+    folders = {name: value for name, value in file.table.partitions.items() if name in file.unused_columns()}
     if not unused or (batch := next(file.table.own.batches(unused), None)) is None:
-        return dict.fromkeys(unused)
+        return dict.fromkeys(unused) | folders
     examples = (next(iter(cells.drop_null()[:1].to_pylist()), None) for cells in batch.cells)
-    return dict(zip(unused, examples, strict=True))
+    return dict(zip(unused, examples, strict=True)) | folders
 
 
 def _entry(name: str, source: FieldSource | Label) -> str:

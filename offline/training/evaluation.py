@@ -26,7 +26,8 @@ class Report(Scores, frozen=True):
     """A model's scores on the test rows, with those of its two rivals. `rows` counts each part.
 
     A run that prunes the ranker gives its scores before that in `unpruned`. Where the model serves a
-    `p_conversion` that has no figure, `conversion_note` says why.
+    `p_conversion` that has no figure, `conversion_note` says why. `left_out` counts, by the reason, the
+    events that gave no row or no label.
     """
 
     version: str
@@ -35,6 +36,7 @@ class Report(Scores, frozen=True):
     popularity: Scores
     unpruned: RankingMetrics | None = None
     conversion_note: str | None = None
+    left_out: dict[str, int] = msgspec.field(default_factory=dict)
 
 
 class HeldOut:
@@ -43,6 +45,7 @@ class HeldOut:
     def __init__(self, labels: Labels, rows: FeatureRows, conversion_window: str) -> None:
         self._rows, self._conversion_window = rows, conversion_window
         self._counts = {part.name.lower(): labels.count(part=part) for part in Split}
+        self._left_out = labels.left_out()
         self.ads = labels.ads()
         self._evaluator = Evaluator(self.ads, labels.count("clicked", Split.TEST))
 
@@ -57,6 +60,7 @@ class HeldOut:
             conversion_note=self._why_no_figure(scores.conversion) if serves_conversions else None,
             version=model.version,
             rows=self._counts,
+            left_out=self._left_out,
             baseline=self.scores(Baseline()),
             popularity=self._evaluator.popularity(self._rows.tables(Split.TEST, [])),
         )
@@ -108,6 +112,7 @@ def held_out(
         if not labels.count("clicked", Split.TEST):
             raise AdloomError(
                 "the held-out rows have no clicks to evaluate on; collect or import more events."
+                + labels.left_out_note()
             )
         rows = FeatureRows(settings, labels, graphs_of([*models, Baseline()]), folder, Split.TEST, progress)
         yield HeldOut(labels, rows, settings.training.conversion_window), models

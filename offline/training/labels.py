@@ -1,5 +1,6 @@
 """Impressions joined to their decisions and outcomes, and split. DuckDB does it, spilling to disk."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from enum import IntEnum
@@ -13,7 +14,7 @@ import pyarrow.parquet as pq
 
 from adloom.offline.analysis.outcomes import create_outcome_macros
 from adloom.offline.duck import open_duckdb, sql_name
-from adloom.schemas.errors import AdloomError
+from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import RESULT_SCHEMA, conform, event_schema, query_schema
@@ -26,7 +27,20 @@ BATCH_ROWS = 16_384
 # DuckDB spills to disk beyond this. Each of its threads needs a share, hence their limit.
 MEMORY_LIMIT, THREADS = "1GB", 2
 
-_TYPES = ["impression", "click", "conversion"]
+# Why an event gives no row, or a row no label, each with where those are.
+_UNUSED = "FROM events ANTI JOIN shown USING (n) WHERE type = 'impression'"
+_LEFT_OUT = {
+    "impressions with no user or decision id to join a click by": f"{_UNUSED} AND decision_id IS NULL",
+    "impressions that repeat a decision": f"{_UNUSED} AND decision_id IS NOT NULL",
+    "impressions whose training.click_window is still open": "FROM shown ANTI JOIN labels USING (n)",
+    "rows from before training.lookback": "FROM labels ANTI JOIN labelled USING (n)",
+    "clicks that label no impression within training.click_window, and train only the retriever": (
+        "FROM clicks WHERE impression IS NULL AND EXISTS (FROM events WHERE type = 'impression')"
+    ),
+    "conversions that follow no clicked impression within training.conversion_window": (
+        "FROM conversions WHERE impression IS NULL"
+    ),
+}
 _RESULT_COLUMNS = ["timestamp", "user_id", "positions", "request", "ads"]
 
 
@@ -50,9 +64,11 @@ class Labels:
         self._db = open_duckdb(
             memory_limit=MEMORY_LIMIT, threads=THREADS, temp_directory=str(folder / "spill")
         )
+        self._other_types: Counter[str] = Counter()
+        self._adless = 0
         history = History(Storage(settings), settings.attributes)
         self._view("logged", folder, *self._events(history, until))
-        create_outcome_macros(self._db)
+        create_outcome_macros(self._db, self._training)
         self._db.execute("""
             CREATE VIEW events AS
             SELECT * EXCLUDE (decision_status)
@@ -77,6 +93,19 @@ class Labels:
     def count(self, condition: str = "true", part: Split | None = None) -> int:
         parts = "true" if part is None else f"part = {part.value}"
         return self._one(f"SELECT count(*) FROM rows WHERE {condition} AND {parts}") or 0
+
+    def left_out(self) -> dict[str, int]:
+        """How many events give no row or no label, by the reason."""
+        others = ", ".join(quoted(name, 40) for name, _ in self._other_types.most_common(5))
+        counts = {reason: self._one(f"SELECT count(*) {rows}") or 0 for reason, rows in _LEFT_OUT.items()} | {
+            "impressions, clicks and conversions with no ad_id": self._adless,
+            f"events whose type is not in training.conversion_types ({others})": self._other_types.total(),
+        }
+        return {reason: count for reason, count in counts.items() if count}
+
+    def left_out_note(self) -> str:
+        """`left_out`, to follow an error about too few rows."""
+        return "".join(f" Left out: {count:,} {reason}." for reason, count in self.left_out().items())
 
     def has_open_windows(self) -> bool:
         return (self._one("SELECT count(*) FROM shown ANTI JOIN labels USING (n)") or 0) > 0
@@ -132,14 +161,18 @@ class Labels:
             "decision_status",
             "event_id",
         ]
-        wanted = pc.field("type").isin(_TYPES) & pc.field("ad_id").is_valid()
-        if until is not None:
-            wanted &= pc.field("logged_at") <= until
+        types = pa.array(["impression", "click", *self._training.conversion_types])
 
         def numbered() -> Iterator[pa.Table]:
             count = 0
             for batch in history.events():
-                table = batch.table.select(columns).filter(wanted)
+                table = batch.table.select(columns)
+                table = table if until is None else table.filter(pc.field("logged_at") <= until)
+                is_labelled = pc.is_in(table["type"], types)
+                for each in pc.value_counts(table["type"].filter(pc.invert(is_labelled))).to_pylist():
+                    self._other_types[each["values"]] += each["counts"]
+                self._adless += table["ad_id"].filter(is_labelled).null_count
+                table = table.filter(pc.and_(is_labelled, table["ad_id"].is_valid()))
                 yield table.append_column("n", pa.array(np.arange(count, count + len(table))))
                 count += len(table)
 

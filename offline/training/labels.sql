@@ -2,9 +2,9 @@
 -- window has closed, and one for each click that labels no impression. `n` numbers the events.
 
 CREATE TABLE shown AS FROM adloom_shown('events');
-CREATE TABLE clicks AS FROM adloom_attributed('events', 'click', 'shown', getvariable('click_window'));
+CREATE TABLE clicks AS FROM adloom_attributed('events', ['click'], 'shown', getvariable('click_window'));
 CREATE TABLE clicked AS FROM shown WHERE n IN (SELECT impression FROM clicks);
-CREATE TABLE conversions AS FROM adloom_attributed('events', 'conversion', 'clicked', getvariable('conversion_window'));
+CREATE TABLE conversions AS FROM adloom_attributed('events', adloom_conversion_types(), 'clicked', getvariable('conversion_window'));
 
 -- An open window drops the row whatever has happened in it: keeping only its positives would skew the rates.
 CREATE TABLE labels AS

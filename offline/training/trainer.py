@@ -146,7 +146,10 @@ def _require_enough(labels: Labels, settings: Settings, since: int) -> None:
             f", or shorten training.click_window ({settings.training.click_window}), within which rows wait"
         )
     if not labels.count("clicked"):
-        raise AdloomError(f"the {labels.count():,} labelled rows have no clicks to learn from; {hint}.")
+        raise AdloomError(
+            f"the {labels.count():,} labelled rows have no clicks to learn from; {hint}."
+            + labels.left_out_note()
+        )
     has_impressions = labels.count("shown", Split.TRAIN) > 0
     wanted = {"clicks": "clicked"}
     if has_impressions:
@@ -157,4 +160,5 @@ def _require_enough(labels: Labels, settings: Settings, since: int) -> None:
                 rows = f"{part.name.lower()} rows" + (" that are new to the warm start" if since else "")
                 raise AdloomError(
                     f"too little data: the {rows} have {found} {what} and need {needed}; {hint}."
+                    + labels.left_out_note()
                 )

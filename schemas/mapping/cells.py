@@ -23,7 +23,6 @@ _KEYWORDS = {"impression", "click", "conversion", "active", "paused", "deleted",
 _FLOAT_ID = r"^(\d+)\.0$|^\d(\.\d+)?[eE]\+\d+$"
 _LISTED = r"""^\[\s*(["'{].*|[\d\s]*|[^\]]*,.*)\]$|^\{\s*["'].*\}$"""
 _NO_ID = "--"  # as ad platforms write an empty cell
-_ODD_ID = f"(?s){_FLOAT_ID}|{_LISTED}|^{_NO_ID}$"
 _PLAIN_WHOLE, _PLAIN_REAL = r"^-?\d{1,18}$", r"^-?\d{1,30}(\.\d+)?$"
 
 Converted = tuple[pa.Array, pa.Array]  # values, and for each cell why it has none
@@ -39,7 +38,7 @@ class Cells:
     def learn(self, cells: pa.Array, type_: str) -> None:
         if type_ == "time":
             self._times.learn(cells)
-        elif type_ in ("int", "bid", "float"):
+        elif type_ in ("int", "bid", "float") and may_hold(cells, b".,"):
             self._numbers.learn(cells)
 
     def convert(self, cells: pa.Array, type_: str, source: FieldSource) -> Converted:
@@ -51,8 +50,8 @@ class Cells:
         if source.values:
             known, meant = pa.array(list(source.values)), pa.array(map(as_cell, source.values.values()))
             cells = pc.coalesce(meant.take(pc.index_in(cells, known)), cells)
-        if type_ != "string":
-            cells = pc.if_else(pc.equal(cells, ""), None, cells)
+        if type_ != "string" and (is_empty := pc.equal(cells, "")).true_count:
+            cells = pc.if_else(is_empty, None, cells)
         if (values := self._read_plain(cells, type_, source)) is not None:
             return values, pa.nulls(len(cells), pa.string())
         return _each_distinct(cells, *self.reader(type_, source))
@@ -68,11 +67,11 @@ class Cells:
         match type_:
             case "string":
                 return cells
-            case "id" if not pc.match_substring_regex(cells, _ODD_ID).true_count:
+            case "id" if not _has_odd_id(cells):
                 return cells
             case "time":
                 return self._times.read_plain(cells)
-            case "int" | "bid" if source.scale == 1 and _all_match(cells, _PLAIN_WHOLE):
+            case "int" | "bid" if source.scale == 1 and _all_whole(cells):
                 return cells.cast(pa.int64())
             case "float" if self._numbers.is_plain and _all_match(cells, _PLAIN_REAL):
                 return pc.multiply(cells.cast(pa.float64()), float(source.scale))
@@ -131,6 +130,23 @@ def not_one_id(value: Any) -> str:
         f"{quoted(value)} is not one id; in a mapping, [expand] makes a row of each item of a list, "
         "and `item` or a path takes one"
     )
+
+
+def may_hold(cells: pa.Array, marks: bytes) -> bool:
+    """False if no cell has any of these bytes. That is many times quicker to see than any pattern."""
+    data = cells.buffers()[2].to_pybytes() if len(cells) else b""
+    return any(mark in data for mark in marks)
+
+
+def _has_odd_id(cells: pa.Array) -> bool:
+    if may_hold(cells, b".+[{") and pc.match_substring_regex(cells, f"(?s){_FLOAT_ID}|{_LISTED}").true_count:
+        return True
+    return bool(pc.equal(cells, _NO_ID).true_count)
+
+
+def _all_whole(cells: pa.Array) -> bool:
+    is_short = pc.less_equal(pc.binary_length(cells), 18)
+    return not pc.and_(is_short, pc.ascii_is_decimal(cells)).false_count or _all_match(cells, _PLAIN_WHOLE)
 
 
 def _all_match(cells: pa.Array, pattern: str) -> bool:

@@ -53,6 +53,10 @@ class TimeParser:
         self._has_epochs = options.unit is not None
 
     def learn(self, cells: pa.Array) -> None:
+        if self._has_epochs and not pc.ascii_is_decimal(cells).false_count:
+            return
+        # Most files have ISO dates, which prove nothing.
+        cells = cells.filter(pc.not_equal(pc.find_substring(cells, "-"), 4))
         if not self._has_epochs:
             numbers = cells.filter(pc.match_substring_regex(cells, r"^\d{9}"))
             compact = pc.match_substring_regex(numbers, _COMPACT)
@@ -99,7 +103,8 @@ class TimeParser:
             ms = self._epoch_ms(self._spelled(cell, text))
         if not MIN_TIME_MS <= ms < MAX_TIME_MS:
             raise ValueError(
-                f"{quoted(cell)} is before 1973 or far ahead; check [time] `unit`, `origin` and `format`"
+                f"{quoted(cell)} is before 1973 or far ahead; check `unit`, `origin` and `format` "
+                "under [time] in a mapping, or name it under `null` if it means no time"
             )
         return ms
 

@@ -29,6 +29,7 @@ def _check_encoding(name: str) -> str:
 
 
 Encoding = Annotated[str, AfterValidator(_check_encoding)]
+Separator = Annotated[str, Field(pattern=r'^[^"\r\n]+$')]
 Unit = Literal["s", "ms", "us", "ns"]
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
 
@@ -36,7 +37,7 @@ Names = Annotated[tuple[str, ...], Field(min_length=1)]
 class FileOptions(Section):
     """`[file]`: how rows and cells are written. Each is found from the file where it is not set."""
 
-    separator: Annotated[str, Field(pattern=r'^[^"\r\n]+$')] | None = None
+    separator: Separator | None = None
     quotes: bool | None = _optional()  # whether a cell in double quotes may hold separators and line ends
     encoding: Encoding | None = None
     decimal: Literal[".", ","] | None = None
@@ -162,6 +163,8 @@ class Join(Section):
     on: str
     key: str | None = None
     encoding: Encoding | None = None
+    separator: Separator | None = _optional()
+    names: Names | None = _optional()
 
 
 class Expand(Section):

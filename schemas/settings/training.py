@@ -6,6 +6,8 @@ from pydantic import Field
 
 from adloom.schemas.settings.section import Duration, Section
 
+_CONVERSION = ("conversion",)
+
 
 class FitSettings(Section):
     """The settings of fitting that both models have."""
@@ -59,6 +61,10 @@ class TrainingSettings(Section):
     delay: Duration = "0s"
     click_window: Duration = "30m"
     conversion_window: Duration = "1d"
+    # A dump has it only where it is changed, since a stored checkpoint knows its settings by their dump.
+    conversion_types: tuple[str, ...] = Field(
+        default=_CONVERSION, exclude_if=lambda types: types == _CONVERSION
+    )
     keep_negatives: float = Field(default=1, ge=0.001, le=1)
     repeat_clicks: bool = True
     max_ids: int = Field(default=200_000, ge=100, le=100_000_000)

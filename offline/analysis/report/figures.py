@@ -39,7 +39,11 @@ FROM (
     SELECT count(*) AS impressions, avg(clicked::INT) AS click_rate, count(*) FILTER (converted) AS converted,
         avg((timestamp > {end} - {click_window})::INT) FILTER (p_click IS NOT NULL) AS open_share
     FROM seen
-), (SELECT count(*) AS dead_letters FROM dead_letters WHERE logged_at >= {start} AND logged_at < {until})
+), (SELECT count(*) AS dead_letters FROM dead_letters WHERE logged_at >= {start} AND logged_at < {until}), (
+    SELECT coalesce(sum(events) FILTER (type = 'impression'), 0)::BIGINT AS impression_events,
+        coalesce(sum(events) FILTER (type = 'click'), 0)::BIGINT AS click_events
+    FROM counted
+), (SELECT count(*) FILTER (clicked) AS clicked FROM seen)
 """
 _TRAFFIC = """
 SELECT bucket, coalesce(requests, 0) AS requests, coalesce(impressions, 0) AS impressions,

@@ -87,7 +87,14 @@ def _traffic(figures: Figures) -> str:
     chart = _timeline(
         "Traffic", figures, {key: key for key in ("impressions", "clicks", "requests")}, 1080, counts=True
     )
-    return _section("Traffic", f"Counts per {format_duration(figures.step)}.", chart, "wide")
+    totals, note = figures.totals, f"Counts per {format_duration(figures.step)}."
+    if repeats := totals["impression_events"] - totals["impressions"]:
+        note += f" Rates leave out {repeats:,} impressions that repeat a decision."
+    if (lone := totals["click_events"] - totals["clicked"]) > 0:
+        note += (
+            f" Rates leave out {lone:,} clicks that repeat another, or match no impression of this period."
+        )
+    return _section("Traffic", note, chart, "wide")
 
 
 def _latency(figures: Figures) -> str:

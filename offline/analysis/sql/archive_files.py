@@ -128,7 +128,10 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
             ]
             return {str(len(rows)): self._in_memory(dataset, [pa.Table.from_pylist(rows, _RELEASE_SCHEMA)])}
         if dataset in _IMPORTED:
+            self._segments.require_whole()
             parts = [part for segment in self._segments.select(_IMPORTED[dataset]) for part in segment.parts]
+            for part in (part for part in parts if not self._listed(dataset, _name(part.path))):
+                self._segments.check(part, every_byte=False)
             return dict(
                 self._stored(dataset, part.path, partial(self._segments.read, [part])) for part in parts
             )

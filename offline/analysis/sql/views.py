@@ -87,13 +87,13 @@ WITH numbered AS NOT MATERIALIZED (
 shown AS (FROM adloom_shown('numbered')),
 clicks AS (
     SELECT impression AS n, min(timestamp) AS clicked_at
-    FROM adloom_attributed('numbered', 'click', 'shown', {click_window}) JOIN numbered USING (n) GROUP BY 1
+    FROM adloom_attributed('numbered', ['click'], 'shown', {click_window}) JOIN numbered USING (n) GROUP BY 1
 ),
 clicked AS (FROM shown SEMI JOIN clicks USING (n)),
 conversions AS (
     SELECT impression AS n, min(timestamp) AS converted_at, sum(value) AS conversion_value
-    FROM adloom_attributed('numbered', 'conversion', 'clicked', {conversion_window}) JOIN numbered USING (n)
-    GROUP BY 1
+    FROM adloom_attributed('numbered', adloom_conversion_types(), 'clicked', {conversion_window})
+    JOIN numbered USING (n) GROUP BY 1
 )
 SELECT event_id, numbered.user_id, numbered.ad_id, campaign_id, advertiser_id, timestamp,
     coalesce(position, rank) AS position, numbered.decision_id, decided.* EXCLUDE (decision_id),
@@ -126,7 +126,7 @@ def create_views(connection: duckdb.DuckDBPyConnection, settings: Settings) -> N
     ]
     events = _EVENTS.format(ad_columns=", ".join(f"ads.{sql_name(name)}" for name in ad_columns))
     connection.execute(f"CREATE VIEW stored.all_events AS {events}")
-    create_outcome_macros(connection)
+    create_outcome_macros(connection, settings.training)
     for name, (query, time_column, prefix) in _views(settings).items():
         columns = _shown_columns(connection.sql(query).columns, prefix)
         connection.execute(

@@ -41,6 +41,7 @@ class JsonRows:
 
     def __init__(self, file: SourceFile, options: FileOptions, connection: duckdb.DuckDBPyConnection) -> None:
         self._file, self._connection = file, connection
+        self.skipped: dict[int, str] = {}
         self._encoding = options.encoding or _encoding_or_utf8(file)
         with file.open_text(self._encoding) as text:
             self._by_line = not _SPANS_LINES.match(_without_preamble(text.read(_CHUNK)))
@@ -57,7 +58,9 @@ class JsonRows:
             texts: list[str] = []
             size = 0
             for line, text in enumerate(map(str.strip, file) if self._by_line else self._items(file), 1):
-                if text and not text.startswith(_NOT_DATA):
+                if text.startswith(_NOT_DATA):
+                    self.skipped[line] = text
+                elif text:
                     lines.append(line)
                     texts.append(text)
                     size += len(text)

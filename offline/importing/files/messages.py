@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from adloom.offline.duck import open_duckdb
-from adloom.offline.importing.files.json_rows import JsonRows
 from adloom.offline.importing.files.mapped import MappedBatch, MappedFile, RefusedRow
 from adloom.offline.importing.files.sources import Paths, source_files
 from adloom.schemas.attributes import Attributes
@@ -36,8 +35,7 @@ def read_messages(
     A row that cannot be read goes to `on_refusal`, and without one raises AdloomError.
     """
     for file in mapped_files(paths, kind, attributes, mapping):
-        for batch in file.batches():
-            yield _messages(file, batch, on_refusal)
+        yield from _file_messages(file, kind, on_refusal)
 
 
 def read_encoded(
@@ -49,9 +47,10 @@ def read_encoded(
 ) -> Iterator[list[bytes]]:
     """`read_messages` as JSON. Rows that are messages already pass unchanged, for intake to judge."""
     for file in mapped_files(paths, kind, attributes, mapping):
-        if mapping is None and file.is_native and isinstance(rows := file.table.own, JsonRows):
+        if mapping is None and (rows := file.messages_as_sent):
             for _, texts in rows.chunks():
                 yield [text.encode(errors="surrogateescape") for text in texts]
+            _warn_of_skipped(file)
         else:
             if kind != "queries" and (unused := file.unused_columns()):
                 log.warning(
@@ -59,8 +58,8 @@ def read_encoded(
                     file.file.name,
                     quoted(", ".join(unused), 300),
                 )
-            for batch in file.batches():
-                yield [msgspec.json.encode(message) for message in _messages(file, batch, on_refusal)]
+            for messages in _file_messages(file, kind, on_refusal):
+                yield list(map(msgspec.json.encode, messages))
 
 
 def mapped_files(
@@ -73,10 +72,21 @@ def mapped_files(
             yield MappedFile(file, kind, attributes, loaded, connection)
 
 
+def _file_messages(file: MappedFile, kind: MessageKind, on_refusal: OnRefusal) -> Iterator[list[Message]]:
+    for batch in file.batches(file.unused_columns() if kind == "queries" else ()):
+        yield _messages(file, batch, on_refusal)
+    _warn_of_skipped(file)
+
+
+def _warn_of_skipped(file: MappedFile) -> None:
+    for line in file.skipped_lines():
+        log.warning("Skipped, as it is no row: %s", line)
+
+
 def _messages(file: MappedFile, batch: MappedBatch, on_refusal: OnRefusal) -> list[Message]:
     labels = {type_: label.to_pylist() for type_, label in batch.labels.items()}
     messages = []
-    rows = zip(batch.messages.to_pylist(), batch.rows.problems.to_pylist(), strict=True)
+    rows = zip(file.messages(batch).to_pylist(), batch.rows.problems.to_pylist(), strict=True)
     for index, (encoded, problem) in enumerate(rows):
         if problem is not None:
             refused = file.refused(batch.rows, index, problem)
@@ -97,6 +107,7 @@ def _others(file: MappedFile, batch: MappedBatch, index: int) -> Message:
     if not file.table.own.separator:
         with suppress(ValueError):  # DuckDB reads a little more than strict JSON
             row = json.loads(batch.rows.text(index))
+            row = file.table.partitions | row
             return {name: row[name] for name in batch.others if name in row}
     return {name: cells[index].as_py() for name, cells in batch.others.items()}
 

@@ -55,13 +55,22 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
     return next((column for column in columns if normalized(column) == normalized(name) != ""), None)
 
 
-def recognise(kind: MessageKind, mapping: Mapping, columns: Sequence[str], attributes: Attributes) -> Mapping:
-    """The mapping, completed from the columns' names. Usual names count only where it has no [columns]."""
+def recognise(
+    kind: MessageKind,
+    mapping: Mapping,
+    columns: Sequence[str],
+    attributes: Attributes,
+    folders: Iterable[str],
+) -> Mapping:
+    """The mapping, completed from the columns' names.
+
+    Usual names count only where it has no [columns], and never for `folders`: `date=` is seldom a row's time.
+    """
     try:
         mapping.check(kind)
     except ValueError as error:
         raise UsageError(f"in the mapping, {error}") from None
-    taken = {find_column(name, columns) for name in mapping.named_columns()}
+    taken = {find_column(name, columns) for name in mapping.named_columns()} | set(folders)
     found = dict(mapping.attributes)
     for name in dict.fromkeys([*declared_types(kind, attributes), *found]):
         source = found.get(name, FieldSource())
@@ -74,6 +83,8 @@ def recognise(kind: MessageKind, mapping: Mapping, columns: Sequence[str], attri
 
     fields = dict(mapping.columns)
     is_explicit = any(source.has_origin for source in fields.values())
+    if mapping.expand:
+        free += mapping.expand.column
     for field in FIELDS[kind]:
         source, usual = fields.get(field, FieldSource()), [] if is_explicit else _usual_names(kind, field)
         if not source.has_origin and (column := find_column(field, columns) or _first(usual, free)):

@@ -26,6 +26,7 @@ class ParquetRows:
 
     def __init__(self, file: SourceFile, connection: duckdb.DuckDBPyConnection) -> None:
         self._file, self._connection = file, connection
+        self.skipped: dict[int, str] = {}
         with self._open() as parquet:
             self.columns: list[str] = parquet.schema_arrow.names
 
@@ -48,7 +49,7 @@ class ParquetRows:
             yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
 
     def _as_text(self, column: pa.Array) -> pa.Array:
-        if pa.types.is_integer(column.type):
+        if pa.types.is_integer(column.type) or pa.types.is_string(column.type):
             return column.cast(pa.string())
         if pa.types.is_float16(column.type):
             column = column.cast(pa.float32())

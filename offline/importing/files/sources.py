@@ -5,6 +5,7 @@ import glob
 import gzip
 import io
 import lzma
+import os
 import shutil
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -25,6 +27,7 @@ Paths = str | Path | Iterable[str | Path]
 
 _ZSTD, _LZ4, _ZIP = b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"PK\x03\x04"
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowInvalid)
 
 
@@ -34,6 +37,13 @@ class SourceFile:
 
     path: Path
     name: str
+
+    @property
+    def partitions(self) -> dict[str, str | None]:
+        """The columns that its folders give, as Spark and Hive write them: `country=DE/`."""
+        pairs = (folder.partition("=") for folder in Path(os.path.abspath(self.path)).parent.parts)
+        found = {unquote(name): unquote(value) for name, mark, value in pairs if name and mark}
+        return {name: None if value in ("", _NO_PARTITION) else value for name, value in found.items()}
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:

@@ -9,47 +9,20 @@ import pytest
 
 from adloom.offline import connect
 from adloom.offline.importing import import_files
-from adloom.offline.importing.files import Mapping, load_mapping
+from adloom.offline.importing.files import load_mapping
 from adloom.offline.importing.suggest import suggest_mapping
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError, UsageError
-from adloom.schemas.settings import Settings
 from adloom.schemas.tables import conform, event_schema
 from adloom.schemas.times import DAY_MS
 from adloom.storage import imports
 from adloom.storage.archive import Archive, with_place
 from adloom.storage.data_dir import Storage
 from adloom.storage.imports import Segments
+from tests.offline.importing.conftest import Project
 
 T = 1767268800000
 HEADER = "user_id,ad_id,timestamp,is_click"
-
-
-class Project:
-    def __init__(self, folder, attributes):
-        self.folder = folder
-        self.settings = Settings(root=folder, attributes=attributes)
-        self.segments = Segments(Storage(self.settings))
-
-    def file(self, name, *rows):
-        lines = (row if isinstance(row, str) else json.dumps(row) for row in rows)
-        (self.folder / name).write_text("\n".join(lines) + "\n")
-        return self.folder / name
-
-    def add(self, kind, *files, strict=False, **mapping):
-        return import_files(self.settings, kind, files, Mapping(**mapping), strict=strict)
-
-    def events(self, *columns, numbers=None):
-        tables = self.segments.events(self.settings.attributes, numbers)
-        return [tuple(row.values()) for table in tables for row in table.select(columns).to_pylist()]
-
-    def stored(self):
-        return [path for path in Storage(self.settings).list("imports") if "refused" not in path]
-
-
-@pytest.fixture
-def project(tmp_path, attributes):
-    return Project(tmp_path, attributes)
 
 
 def test_the_report_accounts_for_every_row(project):

@@ -26,4 +26,4 @@ def test_a_mapping_keeps_the_digest_that_stored_imports_know_it_by(
     (tmp_path / "rows.csv").write_text(header + "\n")
     (tmp_path / "mapping.toml").write_text(mapping)
     files = mapped_files(tmp_path / "rows.csv", kind, attributes, tmp_path / "mapping.toml")
-    assert [source_of(file).mapping for file in files] == [digest]
+    assert [source_of(file)[0].mapping for file in files] == [digest]

@@ -46,6 +46,7 @@ def label(tmp_path, attributes):
         for dataset, table in tables.items():
             archive.write(dataset, 0, 0, 1, with_place(table, 0, 0), T)
         with closing(Labels(settings, tmp_path)) as labels:
+            label.left_out = labels.left_out()
             return [row for table in labels.tables() for row in table.to_pylist()]
 
     return label
@@ -146,3 +147,16 @@ def test_a_user_split_holds_out_each_users_last_two_rows(label):
 def test_an_empty_archive_says_how_to_fill_it(label):
     with pytest.raises(AdloomError, match="adloom import events"):
         label([shown(0, type="view")])
+
+
+def test_every_event_that_gives_no_row_or_no_label_is_counted(label):
+    events = [shown(0), click(1), shown(2, type="purchase"), shown(2, user="v", type="purchase")]
+    events += [shown(3, user=None), click(4, user=None), shown(5, ad=None), shown(6, type="view"), LATER]
+    events += [shown(7, ad="b", decision_id="d")] * 2 + [shown(-20 * 24 * 60)]
+    rows = label(events, conversion_types=["purchase"], lookback="10d")
+    assert outcomes(rows) == [(0, True, True, True), (4, False, True, None), (7, True, False, None)]
+    causes = ["no user", "repeat", "still open", "lookback", "retriever", "follow no", "no ad_id", "'view'"]
+    assert [
+        (cause in reason, count)
+        for cause, (reason, count) in zip(causes, label.left_out.items(), strict=True)
+    ] == [(True, 1)] * 8

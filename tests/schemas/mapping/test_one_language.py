@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from adloom.offline.importing.files import read_encoded
 from adloom.schemas.codecs.decoder import Decoder
+from adloom.schemas.errors import AdloomError
 from adloom.schemas.mapping.mapper import Feed, Mapper
 from adloom.schemas.settings.intake import IntakeSettings
 from adloom.schemas.settings.mapping import Mapping
@@ -170,3 +171,74 @@ def test_time_unit_is_milliseconds_unless_set(given, time_unit, unit):
     mapping = Mapping.model_validate(given)
     for each in (mapping, Mapping.model_validate(mapping.model_dump(exclude_unset=True))):
         assert (each.time_unit, each.time.unit) == (time_unit, unit)
+
+
+@pytest.mark.parametrize("wrap", [lambda row: row, lambda row: {"schema": {}, "payload": row}])
+@pytest.mark.parametrize("inside", [False, True])
+def test_debeziums_envelopes_add_and_delete(mapped, wrap, inside):
+    rows = [
+        {"op": "c", "before": None, "after": {"id": 7, "cpc": "250000", "state": "active"}},
+        {"op": "d", "before": {"id": 7, "cpc": "junk", "state": "active"}, "after": None},
+    ]
+    lead = ("payload.after." if "payload" in wrap({}) else "after.") if inside else ""
+    fields = {"ad_id": lead + "id", "bid_micros": lead + "cpc", "status": lead + "state"}
+    found = mapped(list(map(wrap, rows)), {"fields": fields}, "ad_id", "status", "bid_micros", kind="ads")
+    assert found == [("7", "active", 250_000), ("7", "deleted", 1_000_000)]
+
+
+def test_a_row_that_debezium_marks_as_deleted_is(mapped):
+    rows = [{"id": 7, "__deleted": "false"}, {"id": 7, "__deleted": "true"}]
+    found = mapped(rows, {"fields": {"campaign_id": "id"}}, "status", kind="campaigns")
+    assert found == [("active",), ("deleted",)]
+
+
+def test_a_list_of_items_gives_an_event_each(mapped):
+    shown = {"type": "impression", "user_id": "u"}
+    rows = [
+        shown | {"event_id": 1, "page": {"items": [{"id": 7}, {"id": "b"}]}, "prices": "1.5 2"},
+        shown | {"event_id": 2, "page": {"items": []}},
+    ]
+    mapping = {
+        "expand": {"column": ["page.items", "prices"], "split": " ", "number": "position"},
+        "columns": {"ad_id": "page.items.id", "value": "prices"},
+    }
+    assert mapped(rows, mapping, "event_id", "ad_id", "position", "value") == [
+        ("1#1", "7", 1, 1.5),
+        ("1#2", "b", 2, 2),
+        ("2", None, None, None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expand", "cause"),
+    [
+        ({"ad_id": ["a", "b"]}, None, "[expand]"),
+        ({"ad_id": ["a", "b"], "value": [1]}, ["ad_id", "value"], "2 and 1 items"),
+        ({"ad_id": ["a"] * 1001}, "ad_id", "at most 1000"),
+        ({"ad_id": ["a"] * 1000, "attributes": {"bulk": "x" * 100_000}}, "ad_id", "expands to over"),
+    ],
+)
+def test_a_list_that_cannot_be_expanded_is_a_dead_letter(attributes, fields, expand, cause):
+    decoder = Decoder(attributes, IntakeSettings(mapping={"events": {"expand": expand}}))
+    decoded = decoder.decode("events", [json.dumps(CLICK | fields).encode()], T)
+    assert (len(decoded.table), [cause in each.reason for each in decoded.refusals]) == (0, [True])
+
+
+def test_times_count_from_an_origin(mapped):
+    mapping = {"time": {"unit": "m", "origin": "2026-01-01T11:00:00Z"}}
+    assert mapped([CLICK | {"timestamp": 0}, CLICK | {"timestamp": "60"}], mapping, "timestamp") == [
+        (T - 3_600_000,),
+        (T,),
+    ]
+
+
+def test_gos_unset_time_is_refused_until_a_mapping_names_it(mapped, attributes, tmp_path):
+    ad = {"ad_id": "a", "ends_at": "0001-01-01T00:00:00Z"}
+    (refusal,) = Decoder(attributes).decode("ads", [json.dumps(ad).encode()], T).refusals
+    assert "can never run" in refusal.reason
+    (tmp_path / "ads.csv").write_text(f"ad_id,ends_at\na,{ad['ends_at']}\n")
+    with pytest.raises(AdloomError, match="`null`"):
+        list(read_encoded(tmp_path / "ads.csv", "ads", attributes))
+    assert mapped([ad], {"columns": {"ends_at": {"null": [ad["ends_at"]]}}}, "ends_at", kind="ads") == [
+        (None,)
+    ]

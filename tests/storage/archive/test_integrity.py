@@ -14,8 +14,8 @@ from adloom.offline.analysis.sql import connect
 from adloom.offline.duck import query_errors
 from adloom.schemas.errors import AdloomError
 from adloom.storage.archive import Archive, with_place
-from adloom.storage.archive.audit import accept_gaps, audit
 from adloom.storage.archive.checksums import CheckedFile
+from adloom.storage.audit import accept_gaps, audit
 from adloom.storage.data_dir import Storage
 from adloom.storage.history import History
 from tests.archives import T, archive_ads, archive_events, click, import_rows, logged_ad, new_project

@@ -222,3 +222,29 @@ def test_the_prompt_goes_on_after_a_mistake(monkeypatch, capsys):
     prompt(duckdb.connect(), "jsonl")
     output = capsys.readouterr()
     assert (output.out, "error: Parser Error" in output.err) == ('{"answer":42}\n', True)
+
+
+def test_text_stays_text_in_a_spreadsheet_and_a_terminal(settings, capfd):
+    query = "SELECT '=1+1' AS \"@a\", ' -x' AS b, -1 AS c, '-1.5' AS d, chr(27) || chr(155) AS e, [e] AS f"
+
+    def printed(*arguments, **options):
+        with connect(settings) as connection:
+            run_query(connection, query, *arguments, **options)
+        return capfd.readouterr().out
+
+    assert printed("csv") == "'@a,b,c,d,e,f\n'=1+1,' -x,-1,-1.5,\ufffd\ufffd,[\ufffd\ufffd]\n"
+    assert printed("csv", raw=True) == "@a,b,c,d,e,f\n=1+1, -x,-1,-1.5,\x1b\x9b,[\x1b\x9b]\n"
+    assert "\x1b" not in printed("table")
+    assert ("\x9b" in (text := printed("jsonl")), json.loads(text)["e"]) == (False, "\x1b\x9b")
+
+
+def test_a_setting_names_the_types_that_are_conversions(tmp_path):
+    settings = Settings(root=tmp_path, training={"conversion_types": ["purchase", "sign'up"]})
+    types = ["impression", "click", "purchase", "sign'up", "conversion"]
+    add(
+        settings,
+        "events",
+        *({"type": t, "user_id": "u", "ad_id": "a", "timestamp": T, "value": 2} for t in types),
+    )
+    with connect(settings) as connection:
+        assert connection.sql("SELECT converted, conversion_value FROM impressions").fetchall() == [(True, 4)]

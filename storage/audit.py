@@ -1,6 +1,7 @@
-"""Proving that the archive is whole, and giving up what is lost."""
+"""Proving that the archive and the imports are whole, and giving up what is lost."""
 
 from contextlib import suppress
+from typing import get_args
 
 from msgspec import Struct
 
@@ -9,6 +10,9 @@ from adloom.schemas.errors import AdloomError
 from adloom.storage.archive.archive import DATASETS, Archive, empty_rows
 from adloom.storage.archive.gaps import Gap, given_up, note_given_up
 from adloom.storage.clock import now_ms
+from adloom.storage.imports import SegmentKind, Segments
+
+_ROW_BYTES = 32  # about, in an imported file whose size was not noted
 
 
 class Audit(Struct):
@@ -21,7 +25,8 @@ class Audit(Struct):
 
 
 def audit(archive: Archive, most_bytes: float = float("inf")) -> Audit:
-    """Look for gaps everywhere, and check the newest files, up to `most_bytes` of them."""
+    """Look for gaps everywhere, and check the newest files, up to `most_bytes` of each kind."""
+    imports = _audit_imports(Segments(archive.storage), most_bytes)
     listings = [archive.listing(dataset) for dataset in DATASETS]
     problems = [str(gap) for listing in listings for gap in listing.gaps]
     files = sorted((file for listing in listings for file in listing.cover), key=lambda file: file.date)
@@ -33,7 +38,25 @@ def audit(archive: Archive, most_bytes: float = float("inf")) -> Audit:
                 archive.check(files.pop())
         except AdloomError as error:
             problems.append(str(error))
-    return Audit(count, len(files), problems, [gap.offsets for gap in given_up(archive.storage)])
+    lost = [gap.offsets for gap in given_up(archive.storage)]
+    return Audit(count + imports.files, len(files) + imports.unread, problems + imports.problems, lost)
+
+
+def _audit_imports(segments: Segments, most_bytes: float) -> Audit:
+    found = Audit(0, 0, [], [])
+    try:
+        segments.require_whole()
+    except AdloomError as error:
+        return Audit(0, 0, [str(error)], [])
+    parts = [part for kind in get_args(SegmentKind) for each in segments.select(kind) for part in each.parts]
+    for part in reversed(parts):
+        is_read = (most_bytes := most_bytes - (part.size or part.rows * _ROW_BYTES)) >= 0
+        found.files, found.unread = found.files + is_read, found.unread + (not is_read)
+        try:
+            segments.check(part, every_byte=is_read)
+        except AdloomError as error:
+            found.problems.append(str(error))
+    return found
 
 
 def accept_gaps(archive: Archive, attributes: Attributes) -> list[Gap]:

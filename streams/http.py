@@ -1,12 +1,15 @@
 """What every role serves over HTTP: /healthz, /readyz and /metrics, and the token that guards the rest."""
 
+import asyncio
 import errno
 import hmac
 import ipaddress
 import logging
+import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -18,6 +21,9 @@ from adloom.schemas.settings.worker import HttpSettings
 
 # An orchestrator's probes carry no token, and these two tell nothing but yes or no.
 _OPEN_PATHS = ("/healthz", "/readyz")
+SLOW_CLIENT_S = 10  # for the head of a first request, and again for each body
+_ACCEPTS_A_TURN = 32
+_BACKLOG = 4096  # connections not yet accepted. A caller that finds no room tries again only after a second
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +54,27 @@ def choose_address(http: HttpSettings) -> HttpSettings:
         port = _try_port(http.host, 0)
         log.warning("Port %d is taken, so HTTP listens on %d.", http.port, port)
     return http.model_copy(update={"port": port})
+
+
+async def listen(runner: web.AppRunner, http: HttpSettings) -> None:
+    """Start serving, until the runner's `cleanup`."""
+    await runner.setup()
+    site: Any = web.TCPSite(runner, http.host, http.port, backlog=_BACKLOG)
+    await site.start()
+    # uvloop accepts one connection a turn from each socket, and a busy worker gives it few turns.
+    for listening in site._server.sockets * _ACCEPTS_A_TURN:
+        copy = socket.socket(fileno=os.dup(listening.fileno()))
+        await web.SockSite(runner, copy, backlog=_BACKLOG).start()
+    _drop_silent(runner, set())
+
+
+def _drop_silent(runner: web.AppRunner, before: set[web.RequestHandler]) -> None:
+    """Close the connections that have not finished a first request's head since the last look."""
+    connections = runner.server.connections if runner.server else []
+    silent = {each for each in connections if not each._request_count}
+    for connection in silent & before:
+        connection.force_close()
+    asyncio.get_running_loop().call_later(SLOW_CLIENT_S, _drop_silent, runner, silent)
 
 
 def error_response(status: int, why: str) -> web.Response:

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
-from adloom.streams.http import Probes, add_common_routes, choose_address, url
+from adloom.streams.http import Probes, add_common_routes, choose_address, listen, url
 from adloom.streams.local.pipeline import Pipeline, Role
 from adloom.streams.settings_warnings import settings_warnings
 from adloom.streams.startup import join_log
@@ -46,9 +46,8 @@ async def _run_intake(settings: Settings, stop: threading.Event, announce: bool)
     app = web.Application()
     add_common_routes(app, settings.http, Probes(lambda: ready.is_set() and not stop.is_set()))
     runner = web.AppRunner(app, access_log=None)
-    await runner.setup()
     try:
-        await web.TCPSite(runner, settings.http.host, settings.http.port).start()
+        await listen(runner, settings.http)
         if announce:
             _announce(ready.is_set, settings, stop)
         await asyncio.to_thread(run_intake, settings, stop, ready)

@@ -30,7 +30,7 @@ from adloom.schemas.errors import AdloomError
 
 # Relative costs. A shared pass streams through memory once for its whole batch, while skipping jumps about.
 _PICKED, _BOUNDED, _SHARED = 1.4, 2.0, 0.16  # an ad read alone, a block's bound, an ad of a shared pass
-_MEMORY = 0.9  # the weight of earlier requests in the running saving
+_RECENT = 0.1  # the weight of the last request in the running means
 _REST = 64  # plain passes between two tries at skipping, while it does not pay
 _TILES_PER_PART = 8  # skipping leaves less to share among threads
 _AS_ROWS = np.zeros(0, np.int32)  # the slots of ads that were never moved
@@ -56,7 +56,9 @@ class CpuScanner:
         self.kernel = choose_kernel(kernel)
         self._eligibility, self._threads = eligibility, threads
         self._buffer = np.zeros(0, np.uint64)
-        self._saving, self._resting = 0.0, 0
+        # Running means for a request that skips: what that costs, and what picking its eligible ads would.
+        self._skipping = self._picking = 0.0
+        self._plain_passes = 0
 
     @property
     def nbytes(self) -> int:
@@ -76,15 +78,15 @@ class CpuScanner:
         ads, placement, targeting = embeddings.ads, embeddings.placement, self._eligibility.targeting
         queries, k = quantize_queries([each.query for each in searches]), [each.k for each in searches]
         verdicts = targeting.verdicts(searches)
-        skipping = embeddings.clustered and not self._resting
+        skipping = embeddings.clustered and self._pays(len(searches), len(ads.ties))
         masks, counts = self._masks(placement, searches, verdicts, shared=skipping)
         if skipping:
             found = skipping_top_k(
                 ads, placement, queries, masks, verdicts, counts, k, self.kernel, self._threads
             )
-            self._weigh(found, len(ads.ties))
+            self._weigh(found)
             return found
-        self._resting = max(self._resting - 1, 0)
+        self._plain_passes += 1
         for group in range(len(verdicts) if targeting.in_use else 0):
             own = masks[group * GROUP : (group + 1) * GROUP]
             spread(placement.rules, verdicts[group], own, self._threads, within=True)
@@ -115,12 +117,15 @@ class CpuScanner:
         copies[:] = bitmap
         return copies
 
-    def _weigh(self, found: Sequence[Found], rows: int) -> None:
-        whole = rows * max(1 / len(found), _SHARED)
+    def _pays(self, requests: int, rows: int) -> bool:
+        plain = min(self._picking, rows * max(1 / requests, _SHARED))
+        return self._skipping <= plain or self._plain_passes >= _REST
+
+    def _weigh(self, found: Sequence[Found]) -> None:
+        self._plain_passes = 0
         for each in found:
-            saved = min(_PICKED * each.eligible, whole) - _PICKED * each.read - _BOUNDED * each.bounded
-            self._saving = _MEMORY * self._saving + saved
-        self._resting = _REST if self._saving < 0 else 0
+            self._skipping += _RECENT * (_PICKED * each.read + _BOUNDED * each.bounded - self._skipping)
+            self._picking += _RECENT * (_PICKED * each.eligible - self._picking)
 
 
 def top_k(

@@ -8,6 +8,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import faust
@@ -18,7 +19,7 @@ from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 from adloom.storage.data_dir import Storage
-from adloom.streams.http import Probes, add_common_routes, url
+from adloom.streams.http import Probes, add_common_routes, listen, url
 from adloom.streams.worker import metrics
 from adloom.streams.worker.backfill import Backfill
 from adloom.streams.worker.log import LogReader, Stopped
@@ -110,6 +111,8 @@ class Worker:
             topic_disable_leader=True,
             loop=asyncio.get_running_loop(),
         )
+        web: Any = app.web
+        web.start_server = partial(listen, web._runner, settings.http)
         app.flow_control.resume()  # otherwise left to the consumer's first assignment
         channel = app.channel(maxsize=sys.maxsize)  # `worker.max_pending` is what bounds it
 

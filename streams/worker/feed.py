@@ -1,6 +1,7 @@
 """The requests topic, read in a group. An offset is stored, in order, only once its result is delivered."""
 
 import logging
+import math
 import threading
 import time
 from collections import defaultdict, deque
@@ -20,9 +21,11 @@ from adloom.streams.worker.job import Job, Receipt
 GROUP = "workers"
 _HANDOVER_S = 2
 _DRAIN_S = 10
-_NAP_S = 0.005
+_NAP_S, _GATHER_S = 0.005, 0.01
 _PAUSE_AFTER_S = 0.5  # a pause drops what was fetched ahead, so a short wait does without
 _MOST_TAKEN = 64  # before they are handed to the owner
+# Of a place. If refusals on their way to Kafka filled the room, fresh requests would grow old behind them.
+_REFUSED_SHARE = 1 / 8
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ class RequestFeed:
             "enable.auto.commit": True,
             "auto.commit.interval.ms": 500,
             "queued.max.messages.kbytes": 8192,
+            "queued.min.messages": 8,  # with so many at hand, the next fetch waits a little and brings more
         }
         with Reader(self._settings.kafka, own, group=GROUP, service=True) as self._reader:
             self._reader.subscribe([self._topic], lambda _: joined.set(), self._hand_over)
@@ -84,12 +88,19 @@ class RequestFeed:
                 self._pending[message.partition() or 0].append((message.offset() or 0, job.receipt))
         if jobs:
             self._submit(jobs)
+        # While the owner has enough to do, requests gather: a read costs as much as several of them.
+        if len(jobs) < _MOST_TAKEN and len(self._undelivered) > _MOST_TAKEN:
+            time.sleep(_GATHER_S)
 
     def _room(self) -> int:
         """One slow request holds back its partition's offset, but not the requests after it."""
         self._undelivered = [receipt for receipt in self._undelivered if not receipt.delivered]
-        taken = sum(receipt.places for receipt in self._undelivered if not receipt.is_aside)
-        return max(self._settings.worker.max_pending - taken, 0)
+        taken = sum(
+            receipt.places * (_REFUSED_SHARE if receipt.is_refused else 1)
+            for receipt in self._undelivered
+            if not receipt.is_aside
+        )
+        return max(self._settings.worker.max_pending - math.ceil(taken), 0)
 
     def _job(self, message: Message) -> Job:
         settings, default_id = self._settings, f"request-{message.partition()}-{message.offset()}"

@@ -14,6 +14,7 @@ class Receipt:
 
     size: int = 0  # of the request's JSON
     is_aside: bool = False  # it waits for the log, and meanwhile takes no place
+    is_refused: bool = False  # for want of time
     delivered: bool = False  # Kafka has all that it published
 
     @property

@@ -1,6 +1,7 @@
 """The worker's Prometheus metrics."""
 
 from collections.abc import Mapping
+from functools import cache
 
 import pyarrow as pa
 from prometheus_client import Counter, Gauge, Histogram
@@ -13,7 +14,7 @@ from adloom.schemas.messages import Result
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
 ready = Gauge("adloom_worker_ready", "1 once the worker has caught up and takes requests")
-results = Counter("adloom_results", "Requests answered", ["status"])
+_results = cache(Counter("adloom_results", "Requests answered", ["status"]).labels)
 _refusals = Counter("adloom_refusals", "Requests turned away unscored for want of time or room", ["reason"])
 refusals = {
     reason: _refusals.labels(reason)
@@ -63,7 +64,7 @@ def count_stages(seconds: Mapping[str, float], requests: int) -> None:
 
 def count_result(result: Result, slots: int) -> None:
     request_seconds.observe((result.latency_ms or 0) / 1000)
-    results.labels(result.status).inc()
+    _results(result.status).inc()
     if result.status == "ok":
         slots_requested.inc(slots)
         slots_filled.inc(len(result.ads))
@@ -87,7 +88,7 @@ class LiveCalibration:
         self._newer.update((xxh64_intdigest(ad.decision_id.encode()), ad.p_click) for ad in result.ads)
 
     def observe(self, events: pa.Table) -> None:
-        if events["decision_id"].null_count == len(events):
+        if not (self._newer or self._older) or events["decision_id"].null_count == len(events):
             return
         ids, types = hash_strings(events["decision_id"]), keys_of(events["type"])
         predicted_clicks.inc(sum(self._known(ids[types == key_of("impression")].tolist())))

@@ -49,6 +49,11 @@ class Owner:
         self._ready: deque[_Running] = deque()
         self._alone: _Running | None = None
 
+    @property
+    def queued(self) -> int:
+        """The messages that it has not looked at yet."""
+        return self._queue.qsize()
+
     def submit(self, *jobs: Job) -> None:
         for job in jobs:
             self.submitted += job.receipt.places

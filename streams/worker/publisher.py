@@ -22,6 +22,7 @@ from adloom.streams.worker.job import Job
 _MAX_RESULT_BYTES = MAX_RECORD_BYTES - (1 << 20)
 _HOPELESS = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError._FATAL)
 _LINGER_MS = 50  # of what nobody waits for. Kafka's work is mostly by the batch
+_REFUSAL_LINGER_MS = 20  # they come in floods, and one by one would take the time that answers need
 _POLL_S, _RETRY_S = 0.01, 1
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,8 @@ class Publisher:
         self.failure: AdloomError | None = None  # why some job can never be delivered
         self._topics = Topics.of(kafka)
         self._loop = asyncio.get_running_loop()
-        self._prompt, self._lingering = _producer(kafka, 0), _producer(kafka, _LINGER_MS)
+        self._producers = [_producer(kafka, linger_ms) for linger_ms in (0, _REFUSAL_LINGER_MS, _LINGER_MS)]
+        self._prompt, self._refusing, self._lingering = self._producers
         self._unsent: dict[Job, int] = {}  # each job's messages that Kafka does not have yet
         self._failing: set[str] = set()
         self._polling: asyncio.TimerHandle | None = None
@@ -48,6 +50,10 @@ class Publisher:
             empty = replace(answer.result, ads=[], counts=Counts(), failed_features=[])
             answer = Answer(replace(empty, status="error", error=why))
             result = self._encode(answer.result)
+        if job.receipt.is_refused and job.reply is None:
+            self._unsent[job] = 1
+            metrics.count_result(answer.result, job.request.slots)
+            return self._send(self._refusing, job, self._topics.results, result)
         self._unsent[job] = 2  # the result, and one that stands for the records until they are made
         if job.reply is None:
             self._send(self._prompt, job, self._topics.results, result)
@@ -87,8 +93,8 @@ class Publisher:
     def _poll(self) -> None:
         self._polling = self._loop.call_later(_POLL_S, self._poll)
         try:
-            self._prompt.poll(0)
-            self._lingering.poll(0)
+            for producer in self._producers:
+                producer.poll(0)
         except KafkaException as exception:
             self.failure = AdloomError(f"Results can no longer be published: {exception.args[0].str()}.")
         if not self._unsent:

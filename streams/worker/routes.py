@@ -10,13 +10,12 @@ from aiohttp import web
 from adloom.schemas.requests import MAX_REQUEST_BYTES, parse_request
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
-from adloom.streams.http import error_response
+from adloom.streams.http import SLOW_CLIENT_S, error_response
 from adloom.streams.worker import metrics
 from adloom.streams.worker.job import Job, Receipt
 from adloom.streams.worker.server import Server
 
 _HTTP_STATUS = {"ok": 200, "invalid": 400, "error": 500, "expired": 503}
-_BODY_S = 10
 _NOT_READY = "The worker is not ready; wait for /readyz."
 
 
@@ -26,9 +25,9 @@ def worker_routes(settings: Settings, ready_server: Callable[[], Server | None])
         is_plain = is_small and "Content-Encoding" not in http.headers  # so it needs no limit of its own
         try:
             reading = (http if is_plain else http.clone(client_max_size=MAX_REQUEST_BYTES)).read()
-            body = await (reading if http.content.is_eof() else asyncio.wait_for(reading, _BODY_S))
+            body = await (reading if http.content.is_eof() else asyncio.wait_for(reading, SLOW_CLIENT_S))
         except (TimeoutError, ConnectionError):
-            return _refuse("unfinished", 408, f"The body was not all sent within {_BODY_S} seconds.")
+            return _refuse("unfinished", 408, f"The body was not all sent within {SLOW_CLIENT_S} seconds.")
         except web.HTTPRequestEntityTooLarge:
             return _refuse("too_large", 413, f"The body is over {MAX_REQUEST_BYTES} bytes; send fewer ids.")
         if (server := ready_server()) is None:
@@ -38,8 +37,13 @@ def worker_routes(settings: Settings, ready_server: Callable[[], Server | None])
             return _refuse("queue_full", 503, why)
         request = parse_request(body, os.urandom(16).hex(), settings.attributes, settings.retrieval.k)
         reply: asyncio.Future[tuple[str, bytes]] = asyncio.get_running_loop().create_future()
-        server.owner.submit(Job(request, now_ms(), Receipt(len(body)), reply))
-        status, result = await reply
+        job = Job(request, now_ms(), Receipt(len(body)), reply)
+        if refusal := server.refusal(job):  # not published, since shedding load has to cost little
+            refusal.result.latency_ms = 0
+            status, result = "expired", msgspec.json.encode(refusal.result)
+        else:
+            server.owner.submit(job)
+            status, result = await reply
         return web.Response(body=result, status=_HTTP_STATUS[status], content_type="application/json")
 
     async def state(_: web.Request) -> web.Response:

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from statistics import median
 
+from adloom.operators.answers import Answer
 from adloom.schemas.settings.worker import WorkerSettings
 from adloom.schemas.times import parse_duration
 from adloom.storage.clock import now_ms
@@ -15,7 +16,7 @@ from adloom.streams.worker.replica import Replica
 # Requests that are already waiting share the stages, up to this many. None waits for a batch to fill.
 MAX_BATCH = 16
 # A wait is only an estimate, and an answer that comes late has cost as much as one on time.
-_MARGIN = 1.5
+_MARGIN = 1.25
 _MOST_ASIDE, _ASIDE_BYTES = 4096, 4096
 
 
@@ -32,6 +33,7 @@ class Scheduler:
         self._costs_ms: deque[float] = deque(maxlen=15)
         self._cost_ms = 0.0
         self._busy_since: float | None = None
+        self._last_batch = 0  # its size, while the queue has not emptied since
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -43,13 +45,19 @@ class Scheduler:
         elif request.after and request.after.partition >= len(replica.positions.events):
             why = f"`after` names partition {request.after.partition}, which the log does not have."
             self._publisher.publish(job, replica.refuse(request, "invalid", why))
-        elif self._can_wait(job, now_ms(), _MARGIN * len(self._waiting)):
-            if not request.after or replica.has_folded(request.after):
-                self._waiting.append(job)
-                return
+        elif refusal := self.refusal(job):
+            self._turn_away(job, refusal)
+        elif not request.after or replica.has_folded(request.after):
+            self._waiting.append(job)
+        else:
             self._held.append(job)
             if self.aside < _MOST_ASIDE and job.receipt.size <= _ASIDE_BYTES:
                 self.aside, job.receipt.is_aside = self.aside + 1, True
+
+    def refusal(self, job: Job, unseen: int = 0) -> Answer | None:
+        """The answer to a request that cannot be on time behind those that wait, and `unseen` more."""
+        # It may have spent a batch in its socket, and its own batch ends together.
+        return self._refusal(job, now_ms(), _MARGIN * (len(self._waiting) + unseen) + 2 * self._last_batch)
 
     def release_held(self) -> None:
         """Look again at the requests that wait for the log. Call it after folds, and as time passes."""
@@ -65,7 +73,9 @@ class Scheduler:
             # A batch ends together, so it takes no more requests than its most hurried one has time for.
             if batch and (len(batch) + 1) * self._cost_ms > min(self._left_ms(job, now) for job in batch):
                 break
-            if self._can_wait(job := self._waiting.popleft(), now, len(batch)):
+            if refusal := self._refusal(job := self._waiting.popleft(), now, len(batch)):
+                self._turn_away(job, refusal)
+            else:
                 batch.append(job)
         if batch:
             for job, answer in zip(batch, self._replica.answer([job.request for job in batch]), strict=True):
@@ -74,12 +84,17 @@ class Scheduler:
             self._cost_ms = median(self._costs_ms)
         # With a queue, the time between batches is part of the wait: it goes on folds, HTTP and refusals.
         self._busy_since = time.perf_counter() if self._waiting else None
+        self._last_batch = len(batch) if self._waiting else 0
 
-    def _can_wait(self, job: Job, now: int, ahead: float) -> bool:
-        """Whether it has time for so many requests before it. If not, it is refused."""
+    def _turn_away(self, job: Job, refusal: Answer) -> None:
+        job.receipt.is_refused = True
+        self._publisher.publish(job, refusal)
+
+    def _refusal(self, job: Job, now: int, ahead: float) -> Answer | None:
+        """None if it has time for so many requests before it."""
         left_ms = self._left_ms(job, now)
         if left_ms >= ahead * self._cost_ms:
-            return True
+            return None
         timeout = job.request.timeout_ms
         is_own = timeout is not None and timeout < self._deadline_ms
         limit = f"its timeout_ms ({timeout:g})" if is_own else f"worker.deadline ({self._deadline})"
@@ -88,8 +103,7 @@ class Scheduler:
         else:
             reason, why = "overload", f"the worker has too many requests to answer this one within {limit}."
         metrics.refusals[reason].inc()
-        self._publisher.publish(job, self._replica.refuse(job.request, "expired", why))
-        return False
+        return self._replica.refuse(job.request, "expired", why)
 
     def _left_ms(self, job: Job, now: int) -> float:
         timeout = job.request.timeout_ms

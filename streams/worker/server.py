@@ -5,10 +5,12 @@ import threading
 from collections.abc import Iterator
 from itertools import islice
 
+from adloom.operators.answers import Answer
 from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.settings import Settings
 from adloom.streams.worker.backfill import Backfill
 from adloom.streams.worker.feed import RequestFeed
+from adloom.streams.worker.job import Job
 from adloom.streams.worker.log import LogReader, Merged
 from adloom.streams.worker.owner import Message, Owner
 from adloom.streams.worker.publisher import Publisher
@@ -43,6 +45,10 @@ class Server:
     def is_full(self) -> bool:
         """HTTP has room beyond what the requests topic can take."""
         return self.pending - self._scheduler.aside >= 2 * self._settings.worker.max_pending
+
+    def refusal(self, job: Job) -> Answer | None:
+        """The answer to a valid request that it is no use to submit."""
+        return None if job.request.error else self._scheduler.refusal(job, self.owner.queued)
 
     async def run(self, backfill: Backfill, loader: ReleaseLoader, stop: threading.Event) -> None:
         """Serve until `stop` is set or a part fails, then finish the requests that were taken in."""

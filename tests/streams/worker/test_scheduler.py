@@ -123,3 +123,11 @@ def test_a_request_waits_for_its_place_in_the_log_until_its_deadline(desk):
     desk.now += 2_000
     desk.scheduler.release_held()
     assert (desk.finish()[1:], desk.scheduler.aside) == ([("expired", 2_010)], 0)
+
+
+def test_a_request_is_refused_on_arrival_for_those_that_the_owner_has_not_seen_yet(desk):
+    job = Job(check_request({"timeout_ms": 200}, "r", Attributes(), 10), desk.now, Receipt())
+    counted = refusals()
+    assert desk.scheduler.refusal(job, unseen=10) is None
+    assert desk.scheduler.refusal(job, unseen=20).result.status == "expired"
+    assert (refusals() - counted, desk.results) == (1, [])

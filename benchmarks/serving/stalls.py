@@ -43,7 +43,9 @@ def measure_stalls(project: Path, folder: Path, brokers: str, scale: float = 1) 
         yield "growing_catalog", "fold", ("ads", sim.ads(ads, ads + new_ads))
         for table in sim.history(round(scale * _IMPRESSIONS)):
             yield "growing_features", "fold", ("events", table)
-        yield "large_ads", "fold", ("ads", _large(sim.ads(sim.ad_count, sim.ad_count + _LARGE_ADS)))
+        large = sim.ads(sim.ad_count, sim.ad_count + _LARGE_ADS)
+        for version in range(3):  # the edits leave more lists behind than are in use
+            yield "large_ads", "fold", ("ads", _large(large, version))
         yield "snapshot", "snapshot", None
         yield "feature_release", "take_release", ("features", releases.publish("features", _new()).number)
         model = releases.publish("model", releases.latest("model").body)  # it is embedded anew
@@ -80,8 +82,8 @@ def _tell(message: Any, *processes: subprocess.Popen) -> None:
         process.stdin.flush()
 
 
-def _large(ads: pa.Table) -> pa.Table:
-    lists = ([f"audience-{row}-{each}" for each in range(_SEGMENTS)] for row in range(len(ads)))
+def _large(ads: pa.Table, version: int = 0) -> pa.Table:
+    lists = ([f"audience-{version}-{row}-{each}" for each in range(_SEGMENTS)] for row in range(len(ads)))
     targeting = [check_targeting({"attribute": "segments", "in": each}, ATTRIBUTES) for each in lists]
     return ads.set_column(ads.schema.get_field_index("targeting"), "targeting", pa.array(targeting))
 

@@ -257,18 +257,20 @@ class AdIndex:
 
     def _catch_up(self, prepared: Embeddings) -> Task[None]:
         stale, prepared.stale = prepared.stale, []
-        for slots in stale if len(stale) < 2 else [np.unique(np.concatenate(stale))]:
-            for batch in _batches(slots):
-                prepared.reserve(int(batch.max()) + 1)
-                self._copy_terms(prepared, batch)
-                ads = self._take(batch)
-                if ads["ad_id"].null_count:
-                    present = ads["ad_id"].is_valid()
-                    batch, ads = batch[present.to_numpy()], ads.filter(present)
-                if len(batch):
-                    embedded = yield from elsewhere(embed, prepared.model, ads, self._settings.bid_weight)
-                    prepared.write(batch, embedded)
-                    self._scanner.place(prepared, batch)
+        marks = np.zeros(self._catalog.capacity, np.bool_)
+        for slots in stale:
+            marks[slots] = True
+        for batch in _batches(np.flatnonzero(marks)):
+            prepared.reserve(int(batch.max()) + 1)
+            self._copy_terms(prepared, batch)
+            ads = self._take(batch)
+            if ads["ad_id"].null_count:
+                present = ads["ad_id"].is_valid()
+                batch, ads = batch[present.to_numpy()], ads.filter(present)
+            if len(batch):
+                embedded = yield from elsewhere(embed, prepared.model, ads, self._settings.bid_weight)
+                prepared.write(batch, embedded)
+                self._scanner.place(prepared, batch)
         prepared.reserve(self._capacity)
         self._scanner.place(prepared, np.zeros(0, np.int64))
 

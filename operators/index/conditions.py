@@ -18,6 +18,8 @@ from adloom.schemas.targeting import Clause, is_number
 _LEAST, _MOST = -(2**63), 2**63 - 1
 _NONE = np.zeros(0, np.int64)
 _RECENT_BYTES, _ENTRY_BYTES = 2**21, 256
+_CODE, _MOST_LISTS = 2**32 - 1, 2**31 - 1
+_RANGE = -1  # in place of a list's size
 
 
 class Conditions:
@@ -26,14 +28,19 @@ class Conditions:
     def __init__(self, attributes: Attributes) -> None:
         self._leaves = Dictionary()
         self._terms = Dictionary()  # an attribute with one value
-        self._postings = SortedRuns(2)  # term, condition
+        # A posting is a term, and a condition with the number of its list above it. One whose condition has
+        # another list by now is stale, and is swept out a little at a time.
+        self._postings = SortedRuns(2)
+        self._lists, self._sizes = np.zeros(1, np.int64), np.zeros(1, np.int32)  # by condition
+        self._made = 0  # the last number that lists were given
+        self._live = self._stale = 0  # postings
+        self._swept_terms = _NONE  # still to be released
         self._testable = {
             name for name, kind in attributes.context.items() if parse_type(kind).kind != "vector"
         }
         self._ranges = {
             name: _Ranges(kind) for name, kind in attributes.context.items() if kind in ("int", "float")
         }
-        self.entries = 0  # postings and ranges held
         self._recent: dict[str, np.ndarray] = {}  # the postings of the terms that requests have had
         self._recent_bytes = 0
 
@@ -45,11 +52,13 @@ class Conditions:
     @property
     def nbytes(self) -> int:
         ranges = sum(ranges.rows.nbytes for ranges in self._ranges.values())
-        return self._leaves.nbytes + self._terms.nbytes + self._postings.nbytes + ranges
+        by_code = self._lists.nbytes + self._sizes.nbytes
+        return self._leaves.nbytes + self._terms.nbytes + self._postings.nbytes + by_code + ranges
 
     def acquire(self, leaves: Sequence[Clause | None]) -> np.ndarray:
         texts = pa.array([leaf and msgspec.json.encode(leaf) for leaf in leaves], pa.binary())
         codes, new = self._leaves.acquire(texts.view(pa.string()))
+        self._lists, self._sizes = grown(self._lists, self.size), grown(self._sizes, self.size)
         lists: list[tuple[str, list[Any]]] = []
         owners: list[int] = []
         for row, code in zip(new.tolist(), codes[new].tolist(), strict=True):
@@ -60,24 +69,29 @@ class Conditions:
                 owners.append(code)
             elif leaf["attribute"] in self._ranges:
                 self._ranges[leaf["attribute"]].add(code, *leaf["range"])
-                self.entries += 1
+                self._sizes[code] = _RANGE
         if any(sizes := [len(values) for _, values in lists]):
             terms = self._terms.acquire(_terms(lists)).codes
-            self._postings.add(np.stack([terms, np.repeat(owners, sizes)]))
-            self.entries += len(terms)
+            self._made, self._live = self._made % _MOST_LISTS + 1, self._live + len(terms)
+            self._lists[owners], self._sizes[owners] = self._made << 32 | np.array(owners), sizes
+            self._postings.add(np.stack([terms, self._lists[owners].repeat(sizes)]))
             self._forget()
         return codes
 
     def release(self, codes: np.ndarray) -> None:
-        """Let go of one use of each condition. It walks every list, so callers save releases up."""
-        gone = np.zeros(self.size, np.bool_)
-        gone[self._leaves.release(codes)] = True
-        postings, self._postings = self._postings.rows(), SortedRuns(2)
-        dropped = gone[postings[1]]
-        self._terms.release(postings[0, dropped])
-        self._postings.add(postings.compress(~dropped, axis=1))
-        self._forget()
-        self.entries -= int(dropped.sum()) + sum(ranges.drop(gone) for ranges in self._ranges.values())
+        """Let go of one use of each condition, in time that goes by their own lists."""
+        gone = self._leaves.release(codes)
+        sizes = self._sizes[gone]
+        self._lists[gone], self._sizes[gone] = 0, 0
+        for ranges in self._ranges.values() if _RANGE in sizes else ():
+            ranges.drop(self._sizes == _RANGE)
+        if stale := int(sizes[sizes > 0].sum()):
+            self._live, self._stale = self._live - stale, self._stale + stale
+            self._forget()
+            if 2 * self._stale > self._live and len(self._swept_terms) < 2 * stale:
+                self._postings.sweep(self._kept_by_sweep)
+            terms, self._swept_terms = np.split(self._swept_terms, [2 * stale])
+            self._terms.release(terms)
 
     def met_by(self, attributes: Mapping[str, Any]) -> np.ndarray:
         """The codes of the conditions that hold for a request, perhaps with repeats."""
@@ -101,8 +115,21 @@ class Conditions:
 
     def _recall(self, terms: list[str]) -> None:
         for term, code in zip(terms, self._terms.lookup(pa.array(terms, pa.string())).tolist(), strict=True):
-            self._recent[term] = met = self._postings.find(code)[1].copy() if code else _NONE
+            self._recent[term] = met = self._conditions_in(self._postings.find(code)) if code else _NONE
             self._recent_bytes += met.nbytes + len(term) + _ENTRY_BYTES
+
+    def _conditions_in(self, postings: np.ndarray) -> np.ndarray:
+        return postings[1, self._are_live(postings)] & _CODE
+
+    def _are_live(self, postings: np.ndarray) -> np.ndarray:
+        live: np.ndarray = self._lists[postings[1] & _CODE] == postings[1]
+        return live
+
+    def _kept_by_sweep(self, postings: np.ndarray) -> np.ndarray:
+        dropped = postings[0, ~(live := self._are_live(postings))]
+        self._swept_terms = np.concatenate([self._swept_terms, dropped])
+        self._stale -= len(dropped)
+        return live
 
     def _forget(self) -> None:
         self._recent, self._recent_bytes = {}, 0
@@ -140,11 +167,11 @@ class _Ranges:
         self.rows[self._count] = (code, least, most) if least <= most else (code, 1, 0)
         self._count += 1
 
-    def drop(self, gone: np.ndarray) -> int:
+    def drop(self, held: np.ndarray) -> None:
+        """Keep only the conditions that are `held`."""
         rows = self.rows[: self._count]
-        self.rows = rows[~gone[rows[:, 0]]]
+        self.rows = rows[held[rows[:, 0]]]
         self._count = len(self.rows)
-        return len(rows) - self._count
 
     def holding(self, value: float) -> np.ndarray:
         key = value if self._whole else _float_key(value)

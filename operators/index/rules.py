@@ -36,7 +36,7 @@ class Rules:
         self._steps = Steps(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros((0, 3), np.uint8))
         self._runs = np.zeros((0, 3), np.int32)
         self.steps, self.runs = self._steps, self._runs  # the parts that are in use
-        self._count = self._dead = self._entries_kept = 0
+        self._count = self._dead = 0
 
     @property
     def nbytes(self) -> int:
@@ -86,21 +86,21 @@ class Rules:
 
     def _drop(self, rules: np.ndarray) -> None:
         starts, sizes = self.spans[rules].T
-        self._steps.rules[np.repeat(starts, sizes) + _counting(sizes)] = UNTARGETED
+        dead = np.repeat(starts, sizes) + _counting(sizes)
+        self._steps.rules[dead] = UNTARGETED
+        self.conditions.release(self._steps.conditions[dead])
         self.spans[rules] = 0
         self._dead += int(sizes.sum())
-        # Dead steps slow every request, and each can also pin a long list of values.
-        if 4 * self._dead > self._count + _SLACK or self.conditions.entries > 2 * self._entries_kept + _SLACK:
+        if 4 * self._dead > self._count + _SLACK:  # dead steps slow every request
             self._compact()
 
     def _compact(self) -> None:
         steps = self.steps
         live = steps.rules != UNTARGETED
-        self.conditions.release(steps.conditions[~live])
         self._steps = Steps(*(column.compress(live, axis=0) for column in steps))
         firsts = np.flatnonzero(self._steps.links[:, 0] == FIRST_STEP)
         self.spans[self._steps.rules[firsts], 0] = firsts
-        self._count, self._dead, self._entries_kept = len(self._steps.rules), 0, self.conditions.entries
+        self._count, self._dead = len(self._steps.rules), 0
         self._note_runs(0, 0)
         self.compactions += 1
 

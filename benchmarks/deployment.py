@@ -51,11 +51,13 @@ class Deployment:
         self.nodes: list[Node] = []
         self._started = 0
 
-    def add(self, role: Role) -> Node:
+    def add(self, role: Role, env: Mapping[str, str] | None = None) -> Node:
         self._started += 1
         logs = self.settings.path("logs")
         logs.mkdir(exist_ok=True)
-        self.nodes.append(Node(self.settings, role, logs / f"{self._started:03d}-{role}.log", self.env))
+        self.nodes.append(
+            Node(self.settings, role, logs / f"{self._started:03d}-{role}.log", env or self.env)
+        )
         return self.nodes[-1]
 
     def of(self, role: Role) -> list[Node]:
@@ -71,7 +73,7 @@ class Deployment:
             raise RuntimeError(f"A {node.role} ended with status {status} on SIGTERM:\n{_tail(node)}")
 
     def wait(
-        self, what: str, done: Callable[[], object], timeout_s: float = 300, every_s: float = 0.1
+        self, what: str, done: Callable[[], object], timeout_s: float = 600, every_s: float = 0.1
     ) -> None:
         """Waits until `done()`. A process that ends by itself meanwhile is an error."""
         deadline = time.monotonic() + timeout_s

@@ -1,6 +1,7 @@
 """Kills, freezes and starves a running pipeline, and checks that nothing is lost, doubled or unanswered."""
 
 import math
+import os
 import statistics
 import sys
 import tempfile
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.faults.scenario import run_scenario
 from benchmarks.harness import parser, report
+from benchmarks.object_store import ENVIRONMENT
 
 
 def main() -> None:
@@ -18,8 +20,13 @@ def main() -> None:
         "--session-timeout", type=float, default=10, help="seconds; adloom's default is 10"
     )
     arguments.add_argument("--seconds", type=float, default=math.inf, help="start no fault after this long")
+    arguments.add_argument(
+        "--small", action="store_true", help="one broker and a folder, in place of three and an object store"
+    )
     arguments.add_argument("--keep", type=Path, help="an empty folder in which to leave the data and logs")
     options = arguments.parse_args()
+    os.environ.update(ENVIRONMENT)
+    os.environ.pop("AWS_SESSION_TOKEN", None)
     with tempfile.TemporaryDirectory(prefix="adloom-faults-") as scratch:
         outcome = run_scenario(
             options.keep or Path(scratch),
@@ -27,6 +34,7 @@ def main() -> None:
             options.seed,
             options.session_timeout,
             options.seconds,
+            clustered=not options.small,
         )
 
     recovery = {

@@ -14,10 +14,12 @@ from adloom.schemas.times import DAY_MS, UNIT_MS
 from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
 from benchmarks.deployment import Deployment, Node
+from benchmarks.faults.ledger import PlainLedger
 from benchmarks.faults.traffic import Fields, Traffic
 from benchmarks.harness import note
 
 _EVENT_FIELDS = ("event_id", "type", "user_id", "ad_id", "timestamp", "value")
+_OWN_REQUEST = "audit"
 
 
 class Audit:
@@ -25,20 +27,23 @@ class Audit:
 
     def __init__(self, settings: Settings, traffic: Traffic) -> None:
         self.checked: dict[str, int] = {"repeated_events": traffic.repeats}
-        self.wrong = dict.fromkeys(
-            ["lost", "doubled", "unanswered", "wrong_status", "wrong_features", "wrong_spend"], 0
-        )
+        wrong = ("wrong_status", "wrong_features", "wrong_spend", "wrong_bills", "wrong_budgets")
+        self.wrong = dict.fromkeys(["lost", "doubled", "unanswered", *wrong], 0)
         self._settings, self._traffic = settings, traffic
 
     def run(self, deployment: Deployment) -> None:
+        workers, ads = deployment.of("worker"), {ad["ad_id"] for ad in self._traffic.ads}
         with suppress(TimeoutError):  # what never comes is counted as lost
-            deployment.wait("the archive", self._is_archived, timeout_s=60, every_s=1)
+            deployment.wait("the archive", self._is_archived, timeout_s=90, every_s=1)
+        self.check_budgets(workers)
+        self._traffic.open_campaigns()
+        deployment.wait("every ad", lambda: all(self._served(worker)[0] == ads for worker in workers), 60)
         for intake in deployment.of("intake"):
-            deployment.stop(intake)  # also keeps the results of `check_features` out of the archive
+            deployment.stop(intake)
         self.check_requests()
         self.check_archive()
-        self.check_spend(deployment.of("worker"))
-        self.check_features(deployment.of("worker"))
+        self.check_spend(workers)
+        self.check_features(workers)
 
     def check_requests(self) -> None:
         traffic = self._traffic
@@ -63,15 +68,26 @@ class Audit:
         """The `spend` view and each worker must agree to the micro with the prices in the results."""
         with connect(self._settings) as connection:
             view = connection.execute(
-                "SELECT campaign_id, sum(charged_micros) FROM spend GROUP BY 1"
+                "SELECT campaign_id, day, charged_micros, billed_micros FROM spend"
             ).fetchall()
-        expected = self._expected_spend()
-        self.checked["charged_micros"] = sum(expected.values())
-        for charges in [dict(view), *(worker.state()["spend"] for worker in workers)]:
-            held = Counter(charges)
-            self._count(
-                "wrong_spend", [(c, held[c], expected[c]) for c in held | expected if held[c] != expected[c]]
-            )
+        charged, billed = PlainLedger(self._traffic).days()
+        self.checked |= {"charged_micros": charged.total(), "billed_micros": billed.total()}
+        self._compare("wrong_spend", Counter({row[:2]: row[2] for row in view}), charged)
+        self._compare("wrong_bills", Counter({row[:2]: row[3] for row in view}), billed)
+        totals: Counter[str] = Counter()
+        for (campaign, _), micros in charged.items():
+            totals[campaign] += micros
+        for worker in workers:
+            self._compare("wrong_spend", Counter(worker.state()["spend"]), totals)
+
+    def check_budgets(self, workers: list[Node]) -> None:
+        """Each worker must serve just the campaigns that are active and have budget left."""
+        ledger, ads = PlainLedger(self._traffic), self._traffic.ads
+        for worker in workers:
+            served, now = self._served(worker)
+            expected = {ad["ad_id"] for ad in ads if ledger.is_open(ad["campaign_id"], now)}
+            self.checked["stopped_ads"] = len({ad["ad_id"] for ad in ads} - expected)
+            self._count("wrong_budgets", list(served ^ expected))
 
     def check_features(self, workers: list[Node]) -> None:
         """Asks each worker for every feature of every user and ad."""
@@ -101,18 +117,15 @@ class Audit:
                         ],
                     )
 
-    def _expected_spend(self) -> Counter[str]:
-        shown = {ad["decision_id"]: ad for result in self._traffic.results.values() for ad in result["ads"]}
-        bid_types = {ad["ad_id"]: ad["bid_type"] for ad in self._traffic.ads}
-        reactions = {
-            (e["decision_id"], e["type"]) for e in self._traffic.events.values() if "decision_id" in e
-        }
-        thousandths: Counter[str] = Counter()
-        for decision_id, type_ in reactions:
-            ad = shown[decision_id]
-            rate = {("cpc", "click"): 1000, ("cpm", "impression"): 1}.get((bid_types[ad["ad_id"]], type_), 0)
-            thousandths[ad["campaign_id"]] += rate * ad["price_micros"]
-        return Counter({campaign: total // 1000 for campaign, total in thousandths.items()})
+    def _compare(self, kind: str, held: Counter[Any], expected: Counter[Any]) -> None:
+        self._count(
+            kind, [(key, held[key], expected[key]) for key in held | expected if held[key] != expected[key]]
+        )
+
+    def _served(self, worker: Node) -> tuple[set[str], int]:
+        """The ads that it would show, and when."""
+        result = worker.rank({"request_id": _OWN_REQUEST, "slots": 100})
+        return {ad["ad_id"] for ad in result["ads"]}, result["timestamp"]
 
     def _history(self) -> list[Fields]:
         return msgspec.json.Decoder().decode_lines(self._settings.path("events.jsonl").read_bytes())
@@ -131,16 +144,22 @@ class Audit:
         }
         with connect(self._settings) as connection:
             for name, (fields, rows) in datasets.items():
-                held = connection.execute(f"SELECT {', '.join(fields)} FROM {name}").fetchall()
+                found = connection.execute(f"SELECT {', '.join(fields)} FROM {name}").fetchall()
+                held = [row for row in found if row[0] != _OWN_REQUEST]
                 yield name, Counter(tuple(map(row.get, fields)) for row in rows), Counter(held)
-        logged = (
-            table for _, table in Archive(Storage(self._settings)).catalog() if "ad_id" in table.column_names
-        )
+        logged = defaultdict(list)
+        for kind, table in Archive(Storage(self._settings)).catalog():
+            logged[kind] += table.to_pylist()
         sent, held = (
             Counter((ad["ad_id"], ad["timestamp"], ad["bid_micros"]) for ad in ads)
-            for ads in (traffic.ads, [ad for table in logged for ad in table.to_pylist()])
+            for ads in (traffic.ads, logged["ads"])
         )
         yield "ads", sent, held
+        yield (
+            "campaigns",
+            Counter((edit["campaign_id"], time) for time, edit in traffic.campaigns),
+            Counter((row["campaign_id"], row["received_at"]) for row in logged["campaigns"]),
+        )
 
     def _count(self, kind: str, differences: list[Any]) -> None:
         if differences and self.wrong[kind] < 5:

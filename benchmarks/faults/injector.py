@@ -1,5 +1,6 @@
 """The faults. Each returns once it is over, and leaves two intakes and two workers running or starting."""
 
+import os
 import random
 import resource
 import signal
@@ -15,12 +16,28 @@ from adloom.streams.kafka.config import consumer_config
 from adloom.streams.local.broker import LocalBroker
 from adloom.streams.local.pipeline import Role
 from benchmarks.deployment import Deployment, Node
+from benchmarks.faults import fast_clock
+from benchmarks.faults.cluster import Cluster
+from benchmarks.object_store import ObjectStore
+
+_HANG_S = 45
+_FAST_S = 18  # long enough for an eviction and a snapshot
 
 
 class Injector:
-    def __init__(self, deployment: Deployment, broker: LocalBroker, session_s: float, seed: int) -> None:
-        self._deployment, self._broker, self._session_s = deployment, broker, session_s
-        self._random = random.Random(seed)
+    """`settle` waits until new traffic gets through. The faults with a `store` need several brokers too."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        cluster: Cluster,
+        store: ObjectStore | None,
+        settle: Callable[[], None],
+        seed: int,
+    ) -> None:
+        self._deployment, self._cluster, self._settle = deployment, cluster, settle
+        self._session_s = int(deployment.settings.kafka.client["session.timeout.ms"]) / 1000
+        self._random, self._hang_s = random.Random(seed), _HANG_S
         uncommitted = {"isolation.level": "read_uncommitted", "log_level": 0}
         self._spy = Consumer(consumer_config(deployment.settings.kafka, own=uncommitted))
         self.faults: dict[str, Callable[[], None]] = {
@@ -30,8 +47,18 @@ class Injector:
             "freeze_worker": partial(self._freeze, "worker"),
             "add_intake": partial(self._add, "intake"),
             "add_worker": partial(self._add, "worker"),
-            "restart_broker": self._restart_broker,
-            "fill_data_dir": self._fill_data_dir,
+        }
+        if store is None:
+            self.faults |= {"restart_broker": self._restart_broker, "fill_data_dir": self._fill_data_dir}
+            return
+        self.faults |= {
+            "kill_all_intakes": self._kill_all_intakes,
+            "kill_log_leader": partial(self._lose_leader, "log.events", "log.staged", "log.catalog"),
+            "kill_coordinator": partial(self._lose_leader, "__transaction_state", "__consumer_offsets"),
+            "freeze_leader": self._freeze_leader,
+            "hang_store": partial(self._hang, store),
+            "fast_clock_intake": partial(self._fast_clock, "intake"),
+            "fast_clock_worker": partial(self._fast_clock, "worker"),
         }
 
     def schedule(self, count: int) -> list[str]:
@@ -68,7 +95,7 @@ class Injector:
     def _tear_snapshots(self) -> None:
         storage = Storage(self._deployment.settings)
         for path in storage.list("snapshots/recent")[-2:]:
-            with suppress(FileNotFoundError):
+            with suppress(OSError):  # pruned meanwhile
                 storage.write(path, storage.read(path)[:-100])
 
     def _freeze(self, role: Role) -> None:
@@ -86,8 +113,64 @@ class Injector:
     def _restart_broker(self) -> None:
         self._deployment.wait_until_ready()  # a process that starts with no broker ends, as it should
         self._await_write()
-        self._broker.kill() if self._random.random() < 0.5 else self._broker.stop()
-        self._broker.start()
+        (broker,) = self._cluster.brokers.values()
+        broker.kill() if self._random.random() < 0.5 else broker.stop()
+        broker.start()
+
+    def _kill_all_intakes(self) -> None:
+        """Clicks and campaign edits pile up meanwhile, and must be billed as if nothing had happened."""
+        self._victim("intake")
+        intakes = self._deployment.of("intake")
+        for intake in intakes:
+            self._deployment.kill(intake)
+        time.sleep(3)
+        for _ in intakes:
+            self._deployment.add("intake")
+
+    def _leader(self, *topics: str) -> LocalBroker:
+        self._deployment.wait("every replica to be in sync", self._cluster.is_whole, every_s=0.5)
+        topic, kafka = self._random.choice(topics), self._deployment.settings.kafka
+        broker = self._cluster.leader(topic if topic.startswith("__") else kafka.topic_name(topic))
+        self._await_write()
+        return broker
+
+    def _lose_leader(self, *topics: str) -> None:
+        """It comes back only once traffic has got through without it."""
+        broker = self._leader(*topics)
+        broker.kill()
+        self._settle()
+        broker.start()
+
+    def _freeze_leader(self) -> None:
+        """It wakes after it was replaced, still taking itself for the leader."""
+        pid = self._leader("log.events", "results", "__transaction_state").pid
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(7)
+        os.kill(pid, signal.SIGCONT)
+
+    def _hang(self, store: ObjectStore) -> None:
+        """Traffic must get through before the store answers again. Only the first hang is a long one."""
+        self._deployment.wait_until_ready()  # a process that starts with no data_dir ends, as it should
+        with store.hung():
+            time.sleep(self._hang_s)
+            self._settle()
+        self._hang_s = _HANG_S / 5
+
+    def _fast_clock(self, role: Role) -> None:
+        """A clock jumps, or a process starts with a fast one. It is set right, or the process is replaced."""
+        deployment, victim = self._deployment, self._victim(role)
+        if self._random.random() < 0.5:
+            fast_clock.flip(victim)
+        else:
+            deployment.kill(victim)
+            victim = deployment.add(role, fast_clock.environment(fast=True))
+            deployment.wait(f"the new {role}", victim.is_ready)
+        time.sleep(_FAST_S if role == "worker" else _FAST_S / 4)
+        if self._random.random() < 0.5:
+            fast_clock.flip(victim)
+        else:
+            deployment.stop(victim)
+            deployment.add(role)
 
     def _fill_data_dir(self) -> None:
         """Every write of a file breaks off after a few bytes, as on a full disk. This needs Linux."""

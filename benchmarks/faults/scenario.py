@@ -1,12 +1,13 @@
-"""One run: a project, a broker, two intakes, two workers, faults one after another, and the audit."""
+"""One run: a project, Kafka, two intakes, two workers, faults one after another, and the audit."""
 
 import math
 import shutil
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from adloom.offline.features.lifecycle import release_features
@@ -15,17 +16,17 @@ from adloom.offline.training import release_model, train
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
 from adloom.streams.kafka.topics import ensure_topics
-from adloom.streams.local.broker import LocalBroker
 from benchmarks.deployment import Deployment, Node
+from benchmarks.faults import fast_clock
 from benchmarks.faults.audit import Audit
+from benchmarks.faults.cluster import Cluster
 from benchmarks.faults.injector import Injector
 from benchmarks.faults.traffic import Traffic
 from benchmarks.harness import note
+from benchmarks.object_store import ObjectStore
 
 _FIRST_FEATURES = ["user_events", "user_value_1d", "recent_clicks", "ad_events", "pair_clicks"]
-_PATIENCE_S = 120
-# A killed broker cannot register again until its old session ends, which by default takes 9 s.
-_QUICK_RESTART = {"broker.session.timeout.ms": "4000", "broker.heartbeat.interval.ms": "500"}
+_PATIENCE_S = 300
 
 
 @dataclass
@@ -37,25 +38,31 @@ class Outcome:
 
 
 def run_scenario(
-    folder: Path, faults: int, seed: int, session_s: float, limit_s: float = math.inf
+    folder: Path, faults: int, seed: int, session_s: float, limit_s: float = math.inf, clustered: bool = False
 ) -> Outcome:
+    """`clustered` is on three brokers and an object store, and otherwise on one broker and a folder."""
     deadline = time.monotonic() + limit_s
     sim = Simulator(seed, users=40, ads=30, end=now_ms(), days=2, targeted=0, capped=0)
-    with LocalBroker(folder / "kafka", properties=_QUICK_RESTART) as broker:
-        settings = _make_project(folder / "project", sim, broker.address, session_s)
-        traffic = Traffic(settings, sim, seed)
-        with Deployment(settings) as deployment:
+    with (
+        Cluster(folder / "kafka", 3 if clustered else 1) as cluster,
+        ObjectStore(folder / "store") if clustered else nullcontext() as store,
+    ):
+        settings = _make_project(folder / "project", sim, cluster.address, store, session_s)
+        traffic = Traffic(settings, sim, seed, tick_s=0.4 if clustered else 0.125)
+        with Deployment(settings, fast_clock.environment()) as deployment:
             _start(deployment, traffic)
-            with traffic, closing(Injector(deployment, broker, session_s, seed)) as injector:
+            settle = partial(_settle, deployment, traffic)
+            with traffic, closing(Injector(deployment, cluster, store, settle, seed)) as injector:
                 recovery_s = _inject(deployment, traffic, injector, faults, deadline)
                 _drain(deployment, traffic)
             audit = Audit(settings, traffic)
             audit.run(deployment)
-        broker.kill()
     return Outcome(audit.checked, audit.wrong, recovery_s)
 
 
-def _make_project(folder: Path, sim: Simulator, brokers: str, session_s: float) -> Settings:
+def _make_project(
+    folder: Path, sim: Simulator, brokers: str, store: ObjectStore | None, session_s: float
+) -> Settings:
     session_ms = round(session_s * 1000)
     client = {"session.timeout.ms": session_ms, "transaction.timeout.ms": session_ms * 3 // 2}
     overrides = {
@@ -67,6 +74,14 @@ def _make_project(folder: Path, sim: Simulator, brokers: str, session_s: float) 
         "training.retriever": {"epochs": 1, "dim": 8, "negatives": 8, "batch_size": 32},
         "training.ranker": {"epochs": 1, "hidden": 8, "layers": 1, "batch_size": 32},
     }
+    if store:
+        overrides |= {
+            "data_dir": store.address,
+            "kafka.partitions": 3,
+            "intake.linger_ms": 1000,
+            "intake.archive.flush_interval": "10s",
+            "worker.snapshot_every": "8s",
+        }
     settings = make_project(folder, sim, 3_000, overrides)
     shutil.copyfile(Path(__file__).with_name("features.py"), settings.features_path)
     ensure_topics(settings)
@@ -93,24 +108,30 @@ def _inject(
         (2 * faults // 3, lambda: release_model(settings, force=True)),
     ]
     _settle(deployment, traffic)
+    traffic.take_longest_wait_s()
     with ThreadPoolExecutor(1) as background:
         for number, kind in enumerate(injector.schedule(faults)):
-            if number > releases[-1][0] and time.monotonic() > deadline:
+            if not releases and time.monotonic() > deadline:
                 break
-            releasing = [background.submit(release) for due, release in releases if due == number]
+            # A command that cannot reach data_dir fails, as it should.
+            due = [] if kind == "hang_store" else [each for each in releases if each[0] <= number]
+            releasing = [background.submit(release) for _, release in due]
+            releases = releases[len(due) :]
             injector.faults[kind]()
-            recovery_s[kind].append(_settle(deployment, traffic))
+            _settle(deployment, traffic)
+            recovery_s[kind].append(traffic.take_longest_wait_s())
             note(f"fault {number + 1} of {faults}: {kind}, recovered in {recovery_s[kind][-1]:.1f} s")
             for release in releasing:
                 release.result()
+    for _, release in releases:
+        release()
     return recovery_s
 
 
-def _settle(deployment: Deployment, traffic: Traffic) -> float:
+def _settle(deployment: Deployment, traffic: Traffic) -> None:
     """Waits for what is sent in the next moment, which is enough to reach every partition."""
     moment = time.monotonic() + 1
     deployment.wait("the traffic to get through", lambda: traffic.is_through(moment), _PATIENCE_S)
-    return traffic.take_longest_wait_s()
 
 
 def _drain(deployment: Deployment, traffic: Traffic) -> None:

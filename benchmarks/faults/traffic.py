@@ -17,29 +17,34 @@ from adloom.storage.clock import now_ms
 from adloom.streams.kafka.config import consumer_config, producer_config
 from adloom.streams.kafka.topics import Topics
 
-_TICK_S = 0.125
 _EVENTS_A_TICK = 35
+_LATE_CLICKS = 5  # are held back, so that some come after their campaign has stopped
 
 Fields = dict[str, Any]
 
 
 class Traffic:
-    """About 300 events and 8 requests a second, and users' reactions to the results."""
+    """35 events and a request each tick, users' reactions to the results, and campaign edits."""
 
-    def __init__(self, settings: Settings, sim: Simulator, seed: int) -> None:
+    def __init__(self, settings: Settings, sim: Simulator, seed: int, tick_s: float) -> None:
         self.events: dict[str, Fields] = {}
         self.repeats = 0
         self.bad: list[bytes] = []
         self.ads: list[Fields] = []
+        self.campaigns: list[tuple[int, Fields]] = []  # each message, after its Kafka timestamp
+        self.arrivals: dict[str, int] = {}  # each event's first Kafka timestamp
         self.requests: dict[str, bool] = {}  # whether each is valid
         self.results: dict[tuple[int, int], Fields] = {}  # by partition and offset
         self.answers: Counter[str] = Counter()
         self.log_offsets = dict.fromkeys(range(settings.kafka.partitions), -1)  # of the newest batches
 
         self._settings, self._sim, self._random = settings, sim, random.Random(seed)
+        self._tick_s = tick_s
         self._topics = Topics.of(settings.kafka)
         self._catalog = messages(sim.ads())
-        self._encoded: list[bytes] = []
+        self._campaigns = messages(sim.campaigns())
+        self._sent: list[Fields] = []
+        self._late: list[Fields] = []
         self._unseen: list[Fields] = []
         self._lock = threading.Lock()
         self._waiting: dict[str, float] = {}  # when each message still on its way was sent, oldest first
@@ -50,10 +55,14 @@ class Traffic:
         self._producer = Producer(producer_config(settings.kafka, own))
 
     def send_catalog(self) -> None:
-        for campaign in messages(self._sim.campaigns()):
-            self._producer.produce(self._topics.campaigns, msgspec.json.encode(campaign))
         for ad in self._catalog:
             self._send_ad(ad)
+        self.open_campaigns()
+
+    def open_campaigns(self) -> None:
+        """Makes each one active, with no budget."""
+        for campaign in self._campaigns:
+            self._send_campaign({"campaign_id": campaign["campaign_id"], "timezone": campaign["timezone"]})
         self._producer.flush()
 
     def __enter__(self) -> Self:
@@ -93,8 +102,12 @@ class Traffic:
             while self._unseen:
                 self._react(self._unseen.pop())
             self._send_request()
-            for reach in (10, 1_000, len(self._encoded)):
-                self._send_anywhere(self._encoded[-self._random.randint(1, min(reach, len(self._encoded)))])
+            if len(self._late) > _LATE_CLICKS:
+                self._send_event(self._late.pop(0))
+            if self._random.random() < 0.15:
+                self._edit_campaign()
+            for reach in (10, 1_000, len(self._sent)):
+                self._produce(self._sent[-self._random.randint(1, min(reach, len(self._sent)))])
                 self.repeats += 1
             if self._random.random() < 0.5:
                 self._send_bad()
@@ -102,7 +115,7 @@ class Traffic:
                 bid = {"bid_micros": self._random.randrange(400_000, 600_000), "timestamp": now_ms()}
                 self._send_ad(self._random.choice(self._catalog) | bid)
             self._producer.poll(0)
-            time.sleep(_TICK_S)
+            time.sleep(self._tick_s)
 
     def _draw_event(self) -> Fields:
         draw = self._random
@@ -119,15 +132,47 @@ class Traffic:
 
     def _react(self, result: Fields) -> None:
         for event in self._sim.react(result):
+            if event["type"] == "click" and self._random.random() < 0.5:
+                self._late.append(event)
+                continue
             self._send_event(event)
             if self._random.random() < 0.1:  # a second event for one decision, which is charged once
                 self._send_event(event | {"event_id": event["event_id"] + "-again"})
 
     def _send_event(self, event: Fields) -> None:
         self.events[event["event_id"]] = event
-        self._encoded.append(msgspec.json.encode(event))
+        self._sent.append(event)
         self._await(event["event_id"])
-        self._send_anywhere(self._encoded[-1])
+        self._produce(event)
+
+    def _produce(self, event: Fields) -> None:
+        """One that may be charged is keyed by its user, so that its repeats follow it."""
+        self.arrivals.setdefault(event["event_id"], now := now_ms())
+        if "decision_id" in event:
+            self._producer.produce(
+                self._topics.events, msgspec.json.encode(event), event["user_id"], timestamp=now
+            )
+        else:
+            self._send_anywhere(msgspec.json.encode(event))
+
+    def _edit_campaign(self) -> None:
+        """Budgets are drawn around what a campaign is charged, so that they run out and are raised."""
+        draw, campaign = self._random, self._random.choice(self._campaigns)
+        edit = {"campaign_id": campaign["campaign_id"]}
+        status = draw.choices(["active", "paused", "deleted", "tombstone"], [9, 1, 1, 1])[0]
+        if status == "tombstone":
+            return self._send_campaign(edit | {"status": "deleted"}, tombstone=True)
+        if status == "active":
+            budgets = draw.sample(["daily_budget_micros", "lifetime_budget_micros"], draw.randint(0, 2))
+            edit |= {name: draw.randrange(1 + 10_000 * len(self.requests)) for name in budgets}
+            edit["timezone"] = campaign["timezone"]
+        self._send_campaign(edit | {"status": status})
+
+    def _send_campaign(self, campaign: Fields, tombstone: bool = False) -> None:
+        now = max(now_ms(), self.campaigns[-1][0] + 1 if self.campaigns else 0)
+        self.campaigns.append((now, campaign))
+        value = None if tombstone else msgspec.json.encode(campaign)
+        self._producer.produce(self._topics.campaigns, value, campaign["campaign_id"], timestamp=now)
 
     def _send_bad(self) -> None:
         number = len(self.bad)

@@ -65,6 +65,7 @@ class LocalBroker:
     """Apache Kafka in KRaft mode. It keeps its data in `directory` between starts.
 
     `properties` are further broker settings, and `listeners` further ports by security protocol.
+    The nodes of one cluster share `cluster`.
     """
 
     kind = "apache-kafka"
@@ -77,8 +78,9 @@ class LocalBroker:
         properties: Mapping[str, str] | None = None,
         listeners: Mapping[str, int] | None = None,
         tuning: Sequence[str] = _LIGHT,
+        cluster: uuid.UUID | None = None,
     ) -> None:
-        self._tuning = tuning
+        self._tuning, self._cluster = tuning, cluster or uuid.uuid4()
         self.directory = directory
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
@@ -162,7 +164,7 @@ class LocalBroker:
         (self.directory / "server.properties").write_text("".join(lines))
 
     def _format(self, java: list[str]) -> None:
-        cluster_id = urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+        cluster_id = urlsafe_b64encode(self._cluster.bytes).decode().rstrip("=")
         arguments = ["format", "--config=server.properties", f"--cluster-id={cluster_id}"]
         with self._spawn([*java, "kafka.tools.StorageTool", *arguments]) as tool:
             if tool.process.wait() != 0:

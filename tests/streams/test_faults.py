@@ -16,6 +16,7 @@ def test_one_fault_of_each_kind_loses_and_doubles_nothing(kafka_jars, tmp_path):
         "dead_letters",
         "requests",
         "feature_values",
-        "charged_micros",
+        "campaigns",
+        "billed_micros",
     ):
         assert outcome.checked[compared] > 0

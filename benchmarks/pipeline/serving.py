@@ -84,6 +84,8 @@ def start_service(
         stack.enter_context(background.start("echo", kafka.brokers, *echo_topics))
         load = stack.enter_context(closing(Load(kafka, sim)))
         service = Service(deployment, load, Traffic(deployment, sim), rate)
+        service.run(rate, bench.sized(4, 1))
+        deployment.wait("the index to follow the queries", lambda: all(map(is_idle, workers)), 600)
         service.run(rate, bench.sized(40, 10), echo=True)  # until the broker has compiled its paths
         yield service
 

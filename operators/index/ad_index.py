@@ -131,6 +131,7 @@ class AdIndex:
                 stop += 1
             found += self._scanner.search(self._live, searches[first:stop])
             first = stop
+        self._live.asked.add(searches)
         self._searched += len(found) * len(self._catalog)
         self._read += sum(each.read for each in found)
         return found
@@ -188,17 +189,15 @@ class AdIndex:
 
     def maintenance(self) -> Task[None] | None:
         """The background work that is due, if any. It changes no result, and may be closed at any step."""
-        return self.cluster() if not self._clustering and self._is_worn(self._live) else None
+        if self._clustering or not self._gains_from_clustering:
+            return None
+        if self._live.asked.is_full and self._live.clustered:
+            return self._exclusively(self._live.follow_queries(self._rows_of(self._live)))
+        return self.cluster() if self._is_worn(self._live) else None
 
     def cluster(self) -> Task[None]:
         """Put like ads side by side, so that a scan can skip blocks of them."""
-        if self._clustering or not self._scanner.skips:
-            return
-        self._clustering = True
-        try:
-            yield from self._cluster(self._live)
-        finally:
-            self._clustering = False
+        return self._exclusively(self._cluster(self._live))
 
     def warm(self) -> None:
         """Compile or load the kernels, so that no request waits for that."""
@@ -215,6 +214,10 @@ class AdIndex:
     def _capacity(self) -> int:
         return round_up(max(self._catalog.capacity, 1), TILE)
 
+    @property
+    def _gains_from_clustering(self) -> bool:
+        return self._scanner.skips and len(self) >= _LEAST_CLUSTERED
+
     def _new_scanner(self) -> Scanner:
         if self.device == "cpu":
             return CpuScanner(self._eligibility, self._settings.kernel, self._threads)
@@ -223,13 +226,23 @@ class AdIndex:
         return GpuScanner(self._eligibility, self.device)
 
     def _is_worn(self, embeddings: Embeddings) -> bool:
-        if not self._scanner.skips or len(self) < _LEAST_CLUSTERED:
-            return False
-        return embeddings.wear > _MOST_WEAR * self._catalog.capacity
+        return self._gains_from_clustering and embeddings.wear > _MOST_WEAR * self._catalog.capacity
+
+    def _exclusively(self, clustering: Task[None]) -> Task[None]:
+        if self._clustering or not self._scanner.skips:
+            return
+        self._clustering = True
+        try:
+            yield from clustering
+        finally:
+            self._clustering = False
+
+    def _rows_of(self, embeddings: Embeddings) -> int:
+        return min(self._catalog.capacity, len(embeddings.ads.ties))
 
     def _cluster(self, embeddings: Embeddings) -> Task[None]:
         yield from elsewhere(self._scanner.warm, embeddings.model.dim, embeddings.model.experts, True)
-        yield from embeddings.cluster(min(self._catalog.capacity, len(embeddings.ads.ties)))
+        yield from embeddings.cluster(self._rows_of(embeddings))
 
     def _follow(self, search: Search) -> None:
         if not self._eligibility.stands(search):

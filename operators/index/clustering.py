@@ -12,7 +12,7 @@ from adloom.kernels.jit import compiled, inlined
 from adloom.kernels.simd import makers, store
 from adloom.operators.index.lanes import total
 from adloom.operators.index.layout import BLOCK, Ads, Balls
-from adloom.operators.index.metric import FOR_ADS, FOR_QUERIES, fitted_metric, plain_metric, transform
+from adloom.operators.index.metric import FOR_ADS, FOR_QUERIES, fitted_metric, plain_metric, slack, transform
 from adloom.operators.index.placement import reach
 from adloom.operators.index.quantize import quantize
 from adloom.operators.tasks import Task, elsewhere
@@ -27,6 +27,7 @@ _NUDGES = 12  # of a centre towards its farthest ad
 # Moving a vector by its own length, in no particular direction, is worth about this much bias.
 _BIAS_PER_LENGTH = 2.5
 _LEAST_RADIUS = 1e-12
+_MUCH_BETTER = 0.9  # of the slack. The ads read fall far faster than it does
 
 
 def clustered(count: int, copy: Callable[[np.ndarray], Task[Ads]], metric: np.ndarray) -> Task[np.ndarray]:
@@ -52,11 +53,19 @@ def clustered(count: int, copy: Callable[[np.ndarray], Task[Ads]], metric: np.nd
     return order
 
 
-def metric_for(sample: Ads) -> np.ndarray:
-    """The metric that suits the blocks which some ads form. They must fill a whole number."""
+def metric_for(sample: Ads, queries: np.ndarray | None, held: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The metric that suits the blocks which some ads form, and whether it is much better than `held`.
+
+    The ads must fill a whole number of blocks. Until queries are known, they are taken to be like the ads.
+    """
     dim, vectors = sample.codes.shape[1], sample.codes * sample.scales[:, None]
     blocks = vectors[_arranged(sample, plain_metric(dim))].reshape(-1, BLOCK, dim)
-    return fitted_metric(vectors, (blocks - blocks.mean(1, keepdims=True)).reshape(-1, dim))
+    spreads = (
+        vectors if queries is None else queries,
+        (blocks - blocks.mean(1, keepdims=True)).reshape(-1, dim),
+    )
+    metric = fitted_metric(*spreads)
+    return metric, slack(metric, *spreads) < _MUCH_BETTER * slack(held, *spreads)
 
 
 def enclosing(ads: Ads, size: int, metric: np.ndarray) -> Balls:

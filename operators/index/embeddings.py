@@ -12,6 +12,7 @@ from adloom.operators.index.clustering import clustered, enclosing, metric_for
 from adloom.operators.index.layout import BLOCK, LINE, SECTION, TILE, Ads, Balls, round_up
 from adloom.operators.index.placement import Placement, count_bits, cover, lift, move, rebias
 from adloom.operators.index.quantize import finite, quantize
+from adloom.operators.index.query_sample import QuerySample
 from adloom.operators.tables.catalog import Encoded
 from adloom.operators.tables.columns import grown
 from adloom.operators.tasks import Task, elsewhere
@@ -47,6 +48,8 @@ class Embeddings:
         self.stale: list[np.ndarray] = []  # slots written in the catalogue while this waits to be switched to
         self._bids = np.zeros(0, np.float32)
         self.encoded: Encoded | None = None
+        self.asked = QuerySample()
+        self._queries: np.ndarray | None = None  # the last full sample
 
     @property
     def nbytes(self) -> int:
@@ -88,9 +91,22 @@ class Embeddings:
         """Reorder the ads of the first `count` slots in place, a few at a time."""
         metric = self.placement.metric
         if 2 * count_bits(self.placement.strays) > count:  # little is lost with the old balls
-            size = min(round_up(count, BLOCK), _SAMPLE)
-            sample = yield from self._copy(np.arange(size) * count // size)
-            metric = yield from elsewhere(metric_for, sample)
+            metric, _ = yield from self._fit_metric(count)
+        yield from self._reorder(count, metric)
+
+    def follow_queries(self, count: int) -> Task[None]:
+        """`cluster` in a metric that suits the full sample of queries, if that is much better."""
+        self._queries = self.asked.take(self.ads.codes.shape[1])
+        metric, is_much_better = yield from self._fit_metric(count)
+        if is_much_better:
+            yield from self._reorder(count, metric)
+
+    def _fit_metric(self, count: int) -> Task[tuple[np.ndarray, bool]]:
+        size = min(round_up(count, BLOCK), _SAMPLE)
+        sample = yield from self._copy(np.arange(size) * count // size)
+        return (yield from elsewhere(metric_for, sample, self._queries, self.placement.metric))
+
+    def _reorder(self, count: int, metric: np.ndarray) -> Task[None]:
         order = yield from clustered(count, self._copy, metric)
         if metric is not self.placement.metric:
             self.placement.change_metric(metric)

@@ -27,18 +27,24 @@ def plain_metric(dim: int) -> np.ndarray:
     return np.stack([np.eye(dim, dtype=np.float32)] * 2)
 
 
-def fitted_metric(vectors: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """The best M for queries that spread as the vectors do, and for steps like these.
+def fitted_metric(queries: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """The best M for queries and steps like these.
 
-    Its square is the geometric mean of the vectors' second moments and the inverse of the steps'.
+    Its square is the geometric mean of the queries' second moments and the inverse of the steps'.
     """
-    if not (vectors.any() and steps.any()):
-        return plain_metric(vectors.shape[1])
+    if not (queries.any() and steps.any()):
+        return plain_metric(queries.shape[1])
     root = _power(_moments(steps), 0.5)
     inverse = np.linalg.inv(root)
-    squares, axes = np.linalg.eigh(inverse @ _power(root @ _moments(vectors) @ root, 0.5) @ inverse)
+    squares, axes = np.linalg.eigh(inverse @ _power(root @ _moments(queries) @ root, 0.5) @ inverse)
     weights = np.maximum(np.sqrt(squares / squares[-1]), 1 / MOST_STRETCH)
     return np.array([axes * weights @ axes.T, axes / weights @ axes.T], np.float32)
+
+
+def slack(metric: np.ndarray, queries: np.ndarray, steps: np.ndarray) -> float:
+    """How far a typical bound lies above its centre's score."""
+    pairs = (steps, metric[FOR_ADS]), (queries, metric[FOR_QUERIES])
+    return math.prod(float(np.linalg.norm(np.einsum("ij,jk", *pair), axis=1).mean()) for pair in pairs)
 
 
 def _moments(rows: np.ndarray) -> np.ndarray:

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from adloom.models.interface import ExpertQuery
 from adloom.operators.index import AdIndex, Search, ad_index, clustering, cpu, reference
 from adloom.operators.index.layout import BLOCK, TILE, WORD, Ads
-from adloom.operators.index.metric import fitted_metric
+from adloom.operators.index.metric import fitted_metric, plain_metric
 from adloom.operators.index.quantize import quantize, quantize_queries
+from adloom.operators.index.query_sample import QuerySample
 from adloom.operators.index.skipping import Route, plan_route
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tasks import run_now
@@ -167,7 +168,9 @@ def test_no_score_passes_its_blocks_bound(seed, dim, experts, noise, length, log
 
     kernel = cpu.choose_kernel("auto")
     requests = cpu._packed(query, np.zeros((1, 1), np.uint64), [1], kernel)
-    metric = clustering.metric_for(Ads(*(column[: BLOCK * (1 + seed % WORD)] for column in ads)))
+    sample = Ads(*(column[: BLOCK * (1 + seed % WORD)] for column in ads))
+    asked = query.codes[0, 0] * query.scales[0, 0, :, None] if seed % 2 else None
+    metric, _ = clustering.metric_for(sample, asked, plain_metric(ads.codes.shape[1]))
     balls, route = clustering.enclosing(ads, BLOCK, metric), Route.empty(1, query.codes.shape[2], WORD)
     plan_route(balls, metric, query.codes, requests, route, cpu._scratch_for(requests, kernel))
     assert sorted(route.order[0]) == list(range(WORD))
@@ -203,6 +206,31 @@ def test_results_stay_exact_at_every_step_of_a_change_of_metric(monkeypatch):
     for turn, _ in enumerate(stepwise(index.maintenance(), [])):
         assert_exact(index, [Search(query, 0, 50) for query in queries(index, 2, turn)])
     assert not np.allclose(index._live.placement.metric, before) and index.maintenance() is None
+
+
+def test_the_balls_follow_the_queries_once_and_results_stay_exact(monkeypatch):
+    monkeypatch.setattr(cpu, "_REST", 0)
+    _, index = build(3 * TILE, TopicModel(noise=0.3))
+    run_now(index.maintenance())
+    along = np.arange(index.model.dim) < 3
+    narrow = [Search(each._replace(weights=each.weights * along), 0, 50) for each in queries(index, 256)]
+    before = sum(found.read for found in index.search(narrow))
+    for turn, _ in enumerate(stepwise(index.maintenance(), [])):
+        assert_exact(index, narrow[turn : turn + 1])
+    assert sum(found.read for found in index.search(narrow)) < before / 2
+    assert index.maintenance() is None
+
+
+def test_later_samples_of_queries_span_many_searches():
+    sample, search = QuerySample(), Search(ExpertQuery(np.ones((4, 3)), np.zeros(4)), 0, 1)
+    sizes = []
+    for _ in range(2):
+        sizes.append(0)
+        while not sample.is_full:
+            sample.add([search] * 7)
+            sizes[-1] += 7
+        assert sample.take(64).sum(0)[:4].tolist() in ([518] * 3 + [0], [512] * 3 + [0])
+    assert sizes == [259, pytest.approx(256 * 255, abs=7)]
 
 
 def test_the_metric_shrinks_directions_in_which_only_neighbours_differ():

@@ -119,7 +119,8 @@ class Conditions:
             self._recent_bytes += met.nbytes + len(term) + _ENTRY_BYTES
 
     def _conditions_in(self, postings: np.ndarray) -> np.ndarray:
-        return np.compress(self._are_live(postings), postings[1]) & _CODE
+        codes: np.ndarray = postings[1, self._are_live(postings)] & _CODE
+        return codes
 
     def _are_live(self, postings: np.ndarray) -> np.ndarray:
         live: np.ndarray = self._lists[postings[1] & _CODE] == postings[1]

@@ -238,10 +238,11 @@ class _Inspection:
         for group in set(groups.values()):
             held = self._committed(kafka.prefix + group)
             committed |= {key: at for key, at in held.items() if key in starts and groups[key[0]] == group}
-        for topic in remade(followed_ids(kafka), ids_of(read)):
+        for topic in remade(followed := followed_ids(kafka), ids_of(read)):
             yield Check("positions", "failed", str(remade_error(topic)))
         for problem in lost_input(committed, starts, self.cluster.ends(read)):
-            yield Check("positions", "failed", problem)
+            # Until an intake has noted these topics, the offsets may still be being set by hand.
+            yield Check("positions", "failed" if followed else "warning", problem)
 
     def _lag(self) -> Iterator[Check]:
         starts, ends = self.cluster.offsets(self.found, OffsetSpec.earliest()), self.cluster.ends(self.found)

@@ -63,6 +63,7 @@ class CatalogStep(Step[_Lease | None]):
     def start_reading(self, partition: Partition, state: _Lease | None) -> None:
         if state is None:
             return
+        self._watch.confirm(self._kinds)
         self._looked_at = time.monotonic()
         known = [each for topic in self._kinds for each in self.assignment.partitions(topic)]
         if new := [each for each in known if each not in self.assignment.positions]:

@@ -74,6 +74,7 @@ class StageStep(Step[Writer]):
         return writer
 
     def start_reading(self, partition: Partition, state: Writer) -> None:
+        self._watch.confirm([self.topics.events])
         reset = self.settings.kafka.resolved_client().get("auto.offset.reset")
         self.resume(partition, self.topics.log_staged, at_end=reset in ("latest", "largest", "end"))
 

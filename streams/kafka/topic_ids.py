@@ -69,7 +69,7 @@ class TopicWatch:
         self._due = 0.0
 
     def confirm(self, topics: Collection[str]) -> None:
-        """Call it between a read and its commit, so that nothing of a new topic is taken for the old."""
+        """Call it before resuming or committing a read, so that no new topic is taken for the old."""
         asked = self._ask(topics)
         wait(asked.values(), _PATIENCE_S)
         self._check(asked)

@@ -149,7 +149,7 @@ class Segments:
             return
         ads, schema = self.ad_history(attributes, numbers), event_schema(attributes)
         for table in _rebatched(self._merged(segments, schema, since or 0)):
-            yield ads.join(table)
+            yield ads.join(table.combine_chunks())
 
     def ads(self, attributes: Attributes, numbers: Sequence[int] | None = None) -> pa.Table:
         """Every imported version of every ad, oldest first; on equal times the later import is later."""
@@ -205,8 +205,8 @@ class Segments:
         """Store sorted tables as segment `number`, or nothing if another import has taken that number."""
         parts: list[Part] = []
         try:
-            for table in _files(tables):
-                parts.append(self._write(kind, number, table))
+            for _, rows in itertools.groupby(_by_file(tables), lambda numbered: numbered[0]):
+                parts.append(self._write(kind, number, (table for _, table in rows)))
             segment = Segment(FORMAT, number, kind, now_ms(), list(sources), parts, list(supersedes))
             if not self._manifests.create(number, segment := segment.sealed()):
                 raise AdloomError("another import finished first, so nothing was imported; run it again.")
@@ -219,23 +219,22 @@ class Segments:
         self._storage.write(f"{_RECEIPTS}/{number:08d}", b"")
         return segment
 
-    def _write(self, kind: SegmentKind, number: int, table: pa.Table) -> Part:
-        start, end = table["timestamp"][0].as_py(), table["timestamp"][-1].as_py()
-        path = f"imports/{kind}/date={format_time(start)[:10]}/{number:08d}-{uuid.uuid4().hex[:12]}.parquet"
-        sink = pa.BufferOutputStream()
+    def _write(self, kind: SegmentKind, number: int, tables: Iterator[pa.Table]) -> Part:
+        first = next(tables)
         # A dictionary of values that hardly repeat is built only to be given up.
-        repeating = [name for name in table.column_names if name not in _DISTINCT]
-        pq.write_table(
-            table,
-            sink,
-            compression="zstd",
-            row_group_size=BATCH_ROWS,
-            use_dictionary=repeating,
-            column_encoding=_TIMES,
-        )
+        repeating = [name for name in first.column_names if name not in _DISTINCT]
+        sink, rows = pa.BufferOutputStream(), 0
+        with pq.ParquetWriter(
+            sink, first.schema, compression="zstd", use_dictionary=repeating, column_encoding=_TIMES
+        ) as writer:
+            for table in _rebatched(itertools.chain([first], tables)):
+                writer.write_table(table)
+                rows += len(table)
+        start, end = first["timestamp"][0].as_py(), table["timestamp"][-1].as_py()
+        path = f"imports/{kind}/date={format_time(start)[:10]}/{number:08d}-{uuid.uuid4().hex[:12]}.parquet"
         pieces = with_checksums(sink.getvalue())
         self._storage.write(path, *pieces)
-        return Part(path, len(table), start, end, sum(map(len, pieces)))
+        return Part(path, rows, start, end, sum(map(len, pieces)))
 
     def _merged(self, segments: list[Segment], schema: pa.Schema, since: int) -> Iterator[pa.Table]:
         # Day by day, so that only the segments that share a day are open together.
@@ -276,23 +275,19 @@ def _rebatched(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         held.append(table)
         rows += len(table)
         if rows >= BATCH_ROWS:
-            yield pa.concat_tables(held).combine_chunks()
+            yield pa.concat_tables(held)
             held, rows = [], 0
     if rows:
-        yield pa.concat_tables(held).combine_chunks()
+        yield pa.concat_tables(held)
 
 
-def _files(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Regroup tables in time order so that each lies within a day and is of a bounded size."""
-    held: list[pa.Table] = []
-    held_day = size = 0
+def _by_file(tables: Iterable[pa.Table]) -> Iterator[tuple[int, pa.Table]]:
+    """Rows in time order with the number of their file, which lies within a day and is of a bounded size."""
+    file, day, size = 0, None, 0
     for table in filter(len, tables):
         days = table["timestamp"].to_numpy() // DAY_MS
         for start, end in itertools.pairwise([0, *(np.flatnonzero(np.diff(days)) + 1), len(table)]):
-            if held and (days[start] != held_day or size >= FILE_BYTES):
-                yield pa.concat_tables(held)
-                held, size = [], 0
-            held.append(table.slice(start, end - start))
-            held_day, size = days[start], size + held[-1].nbytes
-    if held:
-        yield pa.concat_tables(held)
+            if days[start] != day or size >= FILE_BYTES:
+                file, day, size = file + 1, days[start], 0
+            yield file, (rows := table.slice(start, end - start))
+            size += rows.nbytes

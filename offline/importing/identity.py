@@ -30,7 +30,11 @@ def content_ids(connection: duckdb.DuckDBPyConnection, said: pa.Table) -> pa.Chu
             if texts.null_count
             else [lead, texts]
         )
-    text = pc.binary_replace_slice(pc.binary_join_element_wise(*parts, ""), 0, 1, "")  # the first has no mark
+    # The first value has no mark before it.
+    if isinstance(parts[0], str):
+        text = pc.binary_join_element_wise(parts[0][1:], *parts[1:], "")
+    else:
+        text = pc.binary_replace_slice(pc.binary_join_element_wise(*parts, ""), 0, 1, "")
     connection.register("batch", pa.table({"said": text}))
     digests = connection.sql("SELECT md5(said) FROM batch").to_arrow_table().column(0)
     return pc.binary_replace_slice(digests, _DIGITS, 32, _FIRST)

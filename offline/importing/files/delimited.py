@@ -25,8 +25,6 @@ _SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 100
 _SAMPLE_LINE_LIMIT = 1 << 20
 _TOTAL = re.compile(r"(grand |sub)?totals?( ?:.*)?", re.IGNORECASE)
-# The first bytes, in UTF-8, of all that is trimmed from a cell.
-_BLANKS = b"\0\t\n\v\f\r\x1c\x1d\x1e\x1f \xc2\xe1\xe2\xe3\xef"
 _NO_FIGURE = "--"
 # The readers split at one character, so this one stands in for a longer separator.
 _STAND_IN = "\x1f"
@@ -50,6 +48,7 @@ class DelimitedRows:
 
     def __init__(self, file: SourceFile, options: FileOptions, expected: set[str]) -> None:
         self._file, self._null = file, pa.array(["", *options.null], pa.string())
+        self._null_starts = b"".join(cell.encode()[:1] for cell in options.null)
         self._encoding = options.encoding or file.encoding()
         self._quotes, self._long = (
             options.quotes,
@@ -207,8 +206,10 @@ class DelimitedRows:
     def _cleaned(self, cells: pa.Array) -> pa.Array:
         if self._long:
             cells = pc.replace_substring(cells, _STAND_IN, self._long)
-        if may_hold(cells, _BLANKS):
+        if _may_have_blank_ends(cells):
             cells = pc.utf8_trim(pc.utf8_trim_whitespace(cells), "\0\ufeff\u200b")
+        if not may_hold(cells, self._null_starts) and pc.min(pc.binary_length(cells)).as_py():
+            return cells
         is_null = pc.is_in(cells, self._null)
         return pc.if_else(is_null, None, cells) if is_null.true_count else cells
 
@@ -227,6 +228,16 @@ class DelimitedRows:
             return list(next(self._reader([line], mark), []))
         except csv.Error:
             return []
+
+
+def _may_have_blank_ends(cells: pa.Array) -> bool:
+    """False if every cell starts and ends with visible ASCII, which is quicker to see than to trim."""
+    _, offsets, data = cells.buffers()
+    if not data:
+        return False
+    bounds = np.frombuffer(offsets, np.int32)[cells.offset :][: len(cells) + 1]
+    ends = np.frombuffer(data, np.int8).take(np.concatenate([bounds[:-1], bounds[1:] - 1]), mode="clip")
+    return bool(ends.min() <= ord(" "))
 
 
 def _is_total(row: list[str]) -> bool:

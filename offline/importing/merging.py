@@ -1,8 +1,9 @@
 """The second pass of an import, in DuckDB so that it spills to disk: drop repeats and add labels.
 
-It works on views. `briefs` has every event of the files. `staged` has the whole of every ad, and of the
-events `with_labels` and those that are `unsure`, as they may be repeats. `held` has what earlier imports hold
-and will go on holding, and `carried` the part of `held` that moves here because its segment is superseded.
+It works on views. `briefs` has every event of the files, and `with_labels` and `unsure` the whole of those
+that have labels or may be repeats. `staged` has every ad, or every such possible repeat. `held` has what
+earlier imports hold and will go on holding, and `carried` the part of `held` that moves here because its
+segment is superseded.
 """
 
 from collections.abc import Iterator
@@ -31,7 +32,8 @@ SELECT sequence FROM briefs WHERE like_a_twins OR key IN (
 """
 # An id belongs to the type that had it first, so a click with its impression's id is named as a label is.
 _NAMED = """
-CREATE VIEW staged AS FROM with_labels UNION ALL BY NAME FROM unsure ANTI JOIN with_labels USING (sequence);
+CREATE VIEW staged AS FROM with_labels SEMI JOIN doubtful USING (sequence)
+UNION ALL BY NAME FROM unsure ANTI JOIN with_labels USING (sequence);
 
 CREATE TABLE named AS
 SELECT sequence, source, CASE coalesce(held_type, arg_min(type, sequence) OVER (PARTITION BY event_id))
@@ -47,24 +49,29 @@ SELECT min(sequence) AS sequence, event_id FROM named ANTI JOIN held USING (even
 """
 # Within a file, the first of repeated rows gives the labels. Another file may add to them.
 _LABELLED = """
+CREATE MACRO label_events(rows) AS TABLE
+SELECT * EXCLUDE (label) REPLACE (
+    event_id || ':' || label.type AS event_id, label.type AS type, label.value AS value,
+    coalesce(label.timestamp, timestamp) AS timestamp
+)
+FROM (SELECT * EXCLUDE (labels, unnamed), unnest(labels) AS label FROM query_table(rows));
+
+CREATE VIEW sure AS FROM with_labels ANTI JOIN doubtful USING (sequence);
+CREATE VIEW firsts AS
+SELECT with_labels.* REPLACE (first.event_id AS event_id) FROM with_labels
+JOIN (SELECT min(sequence) AS sequence, event_id FROM named GROUP BY source, event_id)
+    AS first USING (sequence);
+
 CREATE TABLE labelled AS
-WITH firsts AS (SELECT min(sequence) AS sequence, event_id FROM named GROUP BY source, event_id)
 SELECT * EXCLUDE (sequence) FROM (
-    SELECT * EXCLUDE (label) REPLACE (
-        event_id || ':' || label.type AS event_id, label.type AS type, label.value AS value,
-        coalesce(label.timestamp, timestamp) AS timestamp
-    )
-    FROM (
-        SELECT staged.* EXCLUDE (labels, unnamed) REPLACE (firsts.event_id AS event_id),
-            unnest(labels) AS label
-        FROM staged JOIN firsts USING (sequence) WHERE labels IS NOT NULL
-    )
+    FROM label_events(sure)
+    UNION ALL (FROM label_events(firsts)
+        QUALIFY row_number() OVER (PARTITION BY event_id ORDER BY sequence) = 1)
 ) ANTI JOIN held USING (event_id) ANTI JOIN fresh USING (event_id)
-QUALIFY row_number() OVER (PARTITION BY event_id ORDER BY sequence) = 1
 """
 _EVENTS = """
 SELECT staged.* EXCLUDE (labels, sequence, unnamed) REPLACE (fresh.event_id AS event_id)
-FROM staged JOIN fresh USING (sequence) SEMI JOIN doubtful USING (sequence)
+FROM staged JOIN fresh USING (sequence)
 UNION ALL BY NAME FROM labelled
 """
 _ADS = "SELECT * EXCLUDE (labels, sequence, unnamed) FROM staged SEMI JOIN fresh USING (sequence)"

@@ -54,11 +54,14 @@ class NewRows:
         for table in merged_rows(self._scratch.database, self._kind, self._stored):
             self._sorter.add(_as(self._unlabelled, table, {}))
         is_kept, sources = np.append(~self._is_doubtful, True), pa.array(digests)
+        others = self._stored.remove(self._stored.get_field_index("source"))
         for table in self._sorter.sorted():
             if not (kept := is_kept[table["sequence"].fill_null(-1).to_numpy()]).all():
                 table = table.filter(kept)
             times = dict.fromkeys(SAME_AS_TIMESTAMP, table["timestamp"])
-            yield _as(self._stored, table, times | {"source": sources.take(table["source"])})
+            # As a dictionary, which Parquet would otherwise hash each row's text to find.
+            source = pa.DictionaryArray.from_arrays(table["source"].combine_chunks(), sources)
+            yield _as(others, table, times).append_column("source", source)
 
     def close(self) -> None:
         self._sorter.close()

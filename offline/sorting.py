@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 BATCH_ROWS = 32_768
 # Small enough for the processor's cache, which makes up for having more runs.
 _IN_MEMORY_BYTES = 8 << 20
-# The merge holds about two blocks of each run.
-_BLOCKS_A_RUN = 64
+# The merge holds about a block of each run, so once there are many they get smaller.
+_BLOCKS_A_RUN, _MANY_BLOCKS = 64, 1024
 
 
 class _RunPiece(NamedTuple):
@@ -75,7 +75,7 @@ class Sorter:
         run, self._held_bytes = _sorted(self._held, self._keys), 0
         if not self._blocks:
             self._file, self._schema = TemporaryFile(prefix="adloom-"), run.schema  # noqa: SIM115
-        step = -(-len(run) // _BLOCKS_A_RUN)
+        step = -(-len(run) // (_BLOCKS_A_RUN * (1 if len(self._blocks) < _MANY_BLOCKS else 4)))
         for start in range(0, len(run), step):
             data, offset = run.slice(start, step).serialize(), self._file.seek(0, io.SEEK_END)
             self._blocks.append(_RunPiece(_key(run, self._keys, start), offset, self._file.write(data)))
@@ -89,15 +89,18 @@ class Sorter:
     def _merged(self) -> Iterator[pa.RecordBatch]:
         if self._blocks and self._held:
             self._spill()
-        step = max(_BLOCKS_A_RUN, len(self._blocks) // _BLOCKS_A_RUN)
-        for count, block in enumerate(sorted(self._blocks)):
-            if count and count % step == 0:
+        unread = _IN_MEMORY_BYTES
+        for block in sorted(self._blocks):
+            if unread <= 0 and self._held:
                 # No block still to be read has a row before this one's first.
                 rows = _sorted(self._held, self._keys)
                 ready = bisect_right(range(len(rows)), block.first, key=partial(_key, rows, self._keys))
                 yield rows.slice(0, ready)
                 self._held.append(rows.slice(ready))
+                # So that no row is sorted more than twice, on average.
+                unread = max(_IN_MEMORY_BYTES, self._held[0].nbytes)
             self._held.append(self._read(block))
+            unread -= block.size
         if self._held:
             yield _sorted(self._held, self._keys)
 

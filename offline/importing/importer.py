@@ -128,7 +128,7 @@ class _Import:
         report.rows_repeated = report.rows_read - report.rows_refused - report.rows_imported
         if self._kind == "events":
             ads = self._segments.ads(Attributes()).select(["ad_id", "timestamp"])
-            count_events(self._scratch.database, ads, report)
+            self._scratch.frugally(lambda: count_events(self._scratch.database, ads, report))
             labelled = ("impression", "click", *self._settings.training.conversion_types)
             report.unlabelled_types = [type_ for type_ in report.types if type_ not in labelled]
         if not (report.rows_imported or report.types or stale):

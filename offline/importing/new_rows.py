@@ -42,17 +42,20 @@ class NewRows:
         """Compare the rows with each other and with the view `held`. Returns how many are new."""
         database = self._scratch.database
         if self._kind == "events":
-            self._is_doubtful = is_doubtful = find_doubtful(database, rows_read)
+            self._is_doubtful = is_doubtful = self._scratch.frugally(
+                lambda: find_doubtful(database, rows_read)
+            )
             tables = self._sorter.unsorted() if is_doubtful.any() else ()
             doubtful = (table.filter(is_doubtful[table["sequence"].to_numpy()]) for table in tables)
             self._scratch.spool("unsure", self._unlabelled, doubtful)
-        return drop_repeats(database, self._kind, self._stored)
+        return self._scratch.frugally(lambda: drop_repeats(database, self._kind, self._stored))
 
     def sorted(self, digests: list[str]) -> Iterator[pa.Table]:
         """The segment's rows. Until now `source` was a place in `digests`."""
         # What DuckDB made of the doubtful rows takes their place, and has no `sequence`.
         for table in merged_rows(self._scratch.database, self._kind, self._stored):
             self._sorter.add(_as(self._unlabelled, table, {}))
+        self._scratch.close()  # to free its memory for the merge
         is_kept, sources = np.append(~self._is_doubtful, True), pa.array(digests)
         others = self._stored.remove(self._stored.get_field_index("source"))
         for table in self._sorter.sorted():

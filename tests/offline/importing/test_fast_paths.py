@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from contextlib import closing
 
 import duckdb
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pytest
 from adloom.offline import sorting
 from adloom.offline.importing.checks import RowChecker
 from adloom.offline.importing.identity import content_ids
+from adloom.offline.importing.scratch import ScratchViews
 from adloom.schemas.attributes import Attributes
 from tests.offline.importing.conftest import Project
 
@@ -91,3 +93,12 @@ def test_rows_are_sorted_however_little_memory_there_is(monkeypatch, span, memor
     )
     found = sorting.sorted_tables((rows.slice(start, 30) for start in range(0, 930, 30)), "n", "id")
     assert pa.concat_tables(found) == rows.sort_by([("n", "ascending"), ("id", "ascending")])
+
+
+def test_work_that_needs_more_memory_is_done_again_with_it(tmp_path):
+    with closing(ScratchViews(tmp_path)) as scratch:
+        large = "SELECT len(list(range)) FROM range(12_000_000)"
+        with pytest.raises(duckdb.OutOfMemoryException):
+            duckdb.connect(config={"memory_limit": "96MB"}).execute(large).fetchall()
+        work = f"CREATE TABLE first AS SELECT 1; {large}"
+        assert scratch.frugally(lambda: scratch.database.execute(work).fetchall()) == [(12_000_000,)]

@@ -13,7 +13,7 @@ from adloom.operators.index.layout import BLOCK, LINE, SECTION, TILE, Ads, Balls
 from adloom.operators.index.placement import Placement, count_bits, cover, lift, move, rebias
 from adloom.operators.index.quantize import finite, quantize
 from adloom.operators.index.query_sample import QuerySample
-from adloom.operators.tables.catalog import Encoded
+from adloom.operators.tables.catalog import EncodedAds
 from adloom.operators.tables.columns import grown
 from adloom.operators.tasks import Task, elsewhere
 
@@ -47,7 +47,7 @@ class Embeddings:
         self.on_device: Any = None  # a GPU's copy of `ads`
         self.stale: list[np.ndarray] = []  # slots written in the catalogue while this waits to be switched to
         self._bids = np.zeros(0, np.float32)
-        self.encoded: Encoded | None = None
+        self.encoded: EncodedAds | None = None
         self.asked = QuerySample()
         self._queries: np.ndarray | None = None  # the last full sample
 
@@ -78,7 +78,7 @@ class Embeddings:
         self._bids[slots] = embedded.bids
         if embedded.ids.size:
             ids = grown(self.encoded.ids if self.encoded else embedded.ids[:0], len(self._bids) + 1)
-            ids[slots + 1], self.encoded = embedded.ids, Encoded(self.model, ids)
+            ids[slots + 1], self.encoded = embedded.ids, EncodedAds(self.model, ids)
         cover(self.placement, self.ads, rows)
         self.set_bias(slots, new.biases)
 

@@ -31,7 +31,7 @@ class CatalogChange(NamedTuple):
     accepted: pa.Table  # the winning row of each ad, deletions included
 
 
-class Encoded(NamedTuple):
+class EncodedAds(NamedTuple):
     """A model's `encode_ads` of every ad. Slot s is at row s + 1."""
 
     model: object
@@ -102,10 +102,10 @@ class Catalog:
             schema = self._schemas[names] = pa.schema([self.schema.field(name) for name in names])
         return pa.Table.from_arrays([self._read(name, wanted) for name in names], schema=schema)
 
-    def rows(self, slots: np.ndarray, encoded: Encoded | None = None) -> "AdRows":
+    def rows(self, slots: np.ndarray, encoded: EncodedAds | None = None) -> "AdRows":
         return AdRows(self._ids, self._columns, slots, encoded)
 
-    def describe(self, hashes: np.ndarray, encoded: Encoded | None = None) -> "AdRows":
+    def describe(self, hashes: np.ndarray, encoded: EncodedAds | None = None) -> "AdRows":
         """The ads whose ids have these hashes."""
         return AdRows(self._ids, self._columns, self._ids.lookup_hashes(hashes), encoded)
 
@@ -183,7 +183,7 @@ class AdRows(Rows):
     """The ads in some slots, with nulls for -1. It reads the catalogue, so it is valid until that changes."""
 
     def __init__(
-        self, ids: KeyTable, columns: Mapping[str, Column], slots: np.ndarray, encoded: Encoded | None
+        self, ids: KeyTable, columns: Mapping[str, Column], slots: np.ndarray, encoded: EncodedAds | None
     ) -> None:
         self.slots = slots.astype(np.int64, copy=False)
         self._ids, self._columns, self._rows, self._encoded = ids, columns, self.slots + 1, encoded

@@ -54,7 +54,7 @@ class Vocabulary:
         return rows
 
 
-class Inputs:
+class TapeInputs:
     """Makes a tape's matrix of inputs: each pool's tokens, the floats, and then any history's part."""
 
     def __init__(self, table: Tensor, *pools: FieldPool, history: HistoryEmbedding | None = None) -> None:

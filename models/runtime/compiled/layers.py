@@ -36,6 +36,6 @@ def scaled_inputs(tape: Tape, scaler: Scaler, of_candidate: bool = False) -> tup
 
 
 def history_inputs(tape: Tape, history: HistoryEmbedding, dim: int) -> tuple[Registers, Registers, Registers]:
-    """The part of `Inputs` that is a history's."""
+    """The part of `TapeInputs` that is a history's."""
     slots = history.slots
     return tape.input(slots, dim), tape.input(slots), tape.input(history.pool_lists.fields, dim)

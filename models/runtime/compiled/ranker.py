@@ -5,7 +5,7 @@ import numpy as np
 from adloom.models.interface import Counts, Floats
 from adloom.models.nn.ranker import HistoryAttention, RankerNetwork, Tokens
 from adloom.models.nn.wukong import Block, CrossLayerAttention, TokenMix
-from adloom.models.runtime.compiled.embedding import Encoded, EncodedRequests, Inputs
+from adloom.models.runtime.compiled.embedding import Encoded, EncodedRequests, TapeInputs
 from adloom.models.runtime.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
 from adloom.models.runtime.compiled.tape import Registers, Tape
 
@@ -13,8 +13,8 @@ from adloom.models.runtime.compiled.tape import Registers, Tape
 class CompiledRanker:
     def __init__(self, ranker: RankerNetwork) -> None:
         history = None if ranker.attention is None else ranker.attention.history
-        self._requests = Inputs(ranker.table, ranker.request.pool, history=history)
-        self._candidates = Inputs(ranker.table, ranker.ad.pool, ranker.pair.pool)
+        self._requests = TapeInputs(ranker.table, ranker.request.pool, history=history)
+        self._candidates = TapeInputs(ranker.table, ranker.ad.pool, ranker.pair.pool)
         self._program = Tape.record(lambda tape: _logits(tape, ranker))
 
     def __call__(self, requests: EncodedRequests, candidates: Encoded, counts: Counts) -> Floats:

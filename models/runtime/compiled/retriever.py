@@ -5,7 +5,7 @@ import torch
 
 from adloom.models.interface import ExpertQuery, Floats
 from adloom.models.nn.retriever import ABSENT, ContextMap, Expert, RecentTower, RetrieverNetwork
-from adloom.models.runtime.compiled.embedding import Encoded, EncodedRequests, Inputs
+from adloom.models.runtime.compiled.embedding import Encoded, EncodedRequests, TapeInputs
 from adloom.models.runtime.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
 from adloom.models.runtime.compiled.tape import Registers, Tape
 
@@ -13,8 +13,8 @@ from adloom.models.runtime.compiled.tape import Registers, Tape
 class CompiledRetriever:
     def __init__(self, retriever: RetrieverNetwork) -> None:
         history = None if retriever.recent is None else retriever.history
-        self._requests = Inputs(retriever.table, retriever.pool_request, history=history)
-        self._ads, self._rows = Inputs(retriever.table, retriever.pool_ad), 2 * retriever.settings.experts
+        self._requests = TapeInputs(retriever.table, retriever.pool_request, history=history)
+        self._ads, self._rows = TapeInputs(retriever.table, retriever.pool_ad), 2 * retriever.settings.experts
         self._popularity = retriever.popularity.numpy()
         self._user_towers = Tape.record(lambda tape: _query(tape, retriever))
         self._ad_tower = Tape.record(lambda tape: _ad(tape, retriever))

@@ -119,11 +119,14 @@ class Reader:
     def ends(self, partitions: Iterable[Partition]) -> Offsets:
         return self.offsets_at(partitions, OFFSET_END)
 
-    def lag(self) -> int:
-        """How many offsets are yet to be read, as of the last fetch."""
-        known = [place for place in as_list(self.positions) if place.offset >= 0]
+    def lag(self, ask: bool = False) -> int:
+        """How many offsets are yet to be read, as of the last fetch, or now if it may `ask` the brokers."""
+        known = {key: at for key, at in self.positions.items() if at >= 0}
+        if ask and known:
+            return sum(max(0, end - known[key]) for key, end in self.ends(known).items())
         return sum(
-            max(0, self.consumer.get_watermark_offsets(at, cached=True)[1] - at.offset) for at in known
+            max(0, self.consumer.get_watermark_offsets(at, cached=True)[1] - at.offset)
+            for at in as_list(known)
         )
 
     # Choosing what to read

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from confluent_kafka import KafkaException, Message, TopicPartition
 
+from adloom.schemas.errors import AdloomError
 from adloom.schemas.requests import parse_request
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
@@ -140,4 +141,5 @@ class RequestFeed:
     def _report_lag(self) -> None:
         if (now := time.monotonic()) - self._reported_at >= 1:
             self._reported_at = now
-            metrics.request_lag.set(self._reader.lag())
+            with suppress(KafkaException, AdloomError):  # a paused reader fetches nothing to learn it from
+                metrics.request_lag.set(self._reader.lag(ask=bool(self._paused)))

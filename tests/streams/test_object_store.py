@@ -59,13 +59,18 @@ def test_a_project_lives_in_a_bucket_which_it_seldom_asks_and_never_waits_for(
     def recent_clicks(user_id):
         return client.rank(user_id=user_id, debug=True)["ads"][0]["features"]["recent_clicks"]
 
+    def requests_in(seconds):
+        before = store.requests
+        time.sleep(seconds)
+        return store.requests - before
+
     def click(event_id, user_id):
         client.send_events({"type": "click", "event_id": event_id, "user_id": user_id, "ad_id": "ad-1"})
 
     with Client(settings) as client, Pipeline(settings, "worker") as worker:
-        before = store.requests
-        time.sleep(6)
-        assert store.requests - before < 6  # under one a second
+        eventually(
+            lambda: requests_in(6) < 6, timeout_s=10
+        )  # under one a second, once it has read the releases
         with Pipeline(settings, "intake"):
             client.send_ads(messages(sim.ads()))
             click("live", "user-0")

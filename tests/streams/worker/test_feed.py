@@ -74,6 +74,7 @@ def test_a_large_request_takes_several_places_and_one_set_aside_takes_none(kafka
     send(settings, ["k"], b" " * 40_000)
     with feeding(settings) as jobs:
         eventually(lambda: len(jobs), 1)
+        time.sleep(2 * feed._PAUSE_AFTER_S)  # the lag is told while the feed is paused too
         send(settings, ["k"] * 10)
         eventually(lambda: REGISTRY.get_sample_value("adloom_request_lag_messages"), 10)
         jobs[0].receipt.is_aside = True

@@ -26,7 +26,7 @@ def check(as_json: Json = False) -> None:
     from adloom.storage.definitions import load_features
 
     settings = project()
-    definitions = load_features(settings.features_path, settings.attributes)
+    definitions = load_features(settings.features_path, settings.attributes, settings.search.language)
     graphs = [each.graph for each in definitions if each.graph]
     nodes = count_nodes(graphs)
     if as_json:

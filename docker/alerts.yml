@@ -102,6 +102,12 @@ groups:
         labels: { severity: ticket }
         annotations: { summary: "A worker has not taken in a release. Read its log." }
 
+      - alert: TrackedEventsAtRisk
+        expr: adloom_tracking_pending_events > 0 unless on (instance) rate(adloom_tracked_total{outcome="logged"}[2m]) > 0
+        for: 2m
+        labels: { severity: page }
+        annotations: { summary: "Clicks and impressions wait in a worker's memory. Mend Kafka before restarting it." }
+
       - alert: SlotsUnfilled
         expr: sum(rate(adloom_slots_filled_total[15m])) < 0.5 * sum(rate(adloom_slots_requested_total[15m]))
         for: 30m

@@ -1,6 +1,7 @@
 """The messages that are made of a batch that has passed every stage."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal, NamedTuple, cast
@@ -13,6 +14,7 @@ from adloom.operators.batch import RequestBatch
 from adloom.operators.retrievals import Retrieved
 from adloom.operators.state import State
 from adloom.schemas.decisions import Decision
+from adloom.schemas.decisions.payload import BidType
 from adloom.schemas.messages import (
     Counts,
     Positions,
@@ -22,10 +24,12 @@ from adloom.schemas.messages import (
     Retrieval,
 )
 from adloom.schemas.requests import CheckedRequest
+from adloom.schemas.urls import tracking_url
 
 Refusal = Literal["invalid", "expired", "error"]
 
 _NOWHERE, _NO_RELEASES = Positions(), ReleaseNumbers()
+_NOT_INHERITED = "attribute {!r} is too long for events to inherit; send it with each of them."
 
 
 class Answer(NamedTuple):
@@ -61,6 +65,7 @@ class Stamp:
             request=request.received,
             counts=counts,
             ads=ads,
+            warnings=list(request.warnings),
         )
 
     def refusal(self, request: CheckedRequest, version: str, status: Refusal, why: str) -> Answer:
@@ -73,7 +78,9 @@ def answers(state: State, batch: RequestBatch, stamp: Stamp, version: str) -> li
     indexed, failed = len(state.catalog), state.failed_features()
     logged_below = state.settings.feature_store.log_share * 2**64
     made = []
-    for place, (request, ads) in enumerate(zip(batch.requests, ranked_ads(state, batch), strict=True)):
+    contexts = [state.context_codec.pack(request.query, request.attributes) for request in batch.requests]
+    winners = ranked_ads(state, batch, [packed for packed, _ in contexts])
+    for place, (request, ads) in enumerate(zip(batch.requests, winners, strict=True)):
         found, span = batch.found[place], batch.spans[place]
         # Chosen by id, so that a replay logs the same requests.
         is_logged = bool(ads) and xxh64_intdigest(request.request_id.encode()) < logged_below
@@ -84,13 +91,14 @@ def answers(state: State, batch: RequestBatch, stamp: Stamp, version: str) -> li
         counts = Counts(indexed, found.eligible, len(found.slots))
         result = stamp.result(request, version, counts, with_features if request.debug else ads)
         result.failed_features = failed
+        result.warnings += map(_NOT_INHERITED.format, contexts[place][1])
         served = replace(result, ads=with_features) if is_logged else None
         made.append(Answer(result, served, Retrieved(batch.ads.joined_ids(span), found.scores)))
     return made
 
 
-def ranked_ads(state: State, batch: RequestBatch) -> list[list[RankedAd]]:
-    """Each request's winners."""
+def ranked_ads(state: State, batch: RequestBatch, contexts: Sequence[bytes]) -> list[list[RankedAd]]:
+    """Each request's winners, whose decision ids carry its context."""
     rows = np.array([row for outcome in batch.outcomes for row in outcome.rows], np.int64)
     numbers = np.concatenate([found.scores for found in batch.found]), batch.p_click, batch.p_conversion
     winners = zip(
@@ -100,23 +108,39 @@ def ranked_ads(state: State, batch: RequestBatch) -> list[list[RankedAd]]:
         strict=True,
     )
     ads, decisions = [], []
-    for request, outcome in zip(batch.requests, batch.outcomes, strict=True):
+    for request, outcome, context in zip(batch.requests, batch.outcomes, contexts, strict=True):
         asked = batch.now, request.request_id, request.user_id
         priced = zip(outcome.ecpm_micros, outcome.price_micros, winners, strict=False)
         for rank, (ecpm, price, winner) in enumerate(priced, 1):
             ad_id, campaign_id, score, p_click, p_conversion, per_click = winner
-            decisions.append(Decision(*asked, ad_id, campaign_id, rank, "cpc" if per_click else "cpm", price))
+            bid_type: BidType = "cpc" if per_click else "cpm"
+            decisions.append(Decision(*asked, ad_id, campaign_id, rank, bid_type, price, context=context))
             p_conversion = None if math.isnan(p_conversion) else p_conversion
             ads.append(RankedAd(rank, ad_id, campaign_id, "", score, p_click, ecpm, price, p_conversion))
     for ad, decision_id in zip(ads, state.signer.sign_all(decisions), strict=True):
         ad.decision_id = decision_id
+    _add_optional_fields(state, batch, rows, ads)
     each = iter(ads)
     return [list(islice(each, len(outcome.rows))) for outcome in batch.outcomes]
 
 
+def _add_optional_fields(state: State, batch: RequestBatch, rows: np.ndarray, ads: list[RankedAd]) -> None:
+    if batch.bids.products.any():
+        for ad, product_id in zip(ads, batch.ads.texts("product_id", rows), strict=True):
+            ad.product_id = product_id
+    if batch.relevance is not None:
+        for ad, relevance in zip(ads, batch.relevance[rows].tolist(), strict=True):
+            ad.relevance = None if math.isnan(relevance) else relevance
+    if public_url := state.settings.http.public_url:
+        for ad in ads:
+            ad.impression_url = tracking_url(public_url, "impression", ad.decision_id)
+            ad.click_url = tracking_url(public_url, "click", ad.decision_id)
+
+
 def features_of(state: State, batch: RequestBatch, place: int, rows: list[int]) -> list[dict[str, Any]]:
     """Every live feature by name, for these of one request's candidates."""
-    named, ads = state.named_features(), state.catalog.rows(batch.ads.slots[rows])
+    named = state.named_features()
+    ads = batch.described(state.catalog.rows(batch.ads.slots[rows]), state.settings.attributes, rows)
     counts = np.zeros(len(batch.requests), np.int64)
     counts[place] = len(rows)
     return state.features.serve_candidates(batch.rows, ads, counts, list(named.values())).rows(named)

@@ -1,4 +1,4 @@
-"""The model that serves until one is trained: each ad's smoothed click rate."""
+"""The model that serves until one is trained: each ad's smoothed click rate, discounted by relevance."""
 
 from typing import Any
 
@@ -11,12 +11,14 @@ from adloom.operators.features import ad, event, events, feature
 from adloom.operators.features.compiler import compile_feature
 from adloom.operators.features.engine import FeatureEngine
 from adloom.operators.index import AdIndex
+from adloom.operators.request_rows import RELEVANCE
 from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.attributes import FEATURE_PREFIX, Attributes
 from adloom.schemas.rows import Rows, WordColumn
 
 PRIOR_CLICKS, PRIOR_IMPRESSIONS = 1, 20
 _FEATURE = "baseline_click_rate"
+_LEAST_RELEVANCE = 0.1
 _MAX_STALE = 100_000
 
 
@@ -49,12 +51,21 @@ class Baseline:
 
     def rank(self, requests: Requests, candidates: Rows, counts: Counts) -> tuple[Floats, Floats]:
         p_click = self.probability(candidates.words(FEATURE_PREFIX + _FEATURE), len(candidates))
+        if (relevance := candidates.words(RELEVANCE)) is not None:
+            p_click *= _discounts(np.nan_to_num(relevance.words.view(np.float64)), counts)
         return p_click, np.full_like(p_click, np.nan)
 
     def probability(self, rates: WordColumn | None, rows: int) -> Floats:
         values = np.full(rows, np.nan) if rates is None else rates.words.view(np.float64)
         # Clicks can outnumber impressions where a team sends only clicks.
         return np.minimum(np.where(np.isnan(values), self.mean_click_rate, values), 1).astype(np.float32)
+
+
+def _discounts(relevance: np.ndarray, counts: Counts) -> Floats:
+    """The square of each ad's relevance. Where none of a request's has any, its query tells nothing."""
+    requests = np.repeat(np.arange(len(counts)), counts)
+    is_told = np.bincount(requests, relevance, len(counts))[requests] > 0
+    return np.where(is_told, np.maximum(relevance, _LEAST_RELEVANCE) ** 2, 1).astype(np.float32)
 
 
 class BaselineBiases:

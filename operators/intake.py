@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from adloom.kernels.hashing import hash_strings
 from adloom.operators.cutover import Cutover
 from adloom.operators.tables.catalog import Catalog
-from adloom.schemas.ad_copies import copied_columns, without_bulk
+from adloom.schemas.ad_copies import copied_columns, copy_for, without_bulk
 from adloom.schemas.attributes import CONTEXT_PREFIX
 from adloom.schemas.codecs.decoder import Decoded
 from adloom.schemas.decisions import Signer
@@ -22,9 +22,16 @@ def admit(
     decoded: Decoded, catalog: Catalog, catalog_offset: int, signer: Signer, cutover: Cutover | None
 ) -> Decoded:
     """Refuse what was imported, verify the others' decisions and add their ads."""
-    decoded = cutover.refuse_imported(decoded) if cutover else decoded
-    events = join_ads(signer.verify(decoded.table), catalog, catalog_offset, has_bulk=True)
-    return replace(decoded, table=events)
+    decoded = verified(cutover.refuse_imported(decoded) if cutover else decoded, signer)
+    return replace(decoded, table=join_ads(decoded.table, catalog, catalog_offset, has_bulk=True))
+
+
+def verified(decoded: Decoded, signer: Signer) -> Decoded:
+    """The events with their decisions. One that has nothing but a forged id is refused."""
+    return replace(decoded, table=signer.verify(decoded.table)).without_nobodys(
+        "the decision_id is not one of this project's, and the event has no user_id and no ad_id; "
+        "echo the id whole, and give every process the same key."
+    )
 
 
 def join_ads(events: pa.Table, catalog: Catalog, catalog_offset: int, has_bulk: bool = False) -> pa.Table:
@@ -39,7 +46,7 @@ def join_ads(events: pa.Table, catalog: Catalog, catalog_offset: int, has_bulk: 
         ads = without_bulk(catalog.take(distinct, names)).take(rows)
     else:
         ads = catalog.take(slots, names)
-    columns = {name: ads[name] for name in names}
+    columns = {name: copy_for(events, name, ads[name]) for name in names}
     columns["catalog_offset"] = pa.array(np.full(len(events), catalog_offset, np.int64))
     columns["known_ad"] = pa.array(slots >= 0)
     return _replaced(events, columns)
@@ -78,6 +85,8 @@ def rank_requests(events: pa.Table, rank_on: Collection[str], after: LogPlace | 
     if not rank_on:
         return []
     wanted = pc.and_(pc.is_in(events["type"], pa.array(list(rank_on))), events["user_id"].is_valid())
+    if "query" not in events.schema.names:  # staged by an earlier release
+        events = events.append_column("query", pa.nulls(len(events), pa.string()))
     context = [name for name in events.schema.names if name.startswith(CONTEXT_PREFIX)]
     return [
         Request(
@@ -87,8 +96,9 @@ def rank_requests(events: pa.Table, rank_on: Collection[str], after: LogPlace | 
                 name.removeprefix(CONTEXT_PREFIX): row[name] for name in context if row[name] is not None
             },
             after=after,
+            query=row["query"],
         )
-        for row in events.select(["event_id", "user_id", *context]).filter(wanted).to_pylist()
+        for row in events.select(["event_id", "user_id", "query", *context]).filter(wanted).to_pylist()
     ]
 
 

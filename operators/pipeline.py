@@ -20,6 +20,7 @@ from adloom.operators.state import State
 from adloom.operators.stopwatch import Stopwatch
 from adloom.operators.variants import Variant
 from adloom.schemas.requests import CheckedRequest
+from adloom.schemas.words import words_of
 
 
 def answer(
@@ -83,6 +84,8 @@ def _searches(state: State, variant: Variant, batch: RequestBatch) -> None:
             exclude=lookup(request.exclude) if request.exclude else (),
             blocked_campaigns=blocked.campaigns,
             capped=lookup(blocked.ads) if blocked.ads else (),
+            words=words_of(request.query, state.settings.search.language) if request.query else (),
+            filter=request.filter,
         )
         for request, query, blocked in zip(batch.requests, queries, blocks, strict=True)
     ]
@@ -94,13 +97,17 @@ def _scan(state: State, variant: Variant, batch: RequestBatch) -> None:
     batch.counts = np.array(counts, np.int64)
     batch.spans = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
     batch.ads = variant.index.rows(np.concatenate([found.slots for found in batch.found]))
+    for search, found, span in zip(batch.searches, batch.found, batch.spans, strict=True):
+        if search.words:
+            batch.relevance = np.full(len(batch.ads), np.nan) if batch.relevance is None else batch.relevance
+            batch.relevance[span] = variant.index.relevance(search, found.slots)
 
 
 def _candidate_features(state: State, variant: Variant, batch: RequestBatch) -> None:
-    batch.candidates = batch.ads
+    batch.candidates = ads = batch.described(batch.ads, state.settings.attributes, slice(None))
     if columns := variant.candidate_columns:
-        values = state.features.serve_candidates(batch.rows, batch.ads, batch.counts, list(columns.values()))
-        batch.candidates = WithFeatures(batch.ads, values, columns)
+        values = state.features.serve_candidates(batch.rows, ads, batch.counts, list(columns.values()))
+        batch.candidates = WithFeatures(ads, values, columns)
 
 
 def _rank(state: State, variant: Variant, batch: RequestBatch) -> None:

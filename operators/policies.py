@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from adloom.operators.batch import RequestBatch
-from adloom.operators.market.auction import Bids
+from adloom.operators.market.auction import BARRED, Bids
 
 
 class Policy(Protocol):
@@ -28,3 +28,13 @@ class Floor:
     def __call__(self, batch: RequestBatch, bids: Bids) -> Bids:
         floors = [self.micros if each.floor_micros is None else each.floor_micros for each in batch.requests]
         return bids._replace(floors=np.array(floors, np.int64).repeat(batch.counts))
+
+
+@dataclass(frozen=True)
+class MinClickProbability:
+    """An ad that is less likely to be clicked stays out of the auction, and so sets no price either."""
+
+    least: float
+
+    def __call__(self, batch: RequestBatch, bids: Bids) -> Bids:
+        return bids._replace(floors=np.where(batch.p_click >= np.float32(self.least), bids.floors, BARRED))

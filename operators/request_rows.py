@@ -1,6 +1,6 @@
-"""Checked requests as rows."""
+"""Checked requests as rows, and what they say about their candidates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any, cast
 
@@ -8,15 +8,20 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh64_intdigest
 
-from adloom.schemas.attributes import CONTEXT_PREFIX, Attributes, AttributeType, parse_type
+from adloom.operators.tables.catalog import AdRows
+from adloom.schemas.attributes import CANDIDATE_PREFIX, CONTEXT_PREFIX, Attributes, AttributeType, parse_type
 from adloom.schemas.requests import CheckedRequest
 from adloom.schemas.rows import LIST_BITS, NULL, Rows, WordColumn, Words, WordType, float_words
+from adloom.schemas.words import Analyzed
+
+RELEVANCE = "relevance"  # a column of candidates, null where their request has no query
 
 _UNSIGNED_NULL = NULL % 2**64
+_Values = tuple[AttributeType, list[Any]] | None
 
 
 class RequestRows(Rows):
-    """The columns of `query_schema` that a request has: its time, its user and its context."""
+    """The columns of `query_schema` that a request has: its time, its user, its query and its context."""
 
     def __init__(self, requests: Sequence[CheckedRequest], attributes: Attributes, now: int) -> None:
         self._requests, self._declared, self._now = requests, attributes.context, now
@@ -26,24 +31,69 @@ class RequestRows(Rows):
         return len(self._requests)
 
     def column(self, name: str) -> pa.Array | None:
-        found = self._values(name)
+        found = _with_analysis(self._values, name)
         return found and pa.array(found[1], found[0].arrow)
 
     def words(self, name: str, seed: int = 0) -> WordColumn | None:
         column = self._words.get((name, seed))
-        if column is None and (found := self._values(name)):
+        if column is None and (found := _with_analysis(self._values, name)):
             column = self._words[name, seed] = _column(*found, seed)
         return column
 
-    def _values(self, name: str) -> tuple[AttributeType, list[Any]] | None:
+    def _values(self, name: str) -> _Values:
         if name == "timestamp":
             return parse_type("int"), [self._now] * len(self._requests)
-        if name == "user_id":
-            return parse_type("string"), [request.user_id for request in self._requests]
+        if name in ("user_id", "query"):
+            return parse_type("string"), [getattr(request, name) for request in self._requests]
         attribute = name.removeprefix(CONTEXT_PREFIX)
         if attribute == name or attribute not in self._declared:
             return None
         return parse_type(self._declared[attribute]), [r.attributes.get(attribute) for r in self._requests]
+
+
+class CandidateRows(Rows):
+    """Retrieved ads, with their relevance and the attributes that their requests gave them."""
+
+    def __init__(
+        self,
+        ads: AdRows,
+        attributes: Attributes,
+        said: Sequence[Mapping[str, Any]] | None,
+        relevance: np.ndarray,
+    ) -> None:
+        self._ads, self._said, self._relevance = ads, said, relevance
+        self._declared = {} if said is None else attributes.candidate
+
+    def __len__(self) -> int:
+        return len(self._ads)
+
+    def column(self, name: str) -> pa.Array | None:
+        found = _with_analysis(self._values, name)
+        return pa.array(found[1], found[0].arrow) if found else self._ads.column(name)
+
+    def words(self, name: str, seed: int = 0) -> WordColumn | None:
+        if name == RELEVANCE:
+            return WordColumn("float", float_words(self._relevance))
+        found = self._declared and _with_analysis(self._values, name)
+        return _column(*found, seed) if found else self._ads.words(name, seed)
+
+    def encoded_by(self, model: object) -> np.ndarray | None:
+        return self._ads.encoded_by(model)
+
+    def _values(self, name: str) -> _Values:
+        attribute = name.removeprefix(CANDIDATE_PREFIX)
+        if attribute == name or attribute not in self._declared:
+            return None
+        return parse_type(self._declared[attribute]), [each.get(attribute) for each in self._said or ()]
+
+
+def _with_analysis(values_of: Callable[[str], _Values], name: str) -> _Values:
+    if (analyzed := Analyzed.named(name)) is None:
+        return values_of(name)
+    if (found := values_of(analyzed.source)) is None or not found[0].kind.startswith("string"):
+        return None
+    texts = (" ".join(value) if isinstance(value, list) else value for value in found[1])
+    return parse_type(analyzed.dtype), list(map(analyzed.of, texts))
 
 
 def _column(declared: AttributeType, values: list[Any], seed: int) -> WordColumn:

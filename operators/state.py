@@ -6,6 +6,7 @@ Workers, replays and explanations all hold this class and run one pipeline over 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -16,12 +17,13 @@ from adloom.operators.features.graph import Graph
 from adloom.operators.features.plan import Plan
 from adloom.operators.index import AdIndex, Embeddings
 from adloom.operators.market.ledger import Ledger
-from adloom.operators.request_rows import RequestRows
+from adloom.operators.request_rows import CandidateRows, RequestRows
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tasks import Task, run_now
 from adloom.operators.variants import Variant, pinned_graphs
 from adloom.schemas.decisions import Signer
+from adloom.schemas.decisions.context import ContextCodec
 from adloom.schemas.settings import Settings
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -41,6 +43,7 @@ class State:
     ) -> None:
         self.settings = settings
         self.signer = signer or Signer.from_settings(settings)
+        self.context_codec = ContextCodec(settings.attributes.context)
         self._baseline = Baseline()
         self.model: Model = model or self._baseline
         self.graphs = dict(features or {})
@@ -54,7 +57,9 @@ class State:
             self.catalog.restore(unnested("catalog", snapshot))
             self.features.restore(unnested("features", snapshot))
             self.ledger.restore(unnested("ledger", snapshot))
-        self.index = AdIndex(self.catalog, settings.retrieval, self.model, device=settings.device)
+        self.index = AdIndex(
+            self.catalog, settings.retrieval, self.model, settings.device, search=settings.search
+        )
         self._biases = BaselineBiases(self._baseline, self.catalog, self.features)
         self._use(())
         self._check_columns()
@@ -171,5 +176,6 @@ class State:
 
     def _check_columns(self) -> None:
         """Find the features that were released for attributes of other types than are declared now."""
-        rows = RequestRows([], self.settings.attributes, 0), self.catalog.rows(self.catalog.lookup([]))
+        attributes, no_ads = self.settings.attributes, self.catalog.rows(self.catalog.lookup([]))
+        rows = RequestRows([], attributes, 0), CandidateRows(no_ads, attributes, [], np.zeros(0))
         self._unreadable = {id_: why for each in rows for id_, why in self.features.unreadable(each).items()}

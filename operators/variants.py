@@ -7,7 +7,7 @@ from xxhash import xxh64_intdigest
 from adloom.models.interface import Pinning, Ranker
 from adloom.operators.features.graph import Graph
 from adloom.operators.index import AdIndex
-from adloom.operators.policies import Floor, Policy
+from adloom.operators.policies import Floor, MinClickProbability, Policy
 from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.settings.auction import AuctionSettings
 
@@ -30,7 +30,8 @@ class Variant:
     ) -> None:
         self.name, self.share = name, share
         self.index, self.ranker, self.auction = index, ranker, auction
-        self.policies = (Floor(auction.floor_micros), *policies)
+        quality = [MinClickProbability(auction.min_p_click)] if auction.min_p_click else []
+        self.policies: list[Policy] = [Floor(auction.floor_micros), *quality, *policies]
         ranking = pinned_graphs(ranker)
         retrieving = pinned_graphs(index.model)
         self.pinned = list({(graph.name, graph.id): graph for graph in (*ranking, *retrieving)}.values())

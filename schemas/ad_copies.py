@@ -16,7 +16,13 @@ _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 def copied_columns(schema: pa.Schema) -> list[str]:
     attributes = [name for name in schema.names if name.startswith(AD_PREFIX)]
-    return ["campaign_id", "advertiser_id", "ad_extra", *attributes]
+    return ["campaign_id", "advertiser_id", "product_id", "ad_extra", *attributes]
+
+
+def copy_for(events: pa.Table, name: str, of_ads: pa.ChunkedArray) -> pa.ChunkedArray:
+    """One of the copied columns as the events get it. A product that an event names itself stays."""
+    is_named = name == "product_id" and events[name].null_count < len(events)
+    return pc.coalesce(events[name], of_ads) if is_named else of_ads
 
 
 def without_bulk(ads: pa.Table) -> pa.Table:

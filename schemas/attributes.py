@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Literal, cast
 
 import pyarrow as pa
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from adloom.schemas.errors import AdloomError, quoted
 
@@ -16,6 +16,7 @@ AttributeKind = Literal["string", "int", "float", "bool", "string[]", "vector"]
 
 AD_PREFIX = "ad__"
 CONTEXT_PREFIX = "context__"
+CANDIDATE_PREFIX = "candidate__"
 FEATURE_PREFIX = "feature__"
 MAX_LIST_LENGTH = 1000
 MAX_VECTOR_SIZE = 4096
@@ -39,9 +40,10 @@ class AttributeType:
 
     kind: AttributeKind
     size: int = 0  # the N of float[N]
+    is_text: bool = False  # a string that search, features and models read as words
 
     def __str__(self) -> str:
-        return f"float[{self.size}]" if self.kind == "vector" else self.kind
+        return f"float[{self.size}]" if self.kind == "vector" else "text" if self.is_text else self.kind
 
     @property
     def arrow(self) -> pa.DataType:
@@ -81,13 +83,15 @@ def _text(value: object) -> str:
 
 @cache
 def parse_type(text: str) -> AttributeType:
+    if text == "text":
+        return AttributeType("string", is_text=True)
     if text in _ARROW and text != "vector":
         return AttributeType(cast(AttributeKind, text))
     match = re.fullmatch(r"float\[(\d+)\]", text)
     if match and 1 <= int(match[1]) <= MAX_VECTOR_SIZE:
         return AttributeType("vector", int(match[1]))
     raise ValueError(
-        f"{text!r} is not a type; use string, int, float, bool, string[] or float[N] "
+        f"{text!r} is not a type; use string, text, int, float, bool, string[] or float[N] "
         f"with N up to {MAX_VECTOR_SIZE}"
     )
 
@@ -113,14 +117,15 @@ def check_attributes(
 
 
 class Attributes(BaseModel):
-    """`[attributes.ad]` and `[attributes.context]`: each name with the text of its type."""
+    """`[attributes.ad]`, `.context` and `.candidate`: each name with the text of its type."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     ad: dict[str, str] = {}
     context: dict[str, str] = {}
+    candidate: dict[str, str] = Field(default={}, exclude_if=lambda declared: not declared)
 
-    @field_validator("ad", "context")
+    @field_validator("ad", "context", "candidate")
     @classmethod
     def _check(cls, declared: dict[str, str]) -> dict[str, str]:
         for name in declared:
@@ -132,7 +137,7 @@ class Attributes(BaseModel):
         return {name: str(parse_type(declared[name].strip().lower())) for name in sorted(declared)}
 
     def __hash__(self) -> int:
-        return hash((tuple(self.ad.items()), tuple(self.context.items())))
+        return hash(tuple(tuple(declared.items()) for declared in (self.ad, self.context, self.candidate)))
 
     @property
     def ad_types(self) -> dict[str, AttributeType]:
@@ -142,11 +147,23 @@ class Attributes(BaseModel):
     def context_types(self) -> dict[str, AttributeType]:
         return {name: parse_type(text) for name, text in self.context.items()}
 
+    @property
+    def candidate_types(self) -> dict[str, AttributeType]:
+        return {name: parse_type(text) for name, text in self.candidate.items()}
+
+    @property
+    def ad_texts(self) -> list[str]:
+        """The columns that a query is matched against."""
+        return [AD_PREFIX + name for name, type_ in self.ad_types.items() if type_.is_text]
+
     def ad_fields(self) -> list[pa.Field]:
         return _fields(AD_PREFIX, self.ad_types)
 
     def context_fields(self) -> list[pa.Field]:
         return _fields(CONTEXT_PREFIX, self.context_types)
+
+    def candidate_fields(self) -> list[pa.Field]:
+        return _fields(CANDIDATE_PREFIX, self.candidate_types)
 
 
 def _fields(prefix: str, types: Mapping[str, AttributeType]) -> list[pa.Field]:

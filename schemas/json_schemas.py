@@ -7,19 +7,22 @@ from typing import Any
 
 import msgspec
 
-from adloom.schemas.messages import INPUTS, DeadLetter, Request, Result, Retrieval
+from adloom.schemas.messages import EVENT_SUBJECTS, INPUTS, DeadLetter, Request, Result, Retrieval
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
 _OTHERS = {"requests": Request, "retrievals": Retrieval, "results": Result, "dead-letters": DeadLetter}
+EVENT_HAS_A_SUBJECT = {
+    "anyOf": [
+        {"required": [name], "properties": {name: {"not": {"type": "null"}}}} for name in EVENT_SUBJECTS
+    ]
+}
 
 
 def json_schemas() -> dict[str, dict[str, Any]]:
     """Each topic's schema: shape and ranges. Declared attributes and times are intake's to check."""
     types = {**{str(kind): type_ for kind, type_ in INPUTS.items()}, **_OTHERS}
     schemas = {topic: {"$schema": _DIALECT, **msgspec.json.schema(type_)} for topic, type_ in types.items()}
-    schemas["events"]["anyOf"] = [
-        {"required": [name], "properties": {name: {"not": {"type": "null"}}}} for name in ("user_id", "ad_id")
-    ]
+    schemas["events"] |= EVENT_HAS_A_SUBJECT
     return schemas
 
 

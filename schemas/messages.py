@@ -1,4 +1,4 @@
-"""The one definition of every JSON message. Unknown fields are ignored."""
+"""The one definition of every JSON message."""
 
 import json
 from typing import Annotated, Any, Literal
@@ -9,11 +9,25 @@ from msgspec import Meta, Struct
 MAX_ID_LENGTH = 512
 MAX_MICROS = 10**15
 MAX_REQUEST_IDS = 100_000
+MAX_QUERY_LENGTH = 512
+MAX_KEYWORDS = 1000
+MAX_URL_LENGTH = 4096
 
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int
 Time = int | float | str
 Micros = Annotated[int, Meta(ge=0, le=MAX_MICROS)]
 Ids = Annotated[list[Id], Meta(max_length=MAX_REQUEST_IDS)]
+QueryText = Annotated[str, Meta(max_length=MAX_QUERY_LENGTH)] | int
+
+
+class Keyword(Struct, forbid_unknown_fields=True):
+    """Words that a query must be (`exact`), hold together (`phrase`), or hold in any order (`broad`)."""
+
+    text: QueryText
+    match: Literal["exact", "phrase", "broad"] | None = "broad"
+
+
+Keywords = Annotated[list[QueryText | Keyword], Meta(max_length=MAX_KEYWORDS)]
 
 
 class FrequencyCap(Struct):
@@ -38,6 +52,10 @@ class Ad(Struct):
     targeting: dict[str, Any] | None = None
     frequency_cap: FrequencyCap | None = None
     timestamp: Time | None = None
+    product_id: Id | None = None
+    landing_url: Annotated[str, Meta(max_length=MAX_URL_LENGTH)] | None = None
+    keywords: Keywords | None = None
+    negative_keywords: Keywords | None = None
 
 
 class Campaign(Struct):
@@ -52,7 +70,7 @@ class Campaign(Struct):
 
 
 class Event(Struct, gc=False):
-    """Something a user did, or that happened to an ad. It needs a user_id or an ad_id."""
+    """Something a user did, or that happened to an ad. It needs a user_id, an ad_id or a decision_id."""
 
     type: Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
     user_id: Id | None = None
@@ -63,7 +81,11 @@ class Event(Struct, gc=False):
     position: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     value: float | None = None
     attributes: dict[str, Any] | None = None
+    query: QueryText | None = None
+    product_id: Id | None = None
 
+
+EVENT_SUBJECTS = ("user_id", "ad_id", "decision_id")  # an event needs one of them
 
 InputKind = Literal["ads", "campaigns", "events"]
 INPUTS: dict[InputKind, type[Struct]] = {"ads": Ad, "campaigns": Campaign, "events": Event}
@@ -76,6 +98,13 @@ class LogPlace(Struct, frozen=True):
     offset: Annotated[int, Meta(ge=0)]
 
 
+class Candidate(Struct):
+    """An ad that a request may get, with what the caller says about it."""
+
+    ad_id: Id
+    attributes: dict[str, Any] | None = None
+
+
 class Request(Struct, omit_defaults=True):
     """A request for ranked ads. With `after`, the answer waits until that batch of the log is folded."""
 
@@ -83,12 +112,14 @@ class Request(Struct, omit_defaults=True):
     user_id: Id | None = None
     slots: Annotated[int, Meta(ge=1)] | None = None
     attributes: dict[str, Any] | None = None
-    candidates: Ids | None = None
+    candidates: Annotated[list[Id | Candidate], Meta(max_length=MAX_REQUEST_IDS)] | None = None
     exclude: Ids | None = None
     floor_micros: Micros | None = None
     debug: bool | None = None
     after: LogPlace | None = None
     timeout_ms: Annotated[float, Meta(ge=0)] | None = None
+    query: QueryText | None = None
+    filter: dict[str, Any] | None = None
 
 
 class Positions(Struct, frozen=True):
@@ -128,6 +159,10 @@ class RankedAd(Struct, omit_defaults=True):
     price_micros: int
     p_conversion: float | None = None
     features: dict[str, Any] | None = None
+    product_id: str | None = None
+    relevance: float | None = None
+    impression_url: str | None = None
+    click_url: str | None = None
 
 
 class Result(Struct, omit_defaults=True):
@@ -146,6 +181,7 @@ class Result(Struct, omit_defaults=True):
     error: str | None = None
     failed_features: list[str] = []
     latency_ms: float | None = None
+    warnings: list[str] = []
 
 
 class RetrievedAd(Struct, gc=False):
@@ -173,6 +209,43 @@ class DeadLetter(Struct):
     reason: str
     key: bytes | None
     value: bytes | None
+
+
+class Accepted(Struct):
+    """The reply to messages that were sent over HTTP."""
+
+    accepted: int
+
+
+class Fault(Struct):
+    """A bad message, by its place in the list, counted from 0."""
+
+    index: int
+    reason: str
+
+
+class Problem(Struct, omit_defaults=True):
+    """The reply to a call that was refused."""
+
+    error: str
+    errors: list[Fault] = []
+
+
+class Health(Struct):
+    """The reply to a probe."""
+
+    status: Literal["ok", "ready", "not ready"]
+
+
+class WorkerState(Struct):
+    """What a worker has folded, and each campaign's charges in micros."""
+
+    positions: Positions
+    releases: ReleaseNumbers
+    model_version: str
+    kernel: str
+    ads: int
+    spend: dict[str, int]
 
 
 def parse_json(data: bytes) -> Any:

@@ -1,16 +1,24 @@
 """Checking a request. A bad one is a value too, because it must still be answered."""
 
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import msgspec
 
 from adloom.schemas.attributes import Attributes, check_attributes
-from adloom.schemas.errors import AdloomError
-from adloom.schemas.messages import MAX_ID_LENGTH, LogPlace, Request, parse_json
+from adloom.schemas.errors import AdloomError, quoted, suggestion
+from adloom.schemas.messages import MAX_ID_LENGTH, Candidate, LogPlace, Request, parse_json
+from adloom.schemas.targeting import Clause, check_filter
+from adloom.schemas.words import split_words
 
 DEFAULT_SLOTS = 10
 # A result echoes its request, and has to fit in one Kafka message.
 MAX_REQUEST_BYTES = 512 * 1024
+MAX_QUERY_WORDS = 64
+_FIELDS = frozenset(Request.__struct_fields__)
+_MAX_WARNINGS = 10  # of each kind
 _MAX_DEPTH = 32
 _ECHO_BYTES = 1024
 
@@ -30,6 +38,10 @@ class CheckedRequest(msgspec.Struct, frozen=True, kw_only=True):
     debug: bool = False
     after: LogPlace | None = None
     timeout_ms: float | None = None
+    query: str | None = None  # None where it has no words
+    filter: Clause | None = None
+    candidate_attributes: dict[str, dict[str, Any]] | None = None  # by ad id
+    warnings: tuple[str, ...] = ()
 
 
 def parse_request(
@@ -55,26 +67,73 @@ def check_request(value: Any, default_id: str, attributes: Attributes, max_slots
     fields = value if isinstance(value, dict) else {}
     request_id = _id(fields.get("request_id")) or default_id
     user_id = _id(fields.get("user_id"))
+    warnings = () if fields.keys() <= _FIELDS else _unknown(fields, _FIELDS, "a field of a request")
     try:
         request = msgspec.convert(value, Request)
         context, _ = check_attributes(request.attributes or {}, attributes.context_types)
         if request.slots is not None and request.slots > max_slots:
             raise AdloomError(f"slots is {request.slots}; ask for at most {max_slots}.")
+        query = None if request.query is None else _query(str(request.query))
+        filter_ = check_filter(request.filter, attributes) if request.filter else None
+        candidates, said = None, None
+        if request.candidates is not None:
+            candidates, said, undeclared = _candidates(request.candidates, attributes)
+            warnings += _unknown(undeclared, frozenset(attributes.candidate), "in [attributes.candidate]")
     except (AdloomError, msgspec.ValidationError) as error:
-        return CheckedRequest(request_id=request_id, user_id=user_id, received=value, error=str(error))
+        return CheckedRequest(
+            request_id=request_id, user_id=user_id, received=value, error=str(error), warnings=warnings
+        )
     return CheckedRequest(
         request_id=request_id,
         user_id=None if request.user_id is None else str(request.user_id),
         received=value,
         slots=request.slots or min(DEFAULT_SLOTS, max_slots),
         attributes={name: item for name, item in context.items() if item is not None},
-        candidates=None if request.candidates is None else [str(ad_id) for ad_id in request.candidates],
+        candidates=candidates,
         exclude=[str(ad_id) for ad_id in request.exclude or ()],
         floor_micros=request.floor_micros,
         debug=bool(request.debug),
         after=request.after,
         timeout_ms=request.timeout_ms,
+        query=query,
+        filter=filter_,
+        candidate_attributes=said,
+        warnings=warnings,
     )
+
+
+def _query(text: str) -> str | None:
+    if (count := len(split_words(text))) > MAX_QUERY_WORDS:
+        raise AdloomError(f"the query has {count} words; send at most {MAX_QUERY_WORDS}.")
+    return text if count else None
+
+
+def _candidates(
+    given: Sequence[str | int | Candidate], attributes: Attributes
+) -> tuple[list[str], dict[str, dict[str, Any]] | None, dict[str, Any]]:
+    """Their ids, the attributes of those that have any, and the undeclared attributes."""
+    ids = [str(each.ad_id if isinstance(each, Candidate) else each) for each in given]
+    said: dict[str, dict[str, Any]] = {}
+    declared, undeclared = attributes.candidate_types, dict[str, Any]()
+    for place, each in enumerate(given):
+        if isinstance(each, Candidate) and each.attributes:
+            try:
+                checked, others = check_attributes(each.attributes, declared)
+            except AdloomError as error:
+                raise AdloomError(f"candidates[{place}]: {error}") from None
+            said.setdefault(ids[place], checked)
+            undeclared |= others
+    return ids, said or None, undeclared
+
+
+def _unknown(names: Collection[str], known: frozenset[str], where: str) -> tuple[str, ...]:
+    others = islice((name for name in names if name not in known), _MAX_WARNINGS)
+    return tuple(_warning(name[:64], known, where) for name in others)
+
+
+@lru_cache(256)  # a caller repeats its mistake in every request
+def _warning(name: str, known: frozenset[str], where: str) -> str:
+    return f"{quoted(name)} is not {where}, and was ignored{suggestion(name, sorted(known)) or '.'}"
 
 
 def _decode(data: bytes) -> Any:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from adloom.kernels.arrays import list_bounds, null_mask
 from adloom.kernels.hashing import hash_strings
+from adloom.schemas.words import Analyzed
 
 Words = NDArray[np.int64]
 # "null" has no value to tell its type by, and "other" is a type that no word holds.
@@ -53,6 +54,12 @@ class Rows(ABC):
         """The model's `encode_ads` of these rows, if it is kept."""
         return None
 
+    def _analyzed(self, name: str) -> pa.Array | None:
+        """The column, if it is one that is made of another's text."""
+        if (analyzed := Analyzed.named(name)) is None or (texts := self.column(analyzed.source)) is None:
+            return None
+        return analyzed.of_column(texts)
+
 
 class ArrowRows(Rows):
     """An Arrow table's rows."""
@@ -65,7 +72,7 @@ class ArrowRows(Rows):
 
     def column(self, name: str) -> pa.Array | None:
         if (index := self._table.schema.get_field_index(name)) < 0:
-            return None
+            return self._analyzed(name)
         chunks = self._table.column(index)
         return chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
 

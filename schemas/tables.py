@@ -7,7 +7,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes, AttributeType, parse_type
+from adloom.schemas.attributes import (
+    AD_PREFIX,
+    CANDIDATE_PREFIX,
+    CONTEXT_PREFIX,
+    Attributes,
+    AttributeType,
+    parse_type,
+)
 
 # What tells events apart. Systems give one id to an impression and its click, or to all the ads of a page.
 IDENTITY = ["event_id", "type", "user_id", "ad_id", "received_at"]
@@ -51,13 +58,15 @@ def event_schema(attributes: Attributes) -> pa.Schema:
             ("ad_extra", _TEXT),
             *attributes.context_fields(),
             ("context_extra", _TEXT),
+            ("query", _TEXT),
+            ("product_id", _TEXT),
         ]
     )
 
 
 @cache
 def ad_schema(attributes: Attributes) -> pa.Schema:
-    """One version of an ad. `targeting` is canonical JSON, and null matches every request."""
+    """One version of an ad. `targeting` and the keywords are canonical JSON, or null where it has none."""
     return pa.schema(
         [
             *_AD_IDS,
@@ -72,6 +81,10 @@ def ad_schema(attributes: Attributes) -> pa.Schema:
             *_TIMES,
             *attributes.ad_fields(),
             ("ad_extra", _TEXT),
+            ("product_id", _TEXT),
+            ("landing_url", _TEXT),
+            ("keywords", _TEXT),
+            ("negative_keywords", _TEXT),
         ]
     )
 
@@ -83,9 +96,12 @@ def query_schema(attributes: Attributes) -> pa.Schema:
         [
             ("timestamp", _INT),
             ("user_id", _TEXT),
+            ("query", _TEXT),
             *attributes.context_fields(),
             *_AD_IDS,
+            ("product_id", _TEXT),
             *attributes.ad_fields(),
+            *attributes.candidate_fields(),
         ]
     )
 
@@ -133,11 +149,14 @@ RESULT_SCHEMA = pa.schema(
                         ("ecpm_micros", _INT),
                         ("price_micros", _INT),
                         ("features", _TEXT),
+                        ("product_id", _TEXT),
+                        ("relevance", pa.float64()),
                     ]
                 )
             ),
         ),
         ("logged_at", _INT),
+        ("warnings", pa.list_(_TEXT)),
     ]
 )
 
@@ -164,7 +183,7 @@ DEAD_LETTER_SCHEMA = pa.schema(
     ]
 )
 
-_EXTRA = {AD_PREFIX: "ad_extra", CONTEXT_PREFIX: "context_extra"}
+_EXTRA = {AD_PREFIX: "ad_extra", CONTEXT_PREFIX: "context_extra", CANDIDATE_PREFIX: "candidate_extra"}
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -1,8 +1,8 @@
-"""The targeting language: its checks, its canonical form and its meaning, written plainly."""
+"""The language of targeting and filters: its checks, its canonical form and its meaning, written plainly."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from adloom.schemas.attributes import Attributes, AttributeType, parse_type
@@ -13,32 +13,54 @@ Clause = dict[str, Any]
 MAX_DEPTH = 16
 MAX_CLAUSES = 250  # the index numbers an ad's conditions with one byte
 MAX_VALUES = 50_000
+AD_ID_FIELDS = ("ad_id", "campaign_id", "advertiser_id", "product_id")
 
 _SHAPES = (
     '{"all": [...]}, {"any": [...]}, {"not": {...}}, {"attribute": NAME, "in": [...]} '
     'or {"attribute": NAME, "range": [LOW, HIGH]}'
 )
+_SIDES = {
+    "targeting": ("context", ": it describes ads, and targeting tests the attributes of the request."),
+    "filter": ("ad", ": it describes requests, and a filter tests the attributes of the ad."),
+}
 
 
 def check_targeting(tree: Any, attributes: Attributes) -> str:
     """An ad's targeting as canonical JSON. Raises AdloomError, naming the clause at fault."""
-    clause = _Checker(attributes).clause({"all": []} if tree == {} else tree, "targeting", 1)
-    return json.dumps(clause, separators=(",", ":"))
+    checker = _Checker("targeting", attributes.context, attributes.ad)
+    return json.dumps(checker.tree(tree), separators=(",", ":"))
 
 
-def failing_clause(tree: Clause | str | None, request_attributes: Mapping[str, Any]) -> Clause | None:
-    """The clause of a checked tree that turns a request away, or None if the request matches."""
+def check_filter(tree: Any, attributes: Attributes) -> Clause:
+    """A request's filter in canonical form. Raises AdloomError, naming the clause at fault."""
+    declared = dict.fromkeys(AD_ID_FIELDS, "string") | attributes.ad
+    return _Checker("filter", declared, attributes.context).tree(tree)
+
+
+def leaves_of(clause: Clause) -> Iterator[Clause]:
+    if "attribute" in clause:
+        yield clause
+    for part in parts_of(clause):
+        yield from leaves_of(part)
+
+
+def parts_of(clause: Clause) -> list[Clause]:
+    return [clause["not"]] if "not" in clause else clause.get("all") or clause.get("any") or []
+
+
+def failing_clause(tree: Clause | str | None, values: Mapping[str, Any]) -> Clause | None:
+    """The clause of a checked tree that these attributes fail, or None if they match."""
     if tree is None:
         return None
     clause: Clause = json.loads(tree) if isinstance(tree, str) else tree
     if "all" in clause:
-        return next(filter(None, (failing_clause(part, request_attributes) for part in clause["all"])), None)
+        return next(filter(None, (failing_clause(part, values) for part in clause["all"])), None)
     if "any" in clause:
-        holds = any(failing_clause(part, request_attributes) is None for part in clause["any"])
+        holds = any(failing_clause(part, values) is None for part in clause["any"])
     elif "not" in clause:
-        holds = failing_clause(clause["not"], request_attributes) is not None
+        holds = failing_clause(clause["not"], values) is not None
     else:
-        holds = _leaf_holds(clause, request_attributes.get(clause["attribute"]))
+        holds = _leaf_holds(clause, values.get(clause["attribute"]))
     return None if holds else clause
 
 
@@ -56,19 +78,22 @@ def _leaf_holds(leaf: Clause, value: Any) -> bool:
 
 
 class _Checker:
-    """A checker of one targeting tree, which counts its clauses and values."""
+    """A checker of one tree, which counts its clauses and values."""
 
-    def __init__(self, attributes: Attributes) -> None:
-        self._declared, self._of_ads = attributes.context, attributes.ad
+    def __init__(self, field: str, declared: Mapping[str, str], of_other_side: Mapping[str, str]) -> None:
+        self._field, self._declared, self._of_other_side = field, declared, of_other_side
         self._clauses = 0
         self._values = 0
+
+    def tree(self, tree: Any) -> Clause:
+        return self.clause({"all": []} if tree == {} else tree, self._field, 1)
 
     def clause(self, tree: Any, place: str, depth: int) -> Clause:
         self._clauses += 1
         if depth > MAX_DEPTH:
-            raise AdloomError(f"targeting is nested more than {MAX_DEPTH} deep; flatten it.")
+            raise AdloomError(f"{self._field} is nested more than {MAX_DEPTH} deep; flatten it.")
         if self._clauses > MAX_CLAUSES:
-            raise AdloomError(f"targeting has more than {MAX_CLAUSES} clauses; join values with 'in'.")
+            raise AdloomError(f"{self._field} has more than {MAX_CLAUSES} clauses; join values with 'in'.")
         keys = set(tree) if isinstance(tree, dict) else None
         if keys in ({"all"}, {"any"}):
             ((word, parts),) = tree.items()
@@ -88,18 +113,19 @@ class _Checker:
         name = leaf["attribute"]
         if not isinstance(name, str) or name not in self._declared:
             hint = suggestion(str(name)[:80], self._declared) or "; declare it there."
-            if isinstance(name, str) and name in self._of_ads:
-                hint = ": it describes ads, and targeting tests the attributes of the request."
-            raise AdloomError(f"{place} uses {quoted(name)}, which is not in [attributes.context]{hint}")
+            section, mix_up = _SIDES[self._field]
+            if isinstance(name, str) and name in self._of_other_side:
+                hint = mix_up
+            raise AdloomError(f"{place} uses {quoted(name)}, which is not in [attributes.{section}]{hint}")
         return parse_type(self._declared[name])
 
     def _members(self, leaf: Clause, place: str) -> list[Any]:
         declared = self._type(leaf, place)
         if declared.kind == "vector":
-            raise AdloomError(f"{place} tests the vector {leaf['attribute']!r}; target another attribute.")
+            raise AdloomError(f"{place} tests the vector {leaf['attribute']!r}; test another attribute.")
         self._values += len(leaf["in"])
         if self._values > MAX_VALUES:
-            raise AdloomError(f"targeting lists more than {MAX_VALUES:,} values; target a segment instead.")
+            raise AdloomError(f"{self._field} lists more than {MAX_VALUES:,} values; test a wider attribute.")
         member = parse_type("string") if declared.kind == "string[]" else declared
         return sorted({_checked(member, value, leaf, place) for value in leaf["in"]})
 

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.schemas.ad_copies import copied_columns, without_bulk
+from adloom.schemas.ad_copies import copied_columns, copy_for, without_bulk
 
 Times: TypeAlias = pa.Array | pa.ChunkedArray | npt.NDArray[np.int64]
 
@@ -34,7 +34,9 @@ class AdHistory:
         rows, copied = self._rows(table["ad_id"], table["timestamp"]), copied_columns(table.schema)
         for index, field in enumerate(table.schema):
             if field.name in copied:
-                table = table.set_column(index, field, self._copies[field.name].take(rows))
+                table = table.set_column(
+                    index, field, copy_for(table, field.name, self._copies[field.name].take(rows))
+                )
             elif field.name == "known_ad":
                 table = table.set_column(index, field, rows.is_valid())
         return table

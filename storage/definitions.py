@@ -20,6 +20,7 @@ from adloom.operators.features.graph import Graph
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError, UsageError
 from adloom.schemas.settings import Settings
+from adloom.schemas.words import DEFAULT_LANGUAGE
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Definition:
     error: str | None = None
 
 
-def load_features(path: Path, attributes: Attributes) -> list[Definition]:
+def load_features(path: Path, attributes: Attributes, language: str = DEFAULT_LANGUAGE) -> list[Definition]:
     """Compile each feature in a file, or in the files of a folder, in the order written."""
     if not path.exists():
         raise UsageError(
@@ -50,7 +51,7 @@ def load_features(path: Path, attributes: Attributes) -> list[Definition]:
             with collect() as found:
                 faults += _run(file, file.relative_to(folder).as_posix())
             for feature in found:
-                by_name[feature.name].append((feature, _compile(feature, attributes)))
+                by_name[feature.name].append((feature, _compile(feature, attributes, language)))
     return [_only(namesakes) for namesakes in by_name.values()] + faults
 
 
@@ -58,7 +59,7 @@ def project_definitions(settings: Settings) -> list[Definition]:
     """The project's definitions. A project that never names a features file need not have one."""
     if "features" not in settings.model_fields_set and not settings.features_path.exists():
         return []
-    return load_features(settings.features_path, settings.attributes)
+    return load_features(settings.features_path, settings.attributes, settings.search.language)
 
 
 def written_features(settings: Settings) -> list[Graph]:
@@ -149,9 +150,9 @@ def _fault(statement: ast.stmt, error: BaseException, file: Path, label: str) ->
     return Definition(f"{label}:{statement.lineno}", error=f"{file}:{line}: {problem}")
 
 
-def _compile(feature: Feature, attributes: Attributes) -> Definition:
+def _compile(feature: Feature, attributes: Attributes, language: str) -> Definition:
     try:
-        return Definition(feature.name, compile_feature(feature, attributes))
+        return Definition(feature.name, compile_feature(feature, attributes, language))
     except AdloomError as error:
         return Definition(feature.name, error=str(error))
 

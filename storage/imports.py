@@ -82,6 +82,7 @@ def stored_schema(kind: SegmentKind, attributes: Attributes) -> pa.Schema:
         fields = list(ad_schema(attributes))
     else:
         own = ["event_id", "type", "user_id", "ad_id", "position", "value", "decision_id", "context_extra"]
+        own += ["query", "product_id"]
         fields = [
             event_schema(attributes).field(name) for name in (*own, "timestamp", "received_at", "logged_at")
         ]

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from adloom.models.interface import BASELINE, Model
-from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
+from adloom.schemas.attributes import AD_PREFIX, CANDIDATE_PREFIX, CONTEXT_PREFIX, Attributes
 from adloom.schemas.errors import AdloomError, quoted
+from adloom.schemas.words import source_of
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
 from adloom.storage.records import decode_record
@@ -51,14 +52,18 @@ class Card(msgspec.Struct, frozen=True):
 
     def mismatch(self, attributes: Attributes) -> str | None:
         """Says which attributes the model can no longer read as it did in training, if any."""
-        sections = [("ad", AD_PREFIX, attributes.ad), ("context", CONTEXT_PREFIX, attributes.context)]
+        sections = [
+            ("ad", AD_PREFIX, attributes.ad),
+            ("context", CONTEXT_PREFIX, attributes.context),
+            ("candidate", CANDIDATE_PREFIX, attributes.candidate),
+        ]
         changes = [
             f"attributes.{section}.{name} as {field['dtype']}, "
             f"and it is now {declared.get(name, 'not declared')}"
             for section, prefix, declared in sections
             for field in self.config["fields"]
             if field["column"].startswith(prefix)
-            and declared.get(name := field["column"].removeprefix(prefix)) != field["dtype"]
+            and declared.get(name := source_of(field["column"]).removeprefix(prefix)) != field["dtype"]
         ]
         return f"model {self.version} was trained with {'; with '.join(changes)}" if changes else None
 

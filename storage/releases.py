@@ -4,6 +4,7 @@ They live beside the models, not in Kafka, so that a release needs no broker and
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -18,6 +19,11 @@ FORMAT = 1
 
 ReleaseKind = Literal["features", "model", "settings"]
 GraphJson = dict[str, Any]
+# Every kernel and thread count gives the same bits, so those may differ between machines.
+_AFFECTING: dict[str, Any] = {
+    **dict.fromkeys(["attributes", "auction", "search"], True),
+    "retrieval": {"k", "bid_weight"},
+}
 
 
 class Release(Struct, frozen=True):
@@ -101,22 +107,25 @@ class Releases:
 
     def record_settings(self, settings: Settings) -> int:
         """The number of the release that holds these settings, published now if it is not the latest."""
-        # Every kernel and thread count gives the same bits, so those may differ between machines.
-        affecting: dict[str, Any] = {"attributes": True, "auction": True, "retrieval": {"k", "bid_weight"}}
-        body = settings.model_dump(mode="json", include=affecting)
-        latest = self.latest("settings")
-        return (latest if latest and latest.body == body else self.publish("settings", body)).number
+        body = settings.model_dump(mode="json", include=_AFFECTING)
+        if latest := self.latest("settings"):
+            with suppress(ValueError):  # a later adloom wrote it
+                if (
+                    self.settings_at(latest.number, settings).model_dump(mode="json", include=_AFFECTING)
+                    == body
+                ):
+                    return latest.number
+        return self.publish("settings", body).number
 
     def settings_at(self, number: int, settings: Settings) -> Settings:
-        """`settings` with the sections that affect a result as they were in a release."""
+        """`settings` with those that affect a result as they were. One that did not exist has its default."""
         if number == 0:
             return settings
-        body = self.get("settings", number).body
-        sections = {}
-        for name, recorded in body.items():
-            # Secrets are never recorded, so they stay as they are now.
+        body, sections = self.get("settings", number).body, {}
+        for name, recorded in settings.model_dump(include=_AFFECTING).items():
             section = getattr(settings, name)
-            sections[name] = type(section).model_validate(dict(section) | recorded)
+            others = {key: value for key, value in section if key not in recorded}  # such as secrets
+            sections[name] = type(section).model_validate(others | body.get(name, {}))
         return settings.model_copy(update=sections)
 
     def _features_up_to(self, number: int | None) -> Iterable[Release]:

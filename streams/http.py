@@ -12,12 +12,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from adloom.schemas.errors import AdloomError, UsageError
+from adloom.schemas.messages import Health, Problem
 from adloom.schemas.settings.worker import HttpSettings
+from adloom.schemas.urls import TRACKING_PATH
 
 # An orchestrator's probes carry no token, and these two tell nothing but yes or no.
 _OPEN_PATHS = ("/healthz", "/readyz")
@@ -77,25 +80,39 @@ def _drop_silent(runner: web.AppRunner, before: set[web.RequestHandler]) -> None
     asyncio.get_running_loop().call_later(SLOW_CLIENT_S, _drop_silent, runner, silent)
 
 
+async def read_body(http: web.Request, limit: int) -> bytes:
+    """Raises HTTPRequestEntityTooLarge past the limit, and TimeoutError for a slow client."""
+    is_small = (http.content_length or limit) < min(limit, http.client_max_size)
+    is_plain = is_small and "Content-Encoding" not in http.headers  # so it needs no limit of its own
+    reading = (http if is_plain else http.clone(client_max_size=limit)).read()
+    return await (reading if http.content.is_eof() else asyncio.wait_for(reading, SLOW_CLIENT_S))
+
+
+def json_response(status: int, message: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(message), status=status, content_type="application/json")
+
+
 def error_response(status: int, why: str) -> web.Response:
-    return web.json_response({"error": why}, status=status)
+    return json_response(status, Problem(why))
 
 
 def add_common_routes(app: web.Application, http: HttpSettings, probes: Probes) -> None:
     @web.middleware
     async def check_token(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if http.token and request.path not in _OPEN_PATHS:
+        resource = request.match_info.route.resource
+        path = resource.canonical if resource else ""
+        if http.token and path not in _OPEN_PATHS and not path.startswith(f"{TRACKING_PATH}/"):
             sent = request.headers.get("Authorization", "").encode(errors="replace")
             if not hmac.compare_digest(sent, f"Bearer {http.token.get_secret_value()}".encode()):
                 return error_response(401, "Send the header `Authorization: Bearer TOKEN`.")
         return await handler(request)
 
     async def healthz(_: web.Request) -> web.Response:
-        return web.json_response({"status": "ok"})
+        return json_response(200, Health("ok"))
 
     async def readyz(_: web.Request) -> web.Response:
         ready = probes.is_ready() and (not probes.intake_url or await _get(f"{probes.intake_url}/readyz"))
-        return web.json_response({"status": "ready" if ready else "not ready"}, status=200 if ready else 503)
+        return json_response(200, Health("ready")) if ready else json_response(503, Health("not ready"))
 
     async def metrics(_: web.Request) -> web.Response:
         text = generate_latest().decode()

@@ -56,6 +56,9 @@ async def _run_intake(settings: Settings, stop: threading.Event, announce: bool)
 
 
 def _run_worker(settings: Settings, stop: threading.Event, announce: bool, with_intake: bool) -> None:
+    from adloom.streams.worker.tracking import check_tracking
+
+    check_tracking(settings)
     identity = join_log(settings)
     for warning in settings_warnings(settings):
         log.warning("%s", warning)

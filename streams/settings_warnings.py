@@ -8,7 +8,7 @@ from adloom.storage.data_dir import Storage
 from adloom.storage.releases import Releases
 
 _LOST = {
-    "ad": "Features and models that were built on it lose that input",
+    **dict.fromkeys(["ad", "candidate"], "Features and models that were built on it lose that input"),
     "context": "Targeting that tests it no longer matches, so a `not` lets everyone in; send those ads again",
 }
 
@@ -22,5 +22,5 @@ def settings_warnings(settings: Settings) -> Iterator[str]:
     declared = settings.attributes.model_dump(mode="json")
     for section, attributes in last.body["attributes"].items():
         for name, was in attributes.items():
-            if (now := declared[section].get(name, "not declared")) != was:
+            if (now := declared.get(section, {}).get(name, "not declared")) != was:
                 yield f"attributes.{section}.{name} was {was} and is now {now}. {_LOST[section]}."

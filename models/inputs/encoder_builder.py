@@ -11,6 +11,7 @@ import torch
 from adloom.models.inputs.columns import ColumnReader, Keys
 from adloom.models.inputs.encoder import BINS, Encoder, Scaler
 from adloom.models.inputs.fields import AD_IDS, SIDES, Field, longest_list, select
+from adloom.schemas.rows import ArrowRows
 
 MAX_WIDTH = {"id": 32, "history": 64, "number": 8}
 MIN_COUNT = 2
@@ -89,7 +90,7 @@ class EncoderBuilder:
 def _widen(field: Field, table: pa.Table) -> Field:
     if field.kind == "vector":
         return field
-    width = min(max(field.width, longest_list(table[field.column])), MAX_WIDTH[field.kind])
+    width = min(max(field.width, longest_list(ArrowRows(table).column(field.column))), MAX_WIDTH[field.kind])
     return msgspec.structs.replace(field, width=width)
 
 

@@ -8,6 +8,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from adloom.schemas.words import Analyzed
+
 # `ad` inputs are the ad's own, so the index can hold them. `pair` inputs are per-candidate features.
 Side = Literal["request", "ad", "pair"]
 FieldKind = Literal["id", "history", "number", "vector"]
@@ -43,6 +45,11 @@ def field_of(
     return Field(column, side, kind, namespace=holds or column, dtype=dtype)
 
 
+def words_field(column: str, side: Side, language: str) -> Field:
+    """A text, as its words. All texts share their embeddings, so a query's word is the title's."""
+    return Field(Analyzed(column, "words", language).name, side, "id", dtype="text")
+
+
 def select(fields: Sequence[Field], side: Side, kind: FieldKind) -> list[Field]:
     return [field for field in fields if field.side == side and field.kind == kind]
 
@@ -51,5 +58,5 @@ def width_of(fields: Sequence[Field]) -> int:
     return sum(field.width for field in fields)
 
 
-def longest_list(column: pa.ChunkedArray) -> int:
+def longest_list(column: pa.Array) -> int:
     return (pc.max(pc.list_value_length(column)).as_py() or 1) if pa.types.is_list(column.type) else 1

@@ -49,7 +49,7 @@ def explain_request(settings: Settings, request_id: str, ad_id: str) -> Explanat
             raise AdloomError(f"request {quoted(request_id)} no longer reads as it did: {request.error}")
         batch = trace(state, request, result.timestamp)
         verdict = judge(state, batch, ad_id)
-        reproduced = _priced(ranked_ads(state, batch)[0]) == _priced(result.ads)
+        reproduced = _priced(ranked_ads(state, batch, [b""])[0]) == _priced(result.ads)
         if not reproduced:
             log.warning("The rebuilt result differs from the served one, so this explanation is approximate.")
     return Explanation(
@@ -75,11 +75,11 @@ def find_result(archive: Archive, request_id: str) -> Result:
     _, partition, offset = max(places)
     row = next(archive.read("results", partition, offset, offset + 1)).to_pylist()[0]
     row["request"] = msgspec.json.decode(row["request"])
-    row["failed_features"] = row["failed_features"] or []
+    row |= {name: row.get(name) or [] for name in ("failed_features", "warnings")}
     row["ads"] = [ad | {"features": None} for ad in row["ads"]]
     return msgspec.convert(row, Result)
 
 
 def _priced(ads: list[RankedAd]) -> list[RankedAd]:
-    """Less the decision ids, since the key may have changed since."""
-    return [msgspec.structs.replace(ad, decision_id="") for ad in ads]
+    """Less the decision ids and their addresses, since the key may have changed since."""
+    return [msgspec.structs.replace(ad, decision_id="", impression_url=None, click_url=None) for ad in ads]

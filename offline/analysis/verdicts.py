@@ -3,11 +3,13 @@
 from bisect import bisect_left
 from typing import Any, Literal, NamedTuple, cast, get_args
 
+import numpy as np
+
 from adloom.models.interface import Retriever
 from adloom.operators.answers import features_of
 from adloom.operators.batch import RequestBatch
 from adloom.operators.index import Subject
-from adloom.operators.market.auction import run_auctions
+from adloom.operators.market.auction import BARRED, run_auctions
 from adloom.operators.state import State
 from adloom.operators.variants import Variant
 from adloom.schemas.messages import MAX_MICROS
@@ -18,11 +20,15 @@ Stage = Literal[
     "paused",
     "schedule",
     "targeting",
+    "filter",
+    "query",
     "excluded",
     "budget",
     "cap",
     "not_retrieved",
+    "below_min_p_click",
     "below_floor",
+    "duplicate",
     "outbid",
     "shown",
 ]
@@ -58,14 +64,13 @@ def _ruled_out(state: State, batch: RequestBatch, slot: int, ad: dict[str, Any])
 
 
 def _not_retrieved(state: State, batch: RequestBatch, slot: int) -> Verdict:
-    score, cutoff = (
-        _variant(state, batch).index.score(batch.searches[0].query, slot).score,
-        float(batch.found[0].scores[-1]),
-    )
-    reason = (
-        f"not retrieved: it scored {score:.6g}, and the cut-off for the top {len(batch.found[0].slots):,} "
-        f"of {batch.found[0].eligible:,} eligible ads was {cutoff:.6g}"
-    )
+    index, search, found = _variant(state, batch).index, batch.searches[0], batch.found[0]
+    places = f"the top {len(found.slots):,} of {found.eligible:,} eligible ads"
+    score, cutoff = index.score(search.query, slot).score, float(found.scores[-1])
+    if (lacking := index.tier(search, slot)) > index.tier(search, int(found.slots[-1])):
+        reason = f"not retrieved: it lacks {lacking} of the query's words, and {places} had more of them."
+        return Verdict("not_retrieved", reason, {"score": score, "words_lacking": lacking})
+    reason = f"not retrieved: it scored {score:.6g}, and the cut-off for {places} was {cutoff:.6g}"
     tie = " (it lost the tie)" if score == cutoff else ""
     return Verdict("not_retrieved", f"{reason}{tie}.", {"score": score, "cutoff": cutoff})
 
@@ -82,6 +87,13 @@ def _in_auction(state: State, batch: RequestBatch, ad: dict[str, Any], row: int)
         "ecpm_micros": ecpm,
         "floor_micros": floor,
     }
+    if batch.relevance is not None:
+        details["relevance"] = float(batch.relevance[row])
+    if floor == BARRED:
+        del details["floor_micros"]
+        details["min_p_click"] = least = _variant(state, batch).auction.min_p_click
+        reason = f"its p_click of {details['p_click']:.4g} was below auction.min_p_click, {least:g}."
+        return Verdict("below_min_p_click", reason, details)
     bidding = (
         f"bidding {ad['bid_micros']:,} {unit} at p_click {details['p_click']:.4g}, its eCPM was {ecpm:,}"
     )
@@ -95,6 +107,11 @@ def _in_auction(state: State, batch: RequestBatch, ad: dict[str, Any], row: int)
     cure = "No bid would have won." if winning is None else f"A bid of {winning:,} would have won."
     if ecpm < floor:
         return Verdict("below_floor", f"below the floor of {floor:,}: {bidding}. {cure}", details)
+    for winner in outcome.rows if bids.products[row] else ():
+        if bids.products[winner] == bids.products[row]:
+            details["shown_ad_id"] = shown = batch.ads.texts("ad_id", np.array([winner]))[0]
+            reason = f"the ad {shown!r} of the same product won with an eCPM of {bids.ecpm_micros(winner):,}"
+            return Verdict("duplicate", f"{reason}: {bidding}. {cure}", details)
     limit = _variant(state, batch).auction.slots_per_advertiser
     by_own = len(outcome.rows) < batch.requests[0].slots or ecpm > outcome.ecpm_micros[-1]
     details["last_ecpm_micros"] = last = outcome.ecpm_micros[-1]

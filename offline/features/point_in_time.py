@@ -24,6 +24,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import conform, query_schema
+from adloom.schemas.targeting import AD_ID_FIELDS
 from adloom.storage.ad_history import AdHistory
 from adloom.storage.cursors import END, Cursor
 from adloom.storage.data_dir import Storage
@@ -217,7 +218,7 @@ class _AdTimeline:
 
     def __init__(self, history: History, imports: Sequence[int], clock: str) -> None:
         attributes = history.attributes
-        self.columns = ["campaign_id", "advertiser_id", *(field.name for field in attributes.ad_fields())]
+        self.columns = [*AD_ID_FIELDS[1:], *(field.name for field in attributes.ad_fields())]
         self._imported: AdHistory = history.segments.ad_history(attributes, imports)
         self._catalog = Catalog(attributes)
         self._log = history.ad_cursor(clock)

@@ -44,6 +44,7 @@ def _queries(batches: Iterable[Sequence[Row]], attributes: Attributes) -> Iterat
                 raise AdloomError(f"row {count}: {error}") from None
             query = {CONTEXT_PREFIX + name: value for name, value in context.items()}
             query |= {name: row.get(name) for name in ("timestamp", "user_id", "ad_id")}
+            query["query"] = None if row.get("query") is None else str(row["query"])
             queries.append(query | {"number": count, "line": msgspec.json.encode(row).decode()})
         yield pa.Table.from_pylist(queries, schema)
 

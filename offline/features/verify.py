@@ -14,7 +14,7 @@ from msgspec import Struct
 from adloom.offline.features.point_in_time import features_at
 from adloom.offline.sorting import sorted_tables
 from adloom.operators.features.graph import Graph
-from adloom.schemas.attributes import CONTEXT_PREFIX, FEATURE_PREFIX
+from adloom.schemas.attributes import CANDIDATE_PREFIX, CONTEXT_PREFIX, FEATURE_PREFIX
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions, ReleaseNumbers
 from adloom.schemas.requests import check_request
@@ -146,20 +146,21 @@ def _queries(
             for result in batch.to_pylist():
                 if is_within(msgspec.convert(result["positions"], Positions), archived):
                     report.requests += 1
-                    shared = _request_query(result, settings)
-                    queries += (
-                        shared | {"ad_id": ad["ad_id"], "served": ad["features"]} for ad in result["ads"]
-                    )
+                    queries += _result_queries(result, settings)
                 else:
                     report.pending += 1
             yield pa.Table.from_pylist(queries, schema)
 
 
-def _request_query(result: dict[str, Any], settings: Settings) -> dict[str, Any]:
+def _result_queries(result: dict[str, Any], settings: Settings) -> Iterator[dict[str, Any]]:
     request = check_request(msgspec.json.decode(result["request"]), "", settings.attributes, END)
     query = {CONTEXT_PREFIX + name: value for name, value in request.attributes.items()}
     query |= {name: result[name] for name in ("timestamp", "user_id", "positions", "request_id", "releases")}
-    return query | {"failed": result["failed_features"] or []}
+    query |= {"query": request.query, "failed": result["failed_features"] or []}
+    for ad in result["ads"]:
+        said = (request.candidate_attributes or {}).get(ad["ad_id"], {})
+        own = {CANDIDATE_PREFIX + name: value for name, value in said.items()}
+        yield query | own | {"ad_id": ad["ad_id"], "served": ad["features"]}
 
 
 def _compare(row: dict[str, Any], named: dict[str, Graph], checks: dict[str, FeatureCheck]) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from adloom.offline.importing.files.mapped import MappedBatch, MappedFile
 from adloom.schemas.attributes import CONTEXT_PREFIX, Attributes
 from adloom.schemas.codecs.formats import MAX_MESSAGE_BYTES
-from adloom.schemas.messages import MAX_ID_LENGTH
+from adloom.schemas.messages import MAX_ID_LENGTH, MAX_QUERY_LENGTH
 from adloom.schemas.times import MAX_TIME_MS
 from adloom.storage.imports import SegmentKind
 
@@ -19,7 +19,12 @@ if TYPE_CHECKING:
     from adloom.schemas.codecs.decoder import Decoder
 
 _SCALARS = ("string", "int", "float", "bool")
-_NAMES = ("type", "event_id", "user_id", "ad_id")
+_RANGES: dict[str, tuple[float, float]] = {  # of a text's bytes, or of a number
+    **dict.fromkeys(["type", "event_id", "user_id", "ad_id", "product_id"], (1, MAX_ID_LENGTH)),
+    "query": (0, MAX_QUERY_LENGTH),
+    "position": (0, 2**31 - 1),
+}
+_NOBODY = "the event has no user_id and no ad_id; history needs at least one."
 # JSON spells a byte in at most six, and the rest is for keys and numbers.
 _PLAIN_TEXT_BYTES = MAX_MESSAGE_BYTES // 8
 
@@ -42,6 +47,8 @@ class RowChecker:
         if self._kind == "events" and (columns := self._plain_events(batch, rows)):
             return Checked(rows, columns, {})
         decoded = self._decoder.decode(self._kind, file.messages(batch).take(rows).to_pylist(), MAX_TIME_MS)
+        if self._kind == "events":  # an import opens no decision id
+            decoded = decoded.without_nobodys(_NOBODY)
         columns = dict(zip(decoded.table.column_names, decoded.table.columns, strict=True))
         return Checked(
             rows[decoded.sources], columns, {int(rows[r.index]): r.reason for r in decoded.refusals}
@@ -75,13 +82,7 @@ class RowChecker:
                 continue
             is_text = pa.types.is_string(values.type)
             least, most = pc.min_max(pc.binary_length(values) if is_text else values).as_py().values()
-            low, high = (
-                (1, MAX_ID_LENGTH)
-                if name in _NAMES
-                else (0, 2**31 - 1)
-                if name == "position"
-                else (-1e307, 1e307)
-            )
+            low, high = _RANGES.get(name, (-1e307, 1e307))
             text_bytes += len(name) + most * is_text
             if least < low or most > high or text_bytes > _PLAIN_TEXT_BYTES:
                 return None

@@ -70,7 +70,8 @@ class Stager:
             for f in stored_schema(kind, settings.attributes)
             if f.name not in ("source", *SAME_AS_TIMESTAMP)
         ]
-        self._said = [field.name for field in own if field.name != "event_id"]
+        # Imports from before events had a query or a product made their ids without those.
+        self._said = [field.name for field in own if field.name not in ("event_id", "query", "product_id")]
         more = {"source": pa.int32(), "sequence": pa.int64(), "labels": _LABELS, "unnamed": pa.bool_()}
         self.schema = pa.schema([*own, *more.items()])
 

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from adloom.offline.analysis.outcomes import create_outcome_macros
 from adloom.offline.duck import open_duckdb, sql_name
+from adloom.schemas.attributes import CANDIDATE_PREFIX
 from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
@@ -153,7 +154,7 @@ class Labels:
         attributes = self._settings.attributes
         schema = event_schema(attributes)
         columns = [
-            *query_schema(attributes).names,
+            *(name for name in query_schema(attributes).names if name in schema.names),
             "type",
             "logged_at",
             "position",
@@ -192,6 +193,7 @@ class Labels:
             "since": self.until - parse_duration(training.lookback) if training.lookback else 0,
             "click_window": parse_duration(training.click_window),
             "conversion_window": parse_duration(training.conversion_window),
+            "candidate_attributes": len(self._settings.attributes.candidate),
         }
         for name, value in variables.items():
             self._db.execute(f"SET VARIABLE {name} = {value}::BIGINT")
@@ -224,15 +226,20 @@ class Labels:
         )
 
     def _as_queries(self, table: pa.Table) -> pa.Table:
-        """Today's column types, and a decided row's context as its request gave it."""
+        """Today's column types, and a decided row's context and candidate as its request gave them."""
         attributes = self._settings.attributes
         asked = conform(table.select(["context_extra"]), pa.schema(attributes.context_fields()))
         for field in query_schema(attributes):
+            if field.name.startswith(CANDIDATE_PREFIX):
+                table = table.append_column(
+                    field, conform(table.select(["candidate_extra"]), pa.schema([field]))[0]
+                )
+                continue
             column = table[field.name].cast(field.type)
             if field.name in asked.schema.names:
                 column = pc.if_else(table["context_extra"].is_valid(), asked[field.name], column)
             table = table.set_column(table.schema.get_field_index(field.name), field, column)
-        return table.drop_columns("context_extra")
+        return table.drop_columns(["context_extra", "candidate_extra"])
 
     def _one(self, query: str) -> int | None:
         rows = self._db.execute(query).fetchall()

@@ -32,10 +32,15 @@ SELECT * FROM (
         coalesce(decisions.timestamp, least(events.timestamp, events.logged_at)) AS timestamp,
         if(decisions.decision_id IS NULL, events.user_id, decisions.user_id) AS user_id,
         coalesce(events.position, decisions.rank) AS position,
-        events.* EXCLUDE (timestamp, user_id, position, type, logged_at, decision_id, event_id),
+        if(decisions.decision_id IS NULL, events.query, decisions.request ->> '$.query') AS query,
+        events.* EXCLUDE (timestamp, user_id, position, query, type, logged_at, decision_id, event_id),
         labels.* EXCLUDE (n),
         decisions.positions,
-        if(decisions.decision_id IS NULL, NULL, coalesce(decisions.request ->> '$.attributes', '{}')) AS context_extra
+        if(decisions.decision_id IS NULL, NULL, coalesce(decisions.request ->> '$.attributes', '{}')) AS context_extra,
+        CASE WHEN getvariable('candidate_attributes') > 0 THEN list_filter(
+            json_extract(decisions.request, '$.candidates[*]'),
+            lambda item: json_extract_string(item, '$.ad_id') = events.ad_id AND json_type(item, '$.attributes') = 'OBJECT'
+        )[1] ->> '$.attributes' END AS candidate_extra
     FROM labels
     JOIN events ON events.n = labels.n
     LEFT JOIN (FROM decisions QUALIFY row_number() OVER (PARTITION BY decision_id ORDER BY timestamp) = 1) AS decisions

@@ -8,6 +8,7 @@ from adloom.offline.features.lifecycle import ReleaseReport, release_features
 from adloom.offline.training.evaluation import held_out
 from adloom.offline.training.rows import Progress, no_progress
 from adloom.offline.training.scoring import CUTOFFS, Scores
+from adloom.offline.training.wiring import OWN_PREFIX
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.storage.data_dir import Storage
@@ -47,7 +48,7 @@ def release_with_features(
     body, live = ModelStore(storage).release_body(version), releases.latest("model")
     if not force:
         _require_fit(settings, version, live, progress)
-    if whole_features(settings) != {graph["name"]: graph["id"] for graph in body["features"]}:
+    if whole_features(settings) != {graph["name"]: graph["id"] for graph in _written(body)}:
         raise AdloomError(f"the features were edited after model {version} read them; train again.")
     features = release_features(settings)
     if not force and (errors := [change.error for change in features.features if change.error]):
@@ -94,10 +95,14 @@ def _publish(releases: Releases, body: dict[str, Any], action: str, after: Relea
     return releases.publish("model", body, action, unchanged)
 
 
+def _written(body: dict[str, Any]) -> list[dict[str, Any]]:
+    return [graph for graph in body.get("features", []) if not graph["name"].startswith(OWN_PREFIX)]
+
+
 def _require_released(body: dict[str, Any], releases: Releases, live: Release | None) -> None:
     served = [*releases.features().values(), *(live.body.get("features", []) if live else [])]
     ids = {graph["id"] for graph in served}
-    if missing := [graph["name"] for graph in body.get("features", []) if graph["id"] not in ids]:
+    if missing := [graph["name"] for graph in _written(body) if graph["id"] not in ids]:
         names = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
         raise AdloomError(
             f"model {body['version']} needs features that are not released as it saw them ({names}); "

@@ -15,7 +15,7 @@ from adloom.offline.training.labels import Labels, Split
 from adloom.offline.training.rows import FeatureRows, Progress, no_progress
 from adloom.offline.training.stages import FitResult, Stages
 from adloom.offline.training.warm_start import incompatibility
-from adloom.offline.training.wiring import wire
+from adloom.offline.training.wiring import search_features, wire
 from adloom.operators.baseline import Baseline
 from adloom.operators.features.graph import Graph
 from adloom.schemas.errors import AdloomError
@@ -48,7 +48,7 @@ def train(
     `resume` continues an interrupted run. `warm_start` begins from the newest model's weights, on the rows
     that it has not learnt. Under torchrun, every process calls this and gets the same report.
     """
-    graphs = sorted(written_features(settings), key=lambda graph: graph.name)
+    graphs = sorted([*written_features(settings), *search_features(settings)], key=lambda graph: graph.name)
     features = [graph.to_json() for graph in graphs]
     recipe = [
         settings.training.model_dump(exclude={"checkpoint_every", "threads"}),
@@ -77,19 +77,19 @@ class _Leader:
     def __init__(self, settings: Settings, graphs: list[Graph], stack: ExitStack, progress: Progress) -> None:
         self._settings, self._graphs, self._stack, self._progress = settings, graphs, stack, progress
         self._store = ModelStore(Storage(settings))
-        self._fields = wire(settings.attributes, graphs)
 
     def prepare(self, checkpoints: Checkpoints, resume: bool, warm_start: bool) -> _TrainingJob:
         settings, graphs = self._settings, self._graphs
         earlier = checkpoints.interrupted() if resume else None
         base_version = earlier.warm_start if earlier else self._store.newest() if warm_start else None
-        base, since = self._base(base_version) if base_version else (None, 0)
 
         self._progress(0, 1, "Joining labels")
         folder = self._stack.enter_context(workspace())
         labels = self._stack.enter_context(
             closing(Labels(settings, folder, earlier.until if earlier else None))
         )
+        self._fields = wire(settings, graphs, has_queries=labels.count("query IS NOT NULL") > 0)
+        base, since = self._base(base_version) if base_version else (None, 0)
         _require_enough(labels, settings, since)
         if (late := labels.backdated_share()) > BACKDATED_SHARE:
             log.warning(

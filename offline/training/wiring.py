@@ -1,18 +1,51 @@
-"""The models' inputs: the ad's ids, every declared attribute and every feature, each wired by its type."""
+"""The models' inputs: the ad's ids, the query, the declared attributes and the features, each by its type."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from adloom.models.inputs.fields import AD_IDS, Field, field_of
+from adloom.models.inputs.fields import AD_IDS, Field, Side, field_of, words_field
+from adloom.operators.features import ad, feature, overlap, query
+from adloom.operators.features.compiler import compile_feature
+from adloom.operators.features.expressions import Expr
 from adloom.operators.features.graph import Graph
-from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, FEATURE_PREFIX, Attributes
+from adloom.schemas.attributes import AD_PREFIX, CANDIDATE_PREFIX, CONTEXT_PREFIX, FEATURE_PREFIX
+from adloom.schemas.settings import Settings
+
+OWN_PREFIX = "search."  # of the features that a model brings itself. No written one can have it
 
 
-def wire(attributes: Attributes, graphs: Sequence[Graph]) -> list[Field]:
+def search_features(settings: Settings) -> list[Graph]:
+    """How a query's words meet those of each text of the ads."""
+    wanted: dict[str, Expr] = {}
+    for name in (column.removeprefix(AD_PREFIX) for column in settings.attributes.ad_texts):
+        shared = overlap(query, ad[name])
+        wanted |= {
+            "query_words": query.length(),
+            f"query_in_{name}": shared / query.length(),
+            f"{name}_in_query": shared / ad[name].length(),
+        }
+    attributes, language = settings.attributes, settings.search.language
+    return [
+        replace(compile_feature(feature(each, name="search"), attributes, language), name=OWN_PREFIX + name)
+        for name, each in wanted.items()
+    ]
+
+
+def wire(settings: Settings, graphs: Sequence[Graph], has_queries: bool) -> list[Field]:
     """The ad id comes first among the ad's fields, which the models rely on."""
+    attributes, language = settings.attributes, settings.search.language
+
+    def declared(prefix: str, side: Side, types: Mapping[str, str]) -> Iterator[Field]:
+        for name, dtype in types.items():
+            column = prefix + name
+            yield words_field(column, side, language) if dtype == "text" else field_of(column, side, dtype)
+
     return [
         *(field_of(name, "ad", "string") for name in (AD_IDS, "campaign_id", "advertiser_id")),
-        *(field_of(AD_PREFIX + name, "ad", dtype) for name, dtype in attributes.ad.items()),
-        *(field_of(CONTEXT_PREFIX + name, "request", dtype) for name, dtype in attributes.context.items()),
+        *declared(AD_PREFIX, "ad", attributes.ad),
+        *declared(CONTEXT_PREFIX, "request", attributes.context),
+        *([words_field("query", "request", language)] if has_queries else []),
+        *declared(CANDIDATE_PREFIX, "pair", attributes.candidate),
         *(_feature_field(graph) for graph in graphs),
     ]
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from adloom.operators.features.graph import Node
 from adloom.operators.features.kernels import arrow
 from adloom.operators.features.kernels.words import Words
+from adloom.schemas.words import Analyzed
 
 _KINDS = {
     (pa.bool_(), "bool"): arrow.BOOL,
@@ -32,7 +33,7 @@ class ArrowSources:
         for node in sources:
             index = schema.get_field_index(node.params[0])
             kind = arrow.ABSENT if index < 0 else _kind(schema.field(index).type, node)
-            if kind is None:
+            if kind is None or Analyzed.named(node.params[0]):
                 self.others.append(node)
             else:
                 common.append((slots[node.id], index, kind))

@@ -13,7 +13,7 @@ from adloom.schemas.errors import quoted
 
 MAX_CONSTANTS = 100_000  # in one list
 
-_COMMUTATIVE = frozenset({"add", "multiply", "least", "greatest", "equal"})
+_COMMUTATIVE = frozenset({"add", "multiply", "least", "greatest", "equal", "overlap"})
 _NUMERIC = ("bool", "int", "float")
 
 

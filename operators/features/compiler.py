@@ -5,13 +5,14 @@ from itertools import pairwise
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from adloom.operators.features.builder import Builder
 from adloom.operators.features.definition import DefinitionError, Feature
 from adloom.operators.features.expressions import Expr
 from adloom.operators.features.graph import Graph, Node, ancestry, is_list, item_type
+from adloom.operators.features.text_builder import TextBuilder
 from adloom.operators.features.windows import aggregate, require_query_fields
-from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
+from adloom.schemas.attributes import AD_PREFIX, CANDIDATE_PREFIX, CONTEXT_PREFIX, Attributes
 from adloom.schemas.errors import AdloomError, quoted, suggestion
+from adloom.schemas.words import DEFAULT_LANGUAGE
 
 MAX_EXPRESSIONS = 10_000  # in one feature
 
@@ -26,6 +27,7 @@ _FIELDS: dict[str, dict[str, tuple[str, ...]]] = {
         "advertiser_id": ("string", "advertiser_id"),
     },
     "context": {},
+    "candidate": {},
     "event": {
         "id": ("string", "event_id"),
         "type": ("string", "type"),
@@ -51,9 +53,9 @@ _ARITHMETIC = {
 }
 
 
-def compile_feature(feature: Feature, attributes: Attributes) -> Graph:
+def compile_feature(feature: Feature, attributes: Attributes, language: str = DEFAULT_LANGUAGE) -> Graph:
     """The feature's graph. An error names the feature, the file, the line and the cure."""
-    compiler = Compiler(attributes)
+    compiler = Compiler(attributes, language)
     try:
         if not isinstance(feature.name, str) or not _NAME.fullmatch(feature.name):
             raise DefinitionError(
@@ -72,12 +74,16 @@ def compile_feature(feature: Feature, attributes: Attributes) -> Graph:
     return Graph(feature.name, tuple(ancestry([root.id], compiler.nodes)))
 
 
-class Compiler(Builder):
+class Compiler(TextBuilder):
     """A translator from expressions to nodes, which checks them against the declared attributes."""
 
-    def __init__(self, attributes: Attributes) -> None:
-        super().__init__()
-        self._declared = {"ad": (AD_PREFIX, attributes.ad), "context": (CONTEXT_PREFIX, attributes.context)}
+    def __init__(self, attributes: Attributes, language: str) -> None:
+        super().__init__(language)
+        self._declared = {
+            "ad": (AD_PREFIX, attributes.ad),
+            "context": (CONTEXT_PREFIX, attributes.context),
+            "candidate": (CANDIDATE_PREFIX, attributes.candidate),
+        }
 
     def compile(self, root: Expr) -> Node:
         # Not recursive, since a sum made in a loop is as deep as it is long.
@@ -107,7 +113,7 @@ class Compiler(Builder):
 
     def _lower(self, expr: Expr, operands: list[Node]) -> Node:
         op = expr.op
-        for node in operands if op not in ("contains", "bucketize") else ():
+        for node in operands if op not in ("contains", "bucketize", "overlap") else ():
             if node.op == "constant" and is_list(node.dtype):
                 raise DefinitionError(f"{self.describe(node)} is a Python list; only is_in() takes one here.")
         if isinstance(expr, Feature):
@@ -118,6 +124,14 @@ class Compiler(Builder):
         match op:
             case "field":
                 return self._field(**expr.options)
+            case "query":
+                return self.text("query", "query")
+            case "overlap":
+                return self.overlap(*operands)
+            case "length" if operands[0].dtype == "string" and self.is_text(operands[0]):
+                return self.node(op, "int", self.words(operands[0]))
+            case "contains" if operands[0].dtype == "string" and self.is_text(operands[0]):
+                return self.has_words(*operands)
             case "aggregate":
                 return aggregate(self, operands, expr.options)
             case "floor_divide":
@@ -156,6 +170,8 @@ class Compiler(Builder):
     def _field(self, owner: str, name: Any) -> Node:
         prefix, declared = self._declared.get(owner, ("", {}))
         known = {**{each: (dtype, prefix + each) for each, dtype in declared.items()}, **_FIELDS[owner]}
+        if owner == "ad":  # projects had attributes of this name before it was a field
+            known.setdefault("product_id", ("string", "product_id"))
         if not isinstance(name, str) or name not in known:
             if owner == "ad" and name in _NOT_IN_EVENTS:
                 cure = (
@@ -169,6 +185,8 @@ class Compiler(Builder):
                 f"{owner} has no field {quoted(name)}{suggestion(str(name), known) or cure}"
             )
         dtype, *params = known[name]
+        if dtype == "text":
+            return self.text(params[0], f"{owner}.{name}")
         node = self.node("input", dtype, params=tuple(params))
         self.labels[node.id] = f"{owner}.{name}"
         return node

@@ -114,7 +114,7 @@ class Expr:
         return Expr("bucketize", self, _listed(boundaries))
 
     def length(self) -> "Expr":
-        """The number of items in a list."""
+        """The number of items in a list, or of distinct words in a text."""
         return Expr("length", self)
 
     def sum(self) -> "Expr":
@@ -132,7 +132,7 @@ class Expr:
 
 
 class Fields:
-    """The fields of `ad`, `user`, `context` or `event`, as `ad.category` or `ad["category"]`."""
+    """The fields of `ad`, `user`, `context`, `event` or `candidate`, as `ad.category` or `ad["category"]`."""
 
     def __init__(self, owner: str) -> None:
         self._owner = owner
@@ -153,6 +153,8 @@ class Fields:
 
 
 ad, context, event, user = Fields("ad"), Fields("context"), Fields("event"), Fields("user")
+candidate = Fields("candidate")
+query = Expr("query")
 
 
 def when(condition: Expr, then: Any, otherwise: Any = None) -> Expr:
@@ -163,6 +165,11 @@ def when(condition: Expr, then: Any, otherwise: Any = None) -> Expr:
 def log1p(value: Any) -> Expr:
     """log(1 + value), which is null from -1 down."""
     return Expr("log1p", value)
+
+
+def overlap(first: Any, second: Any) -> Expr:
+    """How many distinct words two texts share, or how many distinct items two lists do."""
+    return Expr("overlap", _listed(first), _listed(second))
 
 
 def cross(*values: Any, buckets: int = 1 << 20) -> Expr:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from adloom.schemas.attributes import AD_PREFIX
+from adloom.schemas.attributes import AD_PREFIX, CANDIDATE_PREFIX
 from adloom.schemas.errors import AdloomError, check_format, quoted
+from adloom.schemas.targeting import AD_ID_FIELDS
+from adloom.schemas.words import source_of
 
 # Of the JSON and of the id scheme. It is hashed into every id, so state is never reused across schemes.
 FORMAT = 1
-
-AD_COLUMNS = frozenset({"ad_id", "campaign_id", "advertiser_id"})
 
 # Operations that read a column of the table.
 SOURCES = frozenset({"input", "hour", "weekday"})
@@ -27,7 +27,7 @@ ARITY = {
     **dict.fromkeys(["length", "any", "list_sum", "list_mean", "list_min", "list_max"], 1),
     **dict.fromkeys(["add", "subtract", "multiply", "divide", "modulo", "power", "least", "greatest"], 2),
     **dict.fromkeys(["equal", "less", "less_equal", "and", "or", "fill_null"], 2),
-    **dict.fromkeys(["contains", "one_of", "bucketize", "key", "bucket"], 2),
+    **dict.fromkeys(["contains", "one_of", "bucketize", "key", "bucket", "overlap"], 2),
     "when": 3,
     "state": 3,  # of condition, key and value; its parameters are kind, hop and size
     "read": 3,  # of state, key and time; its parameters are the aggregate's name and window
@@ -52,7 +52,8 @@ class Node(NamedTuple):
 
     @property
     def reads_ad(self) -> bool:
-        return self.op == "input" and (self.params[0] in AD_COLUMNS or self.params[0].startswith(AD_PREFIX))
+        column = source_of(self.params[0]) if self.op == "input" else ""
+        return column in AD_ID_FIELDS or column.startswith((AD_PREFIX, CANDIDATE_PREFIX))
 
 
 @lru_cache(1 << 16)

@@ -20,6 +20,7 @@ _CODES = {name: code for code, name in enumerate(OPERATIONS)}
 # How many of an operation's first operands are taken item by item, where that is not all of them.
 _ITEMWISE = {
     **dict.fromkeys(["is_null", "length", "any", "list_sum", "list_mean", "list_min", "list_max"], 0),
+    "overlap": 0,
     **dict.fromkeys(["contains", "one_of", "bucketize"], 1),
 }
 

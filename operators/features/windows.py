@@ -6,6 +6,7 @@ from typing import Any
 from adloom.operators.features.builder import Builder
 from adloom.operators.features.definition import DefinitionError
 from adloom.operators.features.graph import Node, ancestry, is_list
+from adloom.schemas.attributes import CANDIDATE_PREFIX
 from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.times import parse_duration
 
@@ -35,6 +36,11 @@ def aggregate(builder: Builder, operands: Sequence[Node], options: Mapping[str, 
     value, keys, conditions = operands[0], operands[1 : 1 + options["keys"]], operands[1 + options["keys"] :]
     if any(node.op == "read" for node in ancestry([node.id for node in operands], builder.nodes)):
         raise DefinitionError(f"{name}() takes another aggregate; combine the two outside it, as in a / b.")
+    for node in ancestry([node.id for node in operands], builder.nodes):
+        if node.op == "input" and node.params[0].startswith(CANDIDATE_PREFIX):
+            raise DefinitionError(
+                f"{builder.labels[node.id]} is in {name}(), but events have none; use it outside."
+            )
     require_query_fields(builder, keys, "cannot be a key", "filter on it with where(...) instead")
 
     kind, dtype = _AGGREGATES[name]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 from weakref import WeakSet
 
@@ -14,14 +15,16 @@ from adloom.operators.index.device import resolve_device
 from adloom.operators.index.eligibility import Eligibility
 from adloom.operators.index.embeddings import Embeddings, embed
 from adloom.operators.index.filters import Filter, Reason, Subject
-from adloom.operators.index.layout import TILE, Ads, Found, round_up
+from adloom.operators.index.layout import TILE, Ads, Found, from_bitmap, round_up
 from adloom.operators.index.placement import copy_open, copy_terms
 from adloom.operators.index.quantize import quantize_queries
-from adloom.operators.index.search import Search
+from adloom.operators.index.search import Among, Search
 from adloom.operators.index.threads import Threads
+from adloom.operators.index.tiers import search_in_tiers
 from adloom.operators.tables.catalog import AdRows, Catalog, CatalogChange
 from adloom.operators.tasks import Task, elsewhere, run_now
 from adloom.schemas.settings.retrieval import RetrievalSettings
+from adloom.schemas.settings.search import SearchSettings
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +55,8 @@ class Scanner(Protocol):
     def search(self, embeddings: Embeddings, searches: Sequence[Search]) -> list[Found]:
         """The standing filters must be right for all of the searches."""
 
+    def search_among(self, embeddings: Embeddings, searches: Sequence[Among]) -> list[Found]: ...
+
 
 class AdScore(NamedTuple):
     """One ad's score and its parts: `sum(weights * logits) + bias`, exactly as a search computes it."""
@@ -72,13 +77,14 @@ class AdIndex:
         model: Retriever,
         device: str = "cpu",
         filters: Sequence[Filter] = (),
+        search: SearchSettings | None = None,
     ) -> None:
-        """`filters` apply besides those of targeting, schedule, budget, caps and a request's lists."""
+        """`filters` apply besides those of targeting, schedule, budget, caps and the request's own."""
         self.device = resolve_device(device)
         self._searched = self._read = 0
         self._catalog, self._settings, self._version = catalog, settings, catalog.version
         self._threads = Threads(settings.threads)
-        self._eligibility = Eligibility(catalog, self._threads, filters)
+        self._eligibility = Eligibility(catalog, self._threads, search or SearchSettings(), filters)
         self._scanner = self._new_scanner()
         self._waiting: WeakSet[Embeddings] = WeakSet()
         self._live = Embeddings(model)
@@ -129,12 +135,22 @@ class AdIndex:
             stop, most = first + 1, min(first + _MOST_REQUESTS, len(searches))
             while stop < most and self._eligibility.stands(searches[stop]):
                 stop += 1
-            found += self._scanner.search(self._live, searches[first:stop])
+            found += self._search_together(searches[first:stop])
             first = stop
         self._live.asked.add(searches)
         self._searched += len(found) * len(self._catalog)
         self._read += sum(each.read for each in found)
         return found
+
+    def relevance(self, search: Search, slots: np.ndarray) -> np.ndarray:
+        """How well each ad meets the search's query, from 0 to 1."""
+        return self._eligibility.matching.relevance(search, slots)
+
+    def tier(self, search: Search, slot: int) -> int:
+        """How many of the query's words an eligible ad lacks. A matching keyword counts for all."""
+        if not self._is_tiered(search):
+            return 0
+        return int((~from_bitmap(self._eligibility.matching.tiers(search))[:, slot]).sum())
 
     def rows(self, slots: np.ndarray) -> AdRows:
         """The catalogue's rows, with what is kept here for the model."""
@@ -206,6 +222,7 @@ class AdIndex:
         search = Search(query, 0, self._settings.k, exclude=[0])
         self._follow(search)
         self._scanner.search(self._live, [search])
+        self._scanner.search_among(self._live, [Among(query, 1, np.zeros_like(self._eligibility.open), 0)])
         self._eligibility.warm()
         self._scanner.warm(self.model.dim, self.model.experts, len(self) >= _LEAST_CLUSTERED)
         logger.info("retrieval uses the %s kernel on %s", self.kernel, self.device)
@@ -224,6 +241,19 @@ class AdIndex:
         from adloom.operators.index.gpu import GpuScanner
 
         return GpuScanner(self._eligibility, self.device)
+
+    def _is_tiered(self, search: Search) -> bool:
+        return bool(search.words) and self._eligibility.matching.has_texts
+
+    def _search_together(self, searches: Sequence[Search]) -> list[Found]:
+        if not (tiered := list(filter(self._is_tiered, searches))):
+            return self._scanner.search(self._live, searches)
+        others = [search for search in searches if not self._is_tiered(search)]
+        plain = iter(self._scanner.search(self._live, others) if others else ())
+        found = iter(
+            search_in_tiers(self._eligibility, tiered, partial(self._scanner.search_among, self._live))
+        )
+        return [next(found if self._is_tiered(search) else plain) for search in searches]
 
     def _is_worn(self, embeddings: Embeddings) -> bool:
         return self._gains_from_clustering and embeddings.wear > _MOST_WEAR * self._catalog.capacity

@@ -16,12 +16,13 @@ from adloom.operators.index.bounds import RUNS
 from adloom.operators.index.dots import KERNELS, supported_kernels
 from adloom.operators.index.eligibility import Eligibility
 from adloom.operators.index.embeddings import Embeddings
+from adloom.operators.index.judging import EVERYONE
 from adloom.operators.index.layout import GROUP, TILE, WORD, Ads, Found, Queries, round_up, scattered
 from adloom.operators.index.leaders import ELIGIBLE, GATED, Leaders, finish, merge
 from adloom.operators.index.placement import Placement
 from adloom.operators.index.quantize import quantize_queries
 from adloom.operators.index.scan import LIST, PackedQueries, Scratch, scan
-from adloom.operators.index.search import Search
+from adloom.operators.index.search import Among, Search
 from adloom.operators.index.skipping import Route, plan_route, skipping_scan
 from adloom.operators.index.threads import Threads
 from adloom.operators.tables.columns import aligned_zeros, grown
@@ -30,6 +31,7 @@ from adloom.schemas.errors import AdloomError
 
 # Relative costs. A shared pass streams through memory once for its whole batch, while skipping jumps about.
 _PICKED, _BOUNDED, _SHARED = 1.4, 2.0, 0.16  # an ad read alone, a block's bound, an ad of a shared pass
+_FEW = 1 / 32  # of the ads
 _RECENT = 0.1  # the weight of the last request in the running means
 _REST = 64  # plain passes between two tries at skipping, while it does not pay
 _TILES_PER_PART = 8  # skipping leaves less to share among threads
@@ -91,6 +93,29 @@ class CpuScanner:
             own = masks[group * GROUP : (group + 1) * GROUP]
             spread(placement.rules, verdicts[group], own, self._threads, within=True)
         return top_k(ads, queries, masks, k, self.kernel, self._threads, placement.slots)
+
+    def search_among(self, embeddings: Embeddings, searches: Sequence[Among]) -> list[Found]:
+        """A search of few ads picks them out, since bounding the blocks would cost more."""
+        many = len(embeddings.ads.ties) * _FEW if embeddings.clustered else np.inf
+        found: dict[int, Found] = {}
+        for skipping in (False, True):
+            if own := [r for r, search in enumerate(searches) if (search.size > many) == skipping]:
+                found |= dict(
+                    zip(own, self._among(embeddings, [searches[r] for r in own], skipping), strict=True)
+                )
+        return [found[r] for r in range(len(searches))]
+
+    def _among(self, embeddings: Embeddings, searches: Sequence[Among], skipping: bool) -> list[Found]:
+        ads, placement, how = embeddings.ads, embeddings.placement, (self.kernel, self._threads)
+        queries, k = quantize_queries([each.query for each in searches]), [each.k for each in searches]
+        masks = np.zeros((len(searches), len(placement.open)), np.uint64)
+        for search, mask in zip(searches, masks, strict=True):
+            _to_rows(search.bitmap, placement.rows, mask)
+        if not skipping:
+            return top_k(ads, queries, masks, k, *how, placement.slots)
+        groups, rules = -(-len(searches) // GROUP), len(self._eligibility.targeting.rules.spans)
+        verdicts, sizes = np.full((groups, rules), EVERYONE, np.uint8), [each.size for each in searches]
+        return skipping_top_k(ads, placement, queries, masks, verdicts, sizes, k, *how)
 
     def _masks(
         self, placement: Placement, searches: Sequence[Search], verdicts: np.ndarray, shared: bool
@@ -253,6 +278,15 @@ def _row_sums(codes: np.ndarray, factor: int, sums: np.ndarray) -> None:
         for column in range(np.uint64(codes.shape[1])):
             total += codes[row, column]
         sums[row] = total * factor
+
+
+@compiled
+def _to_rows(slots: np.ndarray, rows: np.ndarray, mask: np.ndarray) -> None:
+    for word in range(len(slots)):
+        bits = slots[np.uint64(word)]
+        while bits:
+            set_bit(mask, rows[np.uint64(word * WORD + lowest_bit(bits))], True)
+            bits &= bits - np.uint64(1)
 
 
 @compiled

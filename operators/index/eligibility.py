@@ -9,7 +9,7 @@ from functools import reduce
 
 import numpy as np
 
-from adloom.kernels.intrinsics import lowest_bit
+from adloom.kernels.intrinsics import lowest_bit, popcount
 from adloom.kernels.jit import compiled
 from adloom.operators.index.bitmaps import get_bit, set_bit, set_bits, spread
 from adloom.operators.index.budgets import Budgets
@@ -24,22 +24,28 @@ from adloom.operators.index.filters import (
 )
 from adloom.operators.index.judging import runs_of
 from adloom.operators.index.layout import GROUP, WORD
+from adloom.operators.index.matching import Matching
+from adloom.operators.index.request_filter import RequestFilter
 from adloom.operators.index.schedule import Schedule
 from adloom.operators.index.search import Search
 from adloom.operators.index.targeting import Targeting
 from adloom.operators.index.threads import Threads
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tables.memory import grown
+from adloom.schemas.settings.search import SearchSettings
 
 
 class Eligibility:
     """Which ads a search may choose among, by slot."""
 
-    def __init__(self, catalog: Catalog, threads: Threads, more: Sequence[Filter] = ()) -> None:
-        self.targeting = Targeting(catalog, threads)
+    def __init__(
+        self, catalog: Catalog, threads: Threads, search: SearchSettings, more: Sequence[Filter]
+    ) -> None:
+        self.targeting, self.matching = Targeting(catalog, threads), Matching(catalog, search)
         self.open = np.zeros(0, np.uint64)
         self.version = 0  # of `open`
-        others = [Schedule(catalog), Budgets(catalog, threads), Exclusions(), Candidates(), Caps(), *more]
+        others = [Schedule(catalog), Budgets(catalog, threads), Exclusions(), Candidates(), Caps()]
+        others += [RequestFilter(catalog), *more, self.matching]
         self._filters = [self.targeting, *others]
         self._standing = [each for each in others if isinstance(each, StandingFilter)]
         self._passing = [each for each in others if not isinstance(each, StandingFilter)]
@@ -65,6 +71,8 @@ class Eligibility:
         runs_of(np.zeros((0, 3), np.uint8), 0)
         spread(self.targeting.codes, verdicts, np.zeros((0, 1), np.uint64), Threads(1))
         set_bits(self.open, none, verdicts)
+        _sift(np.zeros((0, 1), np.uint64), self.open, self.targeting.codes, verdicts, 0, none)
+        self.matching.warm()
 
     def stands(self, search: Search) -> bool:
         """Whether `open` is right for this search."""
@@ -87,6 +95,13 @@ class Eligibility:
         counts = np.empty(searches, np.int64)
         _count(verdicts, self._counts, counts)
         return counts
+
+    def tiers(self, search: Search, verdicts: np.ndarray, bit: int) -> tuple[np.ndarray, list[int]]:
+        """The eligible slots in a bitmap for each tier of the search's query, and how many each has."""
+        tiers, others = self.matching.tiers(search), _bitmaps(self._passing[:-1], search)
+        counts, allowed = np.zeros(len(tiers), np.int64), reduce(np.bitwise_and, others, self.open)
+        _sift(tiers, allowed, self.targeting.codes, verdicts, bit if self.targeting.in_use else -1, counts)
+        return tiers, counts.tolist()
 
     def bitmap(self, search: Search) -> np.ndarray:
         """The eligible slots. `open` must be right for the search."""
@@ -118,6 +133,41 @@ def _flip(changed: np.ndarray, open_: np.ndarray, rules: np.ndarray, counts: np.
             slot = word * WORD + lowest_bit(bits)
             bits &= bits - np.uint64(1)
             counts[rules[slot]] += 1 if get_bit(open_, slot) else -1
+
+
+@compiled
+def _sift(
+    tiers: np.ndarray,
+    allowed: np.ndarray,
+    rules: np.ndarray,
+    verdicts: np.ndarray,
+    bit: int,
+    counts: np.ndarray,
+) -> None:
+    """Leave each ad in its first tier alone, if it is allowed and, unless `bit` is -1, its rule has that."""
+    if not len(tiers):
+        return
+    widest = tiers[-1]
+    for word in range(np.uint64(len(widest))):
+        widest[word] &= allowed[word]
+    for word in range(len(widest) if bit >= 0 else 0):
+        bits = kept = widest[np.uint64(word)]
+        while bits:
+            lane = lowest_bit(bits)
+            bits &= bits - np.uint64(1)
+            verdict = verdicts[np.uint32(rules[np.uint64(word * WORD + lane)])]
+            kept ^= np.uint64(~verdict >> bit & 1) << np.uint64(lane)
+        widest[np.uint64(word)] = kept
+    for tier in range(len(tiers) - 1):
+        own = tiers[tier]
+        for word in range(np.uint64(len(own))):
+            own[word] &= widest[word]
+            widest[word] ^= own[word]
+    for tier in range(len(tiers)):
+        own, count = tiers[tier], 0
+        for word in range(np.uint64(len(own))):
+            count += popcount(own[word])
+        counts[tier] = count
 
 
 @compiled

@@ -1,5 +1,6 @@
 """Filters: the tests of eligibility. Each gives a bitmap for retrieval, and reasons for `explain`."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from adloom.operators.index.layout import WORD
 from adloom.operators.index.search import Search, SlotList
+from adloom.schemas.targeting import Clause, leaves_of
 from adloom.schemas.times import format_duration
 
 
@@ -25,6 +27,21 @@ class Reason(NamedTuple):
     stage: str
     text: str
     details: dict[str, Any]
+
+
+def failed(stage: str, what: str, clause: Clause, whose: str, attributes: Mapping[str, Any]) -> Reason:
+    """The reason for a clause that did not hold, with the values that it tested."""
+    values = {leaf["attribute"]: attributes.get(leaf["attribute"]) for leaf in leaves_of(clause)}
+    had = " and ".join(
+        f"no {name}" if value is None else f"{name} {brief(value)}" for name, value in values.items()
+    )
+    text = f"{what} {brief(clause)} failed" + (f": {whose} had {had}." if had else ".")
+    return Reason(stage, text, {"clause": clause, "values": values})
+
+
+def brief(value: Any, limit: int = 300) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= limit else f"{text[:limit]}..."
 
 
 class Filter(ABC):
@@ -60,7 +77,7 @@ class Candidates(Filter):
     """A request that lists candidates gets no other ad."""
 
     def bitmap(self, search: Search) -> np.ndarray | None:
-        return None if search.candidates is None else _bitmap_of(search.candidates, self.capacity)
+        return None if search.candidates is None else bitmap_of(search.candidates, self.capacity)
 
     def reasons(self, search: Search, subject: Subject) -> Iterator[Reason]:
         if search.candidates is not None and subject.slot not in search.candidates:
@@ -71,7 +88,7 @@ class Exclusions(Filter):
     """A request gets no ad that it excludes."""
 
     def bitmap(self, search: Search) -> np.ndarray | None:
-        return ~_bitmap_of(search.exclude, self.capacity) if len(search.exclude) else None
+        return ~bitmap_of(search.exclude, self.capacity) if len(search.exclude) else None
 
     def reasons(self, search: Search, subject: Subject) -> Iterator[Reason]:
         if subject.slot in search.exclude:
@@ -82,7 +99,7 @@ class Caps(Filter):
     """A user gets no ad whose frequency cap they have reached."""
 
     def bitmap(self, search: Search) -> np.ndarray | None:
-        return ~_bitmap_of(search.capped, self.capacity) if len(search.capped) else None
+        return ~bitmap_of(search.capped, self.capacity) if len(search.capped) else None
 
     def reasons(self, search: Search, subject: Subject) -> Iterator[Reason]:
         if subject.slot in search.capped:
@@ -91,7 +108,7 @@ class Caps(Filter):
             yield Reason("cap", text, {"impressions": count, "window": window})
 
 
-def _bitmap_of(slots: SlotList, capacity: int) -> np.ndarray:
+def bitmap_of(slots: SlotList, capacity: int) -> np.ndarray:
     given, bitmap = np.asarray(slots, np.int64), np.zeros(capacity // WORD, np.uint64)
     words, bits = np.divmod(given[(given >= 0) & (given < capacity)], WORD)
     np.bitwise_or.at(bitmap, words, np.uint64(1) << bits.astype(np.uint64))

@@ -14,7 +14,7 @@ from adloom.operators.index.eligibility import Eligibility
 from adloom.operators.index.embeddings import Embeddings
 from adloom.operators.index.layout import TILE, Ads, Found, Queries, round_up, scattered, to_bitmap
 from adloom.operators.index.quantize import quantize, quantize_queries
-from adloom.operators.index.search import Search
+from adloom.operators.index.search import Among, Search
 
 DeviceColumns = list[Tensor]
 
@@ -64,6 +64,11 @@ class GpuScanner:
     def search(self, embeddings: Embeddings, searches: Sequence[Search]) -> list[Found]:
         queries = quantize_queries([search.query for search in searches])
         return top_k(embeddings.on_device, queries, self._masks(searches), [search.k for search in searches])
+
+    def search_among(self, embeddings: Embeddings, searches: Sequence[Among]) -> list[Found]:
+        queries = quantize_queries([search.query for search in searches])
+        masks = self._send(np.stack([search.bitmap for search in searches]).view(np.int32))
+        return top_k(embeddings.on_device, queries, masks, [search.k for search in searches])
 
     def _masks(self, searches: Sequence[Search]) -> Tensor:
         eligibility = self._eligibility

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from adloom.models.interface import ExpertQuery
+from adloom.schemas.targeting import Clause
 
 SlotList = np.ndarray | Sequence[int]
 
@@ -23,3 +24,14 @@ class Search:
     exclude: SlotList = ()
     blocked_campaigns: frozenset[str] = frozenset()
     capped: SlotList = ()  # the ads whose frequency cap the user has reached
+    words: Sequence[str] = ()  # of the request's query, in order
+    filter: Clause | None = None
+
+
+class Among(NamedTuple):
+    """A search among ads that are known to be eligible."""
+
+    query: ExpertQuery
+    k: int
+    bitmap: np.ndarray  # by slot
+    size: int  # the bits that are set

@@ -1,14 +1,12 @@
 """The filter of targeting: every distinct rule is judged once, for up to eight requests at a time."""
 
-import json
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from adloom.operators.index.bitmaps import spread
-from adloom.operators.index.filters import Filter, Reason, Subject
+from adloom.operators.index.filters import Filter, Reason, Subject, failed
 from adloom.operators.index.judging import EVERYONE, judge
 from adloom.operators.index.layout import GROUP, WORD
 from adloom.operators.index.rules import UNTARGETED, Rules
@@ -63,21 +61,4 @@ class Targeting(Filter):
     def reasons(self, search: Search, subject: Subject) -> Iterator[Reason]:
         if (clause := failing_clause(subject.ad["targeting"], search.attributes)) is None:
             return
-        values = {name: search.attributes.get(name) for name in _attributes_in(clause)}
-        had = " and ".join(
-            f"no {name}" if value is None else f"{name} {_brief(value)}" for name, value in values.items()
-        )
-        text = f"its targeting clause {_brief(clause)} failed" + (f": the request had {had}." if had else ".")
-        yield Reason("targeting", text, {"clause": clause, "values": values})
-
-
-def _attributes_in(clause: dict[str, Any]) -> Iterator[str]:
-    if "attribute" in clause:
-        yield clause["attribute"]
-    for part in [clause["not"]] if "not" in clause else clause.get("all", clause.get("any", ())):
-        yield from _attributes_in(part)
-
-
-def _brief(value: Any, limit: int = 300) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= limit else f"{text[:limit]}..."
+        yield failed("targeting", "its targeting clause", clause, "the request", search.attributes)

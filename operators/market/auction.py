@@ -14,6 +14,7 @@ from adloom.schemas.settings.auction import AuctionSettings
 
 BILLION = 10**9
 MILLION = 10**6
+BARRED = 2**63 - 1  # a floor that no bid reaches
 
 _CPC = np.uint64(xxh64_intdigest(b"cpc")).view(np.int64)
 _ALONE = 1 << 40  # above every code of an advertiser
@@ -30,13 +31,14 @@ class Bids(NamedTuple):
     floors: Ints  # the least eCPM that takes part
     ties: NDArray[np.uint64]  # of two equal eCPMs, the lower of these wins
     owners: Ints  # the advertiser; without one the campaign; without either, the ad alone
+    products: Ints  # of which each wins at most one slot; 0 is none
 
     @classmethod
     def of(cls, ads: AdRows, p_click: NDArray[np.floating[Any]]) -> Self:
         """The ads' own bids, with no floor. From here on the arithmetic is exact."""
         micros, types, ids = map(ads.held_words, ("bid_micros", "bid_type", "ad_id"))
         rates, floors, owners = np.zeros((3, len(ads)), np.int64)
-        bids = cls(micros, types == _CPC, rates, floors, ids.view(np.uint64), owners)
+        bids = cls(micros, types == _CPC, rates, floors, ids.view(np.uint64), owners, ads.codes("product_id"))
         codes = ads.codes("advertiser_id"), ads.codes("campaign_id")
         _complete(bids, p_click.astype(np.float64), *codes, ads.slots)
         return bids
@@ -59,7 +61,7 @@ class Outcome(NamedTuple):
 def run_auctions(bids: Bids, counts: Ints, slots: Sequence[int], settings: AuctionSettings) -> list[Outcome]:
     """An auction for each request. The first `counts[0]` bids are the first request's, and so on."""
     size = len(bids.micros)
-    room, won, ends = np.empty((3, size), np.int64), np.empty((3, size), np.int64), np.array(slots, np.int64)
+    room, won, ends = np.empty((4, size), np.int64), np.empty((3, size), np.int64), np.array(slots, np.int64)
     limit = min(settings.slots_per_advertiser or size, size)
     _run_all(bids, counts, ends, limit, settings.pricing == "first", room, won)
     bounds = [0, *ends.tolist()]
@@ -78,7 +80,7 @@ def _complete(bids: Bids, p_click: Any, advertisers: Any, campaigns: Any, slots:
 @compiled
 def _run_all(bids: Bids, counts: Any, ends: Any, limit: int, first_price: bool, room: Any, won: Any) -> None:
     """`ends` comes with each request's slots, and leaves with the end of its winners in `won`."""
-    ecpm, heap, line = room[0], room[1], room[2]
+    ecpm, heap, line, displaced = room[0], room[1], room[2], room[3]
     start = end = 0
     for request, count in enumerate(counts):
         bidders = 0
@@ -86,7 +88,7 @@ def _run_all(bids: Bids, counts: Any, ends: Any, limit: int, first_price: bool, 
             ecpm[row] = _ecpm(bids.micros[row], bids.rates[row])
             heap[bidders] = row
             bidders += ecpm[row] >= bids.floors[row]
-        lined_up = _line_up(bids, ecpm, heap[:bidders], ends[request], limit, line)
+        lined_up = _line_up(bids, ecpm, heap[:bidders], ends[request], limit, line, displaced)
         winners, to_beat = min(lined_up, ends[request]), 0
         for place in range(lined_up - 1, -1, -1):
             row = line[place]
@@ -94,7 +96,7 @@ def _run_all(bids: Bids, counts: Any, ends: Any, limit: int, first_price: bool, 
             if place + 1 < lined_up and bids.owners[line[place + 1]] != bids.owners[row]:
                 to_beat = ecpm[line[place + 1]]
             if place < winners:
-                price = _least_bid(max(to_beat, bids.floors[row]), bids.rates[row])
+                price = _least_bid(max(to_beat, displaced[place], bids.floors[row]), bids.rates[row])
                 won[0, end + place], won[1, end + place] = row, ecpm[row]
                 won[2, end + place] = bids.micros[row] if first_price else price
         start, end = start + count, end + winners
@@ -102,8 +104,12 @@ def _run_all(bids: Bids, counts: Any, ends: Any, limit: int, first_price: bool, 
 
 
 @inlined
-def _line_up(bids: Bids, ecpm: Any, heap: Any, slots: int, limit: int, line: Any) -> int:
-    """Lists bidders from the best on, less those past their owner's limit, up to the last winner's rival."""
+def _line_up(bids: Bids, ecpm: Any, heap: Any, slots: int, limit: int, line: Any, displaced: Any) -> int:
+    """Lists bidders from the best on, up to the last winner's rival.
+
+    It leaves out those past their owner's limit, and those whose product has won. The best of these that is
+    someone else's is that winner's rival too, and its eCPM goes in `displaced`.
+    """
     for parent in range(len(heap) // 2 - 1, -1, -1):
         _sift_down(heap, parent, ecpm, bids.ties)
     count = 0
@@ -113,8 +119,13 @@ def _line_up(bids: Bids, ecpm: Any, heap: Any, slots: int, limit: int, line: Any
         taken = 0
         for earlier in line[: count if count >= limit else 0]:
             taken += bids.owners[earlier] == bids.owners[row]
-        if taken < limit:
-            line[count], count = row, count + 1
+        same = -1
+        for place in range(min(count, slots) if bids.products[row] else 0):
+            same = place if bids.products[line[place]] == bids.products[row] else same
+        if taken < limit and same >= 0 and bids.owners[line[same]] != bids.owners[row]:
+            displaced[same] = max(displaced[same], ecpm[row])
+        if taken < limit and same < 0:
+            line[count], displaced[count], count = row, 0, count + 1
             if count > slots and bids.owners[row] != bids.owners[line[slots - 1]]:
                 break
     return count

@@ -1,6 +1,6 @@
 """The current version of every ad, in columns addressed by slot."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,13 @@ from adloom.kernels.hashing import as_strings
 from adloom.operators.tables.columns import Arrays, Column, Texts, column_for, nested, unnested
 from adloom.operators.tables.keys import Joined, KeyTable
 from adloom.operators.tables.memory import growable, grown
+from adloom.operators.tables.postings import InvertedLists
 from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import check_format
-from adloom.schemas.rows import Rows, WordColumn, Words
+from adloom.schemas.rows import Rows, WordColumn, Words, to_words
 from adloom.schemas.tables import ad_schema, conform
+from adloom.schemas.targeting import Clause
 
 EARLIEST = np.iinfo(np.int64).min
 
@@ -38,6 +40,14 @@ class EncodedAds(NamedTuple):
     ids: np.ndarray
 
 
+class _Inversion(NamedTuple):
+    """The terms of a column of text."""
+
+    source: str
+    terms_of: Callable[[pa.Array], pa.Array]
+    lists: InvertedLists
+
+
 class Catalog:
     """The table of ads, in which the newest message of each wins."""
 
@@ -49,6 +59,8 @@ class Catalog:
         self._schemas: dict[tuple[str, ...], pa.Schema] = {}  # of the few choices of columns that are taken
         self._ids = KeyTable()
         self._columns = {field.name: column_for(field) for field in self.schema if field.name != "ad_id"}
+        self._inversions: list[_Inversion] = []  # which follow from the columns, and so are in no snapshot
+        self._readable = dict(self._columns)  # with those
         # A deleted ad leaves its id and time, so that a late, older message cannot bring it back.
         self._deleted = KeyTable()
         self._deleted_at = np.zeros(1, np.int64)
@@ -64,7 +76,7 @@ class Catalog:
     @property
     def nbytes(self) -> int:
         deleted = self._deleted.nbytes + self._deleted_at.nbytes
-        return self._ids.nbytes + deleted + sum(column.nbytes for column in self._columns.values())
+        return self._ids.nbytes + deleted + sum(column.nbytes for column in self._readable.values())
 
     @property
     def attribute_nbytes(self) -> int:
@@ -103,11 +115,11 @@ class Catalog:
         return pa.Table.from_arrays([self._read(name, wanted) for name in names], schema=schema)
 
     def rows(self, slots: np.ndarray, encoded: EncodedAds | None = None) -> "AdRows":
-        return AdRows(self._ids, self._columns, slots, encoded)
+        return AdRows(self._ids, self._readable, slots, encoded)
 
     def describe(self, hashes: np.ndarray, encoded: EncodedAds | None = None) -> "AdRows":
         """The ads whose ids have these hashes."""
-        return AdRows(self._ids, self._columns, self._ids.lookup_hashes(hashes), encoded)
+        return AdRows(self._ids, self._readable, self._ids.lookup_hashes(hashes), encoded)
 
     def table(self) -> pa.Table:
         return self.take(self.slots())
@@ -117,6 +129,22 @@ class Catalog:
         column = self._columns[name]
         assert isinstance(column, Texts)
         return column
+
+    def meeting(self, name: str, test: Clause, slots: np.ndarray | None = None) -> np.ndarray:
+        """Whether a column meets a leaf of a filter, in these slots or in all below `capacity`."""
+        return self._columns[name].meeting(test, slice(1, self.capacity + 1) if slots is None else slots + 1)
+
+    def inverted(self, name: str, source: str, terms_of: Callable[[pa.Array], pa.Array]) -> InvertedLists:
+        """A column of the distinct terms of another's texts, which is kept up from now on."""
+        if name not in self._readable:
+            self._inversions.append(inversion := _Inversion(source, terms_of, InvertedLists()))
+            self._readable[name] = inversion.lists
+            rows = np.flatnonzero(self.texts(source).codes)
+            for part in np.array_split(rows, len(rows) // _BATCH + 1):
+                self._invert(inversion, part)
+        lists = self._readable[name]
+        assert isinstance(lists, InvertedLists)
+        return lists
 
     def snapshot(self) -> Task[Arrays]:
         """Copies of the arrays. Until the task ends the catalogue may be read, and not changed."""
@@ -131,7 +159,12 @@ class Catalog:
         declared = Attributes.model_validate_json(arrays["attributes"].tobytes())
         if declared.ad == self.attributes.ad:
             for name, column in self._columns.items():
-                column.restore(unnested(name, arrays))
+                if held := unnested(name, arrays):
+                    column.restore(held)
+                else:  # a field that ads did not have then
+                    column.write(
+                        np.zeros(0, np.int64), pa.nulls(0, self.schema.field(name).type), self.capacity + 1
+                    )
             return
         earlier = Catalog(declared)
         earlier.restore(arrays)
@@ -171,9 +204,20 @@ class Catalog:
         return freed[freed >= 0]
 
     def _write(self, slots: np.ndarray, ads: pa.Table) -> None:
-        if len(slots):
-            for name, column in self._columns.items():
-                column.write(slots + 1, ads[name].combine_chunks(), self.capacity + 1)
+        if not len(slots):
+            return
+        rows = slots + 1
+        before = [self.texts(each.source).codes_or_null(rows) for each in self._inversions]
+        for name, column in self._columns.items():
+            column.write(rows, ads[name].combine_chunks(), self.capacity + 1)
+        for inversion, codes in zip(self._inversions, before, strict=True):
+            self._invert(inversion, rows[self.texts(inversion.source).codes[rows] != codes])
+
+    def _invert(self, inversion: _Inversion, rows: np.ndarray) -> None:
+        inversion.lists.reserve(self.capacity + 1)
+        if len(rows):
+            terms = inversion.terms_of(self._columns[inversion.source].take(rows))
+            inversion.lists.write(rows, terms, self.capacity + 1)
 
     def _read(self, name: str, slots: np.ndarray) -> pa.Array:
         return self._ids.take(slots) if name == "ad_id" else self._columns[name].take(slots + 1)
@@ -195,7 +239,7 @@ class AdRows(Rows):
     def column(self, name: str) -> pa.Array | None:
         if name == "ad_id":
             return self._ids.take(self.slots)
-        return self._columns[name].take(self._rows) if name in self._columns else None
+        return self._columns[name].take(self._rows) if name in self._columns else self._analyzed(name)
 
     def words(self, name: str, seed: int = 0) -> WordColumn | None:
         if (column := self._words.get((name, seed))) is None:
@@ -203,6 +247,8 @@ class AdRows(Rows):
                 column = self._words[name, seed] = WordColumn("string", self._ids.hashes(self.slots, seed))
             elif name in self._columns:
                 column = self._words[name, seed] = self._columns[name].words(self._rows, seed)
+            elif (analyzed := self._analyzed(name)) is not None:
+                column = self._words[name, seed] = to_words(analyzed, seed)
         return column
 
     def encoded_by(self, model: object) -> np.ndarray | None:

@@ -8,18 +8,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.kernels.arrays import list_array, null_mask, number_array, string_array
+from adloom.kernels.arrays import Mask, list_array, null_mask, number_array, string_array
 from adloom.kernels.hashing import string_buffers
 from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tables.memory import growable
 from adloom.operators.tables.memory import grown as grown
+from adloom.operators.tables.sorted_runs import key_of
 from adloom.operators.tables.word_kernels import take_integers, take_numbers
 from adloom.schemas.attributes import parse_type
-from adloom.schemas.rows import LIST_BITS, NULL, WordColumn, Words, WordType, float_words
+from adloom.schemas.rows import LIST_BITS, LIST_LENGTH, NULL, WordColumn, Words, WordType, float_words
+from adloom.schemas.targeting import Clause
 
 Arrays = dict[str, np.ndarray]
 
 _CACHE_LINE = 64
+_FEW_VALUES = 16  # for which NumPy compares a long column with each, and sorts nothing
 _SEPARATOR = b"\xff"  # never part of UTF-8
 _WORD_TYPES: dict[str, WordType] = {"b": "bool", "i": "int", "f": "float"}
 
@@ -117,6 +120,9 @@ class Column(Protocol):
 
     def words(self, rows: np.ndarray, seed: int) -> WordColumn: ...
 
+    def meeting(self, test: Clause, rows: np.ndarray | slice) -> Mask:
+        """Whether each row meets a leaf of a filter."""
+
     def snapshot(self) -> Arrays: ...
 
     def restore(self, arrays: Arrays) -> None: ...
@@ -161,6 +167,20 @@ class Numbers:
         values, type_, words = self._values, _WORD_TYPES[self._dtype.kind], np.empty(len(rows), np.int64)
         take_numbers(values.view(np.uint8), values.itemsize, type_ == "float", self._valid, rows, words)
         return WordColumn(type_, words)
+
+    def meeting(self, test: Clause, rows: np.ndarray | slice) -> Mask:
+        if len(self._valid) == 1:
+            return np.zeros(len(rows) if isinstance(rows, np.ndarray) else rows.stop - rows.start, np.bool_)
+        values, met = self._values[rows], self._valid[rows].copy()
+        if "in" in test:
+            return met & np.isin(values, np.array(test["in"], self._dtype))
+        # Whole bounds for integers, since a float cannot hold every one.
+        (low, high), is_whole = test["range"], self._dtype.kind == "i"
+        if low is not None:
+            met &= values >= (math.ceil(low) if is_whole else low)
+        if high is not None:
+            met &= values <= (math.floor(high) if is_whole else high)
+        return met
 
     def snapshot(self) -> Arrays:
         return {"values": self._values.copy(), "valid": self._valid.copy()}
@@ -207,6 +227,9 @@ class Texts:
         return self.dictionary.nbytes + self.codes.nbytes
 
     def write(self, rows: np.ndarray, values: pa.Array, length: int) -> None:
+        if values.null_count == len(values) and not len(self.dictionary.keys):  # many fields go unused
+            self.codes = grown(self.codes, length)
+            return
         # New texts come in before old ones go, so that a code never changes meaning within one write.
         new = self.dictionary.acquire(values).codes
         self.codes = grown(_holding(self.codes, new), length)
@@ -219,12 +242,22 @@ class Texts:
     def words(self, rows: np.ndarray, seed: int) -> WordColumn:
         return WordColumn("string", self.dictionary.keys.hashes(self.codes_at(rows, -1), seed))
 
+    def meeting(self, test: Clause, rows: np.ndarray | slice) -> Mask:
+        codes, wanted = self.codes[rows], self.dictionary.keys.lookup_hashes(_hashes(test["in"])) + 1
+        wanted = wanted[wanted > 0].astype(codes.dtype)
+        return np.isin(codes, wanted, kind="sort" if len(wanted) <= _FEW_VALUES else "table")
+
     def snapshot(self) -> Arrays:
         return {"codes": self.codes.copy(), **self.dictionary.snapshot()}
 
     def restore(self, arrays: Arrays) -> None:
         self.codes = growable(arrays["codes"])
         self.dictionary.restore(arrays)
+
+    def codes_or_null(self, rows: np.ndarray) -> np.ndarray:
+        """The codes of rows that may never have been written."""
+        codes: np.ndarray = self.codes[np.where(rows < len(self.codes), rows, 0)]
+        return codes
 
     def codes_at(self, rows: np.ndarray, offset: int = 0) -> Words:
         codes = np.empty(len(rows), np.int64)
@@ -252,3 +285,20 @@ class TextLists(Texts):
 
     def words(self, rows: np.ndarray, seed: int) -> WordColumn:
         return self.dictionary.keys.split_hashes(self.codes_at(rows, -1), _SEPARATOR[0], seed)
+
+    def meeting(self, test: Clause, rows: np.ndarray | slice) -> Mask:
+        codes, wanted = self.codes[rows].astype(np.int64), _hashes(test["in"])
+        if self.dictionary.size < len(codes):
+            return self._holding(wanted, np.arange(self.dictionary.size))[codes]
+        return self._holding(wanted, codes)
+
+    def _holding(self, wanted: Words, codes: Words) -> Mask:
+        _, lists, items = self.dictionary.keys.split_hashes(codes - 1, _SEPARATOR[0])
+        assert items is not None
+        lists, found = np.where(lists == NULL, 0, lists), np.append(0, np.isin(items, wanted).cumsum())
+        holding: Mask = found[(lists >> LIST_BITS) + (lists & LIST_LENGTH)] > found[lists >> LIST_BITS]
+        return holding
+
+
+def _hashes(texts: list[str]) -> Words:
+    return np.array(list(map(key_of, texts)), np.int64)

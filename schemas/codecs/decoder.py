@@ -19,17 +19,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
+from adloom.kernels.arrays import null_mask
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, Attributes
 from adloom.schemas.codecs.columns import ColumnBuilder
 from adloom.schemas.codecs.formats import MAX_MESSAGE_BYTES, BadMessage, Formats, Value, encode_row, is_arrow
 from adloom.schemas.codecs.plain.events import Plain, PlainEvents
 from adloom.schemas.errors import AdloomError, quoted, suggestion
-from adloom.schemas.messages import INPUTS, FrequencyCap, InputKind
+from adloom.schemas.keywords import check_keywords
+from adloom.schemas.messages import EVENT_SUBJECTS, INPUTS, FrequencyCap, InputKind
 from adloom.schemas.money_fields import near_miss
 from adloom.schemas.settings.intake import IntakeSettings
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, MADE_ID_PREFIX, ad_schema, event_schema
-from adloom.schemas.targeting import check_targeting
+from adloom.schemas.targeting import AD_ID_FIELDS, check_targeting
 from adloom.schemas.times import parse_duration
+from adloom.schemas.urls import check_url
 
 Indices = NDArray[np.int64]
 
@@ -44,6 +47,11 @@ _QUICK_PARSERS = _PARSERS | {
 _RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _NOT_PARSED = (ValueError, msgspec.DecodeError, RecursionError)
 _EVENT_TYPES = b'"impression"', b'"click"', b'"conversion"'
+_AD_TEXTS: dict[str, Callable[[Any], Any]] = {
+    "landing_url": check_url,
+    "keywords": check_keywords,
+    "negative_keywords": check_keywords,
+}
 _MAX_REASON = 500
 
 
@@ -103,6 +111,16 @@ class Decoded:
             self.count,
         )
 
+    def without_nobodys(self, reason: str) -> "Decoded":
+        """Refuse the events that have no user and no ad."""
+        users, ads = self.table["user_id"], self.table["ad_id"]
+        rows = (
+            pc.indices_nonzero(pc.coalesce(users, ads).is_null())
+            if users.null_count and ads.null_count
+            else None
+        )
+        return self.without(dict.fromkeys(rows.to_pylist(), ("field", reason))) if rows else self
+
 
 class _Parsed:
     """The messages that parsed, with where each came from."""
@@ -124,11 +142,14 @@ class _Parsed:
 class Decoder:
     """The parser and checker of a project's input messages."""
 
-    def __init__(self, attributes: Attributes, settings: IntakeSettings | None = None) -> None:
+    def __init__(
+        self, attributes: Attributes, settings: IntakeSettings | None = None, compiled: bool = True
+    ) -> None:
+        """One that is not `compiled` is slower over many events, and has no kernel to wait for."""
         self._attributes = attributes
         self._settings = settings or IntakeSettings()
         self._formats = Formats(attributes, self._settings)
-        self._plain_events = PlainEvents(attributes, self._formats.mappers["events"])
+        self._plain_events = PlainEvents(attributes, self._formats.mappers["events"]) if compiled else None
         self._tolerance_ms = parse_duration(self._settings.future_tolerance)
 
     def decode(
@@ -178,7 +199,7 @@ class Decoder:
         return Decoded(table, sources, parsed.refusals, original, parsed.count).without(columns.faults)
 
     def _read_plain(self, kind: InputKind, values: Sequence[Value]) -> Plain:
-        if kind == "events":
+        if kind == "events" and self._plain_events:
             return self._plain_events.read(values)
         return Plain(np.zeros(len(values), np.bool_), {})
 
@@ -272,13 +293,14 @@ class Decoder:
 
 
 def _event_columns(columns: ColumnBuilder, attributes: Attributes) -> dict[str, pa.Array]:
-    built = {name: columns.ids(name) for name in ("event_id", "user_id", "ad_id")}
-    if built["user_id"].null_count and built["ad_id"].null_count:
-        nobody = pc.and_(built["user_id"].is_null(), built["ad_id"].is_null()).to_numpy(zero_copy_only=False)
-        columns.refuse(nobody, "field", lambda _: "the event has no user_id and no ad_id; send at least one.")
+    built = {name: columns.ids(name) for name in ("event_id", "user_id", "ad_id", "product_id", "query")}
+    built["decision_id"] = columns.plain("decision_id", pa.string())
+    if all(built[name].null_count for name in EVENT_SUBJECTS):
+        nobody = null_mask(pc.coalesce(*(built[name] for name in EVENT_SUBJECTS)))
+        reason = "the event has no user_id and no ad_id; send at least one, or a decision_id."
+        columns.refuse(nobody, "field", lambda _: reason)
     return built | {
         "type": columns.plain("type", pa.string()),
-        "decision_id": columns.plain("decision_id", pa.string()),
         "position": columns.plain("position", pa.int32()),
         "value": columns.plain("value", pa.float64()),
         **columns.attributes(CONTEXT_PREFIX, "context_extra", attributes.context_types),
@@ -299,7 +321,11 @@ def _ad_columns(columns: ColumnBuilder, attributes: Attributes) -> dict[str, pa.
     )
     caps = columns.checked("frequency_cap", "field", _cap)
     return {
-        **{name: columns.ids(name) for name in ("ad_id", "campaign_id", "advertiser_id")},
+        **{name: columns.ids(name) for name in AD_ID_FIELDS},
+        **{
+            name: pa.array(columns.checked(name, "field", check), pa.string())
+            for name, check in _AD_TEXTS.items()
+        },
         "starts_at": starts,
         "ends_at": ends,
         "status": status,

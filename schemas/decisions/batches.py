@@ -35,8 +35,8 @@ Places = NDArray[np.int64]
 PREFIX_BYTES = len("2.key_.")
 MAX_DECISION_ID_LENGTH = 16_384
 
-_IDS = ("request_id", "user_id", "ad_id", "campaign_id")
-_REQUEST, _AD = _IDS.index("request_id"), _IDS.index("ad_id")
+_IDS = ("request_id", "user_id", "ad_id", "campaign_id", "context")
+_REQUEST, _AD, _CONTEXT = map(_IDS.index, ("request_id", "ad_id", "context"))
 _ARM_COUNT, _BID_TYPE_COUNT = len(ARMS), len(BID_TYPES)
 _WORD = 8
 _DASH = ord("-")
@@ -80,6 +80,7 @@ def read_payloads(data: NDArray[np.uint8], starts: Places, stops: Places) -> Ope
     }
     for name, own, text, valid in zip(_IDS, ends, texts, held & found, strict=True):
         fields[name] = string_array(own, text[: own[-1]], pa.py_buffer(np.packbits(valid, bitorder="little")))
+        fields[name] = fields[name].view(pa.binary()) if name == "context" else fields[name]
         try:
             fields[name].validate(full=True)
         except pa.ArrowInvalid:
@@ -120,8 +121,12 @@ def _unpack(
         price, flags = np.int64(word >> np.uint64(PRICE)), np.int64(word)
         position, at = _varint(data, at + HEAD_BYTES, stop)
         for field in range(len(held)):
+            if field == _CONTEXT and at == stop:
+                break
             number, at = _varint(data, at, stop)
             size, form = number >> 2, number & 3
+            if field == _CONTEXT:
+                form = UTF8 if size else ABSENT
             if at + size > stop or (form == DASHED_HEX and size != UUID_BYTES):
                 at = stop + 1
                 break

@@ -6,6 +6,7 @@
 | 8      | The price above 14 bits of flags. Its width is fixed, so an id's length hides the price |
 | varint | The position                                                                           |
 | 4 ids  | Request, user, ad and campaign: each a varint of `size << 2 | form`, then `size` bytes |
+| 1 more | The request's context in the same form, where it has any. Padding reads as none         |
 
 Readers skip unknown flags and any bytes after these, so a later release can add either.
 """
@@ -13,6 +14,7 @@ Readers skip unknown flags and any bytes after these, so a later release can add
 import re
 import struct
 from collections.abc import Iterable, Iterator
+from operator import length_hint
 from typing import Annotated, Literal, get_args
 from uuid import UUID
 
@@ -66,6 +68,7 @@ class Decision(msgspec.Struct, array_like=True, frozen=True, gc=False):
     arm: Arm = None
     test: bool = False
     personalize: bool = True
+    context: bytes = b""  # see `ContextCodec`
 
 
 def pack(decisions: Iterable[Decision]) -> Iterator[bytes]:
@@ -79,7 +82,8 @@ def pack(decisions: Iterable[Decision]) -> Iterator[bytes]:
         word = each.price_micros << PRICE | _FLAGS[each.bid_type, each.arm, each.test, each.personalize]
         head = _pack_head(each.time & 0xFFFFFFFF, each.time >> 32, word)
         ad, campaign = _pack_id(each.ad_id), _pack_id(each.campaign_id)
-        yield b"".join((head, _pack_varint(each.position), shared, ad, campaign))
+        size = _pack_varint(len(each.context) << 2 | UTF8) if each.context else b""
+        yield b"".join((head, _pack_varint(each.position), shared, ad, campaign, size, each.context))
 
 
 def unpack(payload: bytes) -> Decision | None:
@@ -90,13 +94,16 @@ def unpack(payload: bytes) -> Decision | None:
     try:
         position = _next_varint(rest)
         request, user, ad, campaign = [_next_id(rest) for _ in range(4)]
+        context = _next_field(rest)[1] if length_hint(rest) else b""
         bid_type, arm, price = BID_TYPES[word >> BID_TYPE & 3], ARMS[word >> ARM & 3], word >> PRICE
     except (IndexError, StopIteration, ValueError):
         return None
     if request is None or ad is None or time >= MAX_TIME_MS or position > MAX_POSITION or price > MAX_MICROS:
         return None
     test, personalize = bool(word >> TEST & 1), not word >> UNPERSONALIZED & 1
-    return Decision(time, request, user, ad, campaign, position, bid_type, price, arm, test, personalize)
+    return Decision(
+        time, request, user, ad, campaign, position, bid_type, price, arm, test, personalize, context
+    )
 
 
 def _pack_varint(number: int) -> bytes:
@@ -125,9 +132,13 @@ def _next_varint(data: Iterator[int]) -> int:
     raise ValueError("the number is too long")
 
 
-def _next_id(data: Iterator[int]) -> str | None:
+def _next_field(data: Iterator[int]) -> tuple[int, bytes]:
     size, form = divmod(_next_varint(data), 4)
-    held = bytes([next(data) for _ in range(size)])
+    return form, bytes([next(data) for _ in range(size)])
+
+
+def _next_id(data: Iterator[int]) -> str | None:
+    form, held = _next_field(data)
     if form == DASHED_HEX:
         return str(UUID(bytes=held))
     return None if form == ABSENT else held.hex() if form == HEX else held.decode()

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from adloom.kernels.arrays import null_mask, number_array
 from adloom.kernels.hashing import as_strings
 from adloom.schemas.decisions.batches import MAX_DECISION_ID_LENGTH, Opened
+from adloom.schemas.decisions.context import codec_of
 from adloom.schemas.decisions.keys import read_keys
 from adloom.schemas.decisions.payload import Decision
 from adloom.schemas.decisions.version1 import Version1
@@ -66,7 +67,7 @@ class Signer:
         return "valid" if received_at < decision.time + self._lifetime_ms else "expired", decision
 
     def verify(self, events: pa.Table) -> pa.Table:
-        """The events with `check` of each as columns. A missing user, ad or position is the decision's."""
+        """The events with `check` of each as columns. What an event leaves out is its decision's."""
         if events["decision_id"].null_count == len(events):
             return events
         ids = as_strings(events["decision_id"])
@@ -88,6 +89,7 @@ class Signer:
         for name in ("user_id", "ad_id", "position"):
             if events[name].null_count:
                 columns[name] = pc.coalesce(events[name], fields[name])
+        columns |= codec_of(events.schema).inherited(events, fields["context"])
         return pa.table([columns.get(name, events[name]) for name in events.schema.names], events.schema)
 
     def _open(self, decision_id: str) -> Decision | None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.schemas.errors import quoted
-from adloom.schemas.mapping.lists import list_item, list_texts, vector
+from adloom.schemas.mapping.lists import list_item, list_json, list_texts, vector
 from adloom.schemas.mapping.numbers import Ambiguous, NumberParser
 from adloom.schemas.mapping.timestamps import TimeParser
 from adloom.schemas.settings.mapping import FieldSource, Mapping
@@ -89,6 +89,7 @@ class Cells:
             "float": (partial(self._numbers.real, scale=source.scale), pa.float64()),
             "bool": (self._flag, pa.bool_()),
             "string[]": (partial(list_texts, split=source.split), pa.list_(pa.string())),
+            "items": (partial(list_json, split=source.split), pa.string()),
             "vector": (partial(vector, split=source.split), pa.list_(pa.float64())),
         }
         return readers[type_]

@@ -44,6 +44,16 @@ def list_texts(cell: str, split: str | None) -> list[str]:
     return [str(item).encode().decode() for item in list_values(cell, split) if item is not None]
 
 
+def list_json(cell: str, split: str | None) -> str:
+    """A list of texts and objects, as JSON."""
+    items = [item for item in list_values(cell, split) if item is not None]
+    if any(isinstance(item, dict) for item in items):
+        with suppress(ValueError):  # read again, since there its numbers became text
+            items = [item for item in json.loads(cell, parse_constant=lambda _: None) if item is not None]
+    items = [item if isinstance(item, dict) else str(item) for item in items]
+    return json.dumps(items, ensure_ascii=False, allow_nan=False, default=str).encode().decode()
+
+
 def list_item(cell: str, number: int, split: str | None) -> str | None:
     """One item of a list, counted from 1."""
     items = list_texts(cell, split)

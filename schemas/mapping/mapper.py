@@ -1,5 +1,6 @@
 """A mapping applied to one message at a time, as a topic needs. Files apply it a column at a time."""
 
+import json
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from adloom.schemas.settings.mapping import FieldSource, Mapping, TimeOptions
 
 _NS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _NUMBERS = ("int", "bid", "float")
-_LISTS = ("string[]", "vector")
+_LISTS = ("string[]", "vector", "items")
 _AS_SENT = FieldSource()
 _ITEM_NUMBER = "adloom.item"
 
@@ -159,7 +160,7 @@ def _typed(field: str, type_: str, value: Any, source: FieldSource, cells: Cells
                 raise AdloomError(f"{field}: {error}.") from None
             return value
         # A message has null for no value, so a budget of "n/a" is a fault.
-        return value if read is None else read
+        return value if read is None else json.loads(read) if type_ == "items" else read
     # A data frame turns an integer column that has a gap into floats.
     return int(value) if type(value) is float and type_ in ("int", "bid") and value.is_integer() else value
 

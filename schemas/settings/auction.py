@@ -15,6 +15,7 @@ class AuctionSettings(Section):
 
     pricing: Literal["second", "first"] = "second"
     floor_micros: int = Field(default=0, ge=0, le=MAX_MICROS)
+    min_p_click: float = Field(default=0, ge=0, le=1)
     slots_per_advertiser: int | None = Field(default=None, ge=1)
     # How long impressions of an ad with no cap are kept, so that a cap added later can count them.
     cap_memory: Duration = "1d"

@@ -11,6 +11,7 @@ from adloom.schemas.settings.features import FeatureSettings
 from adloom.schemas.settings.intake import IntakeSettings
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.schemas.settings.retrieval import RetrievalSettings
+from adloom.schemas.settings.search import SearchSettings
 from adloom.schemas.settings.section import Section
 from adloom.schemas.settings.training import TrainingSettings
 from adloom.schemas.settings.worker import HttpSettings, WorkerSettings
@@ -30,6 +31,7 @@ class Settings(Section):
     intake: IntakeSettings = IntakeSettings()
     feature_store: FeatureSettings = FeatureSettings()
     retrieval: RetrievalSettings = RetrievalSettings()
+    search: SearchSettings = SearchSettings()
     training: TrainingSettings = TrainingSettings()
     auction: AuctionSettings = AuctionSettings()
     worker: WorkerSettings = WorkerSettings()

@@ -7,7 +7,7 @@ import numpy as np
 from confluent_kafka import Message
 
 from adloom.operators.cutover import Cutover
-from adloom.operators.intake import by_partition, in_partition_order, join_ads
+from adloom.operators.intake import by_partition, in_partition_order, join_ads, verified
 from adloom.schemas.codecs.decoder import Decoded, Decoder, Refusal
 from adloom.schemas.codecs.log import encode_records
 from adloom.schemas.decisions import Signer
@@ -87,7 +87,7 @@ class StageStep(Step[Writer]):
     def _stage(self, batch: MessageBatch) -> MessageBatch:
         decoded = self._decoded(batch.messages)
         offsets, rest = batch.parted(batch.messages[: decoded.count], batch.messages[decoded.count :])
-        events = in_partition_order(self._signer.verify(decoded.table), self._partitions)
+        events = in_partition_order(decoded.table, self._partitions)
         with self._copy.lock:
             events = join_ads(events, self._copy.catalog, self._copy.offset)
         writer = self.states[min(self.states)]
@@ -104,6 +104,7 @@ class StageStep(Step[Writer]):
         decoded = decode_messages(self._decoder, "events", messages)
         if cutover := self._cutover.get():
             decoded = cutover.refuse_imported(decoded)
+        decoded = verified(decoded, self._signer)
         if len(decoded.table):
             self._catch_up_on_ads()
         if len(decoded.table) * self._copy.widest_ad <= _COPIED_BYTES:

@@ -27,9 +27,8 @@ class Pipeline:
     def __init__(self, settings: Settings, role: Role = "all", port: int = 0, **options: Any) -> None:
         port = port or free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self._settings = settings.model_copy(
-            update={"http": HttpSettings(port=port), "root": settings.path("")}
-        )
+        http = HttpSettings(port=port, public_url=settings.http.public_url)
+        self._settings = settings.model_copy(update={"http": http, "root": settings.path("")})
         self._role = role
         self._options = options
 

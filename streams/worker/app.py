@@ -14,6 +14,7 @@ from typing import Any
 import faust
 
 from adloom.operators.index import resolve_device
+from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tasks import run_now
 from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.settings import Settings
@@ -22,6 +23,7 @@ from adloom.storage.data_dir import Storage
 from adloom.streams.http import Probes, add_common_routes, listen, url
 from adloom.streams.worker import metrics
 from adloom.streams.worker.backfill import Backfill
+from adloom.streams.worker.input_routes import InputRoutes
 from adloom.streams.worker.log import LogReader, Stopped
 from adloom.streams.worker.owner import Message
 from adloom.streams.worker.release_loader import ReleaseLoader
@@ -30,6 +32,7 @@ from adloom.streams.worker.restore import restore
 from adloom.streams.worker.routes import worker_routes
 from adloom.streams.worker.server import DRAIN_S, Server
 from adloom.streams.worker.snapshots import Snapshotter
+from adloom.streams.worker.tracking import TrackingRoutes
 
 _TIDY_S = 10
 _THREADS = 12  # one for each kind of work that may be handed off at once, and some to spare
@@ -62,6 +65,7 @@ class Worker:
         self._backfill = Backfill(settings, self._storage, stop)
         self._snapshots = Snapshotter(self._storage, identity)
         self._server: Server | None = None
+        self._tracking = TrackingRoutes(settings, self._catalog)
 
     def is_ready(self) -> bool:
         return self._ready_server() is not None
@@ -72,8 +76,10 @@ class Worker:
         with tempfile.TemporaryDirectory(prefix="adloom-faust-") as scratch:
             queue: asyncio.Future[asyncio.Queue[Message]] = asyncio.Future()
             app = self._build_app(scratch, queue)
-            add_common_routes(app.web.web_app, self._settings.http, probes)  # type: ignore[attr-defined]
-            app.web.web_app.add_routes(worker_routes(self._settings, self._ready_server))  # type: ignore[attr-defined]
+            settings, web_app = self._settings, app.web.web_app  # type: ignore[attr-defined]
+            add_common_routes(web_app, settings.http, probes)
+            web_app.add_routes(worker_routes(settings, self._ready_server))
+            web_app.add_routes([*InputRoutes(settings).routes, *self._tracking.routes])
             metrics.ready.set_function(self.is_ready)
             await app.start()
             serving = asyncio.create_task(self._serve(await queue))
@@ -92,6 +98,11 @@ class Worker:
                 self._stop.set()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(app.stop(), DRAIN_S)
+                await self._tracking.close(DRAIN_S)
+
+    def _catalog(self) -> Catalog | None:
+        """Also while the worker is not ready, as when Kafka is down."""
+        return self._server.replica.state.catalog if self._server else None
 
     def _ready_server(self) -> Server | None:
         server = self._server

@@ -17,7 +17,7 @@ from adloom.operators.stopwatch import Stopwatch
 from adloom.operators.tasks import Task
 from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.codecs.log import LogBatch
-from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers
+from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers, WorkerState
 from adloom.schemas.requests import CheckedRequest, check_request
 from adloom.schemas.times import format_time
 from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
@@ -148,15 +148,10 @@ class Replica:
         """It must run alone."""
         return self.positions, (yield from self.state.snapshot())
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "positions": self.positions,
-            "releases": self.releases,
-            "model_version": self.state.model.version,
-            "kernel": self.state.index.kernel,
-            "ads": len(self.state.catalog),
-            "spend": self.state.ledger.charged_micros(),
-        }
+    def describe(self) -> WorkerState:
+        state = self.state
+        held = state.model.version, state.index.kernel, len(state.catalog), state.ledger.charged_micros()
+        return WorkerState(self.positions, self.releases, *held)
 
     def _answer(self, requests: Sequence[CheckedRequest]) -> list[Answer]:
         self._stopwatch.start()

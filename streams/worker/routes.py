@@ -1,4 +1,4 @@
-"""The worker's own HTTP routes: `POST /rank` and `GET /state`."""
+"""`POST /rank`, and the routes that describe the worker."""
 
 import asyncio
 import os
@@ -10,9 +10,10 @@ from aiohttp import web
 from adloom.schemas.requests import MAX_REQUEST_BYTES, parse_request
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
-from adloom.streams.http import SLOW_CLIENT_S, error_response
+from adloom.streams.http import SLOW_CLIENT_S, error_response, json_response, read_body
 from adloom.streams.worker import metrics
 from adloom.streams.worker.job import Job, Receipt
+from adloom.streams.worker.openapi import openapi
 from adloom.streams.worker.server import Server
 
 _HTTP_STATUS = {"ok": 200, "invalid": 400, "error": 500, "expired": 503}
@@ -21,11 +22,8 @@ _NOT_READY = "The worker is not ready; wait for /readyz."
 
 def worker_routes(settings: Settings, ready_server: Callable[[], Server | None]) -> list[web.RouteDef]:
     async def rank(http: web.Request) -> web.Response:
-        is_small = (http.content_length or MAX_REQUEST_BYTES) < MAX_REQUEST_BYTES
-        is_plain = is_small and "Content-Encoding" not in http.headers  # so it needs no limit of its own
         try:
-            reading = (http if is_plain else http.clone(client_max_size=MAX_REQUEST_BYTES)).read()
-            body = await (reading if http.content.is_eof() else asyncio.wait_for(reading, SLOW_CLIENT_S))
+            body = await read_body(http, MAX_REQUEST_BYTES)
         except (TimeoutError, ConnectionError):
             return _refuse("unfinished", 408, f"The body was not all sent within {SLOW_CLIENT_S} seconds.")
         except web.HTTPRequestEntityTooLarge:
@@ -49,10 +47,14 @@ def worker_routes(settings: Settings, ready_server: Callable[[], Server | None])
     async def state(_: web.Request) -> web.Response:
         if (server := ready_server()) is None:
             return error_response(503, _NOT_READY)
-        described = server.replica.describe()  # a handler runs between two of the owner's steps
-        return web.Response(body=msgspec.json.encode(described), content_type="application/json")
+        return json_response(
+            200, server.replica.describe()
+        )  # a handler runs between two of the owner's steps
 
-    return [web.post("/rank", rank), web.get("/state", state)]
+    async def document(_: web.Request) -> web.Response:
+        return json_response(200, openapi(settings))
+
+    return [web.post("/rank", rank), web.get("/state", state), web.get("/openapi.json", document)]
 
 
 def _refuse(reason: str, status: int, why: str) -> web.Response:

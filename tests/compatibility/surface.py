@@ -74,9 +74,14 @@ def breaks(pinned, today):
                 for fact in sorted(pinned[key].keys() | facts.keys())
                 if not _is_kept(fact, pinned[key], facts, is_output)
             ]
-        elif facts.get("required") and not is_output and key.rpartition(" > ")[0] in {*pinned, "setting"}:
+        elif facts.get("required") and not is_output and _had_members(key.rpartition(" > ")[0], pinned):
             found.append(f"{key} is new and required")
     return found
+
+
+def _had_members(key, pinned):
+    """A value that may now be an object too has no old caller who sends one."""
+    return key == "setting" or (key in pinned and "object" in pinned[key].get("types", ["object"]))
 
 
 def _is_kept(fact, before, after, is_output):

@@ -8,7 +8,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PUBLIC = {
     "schemas": "AdloomError load_settings",
-    "operators.features": "ad context cross event events feature hour log1p user weekday when",
+    "operators.features": (
+        "ad candidate context cross event events feature hour log1p overlap query user weekday when"
+    ),
     "streams": "Client Replay replay",
     "offline": "connect",
     "offline.training": "evaluate release_model rollback_model train",

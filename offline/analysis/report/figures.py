@@ -22,7 +22,8 @@ SELECT timestamp, position, campaign_id, advertiser_id, model_version, p_click, 
 FROM impressions WHERE timestamp >= {start} AND timestamp < {end};
 
 CREATE TEMP TABLE answered AS
-SELECT timestamp, status, counts, len(ads) AS returned, latency_ms
+SELECT timestamp, status, counts, len(ads) AS returned, latency_ms,
+    nullif(trim(regexp_replace(lower(request ->> '$.query'), '\\s+', ' ', 'g')), '') AS query
 FROM results WHERE timestamp >= {start} AND timestamp < {end};
 
 CREATE TEMP TABLE counted AS
@@ -88,6 +89,12 @@ FROM (
 )
 GROUP BY model_version, bin ORDER BY model_version, bin
 """
+_EMPTY_QUERIES = """
+SELECT query, count(*) AS requests, count(*) FILTER (returned = 0) AS empty,
+    count(*) FILTER (counts.eligible = 0) AS unmatched
+FROM answered WHERE status = 'ok' AND query IS NOT NULL
+GROUP BY query HAVING empty > 0 ORDER BY empty DESC, query LIMIT 20
+"""
 _RELEASES = """
 SELECT kind, number, timestamp, action, names FROM releases
 WHERE timestamp >= {start} AND timestamp < {until} ORDER BY timestamp, kind
@@ -109,6 +116,7 @@ class Figures(Struct):
     calibration: list[Row]
     features: list[FeatureHealth]
     releases: list[Row]
+    empty_queries: list[Row]
 
 
 def read_figures(
@@ -138,6 +146,7 @@ def read_figures(
         calibration=rows(_CALIBRATION),
         features=feature_health(connection, start, end),
         releases=rows(_RELEASES),
+        empty_queries=rows(_EMPTY_QUERIES),
     )
 
 

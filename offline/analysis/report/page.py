@@ -41,6 +41,7 @@ def render(figures: Figures, name: str) -> str:
         _rates(owner, by_owner, "The ten with most impressions."),
         _latency(figures),
         _releases(figures.releases),
+        *([_empty_queries(figures.empty_queries)] if figures.empty_queries else []),
         _features(figures),
     ]
     return _PAGE.format(
@@ -183,6 +184,20 @@ def _features(figures: Figures) -> str:
         f"its bar is full at {_LARGE_DRIFT}."
     )
     return _section("Features", note, table(["Feature", "Values", "Null", "", "Drift", ""], rows), "wide")
+
+
+def _empty_queries(queries: list[Row]) -> str:
+    rows: list[Sequence[str | Bar]] = [
+        (
+            q["query"],
+            Bar(q["empty"] / queries[0]["empty"]),
+            *(f"{q[key]:,}" for key in ("empty", "unmatched", "requests")),
+        )
+        for q in queries
+    ]
+    note = "The commonest. Where some ad was eligible, the floor or auction.min_p_click kept it out."
+    headers = ["Query", "", "With no ad", "With none eligible", "Requests"]
+    return _section("Queries with no ad", note, table(headers, rows), "wide")
 
 
 def _releases(releases: list[Row]) -> str:

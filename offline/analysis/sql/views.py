@@ -14,6 +14,8 @@ from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 
 _EXTRA = {AD_PREFIX: "ad_extra", CONTEXT_PREFIX: "context_extra"}
+# Fields that came after projects could have attributes of their names, which those keep.
+_YIELDING = {"query", "filter", "product_id", "landing_url", "keywords", "negative_keywords"}
 _WHOLE = "('BIGINT', 'UBIGINT')"
 _NUMBER = "('BIGINT', 'UBIGINT', 'DOUBLE')"
 # An attribute in JSON as its declared type, and null where it is of another: `tables.conform` in SQL.
@@ -31,7 +33,8 @@ _LIFTED = {
 _EVENTS = """
 SELECT *, false AS imported FROM stored.events
 UNION ALL BY NAME
-SELECT events.* EXCLUDE (source), {ad_columns}, ads.ad_id IS NOT NULL AS known_ad, true AS imported
+SELECT events.* EXCLUDE (source) REPLACE (coalesce(events.product_id, ads.product_id) AS product_id),
+    {ad_columns}, ads.ad_id IS NOT NULL AS known_ad, true AS imported
 FROM stored.imported_events AS events
 LEFT JOIN (
     SELECT *, lead(timestamp, 1, 9223372036854775807) OVER (PARTITION BY ad_id ORDER BY timestamp) AS until
@@ -53,9 +56,13 @@ _REQUESTS = """
 SELECT request_id, user_id, timestamp, status,
     try_cast(request -> 'slots' AS BIGINT) AS slots,
     try_cast(request -> 'floor_micros' AS BIGINT) AS floor_micros,
-    CASE WHEN json_type(request, 'candidates') = 'ARRAY' THEN request ->> '$.candidates[*]' END AS candidates,
+    CASE WHEN json_type(request, 'candidates') = 'ARRAY' THEN list_transform(
+        json_extract(request, '$.candidates[*]'),
+        lambda item: coalesce(json_extract_string(item, '$.ad_id'), json_extract_string(item, '$'))
+    ) END AS candidates,
     CASE WHEN json_type(request, 'exclude') = 'ARRAY' THEN request ->> '$.exclude[*]' END AS "exclude",
-    {attributes} request -> 'attributes' AS attributes
+    {attributes} request -> 'attributes' AS attributes,
+    request ->> '$.query' AS query, request -> 'filter' AS "filter"
 FROM results
 """
 _DECISIONS = """
@@ -99,7 +106,8 @@ SELECT event_id, numbered.user_id, numbered.ad_id, campaign_id, advertiser_id, t
     coalesce(position, rank) AS position, numbered.decision_id, decided.* EXCLUDE (decision_id),
     bid_type,
     clicked_at IS NOT NULL AS clicked, clicked_at,
-    converted_at IS NOT NULL AS converted, converted_at, conversion_value, {attributes} imported
+    converted_at IS NOT NULL AS converted, converted_at, conversion_value, {attributes} imported,
+    query, numbered.product_id
 FROM numbered
 LEFT JOIN (SELECT n FROM shown) AS shown USING (n)
 LEFT JOIN clicks USING (n)
@@ -196,9 +204,10 @@ def _asked(types: Mapping[str, AttributeType]) -> str:
 
 def _shown_columns(columns: Iterable[str], prefix: str | None) -> str:
     """The columns without `prefix`, except where the bare name is taken."""
-    taken = {"time", *map(str.lower, columns)}
-    bare = {column: column.removeprefix(prefix or "") for column in columns}
-    return ", ".join(
-        sql_name(column) if name.lower() in taken else f"{sql_name(column)} AS {sql_name(name)}"
-        for column, name in bare.items()
-    )
+    names = {column: column for column in columns}
+    bare = {column: column.removeprefix(prefix) for column in names if prefix and column.startswith(prefix)}
+    for name in _YIELDING & names.keys() & set(map(str.lower, bare.values())):
+        names[name] = f"own_{name}"
+    taken = {"time", *map(str.lower, names.values())}
+    names |= {column: name for column, name in bare.items() if name.lower() not in taken}
+    return ", ".join(f"{sql_name(column)} AS {sql_name(name)}" for column, name in names.items())

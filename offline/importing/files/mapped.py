@@ -126,7 +126,9 @@ class MappedFile:
         columns = {f"a{index}": values for index, values in enumerate(attributes.values())}
         self._encoder.register("typed", pa.table({"line": batch.rows.lines} | columns | fields))
         types = FIELDS[self._kind]
-        members = {name: f'"{name}"::JSON' if types[name] == "json" else f'"{name}"' for name in fields}
+        members = {
+            name: f'"{name}"::JSON' if types[name] in ("json", "items") else f'"{name}"' for name in fields
+        }
         if attributes:
             # A merge drops the nulls, so an empty cell is an attribute that the row lacks.
             base = "coalesce(attributes, '{}')" if "attributes" in fields else "'{}'"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import UsageError
 from adloom.schemas.fields import ATTRIBUTE, FIELDS, MessageKind, declared_types
+from adloom.schemas.messages import EVENT_SUBJECTS
 from adloom.schemas.settings.mapping import FieldSource, Label, Mapping
 
 # Best first. A bare `id` is never an event's: row numbers start again in each file.
@@ -21,6 +22,7 @@ _USUAL = {
 }
 _EVENT_TIMES = "timestamp_ms time_ms event_time event_timestamp occurred_at ts datetime time created_at date"
 _CATALOG_TIMES = "timestamp_ms updated_at"
+_YIELDING = ("product_id", "landing_url", "keywords", "negative_keywords")
 # Money in whole units, under the field's name without its unit.
 _MICROS = "_micros"
 _LABELS = {
@@ -30,7 +32,7 @@ _LABELS = {
 _REQUIRED: dict[MessageKind, list[tuple[str, ...]]] = {
     "ads": [("ad_id",)],
     "campaigns": [("campaign_id",)],
-    "events": [("type",), ("user_id", "ad_id")],
+    "events": [("type",), EVENT_SUBJECTS],
 }
 
 
@@ -87,7 +89,11 @@ def recognise(
         free += mapping.expand.column
     for field in FIELDS[kind]:
         source, usual = fields.get(field, FieldSource()), [] if is_explicit else _usual_names(kind, field)
-        if not source.has_origin and (column := find_column(field, columns) or _first(usual, free)):
+        # A column that has another job keeps to it: `product_id` may be the ad's id, `keywords` an attribute.
+        own = (
+            [c for c in free if c not in fields.get("ad_id", source).paths] if field in _YIELDING else columns
+        )
+        if not source.has_origin and (column := find_column(field, own) or _first(usual, free)):
             in_units = (
                 field.endswith(_MICROS) and normalized(column) != normalized(field) and source.scale == 1
             )

@@ -31,16 +31,16 @@ OPERATION, TARGET, FIRST, SECOND, THIRD, LISTS = range(6)
 
 OPERATIONS = [
     *("equal", "and", "or", "key", "when", "fill_null", "is_null"),
-    *("not", "float", "bucket", "contains", "one_of", "bucketize"),
+    *("not", "float", "bucket", "contains", "one_of", "bucketize", "overlap"),
     *("length", "any", "list_sum", "list_mean", "list_min", "list_max"),
     *("less", "less_equal", "add", "subtract", "multiply", "divide", "modulo", "power"),
     *("least", "greatest", "floor", "log1p", "reserve", "stamp"),
 ]
 _EQUAL, _AND, _OR, _KEY, _WHEN, _FILL_NULL, _IS_NULL = range(7)
-_NOT, _FLOAT, _BUCKET, _CONTAINS, _ONE_OF, _BUCKETIZE = range(7, 13)
-_LENGTH, _ANY, _LIST_SUM, _LIST_MEAN, _LIST_MIN, _LIST_MAX = range(13, 19)
-_LESS, _LESS_EQUAL, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _MODULO, _POWER = range(19, 27)
-_LEAST, _GREATEST, _FLOOR, _LOG1P, _RESERVE, _STAMP = range(27, 33)
+_NOT, _FLOAT, _BUCKET, _CONTAINS, _ONE_OF, _BUCKETIZE, _OVERLAP = range(7, 14)
+_LENGTH, _ANY, _LIST_SUM, _LIST_MEAN, _LIST_MIN, _LIST_MAX = range(14, 20)
+_LESS, _LESS_EQUAL, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _MODULO, _POWER = range(20, 28)
+_LEAST, _GREATEST, _FLOOR, _LOG1P, _RESERVE, _STAMP = range(28, 34)
 
 
 @compiled
@@ -209,6 +209,8 @@ def _apply(operation: int, a: int, b: int, c: int, arena: Pointer) -> Any:
         return 1 - a
     if operation == _BUCKET:
         return shift_right(a, 1) % b
+    if operation == _OVERLAP:
+        return _overlap(arena, a, b)
     return _over_list(operation, a, pointer_to(arena, b >> LIST_BITS), b & LIST_LENGTH)
 
 
@@ -237,6 +239,19 @@ def _arithmetic(operation: int, x: float, y: float) -> Any:
     else:
         result = math.log1p(x)
     return number(result)
+
+
+@inlined
+def _overlap(arena: Pointer, first: int, second: int) -> int:
+    ours, theirs, count = pointer_to(arena, first >> LIST_BITS), pointer_to(arena, second >> LIST_BITS), 0
+    for i in range(first & LIST_LENGTH):
+        is_shared = False
+        for j in range(second & LIST_LENGTH):
+            is_shared |= theirs[j] == ours[i]
+        for j in range(i if is_shared else 0):
+            is_shared &= ours[j] != ours[i]
+        count += is_shared and ours[i] != NULL
+    return count
 
 
 @inlined

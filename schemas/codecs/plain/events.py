@@ -37,7 +37,7 @@ from adloom.schemas.codecs.plain.values import (
 from adloom.schemas.fields import ATTRIBUTE
 from adloom.schemas.mapping.mapper import Feed, Mapper
 from adloom.schemas.mapping.paths import routes
-from adloom.schemas.messages import MAX_ID_LENGTH
+from adloom.schemas.messages import MAX_ID_LENGTH, MAX_QUERY_LENGTH
 from adloom.schemas.settings.mapping import Mapping
 from adloom.schemas.tables import event_schema
 
@@ -60,6 +60,8 @@ _FIELDS = {
     "timestamp": _Form(TEXT | NUMBER),
     "position": _Form(NATURAL, most=9),
     "value": _Form(NUMBER),
+    "query": _Form(TEXT | INTEGER, most=MAX_QUERY_LENGTH),
+    "product_id": _ID,
 }
 _DECLARED = {
     "string": _Form(TEXT | INTEGER),
@@ -139,7 +141,7 @@ class PlainEvents:
     def _readable(self, scanned: Scanned, spans: dict[str, Spans]) -> Mask:
         """The objects that are small enough, and have the required fields and one place for attributes."""
         taken: Mask = scanned.valid & (scanned.spans[()] & OBJECT != 0)
-        taken &= (spans["type"] != 0) & (spans["user_id"] | spans["ad_id"] != 0)
+        taken &= (spans["type"] != 0) & (spans["user_id"] | spans["ad_id"] | spans["decision_id"] != 0)
         holders = sum(scanned.spans[route] & (OBJECT | LIST) != 0 for route in self._holders)
         taken &= np.where(
             spans["attributes"], (spans["attributes"] & OBJECT != 0) & (holders == 1), holders == 0

@@ -22,14 +22,14 @@ GERMANS = {"all": [{"attribute": "age", "range": [18, None]}, {"attribute": "cou
 class Market:
     """Intake's checks and a state with the baseline model, whose click rates start at 5%."""
 
-    def __init__(self, k=200, **auction):
+    def __init__(self, k=200, attributes=ATTRIBUTES, **auction):
         self.settings = Settings(
-            attributes=ATTRIBUTES, retrieval={"k": k, "threads": 1}, auction=auction, device="cpu"
+            attributes=attributes, retrieval={"k": k, "threads": 1}, auction=auction, device="cpu"
         )
         self.state = State(self.settings, signer=Signer(["k" * 32]))
 
     def send(self, kind, *messages):
-        decoded = Decoder(ATTRIBUTES).decode(kind, list(messages), np.full(len(messages), T))
+        decoded = Decoder(self.settings.attributes).decode(kind, list(messages), np.full(len(messages), T))
         assert not decoded.refusals
         if kind == "events":
             self.state.fold_events(admit(decoded, self.state.catalog, 0, self.state.signer, None).table)
@@ -38,7 +38,9 @@ class Market:
         self.state.settle()
 
     def request(self, **fields):
-        return check_request({"user_id": "u"} | fields, "r", ATTRIBUTES, self.settings.retrieval.k)
+        return check_request(
+            {"user_id": "u"} | fields, "r", self.settings.attributes, self.settings.retrieval.k
+        )
 
     def rank(self, now=T, **fields):
         return answer(self.state, [self.request(**fields)], Stamp(now))[0].result
@@ -76,6 +78,32 @@ def test_the_first_stage_that_drops_an_ad_is_named():
     market.send("ads", {"ad_id": "a"})
     assert market.judge("a", **request).stage == "shown"
     assert market.judge("a", exclude=["a"]).stage == market.judge("a", candidates=[]).stage == "excluded"
+
+
+def test_the_stages_of_a_search_are_named():
+    market = Market(k=3, min_p_click=0.02, attributes=Attributes(ad={"title": "text"}))
+    titles = {
+        "won": "red wool hat",
+        "twin": "red wool hats",
+        "poor": "red wool",
+        "far": "red wool sock",
+        "off": "red",
+    }
+    ads = {name: {"ad_id": name, "attributes": {"title": title}} for name, title in titles.items()}
+    ads["won"] |= {"product_id": "hat", "bid_micros": 2_000_000}
+    ads["twin"] |= {"product_id": "hat"}
+    ads["poor"] |= {"keywords": ["hat"], "attributes": {}}
+    market.send("ads", *ads.values(), {"ad_id": "never", "negative_keywords": ["hats"]})
+    verdicts = {name: market.judge(name, query="red wool hat") for name in (*ads, "never")}
+    stages = ["shown", "duplicate", "below_min_p_click", "not_retrieved", "query", "query"]
+    assert [verdict.stage for verdict in verdicts.values()] == stages
+    assert verdicts["twin"].details["shown_ad_id"] == "won"
+    assert 2_000_000 <= verdicts["twin"].details["winning_bid_micros"] <= 2_000_001
+    assert verdicts["far"].details["words_lacking"] == 1
+    assert verdicts["off"].details["missing"] == ["wool", "hat"]
+    assert 'negative keyword "hats"' in verdicts["never"].reason
+    blocked = market.judge("won", filter={"not": {"attribute": "product_id", "in": ["hat"]}})
+    assert (blocked.stage, blocked.details["values"]) == ("filter", {"product_id": "hat"})
 
 
 def test_targeting_names_the_clause_and_the_requests_value():

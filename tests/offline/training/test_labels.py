@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from adloom.offline.training.labels import Labels, Split
+from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import RESULT_SCHEMA, event_schema
@@ -35,7 +36,7 @@ def result(minute, decision_id, seen=0, **request):
 
 @pytest.fixture
 def label(tmp_path, attributes):
-    def label(events, results=(), **training):
+    def label(events, results=(), attributes=attributes, **training):
         settings = Settings(root=tmp_path, attributes=attributes, training=training)
         archive = Archive(Storage(settings))
         logged = [{"logged_at": event["timestamp"]} | event for event in events]
@@ -95,6 +96,17 @@ def test_a_decision_gives_its_time_positions_context_and_labels(label):
     assert (decided["positions"]["events"], decided["position"]) == ([1], 3)
     assert [decided[f"context__{name}"] for name in ("country", "age", "segments")] == ["DE", None, ["x"]]
     assert (undecided["positions"], undecided["context__country"]) == (None, "US")
+
+
+def test_a_row_has_its_requests_query_and_what_that_said_of_its_ad(label):
+    events = [shown(5, decision_id="d1", query="own"), shown(6, query="imported"), LATER]
+    candidates = ["a", {"ad_id": "b", "attributes": {"bm25": 1}}, {"ad_id": "a", "attributes": {"bm25": 2.5}}]
+    results = [result(1, "d1", query="red boots", candidates=candidates)]
+    rows = label(events, results, Attributes(candidate={"bm25": "float"}))
+    assert [(row["query"], row["candidate__bm25"]) for row in rows] == [
+        ("red boots", 2.5),
+        ("imported", None),
+    ]
 
 
 def test_one_decision_id_for_a_whole_page_keeps_each_ads_row_and_label(label):

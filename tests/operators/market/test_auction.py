@@ -71,6 +71,12 @@ def test_an_ad_past_its_advertisers_limit_neither_wins_nor_sets_a_price():
     assert auction(bidders, slots_per_advertiser=1) == [("x1", 40, 30), ("y", 30, 10), ("z", 10, 0)]
 
 
+def test_a_product_wins_once_and_pays_to_beat_its_other_sellers():
+    bids = [("x", 40, "p"), ("y", 30, "p"), ("z", 20, "q"), ("w", 10, None)]
+    bidders = [bidder(name, bid, 0, "cpm") | {"product_id": product} for name, bid, product in bids]
+    assert auction(bidders) == [("x", 40, 30), ("z", 20, 10), ("w", 10, 0)]
+
+
 def test_no_bidders_and_broken_probabilities():
     assert auction([]) == []
     assert auction([bidder("nan", 5, np.nan), bidder("inf", 5, np.inf)]) == [("inf", 5000, 0), ("nan", 0, 0)]
@@ -85,13 +91,15 @@ def reference(bidders, slots, floor, pricing, slots_per_advertiser):
     def owner(b):
         return next((key, b[key]) for key in ("advertiser_id", "campaign_id", "ad_id") if b[key])
 
-    line = []
+    line, displaced = [], {}
     for b in sorted(bidders, key=lambda b: (-ecpm(b, b["bid_micros"]), hash_string(b["ad_id"]))):
         taken = sum(owner(other) == owner(b) for other in line)
         if ecpm(b, b["bid_micros"]) >= floor and taken < (slots_per_advertiser or len(bidders)):
-            line.append(b)
+            same = [w for w in line[:slots] if b.get("product_id") and w["product_id"] == b["product_id"]]
+            (displaced.setdefault(same[0]["ad_id"], []) if same else line).append(b)
     for place, b in enumerate(line[:slots]):
-        rivals = [ecpm(other, other["bid_micros"]) for other in line[place:] if owner(other) != owner(b)]
+        behind = line[place:] + displaced.get(b["ad_id"], [])
+        rivals = [ecpm(other, other["bid_micros"]) for other in behind if owner(other) != owner(b)]
         low, high = 0, b["bid_micros"]
         while pricing == "second" and low < high:
             middle = (low + high) // 2
@@ -110,6 +118,7 @@ BIDDER = st.fixed_dictionaries(
         "ppb": st.sampled_from([0, 1, 10**6, 10**9]) | st.integers(0, 10**9),
         "advertiser_id": st.sampled_from([None, "x", "y", "z"]),
         "campaign_id": st.sampled_from([None, "x", "c"]),
+        "product_id": st.sampled_from([None, None, "p", "q"]),
     }
 )
 

@@ -10,7 +10,7 @@ from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX
 from adloom.schemas.messages import Ad, Campaign, Event
 
 _SPECIAL = {
-    "targeting": "targeting::JSON",
+    **{name: f"{name}::JSON" for name in ("targeting", "keywords", "negative_keywords")},
     "frequency_cap": """CASE WHEN cap_impressions IS NOT NULL
         THEN {'impressions': cap_impressions, 'window': (cap_window_ms // 1000) || 's'} END""",
 }
@@ -30,7 +30,8 @@ def json_lines(table: pa.Table) -> pa.Array | pa.ChunkedArray:
         f"'{name.removeprefix(prefix)}': \"{name}\"" for name in names if name.startswith(prefix)
     )
     sources = _SPECIAL | {"attributes": f"{{{attributes}}}"}
-    fields = ", ".join(f"'{name}': " + sources.get(name, f'"{name}"') for name in message.__struct_fields__)
+    held = [name for name in message.__struct_fields__ if name in (*names, "attributes", "frequency_cap")]
+    fields = ", ".join(f"'{name}': " + sources.get(name, f'"{name}"') for name in held)
     with duckdb.connect() as connection:
         # Patching an empty object leaves out the null fields.
         lines = connection.from_arrow(table).project(

@@ -13,6 +13,8 @@ _ADS_PER_ADVERTISER = 15
 # What each of a user's interests, and each placement, adds to the log-odds of a click.
 _INTEREST = np.array([[2.6], [2.3], [2.0]])
 _PLACEMENT = np.array([0.0, 0.3, -0.3])
+# In a search, these take the interests' place: for an ad that is off topic, and for each unit of relevance.
+_OFF_TOPIC, _RELEVANT = -2.0, 4.0
 
 
 def campaign_of(ads: Ints) -> Ints:
@@ -56,12 +58,20 @@ class Inventory:
         }
 
     def click_probability(
-        self, people: People, time: int | Ints, position: int | Ints, placement: int | Ints
+        self,
+        people: People,
+        time: int | Ints,
+        position: int | Ints,
+        placement: int | Ints,
+        relevance: Doubles | None = None,
     ) -> Doubles:
         """The chance that the user looks at that position, times the chance that the ad then tempts."""
+        wanted = (_INTEREST * (people.interests(time) == self.category)).max(axis=0)
+        if relevance is not None:
+            wanted = np.where(np.isnan(relevance), wanted, _OFF_TOPIC + _RELEVANT * relevance)
         log_odds = (
             -3.2
-            + (_INTEREST * (people.interests(time) == self.category)).max(axis=0)
+            + wanted
             + 0.7 * (self.tags >> people.favourite_tag & 1)
             + 0.25 * self.price_level * (people.age - 42) / 18  # older users like dearer things
             + 0.3 * people.click_bias

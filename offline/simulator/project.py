@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from adloom.offline.simulator.export import json_lines
 from adloom.offline.simulator.traffic import Simulator
-from adloom.offline.simulator.vocabulary import ATTRIBUTES
+from adloom.schemas.attributes import Attributes
 from adloom.schemas.decisions import new_key
 from adloom.schemas.errors import UsageError
 from adloom.schemas.settings import Settings, load_settings
@@ -37,7 +37,7 @@ def make_project(
         if (root / name).exists():
             raise UsageError(f"{root / name} exists already; choose an empty folder.")
     root.mkdir(parents=True, exist_ok=True)
-    (root / SETTINGS_FILE).write_text(_settings_text())
+    (root / SETTINGS_FILE).write_text(_settings_text(sim.attributes))
     (root / KEY_FILE).touch(0o600)
     (root / KEY_FILE).write_text(new_key() + "\n")
     shutil.copyfile(FEATURES, root / "features.py")
@@ -52,9 +52,9 @@ def make_project(
     return settings
 
 
-def _settings_text() -> str:
+def _settings_text(attributes: Attributes) -> str:
     lines = ['data_dir = "data"', 'features = "features.py"']
-    for section, declared in ATTRIBUTES.model_dump().items():
+    for section, declared in attributes.model_dump().items():
         lines += ["", f"[attributes.{section}]", *(f'{name} = "{type_}"' for name, type_ in declared.items())]
     return "\n".join(lines) + "\n"
 

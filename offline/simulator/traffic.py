@@ -13,9 +13,10 @@ from numpy.typing import ArrayLike
 from adloom.offline.simulator.audiences import EVERYONE, POOL, Audiences
 from adloom.offline.simulator.inventory import Inventory, campaign_of
 from adloom.offline.simulator.people import People
+from adloom.offline.simulator.titles import NONE, Titles, Wishes
 from adloom.offline.simulator.traits import Doubles, Ints, Traits, numbered, skewed, words
 from adloom.offline.simulator.vocabulary import ATTRIBUTES, CATEGORIES, PLACEMENTS
-from adloom.schemas.attributes import CONTEXT_PREFIX
+from adloom.schemas.attributes import CONTEXT_PREFIX, Attributes
 from adloom.schemas.errors import UsageError
 from adloom.schemas.messages import Result
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, conform, event_schema
@@ -25,6 +26,7 @@ _TYPES = ("impression", "click", "conversion")
 _ZONES = ("UTC", "Europe/Berlin", "America/New_York", "Asia/Kolkata")
 _FOUNDING_SHARE = 0.7  # of ads, there before the history starts
 _RELEVANT_SHARE = 0.4  # of logged impressions, chosen from the user's interests
+_OFF_TOPIC_SHARE = 0.3  # of logged impressions in searches
 _USER_SKEW = _AD_SKEW = 1.6
 _CLICK_DELAY_MS, _CONVERSION_DELAY_MS = 8_000, 600_000
 _ROWS_AT_ONCE = 1 << 17
@@ -34,7 +36,8 @@ class Simulator:
     """A marketplace of `users` and `ads`, with `days` of history before `end`. The seed fixes all of it.
 
     `targeted` and `capped` are the shares of ads with targeting and with a frequency cap, and `budgeted`
-    the share of campaigns with budgets. Ids are "user-N" and "ad-N", where N is the index used here.
+    the share of campaigns with budgets. With `searches`, ads have titles and that share of the traffic has
+    a query. Ids are "user-N" and "ad-N", where N is the index used here.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class Simulator:
         targeted: float = 0.6,
         capped: float = 0.1,
         budgeted: float = 0.0,
+        searches: float = 0.0,
     ) -> None:
         if min(users, ads) < 1 or days <= 0 or seed < 0:
             raise UsageError("a simulation needs a user, an ad, some days and a seed of 0 or more.")
@@ -56,6 +60,9 @@ class Simulator:
         self._seed, self._traits = seed, Traits(seed)
         self._audiences = Audiences(self._traits)
         self._targeted, self._capped, self._budgeted = targeted, capped, budgeted
+        self._searches = searches
+        titles = {"title": "text"} if searches else {}
+        self.attributes = Attributes(ad=ATTRIBUTES.ad | titles, context=ATTRIBUTES.context)
         self._founding = max(1, int(ads * _FOUNDING_SHARE))
         self._live = np.random.default_rng([seed, 1])
         self._requests = 0
@@ -83,7 +90,7 @@ class Simulator:
         """Impressions with their clicks and conversions, as the log holds them, in time order."""
         random = np.random.default_rng([self._seed, 0])
         span = self.end - self.start
-        waiting = event_schema(ATTRIBUTES).empty_table()
+        waiting = event_schema(self.attributes).empty_table()
         for first in range(0, impressions, batch):
             last = min(first + batch, impressions)
             start, stop = (self.start + span * count // impressions for count in (first, last))
@@ -95,7 +102,9 @@ class Simulator:
 
     def events(self, impressions: int) -> pa.Table:
         """The whole history as one table."""
-        return pa.concat_tables(list(self.history(impressions)) or [event_schema(ATTRIBUTES).empty_table()])
+        return pa.concat_tables(
+            list(self.history(impressions)) or [event_schema(self.attributes).empty_table()]
+        )
 
     def requests(self, count: int, slots: int = 10) -> list[dict[str, Any]]:
         """The next requests. Some users come far more often than others."""
@@ -110,11 +119,13 @@ class Simulator:
         shown, time = fields["ads"], fields["timestamp"]
         if not shown:
             return []
-        context = (fields.get("request") or {}).get("attributes") or {}
+        request = fields.get("request") or {}
+        context, query = request.get("attributes") or {}, request.get("query") and str(request["query"])
         placement = PLACEMENTS.index(context["placement"]) if context.get("placement") in PLACEMENTS else 0
         people = People(self._traits, np.array([_index(fields["user_id"] or "")]))
-        ads = Inventory(self._traits, np.array([_index(ad["ad_id"]) for ad in shown]))
-        clicking = ads.click_probability(people, time, np.array([ad["rank"] for ad in shown]), placement)
+        numbers, ranks = np.array([(_index(ad["ad_id"]), ad["rank"]) for ad in shown]).T
+        ads, relevance = Inventory(self._traits, numbers), self.relevance(query, numbers) if query else None
+        clicking = ads.click_probability(people, time, ranks, placement, relevance)
         rows, types, delays = _outcomes(self._live, clicking, ads.conversion_probability(people))
         return [
             {
@@ -138,11 +149,17 @@ class Simulator:
         time: int | Ints,
         position: int | Ints = 1,
         placement: str = "home",
+        query: str | None = None,
     ) -> Doubles:
         """The truth, for pairs of indices, or for one user and many ads."""
         people = People(self._traits, np.atleast_1d(np.asarray(users, np.int64)))
         inventory = Inventory(self._traits, np.atleast_1d(np.asarray(ads, np.int64)))
-        return inventory.click_probability(people, time, position, PLACEMENTS.index(placement))
+        relevance = self.relevance(query, ads) if query else None
+        return inventory.click_probability(people, time, position, PLACEMENTS.index(placement), relevance)
+
+    def relevance(self, query: str, ads: ArrayLike) -> Doubles:
+        """The truth: 0 for an ad that is off topic, up to 1. NaN if the query names no kind of product."""
+        return Wishes.read(query).relevance(Titles(self._traits, np.atleast_1d(np.asarray(ads, np.int64))))
 
     def interests(self, user: int, time: int) -> list[str]:
         """The categories that a user cares about then, from the most fleeting to the lasting one."""
@@ -166,8 +183,10 @@ class Simulator:
             "cap_impressions": pa.array(2 + traits.pick("cap", ads, 4), mask=uncapped),
             "cap_window_ms": pa.array(np.full(len(ads), DAY_MS), mask=uncapped),
         }
+        if self._searches:
+            columns["ad__title"] = Titles(traits, ads).texts()
         return conform(
-            pa.table(Inventory(traits, ads).columns() | columns | _times(created)), ad_schema(ATTRIBUTES)
+            pa.table(Inventory(traits, ads).columns() | columns | _times(created)), ad_schema(self.attributes)
         )
 
     def _audience_of(self, ads: Ints) -> Ints:
@@ -177,17 +196,19 @@ class Simulator:
     def _logged(self, random: np.random.Generator, first: int, times: Ints) -> pa.Table:
         users = skewed(random.random(len(times)), self.user_count, _USER_SKEW)
         people = People(self._traits, users)
-        ads = Inventory(self._traits, self._shown(random, people, times))
+        shown = self._shown(random, people, times)
+        ads = Inventory(self._traits, shown)
         positions, placements = (
             random.integers(1, 6, len(times)),
             random.integers(0, len(PLACEMENTS), len(times)),
         )
-        clicking = ads.click_probability(people, times, positions, placements)
+        searched, relevance = self._logged_searches(random, shown) if self._searches else ({}, None)
+        clicking = ads.click_probability(people, times, positions, placements, relevance)
         rows, types, delays = _outcomes(random, clicking, ads.conversion_probability(people))
 
         context = {CONTEXT_PREFIX + name: column for name, column in people.context(placements).items()}
         shared = pa.table(
-            ads.columns() | context | {"user_id": numbered("user", users), "position": positions}
+            ads.columns() | context | searched | {"user_id": numbered("user", users), "position": positions}
         )
         columns = {
             "event_id": numbered(f"event-{self._seed}", (first + rows) * len(_TYPES) + types),
@@ -196,7 +217,26 @@ class Simulator:
             "known_ad": np.ones(len(rows), bool),
         }
         columns |= zip(shared.column_names, shared.take(rows).columns, strict=True)
-        return conform(pa.table(columns | _times(times[rows] + delays)), event_schema(ATTRIBUTES))
+        return conform(pa.table(columns | _times(times[rows] + delays)), event_schema(self.attributes))
+
+    def _logged_searches(
+        self, random: np.random.Generator, shown: Ints
+    ) -> tuple[dict[str, pa.Array], Doubles]:
+        """The queries for which an earlier system showed these ads, by their words alone, and the truth."""
+        titles, other = Titles(self._traits, shown), Titles(self._traits, random.permutation(shown)).kind
+        kinds, descriptors = Wishes.like(titles, random)
+        strayed = random.random(len(shown)) < np.where(titles.host == NONE, _OFF_TOPIC_SHARE, 0.5)
+        kinds = np.where(strayed, np.where(titles.host == NONE, other, titles.host), kinds)
+        wishes = Wishes(np.where(random.random(len(shown)) < self._searches, kinds, NONE), descriptors)
+        return {"ad__title": titles.texts(), "query": wishes.texts()}, wishes.relevance(titles)
+
+    def _queries(self, count: int) -> list[str | None]:
+        if not self._searches:
+            return [None] * count
+        in_mind = Titles(self._traits, skewed(self._live.random(count), self.ad_count, _AD_SKEW))
+        kinds, descriptors = Wishes.like(in_mind, self._live)
+        kinds = np.where(self._live.random(count) < self._searches, kinds, NONE)
+        return list(Wishes(kinds, descriptors).texts().to_pylist())
 
     def _shown(self, random: np.random.Generator, people: People, times: Ints) -> Ints:
         """What an earlier system showed: ads that existed, redrawn until their targeting fits."""
@@ -217,6 +257,7 @@ class Simulator:
     def _requests_of(self, users: Ints, slots: int) -> list[dict[str, Any]]:
         placements = self._live.integers(0, len(PLACEMENTS), len(users))
         contexts = pa.table(People(self._traits, users).context(placements)).to_pylist()
+        asked = zip(users.tolist(), contexts, self._queries(len(users)), strict=True)
         first, self._requests = self._requests, self._requests + len(users)
         return [
             {
@@ -225,7 +266,8 @@ class Simulator:
                 "slots": slots,
                 "attributes": context,
             }
-            for number, (user, context) in enumerate(zip(users.tolist(), contexts, strict=True), first)
+            | ({"query": query} if query else {})
+            for number, (user, context, query) in enumerate(asked, first)
         ]
 
 

@@ -88,7 +88,7 @@ def _is_accessory(rank: Ints) -> Ints:
 
 
 def _zipf(uniform: Doubles, choices: int) -> Ints:
-    return np.power(choices + 1, uniform).astype(np.int64) - 1
+    return np.asarray(np.power(choices + 1, uniform), np.int64) - 1
 
 
 def _descriptors(uniform: Doubles) -> Ints:

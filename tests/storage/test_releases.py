@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.settings import load_settings
+from adloom.schemas.settings import Settings, load_settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.releases import Releases
 
@@ -41,3 +41,18 @@ def test_a_newer_format_is_refused(tmp_path):
     Storage(tmp_path).write("releases/model/00000001.json", b'{"format": 2}')
     with pytest.raises(AdloomError, match="upgrade adloom"):
         Releases(Storage(tmp_path)).latest("model")
+
+
+def test_a_setting_that_a_release_lacks_had_its_default_then(tmp_path):
+    releases, plain = Releases(Storage(Settings(root=tmp_path))), Settings(root=tmp_path)
+    releases.publish("settings", {"attributes": {"ad": {}, "context": {}}, "auction": {"floor_micros": 0}})
+    assert releases.record_settings(plain) == 1
+    changed = Settings(
+        auction={"min_p_click": 0.5, "key": "k" * 32},
+        search={"language": "none"},
+        attributes={"candidate": {"bm25": "float"}},
+    )
+    then = releases.settings_at(1, changed)
+    assert (then.auction.min_p_click, then.search, then.attributes) == (0, plain.search, plain.attributes)
+    assert then.auction.key == changed.auction.key
+    assert releases.settings_at(releases.record_settings(changed), plain).search.language == "none"

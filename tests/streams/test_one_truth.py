@@ -49,7 +49,7 @@ QUICK = {
 
 @pytest.fixture(scope="module")
 def live(real_kafka, tmp_path_factory):
-    sim = Simulator(seed=1, users=30, ads=120, end=now_ms() - 3 * HOUR, days=3, capped=0.3)
+    sim = Simulator(seed=1, users=30, ads=120, end=now_ms() - 3 * HOUR, days=3, capped=0.3, searches=0.4)
     kafka = {"kafka.brokers": real_kafka, "kafka.prefix": f"test-{uuid.uuid4().hex[:8]}."}
     settings = make_project(tmp_path_factory.mktemp("project"), sim, 2000, QUICK | kafka)
     release_features(settings)

@@ -177,3 +177,41 @@ def test_the_report_gives_a_terminal_no_orders(project):
     report = project.add("events", project.file("log.csv", f"{EVENT},\x9bx", f"\x1b[2Jx,u,a,{T},1"))
     text = "\n".join(report.lines())
     assert ("1 \\x1b[2Jx" in text, "\x1b" in text, "\x9b" in text) == (True, False, False)
+
+
+def test_keywords_and_products_come_from_their_columns(project):
+    exact = '"[{""text"": ""red boots"", ""match"": ""exact""}, ""hat""]"'
+    rows = [
+        "sku,Product ID,Keywords,Landing URL",
+        "1,p,red boots|hat,https://s.example/1",
+        f"2,p,{exact},",
+        "3,,,",
+    ]
+    project.add("ads", project.file("ads.csv", *rows))
+    keywords = [
+        each and [tuple(k.values()) for k in json.loads(each)] for (each,) in ads(project, "keywords")
+    ]
+    assert keywords == [[("red boots", match), ("hat", "broad")] for match in ("broad", "exact")] + [None]
+    assert ads(project, "product_id", "landing_url") == [
+        ("p", "https://s.example/1"),
+        ("p", None),
+        (None, None),
+    ]
+
+    project.add("events", project.file("events.csv", f"{EVENT},query", f"click,u,1,{T},Red boots"))
+    assert project.events("query", "product_id") == [("Red boots", "p")]
+
+
+def test_a_query_or_a_product_column_changes_no_rows_identity(project):
+    project.add("events", project.file("a.csv", EVENT, f"click,u,7,{T}"))
+    for number, text in enumerate(
+        [
+            f"type,user_id,product_id,timestamp\nclick,u,7,{T}",
+            f"{EVENT},product_id,query\nclick,u,7,{T},p,boots",
+        ]
+    ):
+        assert project.add("events", project.file(f"{number}.csv", text)).rows_repeated == 1
+    project.add("ads", project.file("ads.csv", "product_id", "7"))
+    assert ads(project, "ad_id", "product_id") == [("7", None)]
+    with pytest.raises(AdloomError, match="history needs at least one"):
+        project.add("events", project.file("c.csv", "type,decision_id,timestamp", f"click,d,{T}"))

@@ -120,3 +120,18 @@ def test_a_project_comes_with_features_a_key_and_imported_history(tmp_path):
     )
     with pytest.raises(UsageError, match="exists already"):
         make_project(tmp_path)
+
+
+def test_searches_are_clicked_as_their_true_relevance_says():
+    sim = Simulator(users=100, ads=3000, searches=0.5)
+    titles, events = sim.ads()["ad__title"].to_pylist(), sim.events(20_000)
+    searched = [e for e in events.select(["type", "ad_id", "query"]).to_pylist() if e["query"]][:4000]
+    on_topic = {"impression": [], "click": [], "conversion": []}
+    for event in searched:
+        number = int(event["ad_id"].rpartition("-")[2])
+        on_topic[event["type"]].append(relevance := sim.relevance(event["query"], number)[0] > 0)
+        assert not relevance or event["query"].split()[-1].removesuffix("s") in titles[number].lower()
+    assert 0.6 < np.mean(on_topic["impression"]) < 0.8 < 0.95 < np.mean(on_topic["click"])
+    accessory = next(number for number, title in enumerate(titles) if " For " in title)
+    assert sim.relevance(titles[accessory].split()[-1], accessory) == 0
+    assert 0.4 < np.mean(["query" in request for request in sim.requests(400)]) < 0.6

@@ -5,6 +5,7 @@ import random
 import sys
 
 import numpy as np
+import pyarrow as pa
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -12,7 +13,9 @@ from triton.backends.compiler import GPUTarget
 from adloom.operators.index import AdIndex, Search, ad_index, gpu, gpu_kernels, reference, rules
 from adloom.operators.index.layout import TILE
 from adloom.operators.tables.catalog import Catalog
+from adloom.schemas.attributes import Attributes
 from adloom.schemas.settings.retrieval import RetrievalSettings
+from adloom.schemas.tables import ad_schema
 from tests.operators.index import cases
 
 # The interpreter works on host tensors. Any name but "cpu" makes the index take its Triton path.
@@ -54,6 +57,18 @@ def the_index_follows_edits_and_models():
         each.set_bias(catalog.lookup(["7"]), np.array([50.0]))
     searches = [Search(cases.random_query(np.random.default_rng(0), 2, 8), 1_767_268_800_000, 200)]
     cases.assert_same(index.search(searches), on_cpu.search(searches))
+
+
+def a_query_finds_what_it_does_on_the_cpu():
+    ad_index.resolve_device = lambda wanted: wanted
+    attributes = Attributes(ad={"look": "int", "title": "text"})
+    catalog, titles = Catalog(attributes), ["red wool hat", "red hat", "wool", None]
+    ads = [{"ad_id": str(i), "ad__look": i % 9, "ad__title": titles[i % 4]} for i in range(100)]
+    catalog.apply(pa.Table.from_pylist(ads, ad_schema(attributes)))
+    query = cases.random_query(np.random.default_rng(0), 2, 8)
+    searches = [Search(query, 0, 30, words=words) for words in (["red", "wool", "hat"], ["none"], [])]
+    indexes = (AdIndex(catalog, RetrievalSettings(), cases.HashModel(), each) for each in (DEVICE, "cpu"))
+    cases.assert_same(*(index.search(searches) for index in indexes))
 
 
 def the_kernels_compile():

@@ -10,7 +10,11 @@ from tests.needs import IN_CI
 
 pytestmark = pytest.mark.skipif(not (find_spec("triton") or IN_CI), reason="Triton is not installed")
 
-RESULTS = ["top_k_equals_the_reference", "the_index_follows_edits_and_models"]
+RESULTS = [
+    "top_k_equals_the_reference",
+    "the_index_follows_edits_and_models",
+    "a_query_finds_what_it_does_on_the_cpu",
+]
 
 
 @pytest.fixture

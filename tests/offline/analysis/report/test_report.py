@@ -99,3 +99,27 @@ def test_drift_is_small_for_one_distribution_and_large_for_two(value):
     same, moved = ([value(rng.gauss(mean, 1)) for _ in range(4000)] for mean in (0, 1))
     assert stability_index(same) < 0.05 < 0.5 < stability_index(same + moved)
     assert stability_index(same + [None] * 4000) > 1
+
+
+def test_the_commonest_queries_with_no_ad_are_listed(tmp_path):
+    asked = [
+        ("Red  Boots", 0, []),
+        ("red boots ", 3, []),
+        ("red boots", 3, [{}]),
+        (HOSTILE, 0, []),
+        ("hat", 1, [{}]),
+    ]
+    results = [
+        {"timestamp": T, "status": "ok", "request": json.dumps({"query": query}), "ads": ads}
+        | {"counts": {"eligible": eligible}}
+        for query, eligible, ads in [*asked, (None, 0, [])]
+    ]
+    settings, table = Settings(root=tmp_path), pa.Table.from_pylist(results, RESULT_SCHEMA)
+    Archive(Storage(settings)).write("results", 0, 0, 6, with_place(table, 0, list(range(6))), T)
+    figures = write_report(settings, tmp_path / "report.html")
+    assert [tuple(row.values()) for row in figures.empty_queries] == [
+        ("red boots", 3, 2, 1),
+        (HOSTILE, 1, 1, 1),
+    ]
+    page = Page(tmp_path / "report.html")
+    assert HOSTILE in page.texts and "script" not in page.tags

@@ -248,3 +248,10 @@ def test_a_setting_names_the_types_that_are_conversions(tmp_path):
     )
     with connect(settings) as connection:
         assert connection.sql("SELECT converted, conversion_value FROM impressions").fetchall() == [(True, 4)]
+
+
+def test_an_attribute_named_like_a_later_field_keeps_its_name(tmp_path):
+    attributes = {"context": {"query": "string"}, "ad": {"keywords": "string[]"}}
+    with connect(Settings(root=tmp_path, attributes=attributes)) as db:
+        assert {"query", "own_query"} <= set(db.sql("FROM events").columns)
+        assert str(db.sql("SELECT keywords FROM ads").types[0]) == "VARCHAR[]"

@@ -28,6 +28,15 @@ def test_a_new_project_ranks_its_samples(tmp_path):
     assert (tmp_path / "decision.key").stat().st_mode & 0o077 == 0
 
 
+def test_a_new_project_answers_a_query(tmp_path):
+    assert adloom("init", tmp_path).returncode == 0
+    request = {"topic": "requests", "arrived_at": "2026-01-01T12:01:00Z", "value": {"query": "Rain jackets"}}
+    with (tmp_path / "recording.jsonl").open("a") as recording:
+        print(json.dumps(request), file=recording)
+    done = adloom("replay", tmp_path / "recording.jsonl", "-C", tmp_path)
+    assert [ad["ad_id"] for ad in json.loads(done.stdout.splitlines()[-1])["ads"]] == ["rain-jacket"]
+
+
 def test_init_overwrites_nothing(tmp_path):
     (tmp_path / "features.py").write_text("mine")
     done = adloom("init", tmp_path)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -19,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 def run_page(text, folder, settings, **variables):
     """Each block with what it printed. Like a reader, it lets the pipeline catch up between blocks."""
     require_program("bash")
-    port, kafka = free_port(), settings.kafka
+    port, page_port, kafka = free_port(), free_port(), settings.kafka
     environment = os.environ | variables
     environment |= {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
@@ -35,12 +36,15 @@ def run_page(text, folder, settings, **variables):
             if block == "adloom run":
                 child = stack.enter_context(Child(block.split(), cwd=folder, env=environment))
                 pipeline = Pipeline(settings, port=port)
-                wait_until_ready(pipeline, child)
+                wait_until(pipeline.is_ready, child)
                 client = stack.enter_context(SettlingClient(settings, pipeline))
+            elif block == "python page.py":
+                child = stack.enter_context(Child(block.split(), cwd=folder, env=environment))
+                wait_until(lambda: is_listening(page_port), child)
             elif block != "adloom broker":
-                script = block.replace("127.0.0.1:8080", f"127.0.0.1:{port}") + "\necho; pwd"
+                script = re.sub(r"\b8080\b", str(port), re.sub(r"\b8000\b", str(page_port), block))
                 done = subprocess.run(
-                    ["bash", "-ec", script],
+                    ["bash", "-ec", script + "\necho; pwd"],
                     cwd=folder,
                     env=environment,
                     capture_output=True,
@@ -54,10 +58,15 @@ def run_page(text, folder, settings, **variables):
     return printed
 
 
-def wait_until_ready(pipeline, child):
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def wait_until(is_ready, child):
     deadline = time.monotonic() + 300
-    while not pipeline.is_ready():
-        assert child.running and time.monotonic() < deadline, "`adloom run` did not become ready"
+    while not is_ready():
+        assert child.running and time.monotonic() < deadline, f"{child.process.args} did not become ready"
         time.sleep(0.1)
 
 

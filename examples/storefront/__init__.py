@@ -1,0 +1,1 @@
+"""A shop with sponsored search, which talks to adloom over HTTP alone."""

@@ -9,7 +9,7 @@ from .markup import Html, html
 from .pictures import picture
 from .slots import sponsored
 
-_SUGGESTIONS = ("hiking boots", "waterproof jacket", "red backpack", "sneakers", "gift")
+_SUGGESTIONS = ("hiking boots", "rain jacket", "red backpack", "sneakers", "gift")
 
 _LAYOUT = """<!doctype html>
 <html lang="en">

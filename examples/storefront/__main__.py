@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import logging
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -27,6 +26,16 @@ from .shop import make_app
 
 ADLOOM = [sys.executable, "-m", "adloom.cli"]
 
+# These go in the project's file, so that other commands find the running shop.
+_ADDRESSES = """
+[kafka]
+brokers = "{brokers}"
+
+[http]
+port = {port}
+public_url = "{url}"
+"""
+
 
 @contextmanager
 def local_adloom(url: str, port: int) -> Iterator[Child]:
@@ -35,10 +44,11 @@ def local_adloom(url: str, port: int) -> Iterator[Child]:
         # Settings meant for another project must not send this one's data there.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("ADLOOM_")}
         subprocess.run([*ADLOOM, "init", project], env=environment, check=True, stdout=subprocess.DEVNULL)
-        shutil.copy(Path(__file__).parent / "adloom.toml", project)
-        environment |= {"ADLOOM_KAFKA_BROKERS": broker.address, "ADLOOM_HTTP_PUBLIC_URL": url}
-        print(f"adloom's project is {project}, on the broker {broker.address}.", flush=True)
-        pipeline = Child([*ADLOOM, "run", "--port", str(port)], cwd=project, env=environment)
+        settings = (Path(__file__).parent / "adloom.toml").read_text()
+        addresses = _ADDRESSES.format(brokers=broker.address, port=port, url=url)
+        Path(project, "adloom.toml").write_text(settings + addresses)
+        print(f"adloom's project is {project}", flush=True)
+        pipeline = Child([*ADLOOM, "run"], cwd=project, env=environment)
         try:
             yield pipeline
         finally:
@@ -84,7 +94,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         with suppress(KeyboardInterrupt), socket.create_server(("127.0.0.1", arguments.port)) as listener:
-            print("Starting Kafka and adloom. The first start also compiles kernels.", flush=True)
+            print("Starting Kafka and adloom. A first start compiles kernels, for some minutes.", flush=True)
             port = free_port()
             url = f"http://127.0.0.1:{port}"
             with local_adloom(url, port) as pipeline:

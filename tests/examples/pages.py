@@ -63,8 +63,8 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def wait_until(is_ready, child):
-    deadline = time.monotonic() + 300
+def wait_until(is_ready, child, timeout_s=300):
+    deadline = time.monotonic() + timeout_s
     while not is_ready():
         assert child.running and time.monotonic() < deadline, f"{child.process.args} did not become ready"
         time.sleep(0.1)

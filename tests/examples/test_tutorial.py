@@ -28,7 +28,7 @@ def test_the_tutorial_charges_a_click_and_then_trains(real_kafka, kafka_settings
     }
 
     assert "6,000 imported, 0 repeated, 0 refused" in output_of(printed, "--mapping")
-    result = json.loads(output_of(printed, '"v4"'))
+    result = json.loads(output_of(printed, '"v104"'))
     liked = [products[ad["ad_id"]] for ad in result["ads"]]
     assert [(row["Category"], row["Title"].split()[0]) for row in liked] == [("kitchen", "Red")] * 3
     assert result["model_version"] in (tmp_path / "store/report.html").read_text()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from adloom.models.inputs.fields import AD_IDS, Field, Side, field_of, words_field
-from adloom.operators.features import ad, feature, overlap, query
+from adloom.operators.features import ad, cross, feature, overlap, query, when
 from adloom.operators.features.compiler import compile_feature
 from adloom.operators.features.expressions import Expr
 from adloom.operators.features.graph import Graph
@@ -24,6 +24,11 @@ def search_features(settings: Settings) -> list[Graph]:
             f"query_in_{name}": shared / query.length(),
             f"{name}_in_query": shared / ad[name].length(),
         }
+        # One end of a query names the kind of product. The word before it tells a phone from a case for one.
+        for end, word in (("first", query.words()[0]), ("last", query.words()[-1])):
+            place = (words := ad[name].words()).index(word)
+            wanted[f"{end}_word_in_{name}"] = place
+            wanted[f"before_{end}_word_in_{name}"] = cross(when(place > 0, words[place - 1]), buckets=2**53)
     attributes, language = settings.attributes, settings.search.language
     return [
         replace(compile_feature(feature(each, name="search"), attributes, language), name=OWN_PREFIX + name)

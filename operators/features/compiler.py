@@ -128,6 +128,10 @@ class Compiler(TextBuilder):
                 return self.text("query", "query")
             case "overlap":
                 return self.overlap(*operands)
+            case "words":
+                return self.words(operands[0])
+            case "item" | "index":
+                return self._placed(op, *operands)
             case "length" if operands[0].dtype == "string" and self.is_text(operands[0]):
                 return self.node(op, "int", self.words(operands[0]))
             case "contains" if operands[0].dtype == "string" and self.is_text(operands[0]):
@@ -202,6 +206,15 @@ class Compiler(TextBuilder):
             op, items = "one_of", self.node("constant", items.dtype, params=tuple(sorted(set(items.params))))
         found = self.node(op, "bool" + "[]" * is_list(value.dtype), value, items)
         return self.node("any", "bool", found) if is_list(value.dtype) else found
+
+    def _placed(self, op: str, given: Node, items: Node) -> Node:
+        use = "[...]" if op == "item" else "index()"
+        if not is_list(items.dtype):
+            raise DefinitionError(f"{use} needs a list, not {self.describe(items)}; a text has .words().")
+        several = "[]" * is_list(given.dtype)
+        if op == "item":
+            return self.node(op, item_type(items.dtype) + several, self.number(given, use), items)
+        return self.node(op, "int" + several, *self.alike(given, items, use))
 
     def _bucketize(self, value: Node, boundaries: Node) -> Node:
         value, boundaries = self.number(value, "bucketize()"), self.number(boundaries, "bucketize()")

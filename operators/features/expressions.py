@@ -87,6 +87,18 @@ class Expr:
     def __iter__(self) -> NoReturn:
         raise AdloomError("Python cannot look into an expression; use contains(...) or is_in(...).")
 
+    def __getitem__(self, place: Any) -> "Expr":
+        """A list's item, counted from 0 or back from -1. It is null past either end."""
+        return Expr("item", place, self)
+
+    def index(self, value: Any) -> "Expr":
+        """Where a list first holds the value, counted from 0, or null."""
+        return Expr("index", value, self)
+
+    def words(self) -> "Expr":
+        """A text's distinct stemmed words, in order."""
+        return Expr("words", self)
+
     def is_in(self, values: "Iterable[Any] | Expr") -> "Expr":
         """Whether the value is one of `values`. A list matches when any of its items does."""
         return Expr("contains", _listed(values), self)

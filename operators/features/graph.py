@@ -27,7 +27,7 @@ ARITY = {
     **dict.fromkeys(["length", "any", "list_sum", "list_mean", "list_min", "list_max"], 1),
     **dict.fromkeys(["add", "subtract", "multiply", "divide", "modulo", "power", "least", "greatest"], 2),
     **dict.fromkeys(["equal", "less", "less_equal", "and", "or", "fill_null"], 2),
-    **dict.fromkeys(["contains", "one_of", "bucketize", "key", "bucket", "overlap"], 2),
+    **dict.fromkeys(["contains", "one_of", "bucketize", "key", "bucket", "overlap", "item", "index"], 2),
     "when": 3,
     "state": 3,  # of condition, key and value; its parameters are kind, hop and size
     "read": 3,  # of state, key and time; its parameters are the aggregate's name and window
@@ -121,8 +121,13 @@ class Graph:
         """Whether values name categories, and are not magnitudes."""
         found: set[str] = set()
         for node in self.nodes:
-            passes_on = node.op in ("fill_null", "when") or node.params[:1] == ("last",)
-            carried = {"when": node.inputs[1:], "state": node.inputs[2:], "read": node.inputs[:1]}
+            passes_on = node.op in ("fill_null", "when", "item") or node.params[:1] == ("last",)
+            carried = {
+                "when": node.inputs[1:],
+                "item": node.inputs[1:],
+                "state": node.inputs[2:],
+                "read": node.inputs[:1],
+            }
             if node.op in ("hour", "weekday", "bucketize", "bucket") or (
                 passes_on and not found.isdisjoint(carried.get(node.op, node.inputs))
             ):

@@ -21,7 +21,7 @@ _CODES = {name: code for code, name in enumerate(OPERATIONS)}
 _ITEMWISE = {
     **dict.fromkeys(["is_null", "length", "any", "list_sum", "list_mean", "list_min", "list_max"], 0),
     "overlap": 0,
-    **dict.fromkeys(["contains", "one_of", "bucketize"], 1),
+    **dict.fromkeys(["contains", "one_of", "bucketize", "item", "index"], 1),
 }
 
 

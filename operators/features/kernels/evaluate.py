@@ -31,16 +31,16 @@ OPERATION, TARGET, FIRST, SECOND, THIRD, LISTS = range(6)
 
 OPERATIONS = [
     *("equal", "and", "or", "key", "when", "fill_null", "is_null"),
-    *("not", "float", "bucket", "contains", "one_of", "bucketize", "overlap"),
+    *("not", "float", "bucket", "contains", "one_of", "bucketize", "overlap", "item", "index"),
     *("length", "any", "list_sum", "list_mean", "list_min", "list_max"),
     *("less", "less_equal", "add", "subtract", "multiply", "divide", "modulo", "power"),
     *("least", "greatest", "floor", "log1p", "reserve", "stamp"),
 ]
 _EQUAL, _AND, _OR, _KEY, _WHEN, _FILL_NULL, _IS_NULL = range(7)
-_NOT, _FLOAT, _BUCKET, _CONTAINS, _ONE_OF, _BUCKETIZE, _OVERLAP = range(7, 14)
-_LENGTH, _ANY, _LIST_SUM, _LIST_MEAN, _LIST_MIN, _LIST_MAX = range(14, 20)
-_LESS, _LESS_EQUAL, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _MODULO, _POWER = range(20, 28)
-_LEAST, _GREATEST, _FLOOR, _LOG1P, _RESERVE, _STAMP = range(28, 34)
+_NOT, _FLOAT, _BUCKET, _CONTAINS, _ONE_OF, _BUCKETIZE, _OVERLAP, _ITEM, _INDEX = range(7, 16)
+_LENGTH, _ANY, _LIST_SUM, _LIST_MEAN, _LIST_MIN, _LIST_MAX = range(16, 22)
+_LESS, _LESS_EQUAL, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _MODULO, _POWER = range(22, 30)
+_LEAST, _GREATEST, _FLOOR, _LOG1P, _RESERVE, _STAMP = range(30, 36)
 
 
 @compiled
@@ -258,6 +258,15 @@ def _overlap(arena: Pointer, first: int, second: int) -> int:
 def _over_list(operation: int, value: int, items: Pointer, length: int) -> Any:
     if operation == _LENGTH:
         return length
+    if operation == _ITEM:
+        place = as_float(value)
+        is_held = -length <= place < length and place == np.floor(place)
+        return items[np.int64(place) + length * (place < 0)] if is_held else NULL
+    if operation == _INDEX:
+        for at in range(length):
+            if items[at] == value:
+                return at
+        return NULL
     if operation == _ONE_OF:
         at = count_below(items, 1, length, value)
         return np.int64(at < length and items[at] == value)

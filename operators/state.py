@@ -170,6 +170,8 @@ class State:
     def _use(self, treatments: Sequence[Variant]) -> None:
         self.control = Variant("control", self.index, self.model, self.settings.auction)
         self.treatments = tuple(treatments)
+        for variant in treatments:
+            variant.follow_models()
         self.pinned = [graph for variant in (self.control, *treatments) for graph in variant.pinned]
         self.indexes = list({id(each.index): each.index for each in (self.control, *treatments)}.values())
         self._biases.follow([index for index in self.indexes if index.model.version == BASELINE])

@@ -32,8 +32,11 @@ class Variant:
         self.index, self.ranker, self.auction = index, ranker, auction
         quality = [MinClickProbability(auction.min_p_click)] if auction.min_p_click else []
         self.policies: list[Policy] = [Floor(auction.floor_micros), *quality, *policies]
-        ranking = pinned_graphs(ranker)
-        retrieving = pinned_graphs(index.model)
+        self.follow_models()
+
+    def follow_models(self) -> None:
+        """Find the features that its models read. Call it again when its index has switched."""
+        ranking, retrieving = pinned_graphs(self.ranker), pinned_graphs(self.index.model)
         self.pinned = list({(graph.name, graph.id): graph for graph in (*ranking, *retrieving)}.values())
         # The id of each feature that a model reads, by the name of its column.
         self.retriever_columns = _columns(graph for graph in retrieving if not graph.per_candidate)

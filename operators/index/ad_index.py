@@ -139,7 +139,7 @@ class AdIndex:
             first = stop
         self._live.asked.add(searches)
         self._searched += len(found) * len(self._catalog)
-        self._read += sum(each.read for each in found)
+        self._read += sum(min(each.read, len(self._catalog)) for each in found)  # a tile has padding
         return found
 
     def relevance(self, search: Search, slots: np.ndarray) -> np.ndarray:

@@ -64,11 +64,10 @@ def record(
         # Partitions are fetched in any order, so each is spooled and the spools are merged by time.
         spools: dict[tuple[int, str, int], IO[bytes]] = {}
         for rank, topic in enumerate(counts):
-            for message, key, value in _inputs(settings, topic, span or Span()):
+            for message, arrived_at, key, value in _inputs(settings, topic, span or Span()):
                 place = rank, message.topic() or "", message.partition() or 0
                 if place not in spools:
                     spools[place] = stack.enter_context(TemporaryFile(dir=file.parent))
-                arrived_at = max(message.timestamp()[1], 0)
                 line = encode_line(topic, value, key, arrived_at)
                 spools[place].write(b"%0*d%s" % (_TIME_WIDTH, arrived_at, line))
                 counts[topic] += 1
@@ -89,8 +88,8 @@ def _merge(spools: list[IO[bytes]], file: Path, packed: bool) -> None:
 
 def _inputs(
     settings: Settings, topic: str, span: Span
-) -> Iterator[tuple[Message, bytes | None, bytes | None]]:
-    """Each input's key and value, after the message that gives its place and time."""
+) -> Iterator[tuple[Message, int, bytes | None, bytes | None]]:
+    """Each input's time, key and value, after the message that gives its place."""
     asked = set()
     for message in _messages(settings, topic, span):
         if topic == "requests":
@@ -98,15 +97,17 @@ def _inputs(
             asked.add(_request_id(fields) or f"request-{message.partition()}-{message.offset()}")
             if settings.rank_on and "after" in fields:
                 continue  # intake made it from an event, and will again
-        yield message, message.key(), message.value()
+        yield message, max(message.timestamp()[1], 0), message.key(), message.value()
     if topic == "requests" and not span.from_offset and span.to_offset is None:
         # One that came by HTTP is in no input topic, but its result has it.
         for message in _messages(settings, "results", span):
             result = _fields(message.value())
             request = _fields(bytes(result.get("request", b"")))
             is_sound = bytes(result.get("status", b"")) not in (b"", b'"invalid"')
+            is_sound &= bytes(result.get("timestamp", b"")).isdigit()
             if is_sound and "after" not in request and _request_id(result) not in asked:
-                yield message, None, msgspec.json.encode(request | {"request_id": _request_id(result)})
+                value = msgspec.json.encode(request | {"request_id": _request_id(result)})
+                yield message, int(bytes(result["timestamp"])), None, value
 
 
 def _messages(settings: Settings, topic: str, span: Span) -> Iterator[Message]:

@@ -45,18 +45,14 @@ class Owner:
 
     def __init__(self, queue: asyncio.Queue[Message], requests: Backlog) -> None:
         self.submitted = 0  # the places of all jobs
+        self.queued = 0  # the jobs that it has not looked at yet
         self._queue, self._requests = queue, requests
         self._ready: deque[_Running] = deque()
         self._alone: _Running | None = None
 
-    @property
-    def queued(self) -> int:
-        """The messages that it has not looked at yet."""
-        return self._queue.qsize()
-
     def submit(self, *jobs: Job) -> None:
         for job in jobs:
-            self.submitted += job.receipt.places
+            self.submitted, self.queued = self.submitted + job.receipt.places, self.queued + 1
             self._queue.put_nowait(job)
 
     def start(self, task: Task[T], alone: bool = False) -> asyncio.Future[T]:
@@ -84,6 +80,7 @@ class Owner:
 
     def _sort(self, message: Message) -> None:
         if isinstance(message, Job):
+            self.queued -= 1
             self._requests.admit(message)
         else:
             self._ready.append(message)

@@ -91,14 +91,17 @@ class Scheduler:
         self._publisher.publish(job, refusal)
 
     def _refusal(self, job: Job, now: int, ahead: float) -> Answer | None:
-        """None if it has time for so many requests before it."""
+        """None if it has time for so many requests before it.
+
+        Its own cost is left out: were every request refused for that, the estimate could never fall.
+        """
         left_ms = self._left_ms(job, now)
-        if left_ms >= ahead * self._cost_ms:
+        if left_ms > ahead * self._cost_ms:
             return None
         timeout = job.request.timeout_ms
         is_own = timeout is not None and timeout < self._deadline_ms
         limit = f"its timeout_ms ({timeout:g})" if is_own else f"worker.deadline ({self._deadline})"
-        if left_ms < 0:
+        if left_ms <= 0:
             reason, why = "deadline", f"the request waited longer than {limit}."
         else:
             reason, why = "overload", f"the worker has too many requests to answer this one within {limit}."

@@ -66,11 +66,13 @@ def test_requests_that_came_by_http_are_taken_from_their_results(settings, tmp_p
         "event:e": {"after": {}},
         "web": {"slots": 3},
     }.items():
-        result = {"request_id": request_id, "status": "ok", "request": request}
+        result = {"request_id": request_id, "status": "ok", "request": request, "timestamp": 4 * 10**12}
         producer.produce(settings.kafka.topic_name("results"), json.dumps(result).encode())
     producer.flush()
-    requests = [json.loads(message.value) for message in recorded(settings, tmp_path)]
+    messages = recorded(settings, tmp_path)
+    requests = [json.loads(message.value) for message in messages]
     assert requests == [{"request_id": 7}, {}, {"slots": 3, "request_id": "web"}]
+    assert messages[-1].arrived_at == 4 * 10**12
 
 
 def write(file, *lines):

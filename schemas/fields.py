@@ -9,14 +9,15 @@ from adloom.schemas.messages import INPUTS, Id, Request, Time
 MessageKind = Literal["ads", "campaigns", "events", "requests", "queries"]
 
 ATTRIBUTE = "attributes."
-_BY_NAME = {"type": "word", "bid_micros": "bid", "query": "string"}
+_BY_NAME = {"type": "word", "query": "string"}
+_BY_NAME |= dict.fromkeys(["bid_micros", "daily_budget_micros", "lifetime_budget_micros"], "money")
 _BY_NAME |= dict.fromkeys(["keywords", "negative_keywords", "candidates"], "items")
 _BY_ANNOTATION: dict[Any, str] = {Id | None: "id", Time | None: "time"}
 _BY_TYPE: dict[Any, str] = {str: "string", int: "int", float: "float", bool: "bool", list: "string[]"}
 
 
 def _field_types(message: type) -> dict[str, str]:
-    """Each field's type: one that an attribute may have, or id, word, bid, time, json or items."""
+    """Each field's type: one that an attribute may have, or id, word, money, time, json or items."""
     types, bare = {}, get_type_hints(message)
     for name, annotation in get_type_hints(message, include_extras=True).items():
         given = get_args(bare[name])[0] if NoneType in get_args(bare[name]) else bare[name]

@@ -233,7 +233,7 @@ class Segments:
                 rows += len(table)
         start, end = first["timestamp"][0].as_py(), table["timestamp"][-1].as_py()
         path = f"imports/{kind}/date={format_time(start)[:10]}/{number:08d}-{uuid.uuid4().hex[:12]}.parquet"
-        pieces = with_checksums(sink.getvalue())
+        pieces = with_checksums(sink.getvalue(), "")
         self._storage.write(path, *pieces)
         return Part(path, rows, start, end, sum(map(len, pieces)))
 

@@ -88,7 +88,8 @@ def _is_accessory(rank: Ints) -> Ints:
 
 
 def _zipf(uniform: Doubles, choices: int) -> Ints:
-    return np.asarray(np.power(choices + 1, uniform), np.int64) - 1
+    ranks: Ints = np.power(choices + 1, uniform).astype(np.int64) - 1
+    return ranks
 
 
 def _descriptors(uniform: Doubles) -> Ints:

@@ -18,6 +18,7 @@ from adloom.schemas.mapping.timestamps import TimeParser
 from adloom.schemas.settings.mapping import FieldSource, Mapping
 
 _TRUTH = dict.fromkeys(["true", "t", "yes", "y"], True) | dict.fromkeys(["false", "f", "no", "n"], False)
+_NO_NUMBER = ("", "NaN", "nan")  # a gap in a data frame
 _KEYWORDS = {"impression", "click", "conversion", "active", "paused", "deleted", "cpc", "cpm"}
 # An id that went through a float: pandas writes 12.0, and a spreadsheet 1.23457E+15.
 _FLOAT_ID = r"^(\d+)\.0$|^\d(\.\d+)?[eE]\+\d+$"
@@ -38,7 +39,7 @@ class Cells:
     def learn(self, cells: pa.Array, type_: str) -> None:
         if type_ == "time":
             self._times.learn(cells)
-        elif type_ in ("int", "bid", "float") and may_hold(cells, b".,"):
+        elif type_ in ("int", "money", "float") and may_hold(cells, b".,"):
             self._numbers.learn(cells)
 
     def convert(self, cells: pa.Array, type_: str, source: FieldSource) -> Converted:
@@ -71,7 +72,7 @@ class Cells:
                 return cells
             case "time":
                 return self._times.read_plain(cells)
-            case "int" | "bid" if source.scale == 1 and _all_whole(cells):
+            case "int" | "money" if source.scale == 1 and _all_whole(cells):
                 return cells.cast(pa.int64())
             case "float" if self._numbers.is_plain and _all_match(cells, _PLAIN_REAL):
                 return pc.multiply(cells.cast(pa.float64()), float(source.scale))
@@ -85,7 +86,7 @@ class Cells:
             "json": (_object, pa.string()),
             "time": (self._times.read, pa.int64()),
             "int": (partial(self._numbers.whole, scale=source.scale), pa.int64()),
-            "bid": (partial(self._bid, scale=source.scale), pa.int64()),
+            "money": (partial(self._money, scale=source.scale), pa.int64()),
             "float": (partial(self._numbers.real, scale=source.scale), pa.float64()),
             "bool": (self._flag, pa.bool_()),
             "string[]": (partial(list_texts, split=source.split), pa.list_(pa.string())),
@@ -94,10 +95,12 @@ class Cells:
         }
         return readers[type_]
 
-    def _bid(self, cell: str, scale: float) -> int:
-        """Elsewhere "n/a" is no value, but here that would quietly mean the default bid."""
-        if (micros := self._numbers.whole(cell, scale)) is None:
-            raise ValueError(f"{quoted(cell)} is not a bid; write a number, or leave it empty for 1.00")
+    def _money(self, cell: str, scale: float) -> int | None:
+        """Elsewhere "n/a" is no value, but here that would quietly mean the default bid, or no budget."""
+        if (micros := self._numbers.whole(cell, scale)) is None and cell.strip() not in _NO_NUMBER:
+            raise ValueError(
+                f"{quoted(cell)} is not a bid or a budget; write a number, or name it in a mapping's `null`"
+            )
         return micros
 
     def _flag(self, cell: str) -> bool | None:

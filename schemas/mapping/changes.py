@@ -12,6 +12,7 @@ Row = dict[str, Any]
 ID_FIELDS = {"ads": "ad_id", "campaigns": "campaign_id"}
 # Debezium's own mark on a deleted row that it has taken out of its envelope.
 DELETED = "__deleted"
+TRUE_MARKS = ["true", "t", "1"]
 ENVELOPE_KEYS = ("before", "after", "payload")
 
 _STRUCTURED_KEY = re.compile(r'\s*(["\[]|\{\s*["}]|(Struct)?\{.*[:=])', re.DOTALL)
@@ -39,7 +40,7 @@ def opened(message: Row, lift: bool) -> Row:
 
 
 def is_deleted(row: Row) -> bool:
-    return row.get(DELETED) in (True, "true")
+    return str(row.get(DELETED)).lower() in TRUE_MARKS
 
 
 def tombstone_key(key: Any) -> Row | str | int | None:

@@ -15,7 +15,7 @@ from adloom.schemas.messages import InputKind
 from adloom.schemas.settings.mapping import FieldSource, Mapping, TimeOptions
 
 _NS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-_NUMBERS = ("int", "bid", "float")
+_NUMBERS = ("int", "money", "float")
 _LISTS = ("string[]", "vector", "items")
 _AS_SENT = FieldSource()
 _ITEM_NUMBER = "adloom.item"
@@ -106,6 +106,9 @@ class Mapper:
         for feed in self._feeds:
             if feed.default is not None and _get(message, feed.field) is None:
                 _put(message, feed.field, feed.default)
+        is_live = message.get("status") in (None, "active")
+        if is_live and "bid_micros" in self._sources and message.get("bid_micros") is None:
+            raise AdloomError("bid_micros: the message has no value for it; give a `default` in the mapping.")
         if isinstance(message.get("ad_id"), list):
             raise AdloomError(f"ad_id: {not_one_id(message['ad_id'])}.")
         if self._mapping.numbers_event_ids and row.get(_ITEM_NUMBER):
@@ -162,7 +165,7 @@ def _typed(field: str, type_: str, value: Any, source: FieldSource, cells: Cells
         # A message has null for no value, so a budget of "n/a" is a fault.
         return value if read is None else json.loads(read) if type_ == "items" else read
     # A data frame turns an integer column that has a gap into floats.
-    return int(value) if type(value) is float and type_ in ("int", "bid") and value.is_integer() else value
+    return int(value) if type(value) is float and type_ in ("int", "money") and value.is_integer() else value
 
 
 def _get(message: dict[str, Any], field: str) -> Any:

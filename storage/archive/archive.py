@@ -269,7 +269,7 @@ class Archive:
         with pq.ParquetWriter(sink, schema, **_parquet_options(schema, brief)) as writer:
             for table in _row_groups(tables):
                 writer.write_table(table, ROW_GROUP_ROWS)
-        self.storage.write(path, *with_checksums(sink.getvalue()))
+        self.storage.write(path, *with_checksums(sink.getvalue(), path))
 
     def _starts(self, dataset: str, cover: list[ArchiveFile]) -> dict[int, int]:
         """With none noted, a dataset that cannot have expired starts at 0, and others at their files."""

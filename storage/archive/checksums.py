@@ -2,6 +2,7 @@
 
 They stand between the last page and the footer, where no Parquet reader looks: a CRC-32 for each block of the
 pages, one for the footer, then their count and a mark. So a query checks just the blocks that it reads.
+The footer's also covers an archive file's dataset and offsets, so that no file can stand in for another.
 """
 
 import io
@@ -28,12 +29,12 @@ def damaged(path: str, why: object) -> AdloomError:
     return AdloomError(f"{path} in data_dir is damaged ({str(why).strip()}); {cure}.")
 
 
-def with_checksums(parquet: pa.Buffer) -> list[bytes | memoryview]:
+def with_checksums(parquet: pa.Buffer, path: str) -> list[bytes | memoryview]:
     """The parts of the file to store."""
     data = memoryview(parquet)
     footer_at = len(data) - _END - _CRC.unpack_from(data, len(data) - _END)[0]
     pages, footer = data[:footer_at], data[footer_at:]
-    sums = [*_crcs(pages), zlib.crc32(footer)]
+    sums = [*_crcs(pages), zlib.crc32(footer, _seed(path))]
     return [pages, struct.pack(f"<{len(sums) + 1}I", *sums, len(sums)), _MARK, footer]
 
 
@@ -55,8 +56,8 @@ class CheckedFile(io.RawIOBase):
                 sums = self._before(footer_at - 4 - len(_MARK), 4 * count)
                 *self._sums, of_footer = struct.unpack(f"<{count}I", sums)
                 self._pages_end = footer_at - 4 - len(_MARK) - len(sums)
-                if zlib.crc32(self._before(self._size, self._size - footer_at)) != of_footer:
-                    raise ValueError("its footer fails its checksum")
+                if zlib.crc32(self._before(self._size, self._size - footer_at), _seed(path)) != of_footer:
+                    raise ValueError("its footer fails its checksum, or it is a copy of another file")
         except ValueError as error:
             raise damaged(path, error) from None
 
@@ -114,6 +115,11 @@ class CheckedFile(io.RawIOBase):
         if size > end:
             raise ValueError("it does not end as a Parquet file does")
         return bytes(self._file.read_at(size, end - size))
+
+
+def _seed(path: str) -> int:
+    parts = path.split("/")
+    return zlib.crc32(f"{parts[1]}/{parts[-1]}".encode()) if parts[0] == ROOT else 0
 
 
 def _crcs(data: memoryview) -> list[int]:

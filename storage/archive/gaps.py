@@ -9,6 +9,7 @@ from adloom.storage.data_dir import Storage
 
 EXTENTS = f"{ROOT}/extents"
 _GIVEN_UP = f"{ROOT}/given-up"
+_NOTE = b"\n"  # only the name counts, but some tools do not copy an empty file
 
 Side = Literal["starts", "ends"]
 
@@ -44,7 +45,7 @@ def find_gaps(
 
 
 def note_given_up(storage: Storage, gap: Gap) -> None:
-    storage.write(f"{_GIVEN_UP}/{gap.dataset}/{gap.partition:04}-{gap.start:012}-{gap.end:012}")
+    storage.write(f"{_GIVEN_UP}/{gap.dataset}/{gap.partition:04}-{gap.start:012}-{gap.end:012}", _NOTE)
 
 
 def given_up(storage: Storage) -> list[Gap]:
@@ -60,10 +61,10 @@ def noted(storage: Storage, dataset: str, side: Side) -> dict[int, int]:
 
 
 def note(storage: Storage, dataset: str, side: Side, offsets: Mapping[int, int]) -> None:
-    """An empty file's name holds each. The greatest counts, so a writer that is behind does no harm."""
+    """A file's name holds each. The greatest counts, so a writer that is behind does no harm."""
     folder, held = f"{EXTENTS}/{dataset}/{side}", noted(storage, dataset, side)
     for partition, offset in offsets.items():
         if offset > held.get(partition, -1):
-            storage.write(f"{folder}/{partition:04}-{offset:012}")
+            storage.write(f"{folder}/{partition:04}-{offset:012}", _NOTE)
             if partition in held:
                 storage.delete(f"{folder}/{partition:04}-{held[partition]:012}")

@@ -26,6 +26,9 @@ def decode(kind, fields, **settings):
         *(("ads", name, "'bid_type'") for name in ["bidType", "bid_typ", "pricing_model"]),
         *(("campaigns", name, "'daily_budget_micros'") for name in ["daily_budget", "daily_budgt_micros"]),
         *(("campaigns", name, "'lifetime_budget_micros'") for name in ["totalBudget", "lifetime_budget"]),
+        *(("ads", name, "'bid_micros'") for name in ["bid_chf", "keywordBid", "Max. CPC (CAD)"]),
+        *(("campaigns", name, "'daily_budget_micros'") for name in ["max_daily_spend", "avgDailyBudget"]),
+        ("ads", "campaignId", "'campaign_id'"),
         ("campaigns", "time_zone", "'timezone'"),
         ("campaigns", "daily_budget_dollars", "'daily_budget_micros'"),
         ("campaigns", "budget_limit", "'daily_budget_micros' or"),
@@ -46,6 +49,7 @@ def test_a_field_that_is_nearly_about_money_is_refused_with_the_name_meant(kind,
         ("ads", {"price": 9.5, "bidder": "b", "id": 3, "type": "banner"}),
         ("ads", {"bid": 0.05, "bid_micros": 50_000}),
         ("ads", {"bid": None}),
+        ("ads", {"bid_strategy": "manual", "avg_cpc": 0.3, "bid_currency": "CHF"}),
         ("ads", {"bid": 0.05, "status": "paused"}),
         ("campaigns", {"budget_id": 7, "budget_spent": 3}),
         ("campaigns", {"budget": 2, "daily_budget_micros": 2_000_000}),
@@ -62,6 +66,8 @@ def test_an_event_does_not_replace_its_ad():
 def test_a_mapping_may_read_the_near_name():
     mapping = {"ads": {"columns": {"bid_micros": {"column": "bid", "scale": 1e6}}}}
     assert decode("ads", {"bid": 0.05}, mapping=mapping).table["bid_micros"].to_pylist() == [50_000]
+    for fields in ({"bid": None}, {"Price": 0.05}):
+        assert "no value for it" in decode("ads", fields, mapping=mapping).refusals[0].reason
 
 
 @pytest.mark.parametrize("times", [{"ends_at": "0001-01-01T00:00:00Z"}, {"starts_at": T, "ends_at": T}])
@@ -83,6 +89,24 @@ def test_a_file_never_gives_the_default_bid_by_mistake(tmp_path):
     assert produced(tmp_path, "ad_id,bid,status\nb,,paused\n") == [{"ad_id": "b", "status": "paused"}]
     (mapping := tmp_path / "mapping.toml").write_text("defaults.bid_micros = 5")
     assert produced(tmp_path, "ad_id,bid_micros\nb,\n", mapping) == [{"ad_id": "b", "bid_micros": 5}]
+
+
+def test_two_columns_of_one_name_give_no_default_bid(tmp_path):
+    with pytest.raises(AdloomError, match="Max CPC"):
+        produced(tmp_path, "ad_id,Max CPC,Max CPC\na,0.20,0.30\n")
+
+
+@pytest.mark.parametrize("cell", ["#N/A", "n/a", "-", "-inf"])
+def test_a_broken_budget_is_not_an_unlimited_one(tmp_path, cell):
+    (file := tmp_path / "campaigns.csv").write_text(f"campaign_id,daily_budget_micros\nopen,\nc,{cell}\n")
+    with pytest.raises(AdloomError, match=r"line 3: .* is not a bid or a budget"):
+        list(read_encoded(file, "campaigns", Attributes(), None))
+
+
+@pytest.mark.parametrize("mark", ["True", "t", "1"])
+def test_a_deletion_is_read_however_true_is_spelt(tmp_path, mark):
+    assert decode("ads", {"__deleted": mark}).table["status"].to_pylist() == ["deleted"]
+    assert produced(tmp_path, f"ad_id,__deleted\na,{mark}\n") == [{"ad_id": "a", "status": "deleted"}]
 
 
 def test_unused_columns_are_named(tmp_path, caplog):

@@ -20,7 +20,7 @@ from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.fields import FIELDS, MessageKind
 from adloom.schemas.mapping.cells import LITERAL_CELLS, Cells, Converted, as_cell, join_mark
-from adloom.schemas.mapping.changes import DELETED, ID_FIELDS
+from adloom.schemas.mapping.changes import DELETED, ID_FIELDS, TRUE_MARKS
 from adloom.schemas.mapping.numbers import Ambiguous
 from adloom.schemas.money_fields import near_miss
 from adloom.schemas.settings.mapping import FieldSource, Label, Mapping
@@ -164,7 +164,8 @@ class MappedFile:
         return [DELETED] if self._kind in ID_FIELDS and DELETED in self.table.columns else []
 
     def _refuse_near_misses(self) -> None:
-        unused = self.unused_columns()
+        columns = self.table.own.columns
+        unused = self.unused_columns() + sorted({column for column in columns if columns.count(column) > 1})
         if reason := near_miss(self._kind, unused, self.mapping.columns):
             raise UsageError(
                 f"{self.file.name}: {reason} Name it under [columns] in a mapping, with `scale = 1e6` "
@@ -194,7 +195,7 @@ class MappedFile:
         if mark is not None and self._kind in ID_FIELDS:
             # A deleted row's other columns may be junk.
             deleted, kept = (
-                pc.equal(pc.utf8_lower(mark), "true").fill_null(False),
+                pc.is_in(pc.utf8_lower(mark), pa.array(TRUE_MARKS)),
                 (ID_FIELDS[self._kind], "timestamp"),
             )
             texts = [

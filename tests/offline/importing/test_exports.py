@@ -182,7 +182,7 @@ def test_the_report_gives_a_terminal_no_orders(project):
 def test_keywords_and_products_come_from_their_columns(project):
     exact = '"[{""text"": ""red boots"", ""match"": ""exact""}, ""hat""]"'
     rows = [
-        "sku,Product ID,Keywords,Landing URL",
+        "Ad ID,Product ID,Keywords,Landing URL",
         "1,p,red boots|hat,https://s.example/1",
         f"2,p,{exact},",
         "3,,,",

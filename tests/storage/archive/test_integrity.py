@@ -61,14 +61,29 @@ def test_any_flipped_bit_is_noticed_or_harmless(archive):
     assert harmless <= 2  # those in the checksums' own mark
 
 
+def test_no_file_stands_in_for_another(settings, archive):
+    first, second, _ = archive.files("events")
+    archive.storage.write(second.path, archive.storage.read(first.path))
+    with pytest.raises(AdloomError, match="a copy of another file"):
+        billed(settings)
+    assert len(audit(archive).problems) == 1
+
+
+def test_a_bill_warns_of_what_was_given_up(settings, archive, caplog):
+    archive.storage.delete(archive.files("events")[1].path)
+    accept_gaps(archive, settings.attributes)
+    assert billed(settings) == 20_000_000
+    assert "Some events were given up" in caplog.text
+
+
 def test_only_the_blocks_that_are_read_are_checked(archive):
     values = np.random.default_rng(0).random(50_000)
     archive.write("results", 0, 0, 1, with_place(pa.table({"value": values}), 0, 0), T)
-    data = archive.storage.read(archive.files("results")[0].path)
-    checked = CheckedFile(pa.BufferReader(data[:200_000] + bytes([data[200_000] ^ 1]) + data[200_001:]), "f")
+    data = archive.storage.read(path := archive.files("results")[0].path)
+    checked = CheckedFile(pa.BufferReader(data[:200_000] + bytes([data[200_000] ^ 1]) + data[200_001:]), path)
     for start, size in [(0, 4), (65_530, 100), (300_000, 10**6), (len(data) - 8, 8), (len(data), 5)]:
         assert checked.read_at(size, start) == data[start : start + size]
-    with pytest.raises(AdloomError, match="f in data_dir is damaged"):
+    with pytest.raises(AdloomError, match="parquet in data_dir is damaged"):
         checked.read_at(1, 199_000)
 
 

@@ -84,7 +84,7 @@ class Wishes(NamedTuple):
 
 
 def _is_accessory(rank: Ints) -> Ints:
-    return (rank % _ACCESSORY_EVERY == _ACCESSORY_EVERY - 1).astype(np.int64)
+    return np.asarray(rank % _ACCESSORY_EVERY == _ACCESSORY_EVERY - 1, np.int64)
 
 
 def _zipf(uniform: Doubles, choices: int) -> Ints:

@@ -22,6 +22,9 @@ _NO_LEADER = (
     KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
     KafkaError.COORDINATOR_NOT_AVAILABLE,
     KafkaError.NOT_COORDINATOR,
+    # The leader died during the call.
+    KafkaError._TRANSPORT,
+    KafkaError._DESTROY_BROKER,
 )
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException
 
 from adloom.schemas.errors import AdloomError
-from adloom.streams.kafka.errors import kafka_errors
+from adloom.streams.kafka.errors import await_leaders, kafka_errors
 from adloom.streams.kafka.logs import librdkafka_log
 
 
@@ -36,3 +36,14 @@ def test_a_fatal_error_that_was_only_logged_is_raised():
         raise SystemError("returned NULL without setting an exception")
     with pytest.raises(SystemError), kafka_errors("send"):
         raise SystemError("something else")
+
+
+def test_a_call_is_made_again_when_its_broker_dies():
+    failures = [KafkaError._DESTROY_BROKER, KafkaError._TRANSPORT]
+
+    def call():
+        if failures:
+            raise KafkaException(KafkaError(failures.pop()))
+        return 7
+
+    assert await_leaders("find the ends", call) == 7

@@ -8,7 +8,7 @@ from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.messages import Keyword
 from adloom.schemas.words import split_words, words_of
 
-MAX_KEYWORD_WORDS = 16
+MAX_KEYWORD_WORDS = 32
 
 read_keywords = msgspec.json.Decoder(list[Keyword]).decode
 

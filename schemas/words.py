@@ -13,7 +13,17 @@ DEFAULT_LANGUAGE, NO_STEMMING = "english", "none"
 
 _ASCII_WORDS = re.compile(r"[a-z]+|[0-9]+").findall
 _POSSESSIVE = re.compile(r"(?<=\w)['\u2019]s(?![^\W_])")
-_SIGNS = str.maketrans("™℠№\u200b", "    ")  # these would become letters, or join two words
+# These would become letters, or join two words or numbers. A tatweel only stretches a word.
+_SIGNS = str.maketrans(
+    dict.fromkeys("™℠№\u200b", " ") | {"\u0640": ""} | {each: f" {each}" for each in "¼½¾⅓⅔⅛⅜⅝⅞"}
+)
+_ELISIONS = {
+    "french": r"[cdjlmnst]|qu",
+    "italian": r"[cdlmst]|(?:a|da|de|ne|su)ll|un",
+    "catalan": r"[dlmnst]",
+}
+# Accents go before stemming, so that it makes no difference whether one is typed. These endings need theirs.
+_ENDINGS = {"french": {"ee": "ée", "ees": "ées"}, "portuguese": {"acao": "ação", "acoes": "ações"}}
 # Accents, the vowel points of Hebrew and Arabic, and the invisible. A Cyrillic breve makes another letter.
 _POINTS = r"\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0670\ufe00-\ufe0f"
 _MARKS = rf"(?V1)[[{_POINTS}]&&\p{{Mn}}](?<!\p{{Cyrillic}}\u0306)|\p{{Cf}}"
@@ -37,12 +47,15 @@ def split_words(text: str) -> list[str]:
     folded = unicodedata.normalize("NFC", _POSSESSIVE.sub("", bare)).translate(_PLAIN_LETTERS)
     words = []
     for word, run in regex.findall(_WORDS, folded):
+        word = "".join(str(int(digit)) for digit in word) if word.isdecimal() else word
         words += [word] if word else [run[at : at + 2] for at in range(max(len(run) - 1, 1))]
     return words
 
 
 def words_of(text: str, language: str) -> list[str]:
     """The stemmed words, in order."""
+    if language in _ELISIONS:
+        text = re.sub(rf"(?i)\b(?:{_ELISIONS[language]})['\u2019](?=\w)", "", text)
     return list(map(_stemmer(language), split_words(text)))
 
 
@@ -60,7 +73,15 @@ def _stemmer(language: str) -> Callable[[str], str]:
 
     # Without a cache of its own a call keeps the interpreter lock throughout, so threads may share it.
     stem = Stemmer.Stemmer(language, 0).stemWord
-    return lru_cache(1 << 16)(lambda word: stem(word) or word)
+
+    @lru_cache(1 << 16)
+    def stem_of(word: str) -> str:
+        for bare, accented in _ENDINGS.get(language, {}).items():
+            if word.endswith(bare):
+                return "".join(split_words(stem(word.removesuffix(bare) + accented)))
+        return stem(word) or word
+
+    return stem_of
 
 
 class Analyzed(NamedTuple):

@@ -54,19 +54,22 @@ class Matching(Filter):
         return None
 
     def tiers(self, search: Search) -> np.ndarray:
-        """Ever wider bitmaps: the ads with all the words or a matching keyword, then those a word short."""
+        """Ever wider bitmaps: the ads with all the words, then those a word short, and so on.
+
+        A matching keyword's words count as the ad's. The last has every ad with such a keyword.
+        """
         if self.has_texts:
             words = list(dict.fromkeys(search.words))
-            tiers = np.empty(
-                (1 + len(words) - self._settings.words_needed(len(words)), self._width), np.uint64
-            )
-            _by_words_lacking(self._in_texts(words), tiers)
+            by_text = 1 + len(words) - self._settings.words_needed(len(words))
+            tiers = np.empty((by_text + (self._keywordless is not None), self._width), np.uint64)
+            _by_words_lacking(self._held(search, words), tiers[:by_text])
+            tiers[by_text:] = tiers[by_text - 1]
         else:
             tiers = ~self._none()[None]
         if self._keywordless is not None:
             self._keywords.mark_matching(search.words, matching := self._none())
-            tiers &= self._keywordless
-            tiers |= matching
+            tiers &= self._keywordless | matching
+            tiers[-1] |= matching
         if self._negatives.in_use:
             self._negatives.mark_matching(search.words, ruled_out := self._none())
             tiers &= ~ruled_out
@@ -80,10 +83,7 @@ class Matching(Filter):
         if not self.has_texts and self._keywordless is None:
             return np.zeros(len(slots))
         words = list(dict.fromkeys(search.words))
-        bitmaps, held = self._in_texts(words), np.zeros(len(slots), np.int64)
-        if self._keywordless is not None:
-            self._keywords.mark_words(search.words, words, bitmaps)
-        _count_held(bitmaps, slots, held)
+        _count_held(self._held(search, words), slots, held := np.zeros(len(slots), np.int64))
         lengths = np.maximum(sum(texts.lengths[slots + 1] for texts in self._texts), np.maximum(held, 1))
         relevance: np.ndarray = np.maximum(held - _FOR_OTHER_WORDS * (1 - held / lengths), 0) / len(words)
         return relevance
@@ -119,12 +119,14 @@ class Matching(Filter):
     def _none(self) -> np.ndarray:
         return np.zeros(self._width, np.uint64)
 
-    def _in_texts(self, words: list[str]) -> np.ndarray:
-        """For each word, the ads that have it in any text."""
+    def _held(self, search: Search, words: list[str]) -> np.ndarray:
+        """For each word, the ads that have it in any text, or in a keyword that matches."""
         bitmaps = np.zeros((len(words), self._width), np.uint64)
         keys, lines = np.array(list(map(key_of, words)), np.int64), np.arange(len(words))
         for texts in self._texts:
             texts.mark(texts.find(keys), lines, bitmaps)
+        if self._keywordless is not None:
+            self._keywords.mark_words(search.words, words, bitmaps)
         return bitmaps
 
 

@@ -8,12 +8,15 @@ from typing import Any
 
 from adloom.schemas.attributes import MAX_LIST_LENGTH
 from adloom.schemas.errors import quoted
+from adloom.schemas.mapping.numbers import MISSING
 from adloom.schemas.settings.mapping import Expand
 
 _BRACKETED = re.compile(r"""\[.*\]|\{.*\}|\(['"].*\)""", re.DOTALL)
 _CALL = re.compile(r"""\w+\([\['"]""")  # array(['a']), c("a")
 # NumPy puts no comma between items, and Python would join such strings into one.
 _STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s+(?=['"]))?""")
+# How other ad systems write a keyword's match type, or a negative. As plain words they mean something else.
+_MARKED = re.compile(r'[\["“]|-[^\W\d]|.*\]$').match
 _NUMBERS = re.compile(r"(?:[-+]?\.?\d[\d.eE+-]*+\s*+)++")
 
 
@@ -44,13 +47,22 @@ def list_texts(cell: str, split: str | None) -> list[str]:
     return [str(item).encode().decode() for item in list_values(cell, split) if item is not None]
 
 
-def list_json(cell: str, split: str | None) -> str:
-    """A list of texts and objects, as JSON."""
+def list_json(cell: str, split: str | None) -> str | None:
+    """A list of texts and objects, as JSON. People also put one on each line, and a word for none."""
+    if cell.strip().lower() in MISSING:
+        return None
+    if not split and not _BRACKETED.fullmatch(cell):
+        cell = re.sub("[\r\n\uff0c\u3001]+", "|", cell)
     items = [item for item in list_values(cell, split) if item is not None]
     if any(isinstance(item, dict) for item in items):
         with suppress(ValueError):  # read again, since there its numbers became text
             items = [item for item in json.loads(cell, parse_constant=lambda _: None) if item is not None]
     items = [item if isinstance(item, dict) else str(item) for item in items]
+    if marked := next((item for item in items if isinstance(item, str) and _MARKED(item)), None):
+        raise ValueError(
+            f'{quoted(marked)} has marks that are not read; write [{{"text": "boots", "match": "exact"}}], '
+            "and put negative ones in negative_keywords"
+        )
     return json.dumps(items, ensure_ascii=False, allow_nan=False, default=str).encode().decode()
 
 

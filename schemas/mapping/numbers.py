@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from adloom.schemas.errors import quoted
 
-_MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
+MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?\d{1,3}(,\d{2,3})*,\d{3}(\.\d*)?", re.ASCII)
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
@@ -51,7 +51,7 @@ class NumberParser:
 
     def exact(self, cell: str) -> Decimal | None:
         text = re.sub(r"(?<=\d)[ '\u2019](?=\d{3})", "", unicodedata.normalize("NFKC", cell).strip().lower())
-        if text in _MISSING or text.lstrip("+-") in ("inf", "infinity"):
+        if text in MISSING or text.lstrip("+-") in ("inf", "infinity"):
             return None
         text = re.sub(r"^\((.*)\)$|^(.*\d)-$", r"-\1\2", text.replace("\u2212", "-"))
         either = _EITHER_WAY.fullmatch(text)

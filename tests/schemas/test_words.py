@@ -20,6 +20,7 @@ from adloom.schemas.words import split_words, words_of
         ("赤いスニーカー", "赤 い スニ ニー ーカ カー"),
         ("รองเท้า", "รอ อง งเ เท ท้ ้า"),
         ("남성운동화", "남성 성운 운동 동화"),
+        ("\u0663\u0662 1½", "32 1 1 2"),
         (" -!? ", ""),
     ],
 )
@@ -36,6 +37,8 @@ def test_words_are_the_same_however_they_are_written(text, words):
         ("english", "résumés", "resume"),
         ("german", "rote Häuser", "Rotes Haus"),
         ("french", "chaussures légères", "chaussure legere"),
+        ("french", "l'huile dorée", "huiles doré"),
+        ("portuguese", "decoração", "decoracoes"),
         ("russian", "красные ботинки", "красный ботинки"),
     ],
 )

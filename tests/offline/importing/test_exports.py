@@ -179,6 +179,17 @@ def test_the_report_gives_a_terminal_no_orders(project):
     assert ("1 \\x1b[2Jx" in text, "\x1b" in text, "\x9b" in text) == (True, False, False)
 
 
+def test_keywords_as_people_type_them_are_read_or_refused(project):
+    rows = ['1,"hiking boots\ntrail shoes"', "2,N/A", "3,boots|-kids", '4,"""red boots"""', "5,[a b]|[c d]"]
+    report = project.add(
+        "ads", project.file("ads.csv", "ad_id,keywords", *rows, *(f"x{n}," for n in range(500)))
+    )
+    first, second = ads(project, "keywords")[:2]
+    assert [each["text"] for each in json.loads(first[0])] == ["hiking boots", "trail shoes"]
+    assert second == (None,) and len(ads(project, "keywords")) == 502
+    assert "has marks that are not read" in "".join(report.lines())
+
+
 def test_keywords_and_products_come_from_their_columns(project):
     exact = '"[{""text"": ""red boots"", ""match"": ""exact""}, ""hat""]"'
     rows = [

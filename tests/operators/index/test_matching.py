@@ -114,12 +114,15 @@ def words_lacking(ad, query, has_texts, min_match):
     """None where the query rules the ad out."""
     if any(matches(keyword, query) for keyword in ad["negative_keywords"]):
         return None
-    if ad["keywords"]:
-        return 0 if any(matches(keyword, query) for keyword in ad["keywords"]) else None
+    matching = [words for words, match in ad["keywords"] if matches((words, match), query)]
+    if ad["keywords"] and not matching:
+        return None
     if not query or not has_texts:
         return 0
-    lacking = len(set(query) - {*ad["title"], *ad["notes"]})
-    return lacking if not lacking or 1 - lacking / len(set(query)) > min_match else None
+    wanted = set(query)
+    allowed = max(n for n in range(len(wanted)) if not n or 1 - n / len(wanted) > min_match)
+    lacking = len(wanted.difference(ad["title"], ad["notes"], *matching))
+    return lacking if lacking <= allowed else allowed + 1 if matching else None
 
 
 @pytest.mark.parametrize(("seed", "has_texts", "min_match"), [(0, True, 0.5), (1, True, 0), (2, False, 0.5)])

@@ -54,12 +54,15 @@ def report(
         str | None, typer.Option(help='A time, or a duration back from the newest event, such as "7d".')
     ] = None,
     until: Annotated[str | None, typer.Option(help="A time; what is at or after it is left out.")] = None,
+    advertiser: Annotated[
+        str | None, typer.Option(help="Write that advertiser's page, with nobody else's figures.")
+    ] = None,
     live: Live = False,
     json: Json = False,
 ) -> None:
-    """Write one HTML page on traffic, the funnel, click rates, calibration, latency and features."""
+    """Write one HTML page on money, budgets, traffic, click rates, calibration, latency and features."""
     from adloom.offline.analysis.report import write_report
 
     with progress("Reading the archive"):
-        figures = write_report(project(), output, since, until, live)
+        figures = write_report(project(), output, since, until, live, advertiser)
     emit({"path": output, "figures": figures}) if json else print(output)

@@ -114,6 +114,27 @@ groups:
         labels: { severity: ticket }
         annotations: { summary: "Under half of the slots get an ad. Check budgets, floors and targeting." }
 
+      - alert: UnderDelivery
+        expr: |
+          max(adloom_paced_campaigns{state="behind"}) > 0.5 * max(sum without (state) (adloom_paced_campaigns))
+        for: 1h
+        labels: { severity: ticket }
+        annotations: { summary: "Most paced campaigns are behind their plans. Run adloom explain --ad on their ads." }
+
+      - alert: OverDelivery
+        expr: max(adloom_over_delivery_micros) > 0.05 * max(adloom_charged_today_micros)
+        for: 15m
+        labels: { severity: ticket }
+        annotations: { summary: "Over 5% of today's charges cannot be billed. Check intake's lag, and pace those campaigns." }
+
+      - alert: ExplorationOffShare
+        expr: |
+          sum(rate(adloom_slots_explored_total[1h])) > 2 * max(adloom_exploration_share) * sum(rate(adloom_slots_filled_total[1h]))
+            and sum(increase(adloom_slots_explored_total[1h])) > 100
+        for: 1h
+        labels: { severity: ticket }
+        annotations: { summary: "Exploration has over twice its share of the ads shown. Too few others fill the slots." }
+
       - alert: ClicksMiscalibrated
         expr: |
           abs(ln(sum(increase(adloom_observed_clicks_total[1h])) / sum(increase(adloom_predicted_clicks_total[1h])))) > ln(vector(1.5))

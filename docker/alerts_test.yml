@@ -12,6 +12,13 @@ tests:
       - { series: 'adloom_results_total{status="expired"}', values: 0+1x120 }
       - { series: adloom_predicted_clicks_total, values: 0+10x120 }
       - { series: adloom_observed_clicks_total, values: 0+11x120 }
+      - { series: 'adloom_paced_campaigns{state="behind"}', values: 3x120 }
+      - { series: 'adloom_paced_campaigns{state="on_plan"}', values: 7x120 }
+      - { series: adloom_charged_today_micros, values: 1000x120 }
+      - { series: adloom_over_delivery_micros, values: 10x120 }
+      - { series: adloom_exploration_share, values: 0.02x120 }
+      - { series: adloom_slots_explored_total, values: 0+20x120 }
+      - { series: adloom_slots_filled_total, values: 0+1000x120 }
     promql_expr_test:
       - { expr: ALERTS, eval_time: 2h, exp_samples: [] }
 
@@ -42,7 +49,13 @@ tests:
       - { series: adloom_slots_filled_total, values: 0+10x120 }
       - { series: adloom_predicted_clicks_total, values: 0+10x120 }
       - { series: adloom_observed_clicks_total, values: 0+3x120 }
+      - { series: 'adloom_paced_campaigns{state="behind"}', values: 7x120 }
+      - { series: 'adloom_paced_campaigns{state="on_plan"}', values: 3x120 }
+      - { series: adloom_charged_today_micros, values: 1000x120 }
+      - { series: adloom_over_delivery_micros, values: 100x120 }
+      - { series: adloom_exploration_share, values: 0.02x120 }
+      - { series: adloom_slots_explored_total, values: 0+5x120 }
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 2h
-        exp_samples: [{ labels: "{}", value: 18 }]
+        exp_samples: [{ labels: "{}", value: 21 }]

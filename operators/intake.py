@@ -16,6 +16,7 @@ from adloom.schemas.attributes import CONTEXT_PREFIX
 from adloom.schemas.codecs.decoder import Decoded
 from adloom.schemas.decisions import Signer
 from adloom.schemas.messages import MAX_ID_LENGTH, LogPlace, Request
+from adloom.schemas.tables import is_test
 
 
 def admit(
@@ -85,6 +86,8 @@ def rank_requests(events: pa.Table, rank_on: Collection[str], after: LogPlace | 
     if not rank_on:
         return []
     wanted = pc.and_(pc.is_in(events["type"], pa.array(list(rank_on))), events["user_id"].is_valid())
+    if (tests := is_test(events)) is not None:
+        wanted = pc.and_not(wanted, tests)
     if "query" not in events.schema.names:  # staged by an earlier release
         events = events.append_column("query", pa.nulls(len(events), pa.string()))
     context = [name for name in events.schema.names if name.startswith(CONTEXT_PREFIX)]

@@ -5,17 +5,19 @@ No request's result depends on what shares its batch.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
 
 import numpy as np
 
 from adloom.models.interface import Requests
 from adloom.operators.answers import Answer, Stamp, answers
 from adloom.operators.batch import RequestBatch
+from adloom.operators.exploration import draw_new_ads, explore
 from adloom.operators.features.values import WithFeatures
 from adloom.operators.index import Search
 from adloom.operators.market.auction import Bids, run_auctions
+from adloom.operators.policies import Pacing
 from adloom.operators.request_rows import RequestRows
+from adloom.operators.rivals import add_rivals
 from adloom.operators.state import State
 from adloom.operators.stopwatch import Stopwatch
 from adloom.operators.variants import Variant
@@ -36,23 +38,27 @@ def answer(
         else:
             places[state.variant_for(request.user_id)].append(place)
     for variant, own in places.items():
-        batch = _run_stages(state, variant, [requests[place] for place in own], stamp.now, stopwatch)
-        answered.update(zip(own, answers(state, batch, stamp, variant.ranker.version), strict=True))
+        batch = _new_batch(state, [requests[place] for place in own], stamp.now)
+        _run_stages(state, variant, batch, stopwatch)
+        answered.update(zip(own, answers(state, batch, stamp, variant), strict=True))
         stopwatch.lap("results")
     return [answered[place] for place in range(len(requests))]
 
 
-def trace(state: State, request: CheckedRequest, now: int) -> RequestBatch:
-    """What each stage makes of one request."""
-    return _run_stages(state, state.variant_for(request.user_id), [request], now, Stopwatch())
+def trace(state: State, request: CheckedRequest, now: int, watched: int | None = None) -> RequestBatch:
+    """What each stage makes of one request. The ad in the slot `watched` is scored even if it cannot bid."""
+    batch = _new_batch(state, [request], now)
+    batch.watched = watched
+    return _run_stages(state, state.variant_for(request.user_id), batch, Stopwatch())
 
 
-def _run_stages(
-    state: State, variant: Variant, requests: Sequence[CheckedRequest], now: int, stopwatch: Stopwatch
-) -> RequestBatch:
+def _new_batch(state: State, requests: Sequence[CheckedRequest], now: int) -> RequestBatch:
     if state.unsettled:
         raise RuntimeError("State.settle must be called between a fold and a request")
-    batch = RequestBatch(requests, now, RequestRows(requests, state.settings.attributes, now))
+    return RequestBatch(requests, now, RequestRows(requests, state.settings.attributes, now))
+
+
+def _run_stages(state: State, variant: Variant, batch: RequestBatch, stopwatch: Stopwatch) -> RequestBatch:
     for name, stage in _STAGES:
         stage(state, variant, batch)
         stopwatch.lap(name)
@@ -74,6 +80,7 @@ def _request_features(state: State, variant: Variant, batch: RequestBatch) -> No
 def _searches(state: State, variant: Variant, batch: RequestBatch) -> None:
     lookup, queries = state.catalog.lookup, variant.index.model.queries(batch.for_retriever)
     blocks = [state.ledger.blocked(request.user_id, batch.now) for request in batch.requests]
+    discounts = pacer.discounts(batch.now) if (pacer := state.ledger.campaigns.pacer) else None
     batch.searches = [
         Search(
             query,
@@ -86,6 +93,7 @@ def _searches(state: State, variant: Variant, batch: RequestBatch) -> None:
             capped=lookup(blocked.ads) if blocked.ads else (),
             words=words_of(request.query, state.settings.search.language) if request.query else (),
             filter=request.filter,
+            discounts=discounts,
         )
         for request, query, blocked in zip(batch.requests, queries, blocks, strict=True)
     ]
@@ -93,10 +101,18 @@ def _searches(state: State, variant: Variant, batch: RequestBatch) -> None:
 
 def _scan(state: State, variant: Variant, batch: RequestBatch) -> None:
     batch.found = variant.index.search(batch.searches)
-    counts = [len(found.slots) for found in batch.found]
-    batch.counts = np.array(counts, np.int64)
-    batch.spans = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
-    batch.ads = variant.index.rows(np.concatenate([found.slots for found in batch.found]))
+    batch.lay_out(variant.index)
+    add_rivals(batch, variant.index, variant.auction)
+    if state.new_ads:
+        draw_new_ads(batch, variant.index, state.new_ads)
+    if batch.watched is not None and batch.watched not in batch.found[0].slots:
+        score = variant.index.score(batch.searches[0].query, batch.watched).score
+        batch.found[0] = batch.found[0].joined(np.array([batch.watched]), np.array([score], np.float32))
+        batch.bidders = batch.counts if batch.bidders is None else batch.bidders
+        batch.lay_out(variant.index)
+
+
+def _relevance(state: State, variant: Variant, batch: RequestBatch) -> None:
     for search, found, span in zip(batch.searches, batch.found, batch.spans, strict=True):
         if search.words:
             batch.relevance = np.full(len(batch.ads), np.nan) if batch.relevance is None else batch.relevance
@@ -118,8 +134,11 @@ def _auction(state: State, variant: Variant, batch: RequestBatch) -> None:
     bids = Bids.of(batch.ads, batch.p_click)
     for policy in variant.policies:
         bids = policy(batch, bids)
-    batch.bids, slots = bids, [request.slots for request in batch.requests]
-    batch.outcomes = run_auctions(bids, batch.counts, slots, variant.auction)
+    batch.unpaced, batch.bids = bids, Pacing(state.ledger.campaigns.pacer)(batch, bids)
+    slots = [request.slots for request in batch.requests]
+    batch.outcomes = run_auctions(batch.bids, batch.counts, slots, variant.auction, batch.bidders)
+    if batch.draws:
+        explore(batch, variant.auction, state.settings.exploration.share)
 
 
 # Each with the name that its time is counted under.
@@ -127,6 +146,7 @@ _STAGES = (
     ("features", _request_features),
     ("retrieval", _searches),
     ("retrieval", _scan),
+    ("retrieval", _relevance),
     ("features", _candidate_features),
     ("ranking", _rank),
     ("auction", _auction),

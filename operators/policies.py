@@ -6,7 +6,11 @@ from typing import Protocol
 import numpy as np
 
 from adloom.operators.batch import RequestBatch
-from adloom.operators.market.auction import BARRED, Bids
+from adloom.operators.market.auction import BARRED, Bids, Ints
+from adloom.operators.market.pacing import MULTIPLIERS, Pacer
+from adloom.operators.tables.sorted_runs import key_of
+
+_CPA = key_of("cpa")
 
 
 class Policy(Protocol):
@@ -31,6 +35,36 @@ class Floor:
 
 
 @dataclass(frozen=True)
+class ConversionBids:
+    """A bid for a conversion becomes one for a click."""
+
+    default: float  # the probability of a conversion, where the model predicts none
+
+    def __call__(self, batch: RequestBatch, bids: Bids) -> Bids:
+        per_conversion = batch.ads.held_words("bid_type") == _CPA
+        if not np.count_nonzero(per_conversion):
+            return bids
+        unknown = per_conversion & np.isnan(batch.p_conversion)
+        batch.p_conversion = np.where(unknown, self.default, batch.p_conversion.astype(np.float64))
+        return bids._replace(micros=scaled(bids.micros, np.where(per_conversion, batch.p_conversion, 1)))
+
+
+@dataclass(frozen=True)
+class Pacing:
+    """A paced campaign bids less by its multiplier, and never more for a click than it has left."""
+
+    pacer: Pacer
+
+    def __call__(self, batch: RequestBatch, bids: Bids) -> Bids:
+        if not self.pacer:
+            return bids
+        batch.paces = paces = self.pacer.paces(batch.ads.held_words("campaign_id"), batch.now)
+        micros = scaled(bids.micros, MULTIPLIERS[paces.steps])
+        np.minimum(micros, paces.left, out=micros, where=bids.per_click)
+        return bids._replace(micros=micros, floors=np.where(paces.left, bids.floors, BARRED))
+
+
+@dataclass(frozen=True)
 class MinClickProbability:
     """An ad that is less likely to be clicked stays out of the auction, and so sets no price either."""
 
@@ -38,3 +72,8 @@ class MinClickProbability:
 
     def __call__(self, batch: RequestBatch, bids: Bids) -> Bids:
         return bids._replace(floors=np.where(batch.p_click >= np.float32(self.least), bids.floors, BARRED))
+
+
+def scaled(micros: Ints, factors: np.ndarray) -> Ints:
+    """Rounded down, but for a double's own error. Every bid is exact as one."""
+    return np.asarray(micros * factors + 1e-6, np.int64)

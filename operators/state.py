@@ -17,9 +17,11 @@ from adloom.operators.features.graph import Graph
 from adloom.operators.features.plan import Plan
 from adloom.operators.index import AdIndex, Embeddings
 from adloom.operators.market.ledger import Ledger
+from adloom.operators.new_ads import NewAds
 from adloom.operators.request_rows import CandidateRows, RequestRows
 from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tables.columns import nested, unnested
+from adloom.operators.tables.stale_ads import StaleAds
 from adloom.operators.tasks import Task, run_now
 from adloom.operators.variants import Variant, pinned_graphs
 from adloom.schemas.decisions import Signer
@@ -51,6 +53,7 @@ class State:
         self.pinned = pinned_graphs(self.model)
 
         self.catalog = Catalog(settings.attributes)
+        self.new_ads = NewAds(settings.exploration, self.catalog) if settings.exploration.share else None
         self.features = FeatureEngine(self.with_those_in_use(warm), settings.feature_store)
         self.ledger = Ledger(settings.auction)
         if snapshot is not None:
@@ -58,10 +61,19 @@ class State:
             self.features.restore(unnested("features", snapshot))
             self.ledger.restore(unnested("ledger", snapshot))
         self.index = AdIndex(
-            self.catalog, settings.retrieval, self.model, settings.device, search=settings.search
+            self.catalog,
+            settings.retrieval,
+            self.model,
+            settings.device,
+            search=settings.search,
+            conversion_rate=settings.auction.default_p_conversion,
         )
         self._biases = BaselineBiases(self._baseline, self.catalog, self.features)
+        self._stale = StaleAds(self.catalog)  # whose counts have changed since `settle`
         self._use(())
+        if self.new_ads:
+            self.new_ads.written(self.catalog.slots())
+            self._stale.mark_all()
         self._check_columns()
 
     # Folding
@@ -73,14 +85,18 @@ class State:
         """The state does not depend on the order of batches, or on the partition that one came from."""
         self.features.fold(events)
         self.ledger.fold_events(events)
-        self._biases.mark(events["ad_id"])
+        if self._by_baseline or self.new_ads:
+            self._stale.mark(events["ad_id"])
 
     def fold_ads(self, ads: pa.Table) -> None:
         change = self.catalog.apply(ads)
         for index in self.indexes:
             index.update(change)
         self.ledger.fold_ads(ads, change.accepted)
-        self._biases.mark(ads["ad_id"])
+        if self.new_ads:
+            self.new_ads.written(change.slots)
+        if self._by_baseline or self.new_ads:
+            self._stale.mark(ads["ad_id"])
 
     def fold_campaigns(self, campaigns: pa.Table) -> None:
         self.ledger.fold_campaigns(campaigns)
@@ -88,11 +104,18 @@ class State:
     @property
     def unsettled(self) -> int:
         """About how many ads `settle` has to visit."""
-        return self._biases.stale
+        return self._stale.count
 
     def settle(self) -> None:
         """Finish what folds put off, since doing it once for many costs less. Requests need this first."""
-        self._biases.refresh()
+        if not self._stale.count or not len(slots := self._stale.take()):
+            return
+        if self._by_baseline:
+            biases = self._biases.of(slots)
+            for index in self._by_baseline:
+                index.set_bias(slots, biases)
+        if self.new_ads:
+            self.new_ads.recount(slots, self.features)
 
     def evict(self, before: int, caught_up: bool = True) -> None:
         """Free what no query from `before` on can see."""
@@ -120,6 +143,7 @@ class State:
     def with_those_in_use(self, graphs: Iterable[Graph]) -> list[Graph]:
         """`graphs`, and those that serving needs now. The baseline's is kept so that it can always serve."""
         every = [*graphs, *self.graphs.values(), *self.pinned, self._baseline.graph]
+        every += [self.new_ads.graph] if self.new_ads else []
         return list({graph.id: graph for graph in every}.values())
 
     def holds(self, graphs: Iterable[Graph]) -> bool:
@@ -174,7 +198,9 @@ class State:
             variant.follow_models()
         self.pinned = [graph for variant in (self.control, *treatments) for graph in variant.pinned]
         self.indexes = list({id(each.index): each.index for each in (self.control, *treatments)}.values())
-        self._biases.follow([index for index in self.indexes if index.model.version == BASELINE])
+        self._by_baseline = [index for index in self.indexes if index.model.version == BASELINE]
+        if self._by_baseline:
+            self._stale.mark_all()
 
     def _check_columns(self) -> None:
         """Find the features that were released for attributes of other types than are declared now."""

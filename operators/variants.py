@@ -7,9 +7,10 @@ from xxhash import xxh64_intdigest
 from adloom.models.interface import Pinning, Ranker
 from adloom.operators.features.graph import Graph
 from adloom.operators.index import AdIndex
-from adloom.operators.policies import Floor, MinClickProbability, Policy
+from adloom.operators.policies import ConversionBids, Floor, MinClickProbability, Policy
 from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.settings.auction import AuctionSettings
+from adloom.schemas.times import parse_duration
 
 
 def pinned_graphs(model: Pinning) -> list[Graph]:
@@ -30,8 +31,14 @@ class Variant:
     ) -> None:
         self.name, self.share = name, share
         self.index, self.ranker, self.auction = index, ranker, auction
+        self.repeat_window_ms = parse_duration(auction.repeat_click_window)
         quality = [MinClickProbability(auction.min_p_click)] if auction.min_p_click else []
-        self.policies: list[Policy] = [Floor(auction.floor_micros), *quality, *policies]
+        self.policies: list[Policy] = [
+            ConversionBids(auction.default_p_conversion),
+            Floor(auction.floor_micros),
+            *quality,
+            *policies,
+        ]
         self.follow_models()
 
     def follow_models(self) -> None:

@@ -45,7 +45,7 @@ class Ad(Struct):
     advertiser_id: Id | None = None
     status: Literal["active", "paused", "deleted"] | None = "active"
     bid_micros: Micros | None = 1_000_000
-    bid_type: Literal["cpc", "cpm"] | None = "cpc"
+    bid_type: Literal["cpc", "cpm", "cpa"] | None = "cpc"
     starts_at: Time | None = None
     ends_at: Time | None = None
     attributes: dict[str, Any] | None = None
@@ -67,6 +67,7 @@ class Campaign(Struct):
     lifetime_budget_micros: Micros | None = None
     timezone: str | None = "UTC"
     timestamp: Time | None = None
+    pacing: Literal["asap", "even"] | None = "asap"
 
 
 class Event(Struct, gc=False):
@@ -120,6 +121,7 @@ class Request(Struct, omit_defaults=True):
     timeout_ms: Annotated[float, Meta(ge=0)] | None = None
     query: QueryText | None = None
     filter: dict[str, Any] | None = None
+    test: bool | None = None
 
 
 class Positions(Struct, frozen=True):
@@ -163,6 +165,8 @@ class RankedAd(Struct, omit_defaults=True):
     relevance: float | None = None
     impression_url: str | None = None
     click_url: str | None = None
+    explored: bool | None = None
+    propensity: float | None = None
 
 
 class Result(Struct, omit_defaults=True):

@@ -18,6 +18,7 @@ _OTHER_NAMES = {
         _DAILY: f"(max)?((daily|day){_LIMIT}|budget(daily|perday)){_UNIT}",
         _LIFETIME: f"(max)?((lifetime|total){_LIMIT}|budget(lifetime|total)){_UNIT}",
         "timezone": "tz",
+        "pacing": "pace",
     },
 }
 _RESPELT = {

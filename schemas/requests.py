@@ -42,6 +42,7 @@ class CheckedRequest(msgspec.Struct, frozen=True, kw_only=True):
     filter: Clause | None = None
     candidate_attributes: dict[str, dict[str, Any]] | None = None  # by ad id
     warnings: tuple[str, ...] = ()
+    test: bool = False
 
 
 def parse_request(
@@ -98,6 +99,7 @@ def check_request(value: Any, default_id: str, attributes: Attributes, max_slots
         query=query,
         filter=filter_,
         candidate_attributes=said,
+        test=bool(request.test),
         warnings=warnings,
     )
 

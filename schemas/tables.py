@@ -36,6 +36,8 @@ DECISION_FIELDS = [
     pa.field("bid_type", _TEXT),
     pa.field("price_micros", _INT),
 ]
+_TERMS_FIELDS = [("pace_steps", pa.int16()), ("paced_ppm", pa.int32()), ("repeat_window_ms", _INT)]
+_TEST = pa.scalar("test")
 
 
 @cache
@@ -60,8 +62,23 @@ def event_schema(attributes: Attributes) -> pa.Schema:
             ("context_extra", _TEXT),
             ("query", _TEXT),
             ("product_id", _TEXT),
+            *_TERMS_FIELDS,
         ]
     )
+
+
+def is_test(events: pa.Table) -> pa.ChunkedArray | None:
+    """Which events come of test requests, or None if none does."""
+    if events.schema.get_field_index("decision_status") < 0:
+        return None
+    if (statuses := events["decision_status"]).null_count == len(events):
+        return None
+    tests = pc.equal(statuses, _TEST)
+    return tests.fill_null(False) if any(chunk.true_count for chunk in tests.chunks) else None
+
+
+def without_tests(events: pa.Table) -> pa.Table:
+    return events if (tests := is_test(events)) is None else events.filter(pc.invert(tests))
 
 
 @cache
@@ -114,6 +131,7 @@ CAMPAIGN_SCHEMA = pa.schema(
         ("lifetime_budget_micros", _INT),
         ("timezone", _TEXT),
         *_TIMES,
+        ("pacing", _TEXT),
     ]
 )
 
@@ -151,6 +169,8 @@ RESULT_SCHEMA = pa.schema(
                         ("features", _TEXT),
                         ("product_id", _TEXT),
                         ("relevance", pa.float64()),
+                        ("explored", pa.bool_()),
+                        ("propensity", pa.float64()),
                     ]
                 )
             ),

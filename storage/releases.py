@@ -21,7 +21,7 @@ ReleaseKind = Literal["features", "model", "settings"]
 GraphJson = dict[str, Any]
 # Every kernel and thread count gives the same bits, so those may differ between machines.
 _AFFECTING: dict[str, Any] = {
-    **dict.fromkeys(["attributes", "auction", "search"], True),
+    **dict.fromkeys(["attributes", "auction", "exploration", "search"], True),
     "retrieval": {"k", "bid_weight"},
 }
 

@@ -7,8 +7,8 @@ import msgspec
 import pyarrow.compute as pc
 
 from adloom.offline.analysis.verdicts import Stage, Verdict, judge
-from adloom.operators.answers import ranked_ads
-from adloom.operators.pipeline import trace
+from adloom.operators.answers import Stamp
+from adloom.operators.pipeline import answer
 from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.messages import RankedAd, ReleaseNumbers, Result
 from adloom.schemas.settings import Settings
@@ -47,9 +47,9 @@ def explain_request(settings: Settings, request_id: str, ad_id: str) -> Explanat
         request = checked_request(result, state.settings)
         if request.error:
             raise AdloomError(f"request {quoted(request_id)} no longer reads as it did: {request.error}")
-        batch = trace(state, request, result.timestamp)
-        verdict = judge(state, batch, ad_id)
-        reproduced = _priced(ranked_ads(state, batch, [b""])[0]) == _priced(result.ads)
+        verdict = judge(state, request, result.timestamp, ad_id)
+        (again,) = answer(state, [request], Stamp(result.timestamp))
+        reproduced = _priced(again.result.ads) == _priced(result.ads)
         if not reproduced:
             log.warning("The rebuilt result differs from the served one, so this explanation is approximate.")
     return Explanation(
@@ -73,7 +73,10 @@ def find_result(archive: Archive, request_id: str) -> Result:
     if len(places) > 1:
         log.warning("Request %s has %d results; this is the latest.", quoted(request_id), len(places))
     _, partition, offset = max(places)
-    row = next(archive.read("results", partition, offset, offset + 1)).to_pylist()[0]
+    return archived_result(next(archive.read("results", partition, offset, offset + 1)).to_pylist()[0])
+
+
+def archived_result(row: dict[str, Any]) -> Result:
     row["request"] = msgspec.json.decode(row["request"])
     row |= {name: row.get(name) or [] for name in ("failed_features", "warnings")}
     row["ads"] = [ad | {"features": None} for ad in row["ads"]]
@@ -81,5 +84,6 @@ def find_result(archive: Archive, request_id: str) -> Result:
 
 
 def _priced(ads: list[RankedAd]) -> list[RankedAd]:
-    """Less the decision ids and their addresses, since the key may have changed since."""
-    return [msgspec.structs.replace(ad, decision_id="", impression_url=None, click_url=None) for ad in ads]
+    """Less the features, and the decision ids and their addresses, since the key may have changed since."""
+    unsigned = {"decision_id": "", "impression_url": None, "click_url": None, "features": None}
+    return [msgspec.structs.replace(ad, **unsigned) for ad in ads]

@@ -82,6 +82,7 @@ class Simulator:
             "status": pa.repeat("active", len(campaigns)),
             "daily_budget_micros": pa.array(daily, mask=unlimited),
             "lifetime_budget_micros": pa.array(daily * 20, mask=unlimited),
+            "pacing": pa.repeat("asap", len(campaigns)),
             "timezone": words(_ZONES, self._traits.pick("zone", campaigns, len(_ZONES))),
         }
         return conform(pa.table(columns | _times(np.full(len(campaigns), self.start))), CAMPAIGN_SCHEMA)

@@ -18,7 +18,7 @@ from adloom.schemas.attributes import CANDIDATE_PREFIX
 from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
-from adloom.schemas.tables import RESULT_SCHEMA, conform, event_schema, query_schema
+from adloom.schemas.tables import RESULT_SCHEMA, conform, event_schema, query_schema, without_tests
 from adloom.schemas.times import DAY_MS, parse_duration
 from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
@@ -167,7 +167,7 @@ class Labels:
         def numbered() -> Iterator[pa.Table]:
             count = 0
             for batch in history.events():
-                table = batch.table.select(columns)
+                table = without_tests(batch.table.select(columns))
                 table = table if until is None else table.filter(pc.field("logged_at") <= until)
                 is_labelled = pc.is_in(table["type"], types)
                 for each in pc.value_counts(table["type"].filter(pc.invert(is_labelled))).to_pylist():

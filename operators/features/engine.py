@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from adloom.kernels.hashing import as_strings, string_buffers
@@ -32,6 +33,7 @@ from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tasks import Task, run_now
 from adloom.schemas.rows import ArrowRows, Rows
 from adloom.schemas.settings.features import FeatureSettings
+from adloom.schemas.tables import is_test
 
 _PIECE_WORDS = 1 << 21  # long tables go through in pieces, so memory does not grow with them
 _NO_ROWS = pa.table({})
@@ -243,6 +245,9 @@ class FeatureEngine:
 
     def _load_events(self, events: pa.Table) -> Frame:
         state, plan = self._state, self._state.plan
+        if (tests := is_test(events)) is not None:  # with no time they count nowhere, and keep their rows
+            times = pc.if_else(tests, None, events["timestamp"])
+            events = events.set_column(events.schema.get_field_index("timestamp"), "timestamp", times)
         frame = Frame(plan.events, len(events))
         frame.load_table(events)
         if frame.failed:  # a store that has missed events would be wrong from here on

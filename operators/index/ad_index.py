@@ -12,12 +12,14 @@ import pyarrow as pa
 from adloom.models.interface import ExpertQuery, Retriever
 from adloom.operators.index.cpu import CpuScanner
 from adloom.operators.index.device import resolve_device
+from adloom.operators.index.discounts import Discounts, changes
 from adloom.operators.index.eligibility import Eligibility
 from adloom.operators.index.embeddings import Embeddings, embed
 from adloom.operators.index.filters import Filter, Reason, Subject
 from adloom.operators.index.layout import TILE, Ads, Found, from_bitmap, round_up
 from adloom.operators.index.placement import copy_open, copy_terms
 from adloom.operators.index.quantize import quantize_queries
+from adloom.operators.index.sampling import Lottery
 from adloom.operators.index.search import Among, Search
 from adloom.operators.index.threads import Threads
 from adloom.operators.index.tiers import search_in_tiers
@@ -78,8 +80,12 @@ class AdIndex:
         device: str = "cpu",
         filters: Sequence[Filter] = (),
         search: SearchSettings | None = None,
+        conversion_rate: float = 1.0,
     ) -> None:
-        """`filters` apply besides those of targeting, schedule, budget, caps and the request's own."""
+        """`filters` apply besides those of targeting, schedule, budget, caps and the request's own.
+
+        A bid for a conversion is taken at `conversion_rate`.
+        """
         self.device = resolve_device(device)
         self._searched = self._read = 0
         self._catalog, self._settings, self._version = catalog, settings, catalog.version
@@ -88,6 +94,8 @@ class AdIndex:
         self._scanner = self._new_scanner()
         self._waiting: WeakSet[Embeddings] = WeakSet()
         self._live = Embeddings(model)
+        self._embed = partial(embed, bid_weight=settings.bid_weight, conversion_rate=conversion_rate)
+        self._discounts: Discounts | None = None  # those that `_live` has
         self._clustering = False
         self._write(catalog.slots(), removed=np.zeros(0, np.int64))
 
@@ -133,7 +141,7 @@ class AdIndex:
         while first < len(searches):
             self._follow(searches[first])
             stop, most = first + 1, min(first + _MOST_REQUESTS, len(searches))
-            while stop < most and self._eligibility.stands(searches[stop]):
+            while stop < most and self._stands(searches[stop]):
                 stop += 1
             found += self._search_together(searches[first:stop])
             first = stop
@@ -142,12 +150,22 @@ class AdIndex:
         self._read += sum(min(each.read, len(self._catalog)) for each in found)  # a tile has padding
         return found
 
+    def sample(self, search: Search, lottery: Lottery) -> tuple[Found, list[float]]:
+        """Some eligible ads of each stratum, best first, and the chance that each stratum's ads had."""
+        self._follow(search)
+        bitmap, size, chances = self._eligibility.sample(search, self._is_tiered(search), lottery)
+        if not size:
+            return Found(np.zeros(0, np.int64), np.zeros(0, np.float32), 0), chances
+        return self._scanner.search_among(self._live, [Among(search.query, search.k, bitmap, size)])[
+            0
+        ], chances
+
     def relevance(self, search: Search, slots: np.ndarray) -> np.ndarray:
         """How well each ad meets the search's query, from 0 to 1."""
         return self._eligibility.matching.relevance(search, slots)
 
     def tier(self, search: Search, slot: int) -> int:
-        """How many of the query's words an eligible ad lacks. A matching keyword counts for all."""
+        """How many of the query's words an eligible ad lacks, counted to one more than its text may."""
         if not self._is_tiered(search):
             return 0
         return int((~from_bitmap(self._eligibility.matching.tiers(search))[:, slot]).sum())
@@ -182,6 +200,10 @@ class AdIndex:
         scores, logits, weights = reference.score(ad, np.array([0]), quantize_queries([query]), 0)
         return AdScore(scores.item(), logits[:, 0].tolist(), weights[:, 0].tolist(), ad.biases.item())
 
+    def discount_of(self, slot: int) -> float:
+        """What the last search took off an ad's score."""
+        return float(self._live.discounts[slot]) if len(self._live.discounts) else 0.0
+
     def prepare(self, model: Retriever) -> Task[Embeddings]:
         """Embed and cluster the catalogue for another model, to `switch` to. Edits may go on meanwhile."""
         prepared = Embeddings(model)
@@ -198,7 +220,7 @@ class AdIndex:
         """Serve the prepared model, after embedding the few ads written since."""
         self._waiting.remove(prepared)
         run_now(self._catch_up(prepared))
-        self._live = prepared
+        self._live, self._discounts = prepared, None
 
     def set_model(self, model: Retriever) -> None:
         self.switch(run_now(self.prepare(model)))
@@ -224,6 +246,7 @@ class AdIndex:
         self._scanner.search(self._live, [search])
         self._scanner.search_among(self._live, [Among(query, 1, np.zeros_like(self._eligibility.open), 0)])
         self._eligibility.warm()
+        changes(None, 0, self._catalog.texts("campaign_id"), np.zeros(0, np.float32), None)
         self._scanner.warm(self.model.dim, self.model.experts, len(self) >= _LEAST_CLUSTERED)
         logger.info("retrieval uses the %s kernel on %s", self.kernel, self.device)
 
@@ -274,7 +297,13 @@ class AdIndex:
         yield from elsewhere(self._scanner.warm, embeddings.model.dim, embeddings.model.experts, True)
         yield from embeddings.cluster(self._rows_of(embeddings))
 
+    def _stands(self, search: Search) -> bool:
+        return search.discounts is self._discounts and self._eligibility.stands(search)
+
     def _follow(self, search: Search) -> None:
+        if search.discounts is not self._discounts:
+            self._discounts = search.discounts
+            self._discount(None)
         if not self._eligibility.stands(search):
             changed = self._eligibility.follow(search)
             for embeddings in (self._live, *self._waiting):
@@ -287,9 +316,19 @@ class AdIndex:
         for embeddings in (self._live, *self._waiting):
             self._copy_terms(embeddings, touched[touched < len(embeddings.ads.ties)])
         for batch in _batches(slots):
-            self._live.write(batch, embed(self.model, self._take(batch), self._settings.bid_weight))
+            self._live.write(batch, self._embed(self.model, self._take(batch)))
         self._scanner.terms_written(touched)
         self._scanner.place(self._live, slots)
+        if self._discounts is not None:
+            self._discount(slots)
+
+    def _discount(self, slots: np.ndarray | None) -> None:
+        """Give these ads, or all, their campaigns' discounts."""
+        campaigns, weight = self._catalog.texts("campaign_id"), self._settings.bid_weight
+        changed, amounts = changes(self._discounts, weight, campaigns, self._live.discounts, slots)
+        if len(changed):
+            self._live.discount(changed, amounts)
+            self._scanner.place(self._live, changed)
 
     def _copy_terms(self, embeddings: Embeddings, slots: np.ndarray) -> None:
         copy_terms(embeddings.placement, slots, self._eligibility.targeting.codes, self._eligibility.open)
@@ -311,7 +350,7 @@ class AdIndex:
                 present = ads["ad_id"].is_valid()
                 batch, ads = batch[present.to_numpy()], ads.filter(present)
             if len(batch):
-                embedded = yield from elsewhere(embed, prepared.model, ads, self._settings.bid_weight)
+                embedded = yield from elsewhere(self._embed, prepared.model, ads)
                 prepared.write(batch, embedded)
                 self._scanner.place(prepared, batch)
         prepared.reserve(self._capacity)

@@ -26,6 +26,7 @@ from adloom.operators.index.judging import runs_of
 from adloom.operators.index.layout import GROUP, WORD
 from adloom.operators.index.matching import Matching
 from adloom.operators.index.request_filter import RequestFilter
+from adloom.operators.index.sampling import Lottery
 from adloom.operators.index.schedule import Schedule
 from adloom.operators.index.search import Search
 from adloom.operators.index.targeting import Targeting
@@ -102,6 +103,32 @@ class Eligibility:
         counts, allowed = np.zeros(len(tiers), np.int64), reduce(np.bitwise_and, others, self.open)
         _sift(tiers, allowed, self.targeting.codes, verdicts, bit if self.targeting.in_use else -1, counts)
         return tiers, counts.tolist()
+
+    def sample(
+        self, search: Search, is_tiered: bool, lottery: Lottery
+    ) -> tuple[np.ndarray, int, list[float]]:
+        """The eligible slots that the lottery draws, their number, and the chance in each stratum.
+
+        With a query, it draws from the first tier that has any of the strata's ads.
+        """
+        filters = self._passing[:-1] if is_tiered else self._passing
+        strata = lottery.strata & reduce(np.bitwise_and, _bitmaps(filters, search), self.open)
+        if is_tiered:
+            tiers = self.matching.tiers(search)
+            strata &= next((tier for tier in tiers if (strata & tier).any()), tiers[-1])
+        # Targeting is tested after the draw, which so has to allow for the share of ads that fail it.
+        verdicts = self.targeting.verdicts([search])
+        drawn, chances = lottery.draw(strata, int(self.counts(verdicts, 1)[0]) / max(self._counts.sum(), 1))
+        size = np.zeros(1, np.int64)
+        _sift(
+            drawn[None],
+            self.open,
+            self.targeting.codes,
+            verdicts[0],
+            0 if self.targeting.in_use else -1,
+            size,
+        )
+        return drawn, int(size[0]), chances
 
     def bitmap(self, search: Search) -> np.ndarray:
         """The eligible slots. `open` must be right for the search."""

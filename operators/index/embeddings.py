@@ -29,9 +29,9 @@ class Embedded(NamedTuple):
     ids: np.ndarray  # the model's `encode_ads`
 
 
-def embed(model: Retriever, ads: pa.Table, bid_weight: float) -> Embedded:
+def embed(model: Retriever, ads: pa.Table, bid_weight: float, conversion_rate: float) -> Embedded:
     vectors, biases = model.embed_ads(ads)
-    bids = bid_weight * np.log(_typical_ecpm(ads, model.mean_click_rate))
+    bids = bid_weight * np.log(_typical_ecpm(ads, model.mean_click_rate, conversion_rate))
     ties = hash_strings(ads["ad_id"]).view(np.int64)
     return Embedded(Ads(*quantize(vectors), biases, ties), bids, model.encode_ads(ads))
 
@@ -47,13 +47,17 @@ class Embeddings:
         self.on_device: Any = None  # a GPU's copy of `ads`
         self.stale: list[np.ndarray] = []  # slots written in the catalogue while this waits to be switched to
         self._bids = np.zeros(0, np.float32)
+        # By slot, from the first discount on: what comes off each ad's bias, and its bias without that.
+        self.discounts = self._whole = np.zeros(0, np.float32)
         self.encoded: EncodedAds | None = None
         self.asked = QuerySample()
         self._queries: np.ndarray | None = None  # the last full sample
 
     @property
     def nbytes(self) -> int:
-        held = sum(part.nbytes for part in (*self.ads, self._bids, self.placement))
+        held = sum(
+            part.nbytes for part in (*self.ads, self._bids, self.discounts, self._whole, self.placement)
+        )
         return held + (self.encoded.ids.nbytes if self.encoded else 0)
 
     @property
@@ -66,6 +70,10 @@ class Embeddings:
             self.ads = Ads(*(grown(column, capacity, TILE) for column in self.ads))
             self._bids = grown(self._bids, capacity, TILE)
             self.placement = self.placement.grown(len(self._bids))
+            if len(self._whole):
+                self.discounts, self._whole = (
+                    grown(each, len(self._bids)) for each in (self.discounts, self._whole)
+                )
 
     def take(self, slots: np.ndarray) -> Ads:
         """A copy of some ads."""
@@ -83,9 +91,20 @@ class Embeddings:
         self.set_bias(slots, new.biases)
 
     def set_bias(self, slots: np.ndarray, biases: np.ndarray) -> None:
-        rows = self.placement.rows[slots]
-        rebias(self.placement, self.ads.biases, rows, finite(biases) + self._bids[slots])
+        rows, biases = self.placement.rows[slots], finite(biases) + self._bids[slots]
+        if len(self._whole):
+            self._whole[slots], biases = biases, biases - self.discounts[slots]
+        rebias(self.placement, self.ads.biases, rows, biases)
         lift(self.placement, self.ads.biases, rows)
+
+    def discount(self, slots: np.ndarray, amounts: np.ndarray) -> None:
+        """Replace what comes off some ads' biases. It changes too often to count as wear."""
+        if not len(self._whole):
+            self._whole = self.ads.biases[self.placement.rows]
+            self.discounts = np.zeros_like(self._whole)
+        rows, self.discounts[slots] = self.placement.rows[slots], amounts
+        self.ads.biases[rows] = self._whole[slots] - amounts
+        lift(self.placement, self.ads.biases, np.sort(rows))
 
     def cluster(self, count: int) -> Task[None]:
         """Reorder the ads of the first `count` slots in place, a few at a time."""
@@ -143,9 +162,12 @@ def _balls(ads: Ads, metric: np.ndarray) -> tuple[Balls, Balls]:
     return enclosing(ads, BLOCK, metric), enclosing(ads, SECTION, metric)
 
 
-def _typical_ecpm(ads: pa.Table, click_rate: float) -> np.ndarray:
-    """eCPM at the mean click rate, in units of currency and at least a micro."""
+def _typical_ecpm(ads: pa.Table, click_rate: float, conversion_rate: float) -> np.ndarray:
+    """eCPM at these rates, in units of currency and at least a micro."""
     bids = ads["bid_micros"].fill_null(0).to_numpy()
-    per_thousand = pc.equal(ads["bid_type"], "cpm").fill_null(False).to_numpy()
-    ecpm: np.ndarray = np.maximum(bids * np.where(per_thousand, 1.0, 1000 * click_rate), 1) / 1e6
+    per_thousand, per_conversion = (
+        pc.equal(ads["bid_type"], name).fill_null(False).to_numpy() for name in ("cpm", "cpa")
+    )
+    paid = np.where(per_thousand, 1.0, 1000 * click_rate) * np.where(per_conversion, conversion_rate, 1.0)
+    ecpm: np.ndarray = np.maximum(bids * paid, 1) / 1e6
     return ecpm

@@ -65,6 +65,10 @@ class Found(NamedTuple):
     read: int = 0  # ads whose vectors were read
     bounded: int = 0  # blocks whose centres were
 
+    def joined(self, slots: np.ndarray, scores: np.ndarray) -> "Found":
+        """With more ads after its own."""
+        return self._replace(slots=np.append(self.slots, slots), scores=np.append(self.scores, scores))
+
 
 def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit

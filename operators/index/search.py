@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adloom.models.interface import ExpertQuery
+from adloom.operators.index.discounts import Discounts
 from adloom.schemas.targeting import Clause
 
 SlotList = np.ndarray | Sequence[int]
@@ -26,6 +27,7 @@ class Search:
     capped: SlotList = ()  # the ads whose frequency cap the user has reached
     words: Sequence[str] = ()  # of the request's query, in order
     filter: Clause | None = None
+    discounts: Discounts | None = None
 
 
 class Among(NamedTuple):

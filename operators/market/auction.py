@@ -16,7 +16,7 @@ BILLION = 10**9
 MILLION = 10**6
 BARRED = 2**63 - 1  # a floor that no bid reaches
 
-_CPC = np.uint64(xxh64_intdigest(b"cpc")).view(np.int64)
+_CPM = np.uint64(xxh64_intdigest(b"cpm")).view(np.int64)
 _ALONE = 1 << 40  # above every code of an advertiser
 
 Ints = NDArray[np.int64]
@@ -38,13 +38,28 @@ class Bids(NamedTuple):
         """The ads' own bids, with no floor. From here on the arithmetic is exact."""
         micros, types, ids = map(ads.held_words, ("bid_micros", "bid_type", "ad_id"))
         rates, floors, owners = np.zeros((3, len(ads)), np.int64)
-        bids = cls(micros, types == _CPC, rates, floors, ids.view(np.uint64), owners, ads.codes("product_id"))
+        bids = cls(micros, types != _CPM, rates, floors, ids.view(np.uint64), owners, ads.codes("product_id"))
         codes = ads.codes("advertiser_id"), ads.codes("campaign_id")
         _complete(bids, p_click.astype(np.float64), *codes, ads.slots)
         return bids
 
+    def take(self, rows: list[int]) -> "Bids":
+        columns: list[Any] = [column[rows] for column in self]
+        return Bids(*columns)
+
     def ecpm_micros(self, row: int) -> int:
         return int(self.micros[row]) * int(self.rates[row]) // MILLION
+
+    def least_price(self, row: int, ecpm: int, settings: AuctionSettings) -> int:
+        """The lowest price that reaches an eCPM, the floor and the least price of a click."""
+        ecpm, rate = max(ecpm, int(self.floors[row])), int(self.rates[row])
+        price = -(-ecpm * MILLION // rate) if rate else 0
+        return max(price, settings.min_cpc_micros) if self.per_click[row] else price
+
+    def qualifies(self, row: int, settings: AuctionSettings) -> bool:
+        """Whether it takes part at all."""
+        least = settings.min_cpc_micros if self.per_click[row] else 0
+        return bool(self.ecpm_micros(row) >= self.floors[row] and self.micros[row] >= least)
 
 
 class Outcome(NamedTuple):
@@ -58,12 +73,21 @@ class Outcome(NamedTuple):
     price_micros: list[int]
 
 
-def run_auctions(bids: Bids, counts: Ints, slots: Sequence[int], settings: AuctionSettings) -> list[Outcome]:
-    """An auction for each request. The first `counts[0]` bids are the first request's, and so on."""
+def run_auctions(
+    bids: Bids, counts: Ints, slots: Sequence[int], settings: AuctionSettings, bidders: Ints | None = None
+) -> list[Outcome]:
+    """An auction for each request. The first `counts[0]` bids are the first request's, and so on.
+
+    Of each request's, all take part, or else the first so many `bidders`.
+    """
     size = len(bids.micros)
     room, won, ends = np.empty((4, size), np.int64), np.empty((3, size), np.int64), np.array(slots, np.int64)
-    limit = min(settings.slots_per_advertiser or size, size)
-    _run_all(bids, counts, ends, limit, settings.pricing == "first", room, won)
+    rules = (
+        min(settings.slots_per_advertiser or size, size),
+        settings.pricing == "first",
+        settings.min_cpc_micros,
+    )
+    _run_all(bids, counts, counts if bidders is None else bidders, ends, rules, room, won)
     bounds = [0, *ends.tolist()]
     rows, ecpms, prices = won[:, : bounds[-1]].tolist()
     return [Outcome(rows[i:j], ecpms[i:j], prices[i:j]) for i, j in pairwise(bounds)]
@@ -74,20 +98,21 @@ def _complete(bids: Bids, p_click: Any, advertisers: Any, campaigns: Any, slots:
     for row, p in enumerate(p_click):
         probability = min(p, 1.0) if p > 0 else 0.0  # and so 0 for NaN
         bids.rates[row] = np.rint(probability * BILLION) if bids.per_click[row] else MILLION
-        bids.owners[row] = advertisers[row] or -campaigns[row] or slots[row] + _ALONE
+        bids.owners[row] = owner_of(advertisers[row], campaigns[row], slots[row])
 
 
 @compiled
-def _run_all(bids: Bids, counts: Any, ends: Any, limit: int, first_price: bool, room: Any, won: Any) -> None:
+def _run_all(bids: Bids, counts: Any, entered: Any, ends: Any, rules: Any, room: Any, won: Any) -> None:
     """`ends` comes with each request's slots, and leaves with the end of its winners in `won`."""
     ecpm, heap, line, displaced = room[0], room[1], room[2], room[3]
+    limit, first_price, least_cpc = rules
     start = end = 0
     for request, count in enumerate(counts):
         bidders = 0
-        for row in range(start, start + count):
+        for row in range(start, start + entered[request]):
             ecpm[row] = _ecpm(bids.micros[row], bids.rates[row])
             heap[bidders] = row
-            bidders += ecpm[row] >= bids.floors[row]
+            bidders += (ecpm[row] >= bids.floors[row]) & (bids.micros[row] >= least_cpc * bids.per_click[row])
         lined_up = _line_up(bids, ecpm, heap[:bidders], ends[request], limit, line, displaced)
         winners, to_beat = min(lined_up, ends[request]), 0
         for place in range(lined_up - 1, -1, -1):
@@ -97,10 +122,17 @@ def _run_all(bids: Bids, counts: Any, ends: Any, limit: int, first_price: bool, 
                 to_beat = ecpm[line[place + 1]]
             if place < winners:
                 price = _least_bid(max(to_beat, displaced[place], bids.floors[row]), bids.rates[row])
+                price = max(price, least_cpc * bids.per_click[row])
                 won[0, end + place], won[1, end + place] = row, ecpm[row]
                 won[2, end + place] = bids.micros[row] if first_price else price
         start, end = start + count, end + winners
         ends[request] = end
+
+
+@inlined
+def owner_of(advertiser: int, campaign: int, slot: int) -> int:
+    """From the codes of an ad's ids."""
+    return advertiser or -campaign or slot + _ALONE
 
 
 @inlined

@@ -2,34 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from datetime import date, datetime, time, timedelta
 from functools import lru_cache
 from itertools import islice
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from adloom.kernels.hashing import as_strings
+from adloom.operators.market.charges import NANOS, Charge, Charges
+from adloom.operators.market.days import QUARTER_MS, local_day
+from adloom.operators.market.pacing import EvenBudget, Pacer
 from adloom.operators.tables.columns import nested, unnested
-from adloom.operators.tables.sorted_runs import SortedRuns, key_of, keys_of, numbers_of
-from adloom.operators.tasks import Task
-from adloom.schemas.times import DAY_MS, UNIT_MS
+from adloom.operators.tasks import Task, elsewhere
+from adloom.schemas.settings.auction import AuctionSettings
+from adloom.schemas.times import DAY_MS
 
-# Every time zone's day starts on a quarter of an hour, so spend kept by the quarter suits any zone.
-QUARTER_MS = 15 * UNIT_MS["m"]
-# Charges are summed in thousandths of a micro: one impression of a `cpm` ad costs its price in these.
-NANOS = 1000
-NO_CAMPAIGN = ""
-
-# A decision is remembered for this long after it expires, in case a repeat is still on its way.
-_SLACK_MS = UNIT_MS["h"]
 _SPENDS_A_STEP, _ENTRIES_A_STEP = 16_384, 4096
-
-_Charge = tuple[str, int, int]  # campaign, quarter, nanos
 
 
 class _CampaignTerms(msgspec.Struct, array_like=True, gc=False):
@@ -38,6 +28,13 @@ class _CampaignTerms(msgspec.Struct, array_like=True, gc=False):
     daily_budget_micros: int | None
     lifetime_budget_micros: int | None
     timezone: str
+    even_since: int | None = None  # from when it has been paced on these terms, if it is
+
+    @property
+    def even_budget(self) -> EvenBudget | None:
+        if self.even_since is None or not self.daily_budget_micros or self.status != "active":
+            return None
+        return EvenBudget(self.daily_budget_micros, self.timezone, self.even_since)
 
 
 class _Saved(msgspec.Struct):
@@ -45,21 +42,6 @@ class _Saved(msgspec.Struct):
     lifetime: dict[str, int]
     quarters: dict[str, dict[int, int]]
     latest: int
-
-
-def local_date(quarter: int, timezone: str) -> date:
-    return datetime.fromtimestamp(quarter * QUARTER_MS // 1000, ZoneInfo(timezone)).date()
-
-
-@lru_cache(maxsize=16_384)
-def _local_day(quarter: int, timezone: str) -> range:
-    """The quarters of the local day that holds this one."""
-    today = local_date(quarter, timezone)
-    start, stop = (
-        int(datetime.combine(day, time(), ZoneInfo(timezone)).timestamp()) * 1000 // QUARTER_MS
-        for day in (today, today + timedelta(days=1))
-    )
-    return range(start, stop)
 
 
 @lru_cache(maxsize=16)
@@ -81,10 +63,9 @@ class Campaigns:
     Charges are summed uncapped and dated by their decision, so their order does not matter.
     """
 
-    def __init__(self, decision_lifetime_ms: int) -> None:
-        self._decision_lifetime_ms = decision_lifetime_ms
-        self._charged = SortedRuns(2)  # decision id, its time
-        self._latest = 0
+    def __init__(self, settings: AuctionSettings) -> None:
+        self.pacer = Pacer(settings.min_cpc_micros)
+        self._charges = Charges(settings)
         self._terms: dict[str, _CampaignTerms] = {}
         self._lifetime: dict[str, int] = {}
         self._quarters: defaultdict[int, dict[str, int]] = defaultdict(dict)
@@ -97,36 +78,45 @@ class Campaigns:
 
     @property
     def nbytes(self) -> int:
-        return self._charged.nbytes
+        return self._charges.nbytes + self.pacer.nbytes
 
     def fold_campaigns(self, campaigns: pa.Table) -> None:
         changed = set()
         for row in campaigns.to_pylist():
             held = self._terms.get(row["campaign_id"])
             if held is None or row["timestamp"] >= held.timestamp:
-                self._terms[row["campaign_id"]] = _CampaignTerms(
+                self._terms[row["campaign_id"]] = terms = _CampaignTerms(
                     row["timestamp"],
                     row["status"] or "active",
                     row["daily_budget_micros"],
                     row["lifetime_budget_micros"],
                     row["timezone"] or "UTC",
+                    row["received_at"] if row["pacing"] == "even" else None,
                 )
+                old, new = held and held.even_budget, terms.even_budget
+                if old and new and new._replace(since=old.since) == old:  # sent again, so its plan stands
+                    terms.even_since = old.since
                 changed.add(row["campaign_id"])
         self._reassess(changed)
 
     def fold_events(self, events: pa.Table) -> None:
+        self.pacer.fold_events(events)
         if events["decision_status"].null_count == len(events):
             return
-        lifetime, quarters, limited = self._lifetime, self._quarters, []
-        for charge in self._first_charges(events):
+        lifetime, quarters, limited, refunded = self._lifetime, self._quarters, [], set()
+        for charge in self._charges.fold(events):
             name, quarter, nanos = charge
             spend = quarters[quarter]
             spend[name] = spend.get(name, 0) + nanos
             lifetime[name] = lifetime.get(name, 0) + nanos
             if name in self._budgeted:
                 limited.append(charge)
+                if nanos < 0:
+                    refunded.add(name)
         self._close({name for name, _, _ in limited if self._terms[name].lifetime_budget_micros})
         self._spend_daily(limited)
+        if refunded:
+            self._reassess(refunded)
 
     def stopped(self, now: int) -> frozenset[str]:
         """The paused and the spent. The same object is returned for as long as nothing changes."""
@@ -148,9 +138,11 @@ class Campaigns:
     def describe(self, campaign_id: str, now: int) -> dict[str, Any]:
         """A known campaign's terms and what it had been charged."""
         terms = self._terms[campaign_id]
-        today = _local_day(now // QUARTER_MS, terms.timezone)
+        today = local_day(now // QUARTER_MS, terms.timezone)
         daily = sum(self._quarters[at].get(campaign_id, 0) for at in today if at in self._quarters)
-        return msgspec.structs.asdict(terms) | {
+        fields = msgspec.structs.asdict(terms)
+        fields["pacing"] = "asap" if fields.pop("even_since") is None else "even"
+        return fields | {
             "daily_charged_micros": daily // NANOS,
             "lifetime_charged_micros": self._lifetime.get(campaign_id, 0) // NANOS,
         }
@@ -158,11 +150,20 @@ class Campaigns:
     def charged_micros(self) -> dict[str, int]:
         return {campaign: nanos // NANOS for campaign, nanos in self._lifetime.items()}
 
+    def daily_delivery(self, now: int) -> tuple[int, int]:
+        """Today's charges of the campaigns with a daily budget, and the part over it, in micros."""
+        today = [day for day in self._days if now // QUARTER_MS in day]
+        over = sum(
+            self._days[day][name] - (self._terms[name].daily_budget_micros or 0) * NANOS
+            for day in today
+            for name in self._spent.get(day, ())
+        )
+        return sum(sum(self._days[day].values()) for day in today) // NANOS, over // NANOS
+
     def evict(self, now: int) -> None:
-        # By the log's time too: while intake is down, repeats of old decisions wait in its input.
-        expired = min(now, self._latest) - self._decision_lifetime_ms - _SLACK_MS
-        self._charged.sweep(lambda rows: rows[1] >= expired)
         oldest = (now - 2 * DAY_MS) // QUARTER_MS
+        self._charges.evict(now)
+        self.pacer.evict(oldest)
         for quarter in [quarter for quarter in self._quarters if quarter < oldest]:
             del self._quarters[quarter]
         for day in [day for day in self._days if day.start < oldest]:
@@ -181,44 +182,27 @@ class Campaigns:
             "terms": (yield from _encoding(self._terms)),
             "lifetime": (yield from _encoding(self._lifetime)),
             "quarters": (yield from _encoding(quarters)),
-            "latest": self._latest,
+            "latest": self._charges.latest,
         }
         return {
-            **nested("decisions", self._charged.snapshot()),
+            **self._charges.snapshot(),
+            **nested("pacer", (yield from elsewhere(self.pacer.snapshot))),
             "campaigns": np.frombuffer(msgspec.json.encode(saved), np.uint8),
         }
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Fill an empty ledger."""
         saved = msgspec.json.decode(arrays["campaigns"].tobytes(), type=_Saved)
-        self._charged.restore(unnested("decisions", arrays))
-        self._terms, self._lifetime, self._latest = saved.terms, saved.lifetime, saved.latest
+        self._charges.restore(arrays, saved.latest, saved.lifetime)
+        self.pacer.restore(unnested("pacer", arrays))
+        self._terms, self._lifetime = saved.terms, saved.lifetime
         for name, spend in saved.quarters.items():
             for quarter, nanos in spend.items():
                 self._quarters[quarter][name] = nanos
         self._reassess(set(self._terms))
 
-    def _first_charges(self, events: pa.Table) -> Iterable[_Charge]:
-        """The charges of the events that are the first to pay for their decision."""
-        per_click = keys_of(events["bid_type"]) == key_of("cpc")
-        paid_on = np.where(per_click, key_of("click"), key_of("impression"))
-        due = (keys_of(events["type"]) == paid_on) & (keys_of(events["decision_status"]) == key_of("valid"))
-        if not len(rows := np.flatnonzero(due)):
-            return ()
-        self._latest = max(self._latest, int(numbers_of(events["received_at"])[rows].max()))
-        keys, firsts = np.unique(keys_of(events["decision_id"], rows), return_index=True)
-        times = numbers_of(events["decision_time"])[rows := rows[firsts]]
-        fresh = ~self._charged.holds(keys, times)
-        keys, times, rows = keys[fresh], times[fresh], rows[fresh]
-        self._charged.add(np.stack([keys, times]))
-        names = as_strings(events["decision_campaign_id"]).take(rows).to_numpy(zero_copy_only=False).tolist()
-        prices = events["price_micros"].combine_chunks().take(rows).to_numpy()  # which refuses a null
-        nanos = prices * np.where(per_click[rows], NANOS, 1)
-        quarters = (times // QUARTER_MS).tolist()
-        return zip([name or NO_CAMPAIGN for name in names], quarters, nanos.tolist(), strict=True)
-
     def _reassess(self, names: set[str]) -> None:
-        """Work out afresh when these campaigns are stopped, since their terms have changed."""
+        """Work out afresh when these campaigns are stopped, since their terms changed or a charge fell."""
         if not names.isdisjoint(self._closed):
             self._closed -= names
         for day, spend in self._days.items():
@@ -226,6 +210,7 @@ class Campaigns:
                 del spend[name]
             if not names.isdisjoint(self._spent.get(day, ())):
                 self._spent[day] -= names
+        self.pacer.follow({name: self._terms[name].even_budget for name in names})
         self._close(names)
         daily = {name for name in names if self._terms[name].daily_budget_micros}
         self._budgeted -= names
@@ -237,6 +222,9 @@ class Campaigns:
         )
 
     def _close(self, names: set[str]) -> None:
+        for name in names if self.pacer else ():
+            if name in self.pacer and (budget := self._terms[name].lifetime_budget_micros) is not None:
+                self.pacer.limit(name, budget - self._lifetime.get(name, 0) // NANOS)
         if closing := [name for name in names - self._closed if self._is_closed(name)]:
             self._closed = self._closed.union(closing)
 
@@ -246,14 +234,16 @@ class Campaigns:
         spent = lifetime is not None and self._lifetime.get(name, 0) >= lifetime * NANOS
         return spent or terms.status != "active" or terms.daily_budget_micros == 0
 
-    def _spend_daily(self, spends: Iterable[_Charge]) -> None:
+    def _spend_daily(self, spends: Iterable[Charge]) -> None:
         """Count each charge against its campaign's daily budget."""
         spent = defaultdict(list)
         for name, quarter, nanos in spends:
             if (terms := self._terms[name]).daily_budget_micros:
-                spend = self._days[day := _local_day(quarter, terms.timezone)]
+                spend = self._days[day := local_day(quarter, terms.timezone)]
                 spend[name] = total = spend.get(name, 0) + nanos
                 if total - nanos < terms.daily_budget_micros * NANOS <= total:
                     spent[day].append(name)
+                if name in self.pacer:
+                    self.pacer.charged(name, quarter, self._quarters[quarter][name])
         for day, names in spent.items():
             self._spent[day] = self._spent.get(day, frozenset()).union(names)

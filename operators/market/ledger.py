@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 
 from adloom.operators.market.campaigns import Campaigns
 from adloom.operators.market.frequency_caps import FrequencyCaps
+from adloom.operators.market.pacing import Pacer
+from adloom.operators.market.repeats import RepeatedClicks
 from adloom.operators.tables.sorted_runs import SortedRuns
 from adloom.operators.tasks import Task
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.auction import AuctionSettings
+from adloom.schemas.tables import without_tests
 from adloom.schemas.times import parse_duration
 
 log = logging.getLogger(__name__)
@@ -27,7 +30,7 @@ class Ledger:
     """Campaign budgets and frequency caps. If either fold misses an event, all that it guards is blocked."""
 
     def __init__(self, settings: AuctionSettings) -> None:
-        self.campaigns = Campaigns(parse_duration(settings.decision_lifetime))
+        self.campaigns = Campaigns(settings)
         self.caps = FrequencyCaps(parse_duration(settings.cap_memory))
         self.failed: set[str] = set()
 
@@ -40,8 +43,11 @@ class Ledger:
         """Compile or load the kernels."""
         SortedRuns.warm()
         FrequencyCaps.warm()
+        RepeatedClicks.warm()
+        Pacer.warm()
 
     def fold_events(self, events: pa.Table) -> None:
+        events = without_tests(events)
         for name, fold in (("budgets", self.campaigns.fold_events), ("caps", self.caps.fold_events)):
             try:
                 if name not in self.failed:

@@ -232,6 +232,7 @@ class AdRows(Rows):
         self.slots = slots.astype(np.int64, copy=False)
         self._ids, self._columns, self._rows, self._encoded = ids, columns, self.slots + 1, encoded
         self._words: dict[tuple[str, int], WordColumn] = {}  # features, models and the auction share some
+        self._codes: dict[str, Words] = {}
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -274,9 +275,11 @@ class AdRows(Rows):
 
     def codes(self, name: str) -> Words:
         """A number for each distinct text of a column, and 0 for null."""
-        column = self._columns[name]
-        assert isinstance(column, Texts)
-        return column.codes_at(self._rows)
+        if (codes := self._codes.get(name)) is None:
+            column = self._columns[name]
+            assert isinstance(column, Texts)
+            codes = self._codes[name] = column.codes_at(self._rows)
+        return codes
 
 
 def _times(column: pa.Array | pa.ChunkedArray) -> np.ndarray:

@@ -345,6 +345,7 @@ def _campaign_columns(columns: ColumnBuilder) -> dict[str, pa.Array]:
         "daily_budget_micros": columns.plain("daily_budget_micros", pa.int64()),
         "lifetime_budget_micros": columns.plain("lifetime_budget_micros", pa.int64()),
         "timezone": pa.array(columns.checked("timezone", "field", _zone), pa.string()).fill_null("UTC"),
+        "pacing": columns.plain("pacing", pa.string(), "asap"),
     }
 
 

@@ -20,9 +20,16 @@ from adloom.schemas.decisions.payload import (
     DASHED_HEX,
     HEAD_BYTES,
     HEX,
+    MAX_PACE_STEPS,
     MAX_POSITION,
+    MAX_PPM,
     MAX_VARINT_BYTES,
+    PACED_PPM,
     PRICE,
+    REPEAT_WINDOW,
+    TERMS,
+    TERMS_BYTES,
+    TEST,
     TIME_BYTES,
     UTF8,
     UUID_BYTES,
@@ -67,16 +74,20 @@ def read_payloads(data: NDArray[np.uint8], starts: Places, stops: Places) -> Ope
     """`unpack` of the bytes between each pair of bounds. It finds none if an id is not UTF-8."""
     rows = len(starts)
     found, held = np.zeros(rows, np.bool_), np.zeros((len(_IDS), rows), np.bool_)
-    numbers, ends = np.zeros((4, rows), np.int64), np.zeros((len(_IDS), rows + 1), np.int64)
+    numbers, ends = np.zeros((8, rows), np.int64), np.zeros((len(_IDS), rows + 1), np.int64)
     texts = np.empty((len(_IDS), 2 * len(data)), np.uint8)  # `data` is as long as the ids were in base64url
     _unpack(data, starts, stops, found, numbers, held, ends, texts)
 
-    time, price, position, bid_type = numbers
+    time, price, position, bid_type, test, steps, ppm, window = numbers
     fields = {
         "time": number_array(pa.int64(), time, found),
         "price_micros": number_array(pa.int64(), price, found),
         "position": number_array(pa.int32(), position.astype(np.int32), found),
         "bid_type": pa.array(BID_TYPES).take(number_array(pa.int64(), bid_type, found)),
+        "test": pa.array(test != 0),
+        "pace_steps": number_array(pa.int16(), steps.astype(np.int16), found),
+        "paced_ppm": number_array(pa.int32(), ppm.astype(np.int32), found),
+        "repeat_window_ms": number_array(pa.int64(), window, found),
     }
     for name, own, text, valid in zip(_IDS, ends, texts, held & found, strict=True):
         fields[name] = string_array(own, text[: own[-1]], pa.py_buffer(np.packbits(valid, bitorder="little")))
@@ -119,7 +130,12 @@ def _unpack(
         time = np.int64(load_word(data, at)) & (1 << 8 * TIME_BYTES) - 1
         word = load_word(data, at + TIME_BYTES)
         price, flags = np.int64(word >> np.uint64(PRICE)), np.int64(word)
-        position, at = _varint(data, at + HEAD_BYTES, stop)
+        at, terms = at + HEAD_BYTES, np.uint64(0)
+        if flags >> TERMS & 1:
+            if stop - at < TERMS_BYTES:
+                continue
+            at, terms = at + TERMS_BYTES, load_word(data, at)
+        position, at = _varint(data, at, stop)
         for field in range(len(held)):
             if field == _CONTEXT and at == stop:
                 break
@@ -140,7 +156,10 @@ def _unpack(
         if whole and known and time < MAX_TIME_MS and price <= MAX_MICROS and position <= MAX_POSITION:
             found[row] = True
             numbers[0, row], numbers[1, row] = time, price
-            numbers[2, row], numbers[3, row] = position, bid_type
+            numbers[2, row], numbers[3, row], numbers[4, row] = position, bid_type, flags >> TEST & 1
+            numbers[5, row] = np.int64(terms) & MAX_PACE_STEPS
+            numbers[6, row] = np.int64(terms) >> PACED_PPM & MAX_PPM
+            numbers[7, row] = terms >> np.uint64(REPEAT_WINDOW)
 
 
 @inlined

@@ -4,6 +4,7 @@
 | ------ | -------------------------------------------------------------------------------------- |
 | 6      | The time                                                                               |
 | 8      | The price above 14 bits of flags. Its width is fixed, so an id's length hides the price |
+| 8      | Under the flag TERMS: the repeat window, `paced_ppm` and `pace_steps`, from the top     |
 | varint | The position                                                                           |
 | 4 ids  | Request, user, ad and campaign: each a varint of `size << 2 | form`, then `size` bytes |
 | 1 more | The request's context in the same form, where it has any. Padding reads as none         |
@@ -32,7 +33,9 @@ TIME_BYTES, HEAD_BYTES = 6, 14
 MAX_POSITION = 2**31 - 1
 MAX_VARINT_BYTES = 5
 # The first bit of each flag. The bid type and the arm take two.
-BID_TYPE, ARM, TEST, UNPERSONALIZED, PRICE = 0, 2, 4, 5, 14
+BID_TYPE, ARM, TEST, UNPERSONALIZED, TERMS, PRICE = 0, 2, 4, 5, 6, 14
+TERMS_BYTES, PACED_PPM, REPEAT_WINDOW = 8, 10, 30  # with the first bits of those
+MAX_PACE_STEPS, MAX_PPM = (1 << PACED_PPM) - 1, (1 << REPEAT_WINDOW - PACED_PPM) - 1
 # The forms of an id. One in lower-case hexadecimal is stored as the bytes that it spells.
 ABSENT, UTF8, HEX, DASHED_HEX = range(4)
 UUID_BYTES = 16
@@ -69,6 +72,10 @@ class Decision(msgspec.Struct, array_like=True, frozen=True, gc=False):
     test: bool = False
     personalize: bool = True
     context: bytes = b""  # see `ContextCodec`
+    # A paced campaign's: how far its bid was lowered, and how often it pays in a million impressions.
+    pace_steps: int = 0
+    paced_ppm: int = 0
+    repeat_window_ms: int = 0
 
 
 def pack(decisions: Iterable[Decision]) -> Iterator[bytes]:
@@ -80,7 +87,10 @@ def pack(decisions: Iterable[Decision]) -> Iterator[bytes]:
             request, user = each.request_id, each.user_id
             shared = _pack_id(request) + _pack_id(user)
         word = each.price_micros << PRICE | _FLAGS[each.bid_type, each.arm, each.test, each.personalize]
-        head = _pack_head(each.time & 0xFFFFFFFF, each.time >> 32, word)
+        terms = each.repeat_window_ms << REPEAT_WINDOW | each.paced_ppm << PACED_PPM | each.pace_steps
+        head = _pack_head(each.time & 0xFFFFFFFF, each.time >> 32, word | bool(terms) << TERMS)
+        if terms:
+            head += terms.to_bytes(TERMS_BYTES, "little")
         ad, campaign = _pack_id(each.ad_id), _pack_id(each.campaign_id)
         size = _pack_varint(len(each.context) << 2 | UTF8) if each.context else b""
         yield b"".join((head, _pack_varint(each.position), shared, ad, campaign, size, each.context))
@@ -92,6 +102,7 @@ def unpack(payload: bytes) -> Decision | None:
     word = int.from_bytes(payload[TIME_BYTES:HEAD_BYTES], "little")
     rest = iter(payload[HEAD_BYTES:])
     try:
+        terms = int.from_bytes([next(rest) for _ in range(TERMS_BYTES * (word >> TERMS & 1))], "little")
         position = _next_varint(rest)
         request, user, ad, campaign = [_next_id(rest) for _ in range(4)]
         context = _next_field(rest)[1] if length_hint(rest) else b""
@@ -101,8 +112,9 @@ def unpack(payload: bytes) -> Decision | None:
     if request is None or ad is None or time >= MAX_TIME_MS or position > MAX_POSITION or price > MAX_MICROS:
         return None
     test, personalize = bool(word >> TEST & 1), not word >> UNPERSONALIZED & 1
+    sale = terms & MAX_PACE_STEPS, terms >> PACED_PPM & MAX_PPM, terms >> REPEAT_WINDOW
     return Decision(
-        time, request, user, ad, campaign, position, bid_type, price, arm, test, personalize, context
+        time, request, user, ad, campaign, position, bid_type, price, arm, test, personalize, context, *sale
     )
 
 

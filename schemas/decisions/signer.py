@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.kernels.arrays import null_mask, number_array
+from adloom.kernels.arrays import Mask, null_mask, number_array
 from adloom.kernels.hashing import as_strings
 from adloom.schemas.decisions.batches import MAX_DECISION_ID_LENGTH, Opened
 from adloom.schemas.decisions.context import codec_of
@@ -18,8 +18,9 @@ from adloom.schemas.decisions.version2 import Version2
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import DAY_MS, parse_duration
 
-DecisionStatus = Literal["valid", "expired", "unsigned", "mismatched", "forged"]
-_VALID, _EXPIRED, _UNSIGNED, _MISMATCHED, _FORGED = range(5)
+DecisionStatus = Literal["valid", "expired", "unsigned", "mismatched", "forged", "test"]
+_VALID, _EXPIRED, _UNSIGNED, _MISMATCHED, _FORGED, _TEST = range(6)
+_VOID = pa.scalar("void")
 
 # Each field of a decision that the log keeps, with the event column that holds it.
 _COLUMNS = {
@@ -30,21 +31,22 @@ _COLUMNS = {
     "campaign_id": "decision_campaign_id",
     "position": "decision_position",
     "bid_type": "bid_type",
-    "price_micros": "price_micros",
+    **{name: name for name in ("price_micros", "pace_steps", "paced_ppm", "repeat_window_ms")},
 }
 
 
 class Signer:
     """A project's keys, of which the first signs and all verify. With none, ids are never charged."""
 
-    def __init__(self, keys: Sequence[str] = (), lifetime_ms: int = DAY_MS) -> None:
+    def __init__(self, keys: Sequence[str] = (), lifetime_ms: int = DAY_MS, void_window_ms: int = 0) -> None:
         self.has_key = bool(keys)
-        self._lifetime_ms = lifetime_ms
+        self._lifetime_ms, self._void_window_ms = lifetime_ms, void_window_ms
         self._version1, self._version2 = Version1(keys), Version2(keys)
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
-        return cls(read_keys(settings), parse_duration(settings.auction.decision_lifetime))
+        spans = settings.auction.decision_lifetime, settings.auction.void_window
+        return cls(read_keys(settings), *map(parse_duration, spans))
 
     def sign(self, decision: Decision) -> str:
         return self._version2.seal([decision])[0]
@@ -62,6 +64,8 @@ class Signer:
             return "forged", None
         if ad_id is not None and ad_id != decision.ad_id:
             return "mismatched", None
+        if decision.test:
+            return "test", decision
         if not self.has_key:
             return "unsigned", decision
         return "valid" if received_at < decision.time + self._lifetime_ms else "expired", decision
@@ -76,6 +80,10 @@ class Signer:
         if self.has_key:
             age = events["received_at"].to_numpy() - fields["time"].fill_null(0).to_numpy()
             verdicts[:] = np.where(age < self._lifetime_ms, _VALID, _EXPIRED)
+            if (is_late := (age >= self._lifetime_ms) & (age < self._void_window_ms)).any():
+                verdicts[is_late & _voids_a_click(events, ids, fields["bid_type"])] = _VALID
+        if fields["test"].true_count:
+            verdicts[fields["test"].to_numpy(zero_copy_only=False)] = _TEST
         verdicts[~found] = _FORGED
         other_ad = pc.not_equal(as_strings(events["ad_id"]), fields["ad_id"])
         if other_ad.true_count:
@@ -109,3 +117,10 @@ class Signer:
             more = pa.array([getattr(decision, name) for decision in decisions.values()], field.type)
             fields[name] = pa.concat_arrays([field, more]).take(order)
         return Opened(found | (order >= len(ids)), fields)
+
+
+def _voids_a_click(events: pa.Table, ids: pa.Array, bid_types: pa.Array) -> Mask:
+    """Workers remember only such charges past a decision's lifetime. Those that made version 1 did not."""
+    remembered = pc.and_(pc.equal(bid_types, "cpc"), pc.starts_with(ids, "2."))
+    is_void = pc.and_(pc.equal(as_strings(events["type"]), _VOID), remembered)
+    return np.asarray(is_void.fill_null(False))

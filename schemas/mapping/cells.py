@@ -19,7 +19,8 @@ from adloom.schemas.settings.mapping import FieldSource, Mapping
 
 _TRUTH = dict.fromkeys(["true", "t", "yes", "y"], True) | dict.fromkeys(["false", "f", "no", "n"], False)
 _NO_NUMBER = ("", "NaN", "nan")  # a gap in a data frame
-_KEYWORDS = {"impression", "click", "conversion", "active", "paused", "deleted", "cpc", "cpm"}
+_KEYWORDS = {"impression", "click", "conversion", "void", "active", "paused", "deleted"}
+_KEYWORDS |= {"cpc", "cpm", "cpa", "asap", "even"}
 # An id that went through a float: pandas writes 12.0, and a spreadsheet 1.23457E+15.
 _FLOAT_ID = r"^(\d+)\.0$|^\d(\.\d+)?[eE]\+\d+$"
 _LISTED = r"""^\[\s*(["'{].*|[\d\s]*|[^\]]*,.*)\]$|^\{\s*["'].*\}$"""

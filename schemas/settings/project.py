@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from adloom.schemas.attributes import Attributes
-from adloom.schemas.settings.auction import AuctionSettings
+from adloom.schemas.settings.auction import AuctionSettings, ExplorationSettings
 from adloom.schemas.settings.features import FeatureSettings
 from adloom.schemas.settings.intake import IntakeSettings
 from adloom.schemas.settings.kafka import KafkaSettings
@@ -34,6 +34,7 @@ class Settings(Section):
     search: SearchSettings = SearchSettings()
     training: TrainingSettings = TrainingSettings()
     auction: AuctionSettings = AuctionSettings()
+    exploration: ExplorationSettings = ExplorationSettings()
     worker: WorkerSettings = WorkerSettings()
     http: HttpSettings = HttpSettings()
 

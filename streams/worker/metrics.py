@@ -8,6 +8,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from xxhash import xxh64_intdigest
 
 from adloom.kernels.hashing import hash_strings
+from adloom.operators.market.campaigns import Campaigns
 from adloom.operators.tables.sorted_runs import key_of, keys_of
 from adloom.schemas.messages import Result
 
@@ -46,6 +47,17 @@ ads_searched = Counter("adloom_ads_searched", "Sum over requests of the ads in t
 ads_read = Counter("adloom_ads_read", "Sum over requests of the ads whose vectors the scan read")
 slots_requested = Counter("adloom_slots_requested", "Slots asked for by requests that were scored")
 slots_filled = Counter("adloom_slots_filled", "Slots that got an ad")
+slots_explored = Counter("adloom_slots_explored", "Slots that went to an ad with little history")
+exploration_share = Gauge("adloom_exploration_share", "The setting exploration.share")
+paced_campaigns = Gauge(
+    "adloom_paced_campaigns",
+    "Paced campaigns, by whether they are within a tenth of a budget of plan",
+    ["state"],
+)
+planned = Gauge("adloom_planned_micros", "What paced campaigns were to spend so far today")
+under_delivery = Gauge("adloom_under_delivery_micros", "The part of that which they have not been charged")
+charged_today = Gauge("adloom_charged_today_micros", "Today's charges of campaigns with a daily budget")
+over_delivery = Gauge("adloom_over_delivery_micros", "The part of those that is over budget, and not billed")
 predicted_clicks = Counter(
     "adloom_predicted_clicks", "Sum of p_click over this worker's ads that were then shown"
 )
@@ -71,9 +83,22 @@ def count_result(result: Result, slots: int) -> None:
     if result.status == "ok":
         slots_requested.inc(slots)
         slots_filled.inc(len(result.ads))
+        if result.ads and result.ads[-1].explored:
+            slots_explored.inc(sum(bool(ad.explored) for ad in result.ads))
         calibration.remember(result)
     for name in result.failed_features:
         feature_failures.labels(name).inc()
+
+
+def measure_delivery(campaigns: Campaigns, now: int) -> None:
+    budgets, plans, charges = campaigns.pacer.delivery(now)
+    leads = (charges - plans) / budgets
+    for state, flags in (("behind", leads < -0.1), ("on_plan", abs(leads) <= 0.1), ("ahead", leads > 0.1)):
+        paced_campaigns.labels(state).set(flags.sum())
+    planned.set(plans.sum(dtype=float))
+    under_delivery.set((plans - charges).clip(0).sum(dtype=float))
+    for gauge, micros in zip((charged_today, over_delivery), campaigns.daily_delivery(now), strict=True):
+        gauge.set(micros)
 
 
 class LiveCalibration:

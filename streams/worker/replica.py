@@ -11,7 +11,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from adloom.operators.answers import Answer, Refusal, Stamp
+from adloom.operators.index.sampling import Lottery
 from adloom.operators.pipeline import answer
+from adloom.operators.rivals import warm_rivals
 from adloom.operators.state import State
 from adloom.operators.stopwatch import Stopwatch
 from adloom.operators.tasks import Task
@@ -19,6 +21,7 @@ from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.codecs.log import LogBatch
 from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers, WorkerState
 from adloom.schemas.requests import CheckedRequest, check_request
+from adloom.schemas.tables import without_tests
 from adloom.schemas.times import format_time
 from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
 from adloom.streams.worker import metrics
@@ -65,7 +68,7 @@ class Replica:
             tap.append(batch)
         if batch.kind == "events":
             metrics.events_folded.inc(len(batch.table))
-            metrics.calibration.observe(batch.table)
+            metrics.calibration.observe(without_tests(batch.table))
             self._log_time = pc.max(batch.table["received_at"]).as_py() or self._log_time
         if live and len(batch.table) and batch.kind != "campaigns":
             delay = metrics.event_delay if batch.kind == "events" else metrics.ad_delay
@@ -107,6 +110,8 @@ class Replica:
         state.features.warm()
         state.index.warm()
         state.ledger.warm()
+        warm_rivals(state.catalog)
+        Lottery.warm()
         state.settle()
         fields = {"user_id": "warm-up", "debug": True}
         request = check_request(fields, "warm-up", settings.attributes, settings.retrieval.k)
@@ -135,6 +140,8 @@ class Replica:
         metrics.state_bytes.labels("features").set(state.features.nbytes)
         metrics.state_bytes.labels("index").set(state.index.nbytes)
         metrics.state_bytes.labels("ledger").set(state.ledger.nbytes)
+        metrics.exploration_share.set(state.settings.exploration.share)
+        metrics.measure_delivery(state.ledger.campaigns, self._clock())
 
     def maintain(self) -> Task[None]:
         """Count what the indexes have read, and do the background work that they are due."""

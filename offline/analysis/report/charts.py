@@ -135,6 +135,7 @@ class Bar:
 
     share: float
     alarming: bool = False
+    mark: float | None = None  # another share, to compare it with
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str | Bar]]) -> str:
@@ -146,5 +147,6 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str | Bar]]) -> str:
 def _cell(value: str | Bar) -> str:
     if isinstance(value, Bar):
         style = "bar alarming" if value.alarming else "bar"
-        return f'<td class="{style}"><div style="width:{min(value.share, 1):.1%}"></div></td>'
+        mark = "" if value.mark is None else f'<i style="width:{min(value.mark, 1):.1%}"></i>'
+        return f'<td class="{style}"><div style="width:{min(value.share, 1):.1%}"></div>{mark}</td>'
     return f"<td>{escape(value)}</td>"

@@ -1,18 +1,15 @@
 """The report's figures, from the same views that `adloom sql` has."""
 
-from contextlib import suppress
-from typing import Any
-
 import duckdb
 from msgspec import Struct
 
+from adloom.offline.analysis.periods import parse_since, parse_until
 from adloom.offline.analysis.report.charts import time_step
 from adloom.offline.analysis.report.drift import FeatureHealth, feature_health
-from adloom.schemas.errors import AdloomError, UsageError, quoted
+from adloom.offline.analysis.report.money import Money, Row, read_money
+from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.settings import Settings
-from adloom.schemas.times import MAX_TIME_MS, parse_duration, parse_time
-
-Row = dict[str, Any]
+from adloom.schemas.times import parse_duration
 
 _MOST_BUCKETS = 90
 
@@ -23,18 +20,21 @@ FROM impressions WHERE timestamp >= {start} AND timestamp < {end};
 
 CREATE TEMP TABLE answered AS
 SELECT timestamp, status, counts, len(ads) AS returned, latency_ms,
+    len(list_filter(ads, lambda ad: ad.explored)) AS explored,
     nullif(trim(regexp_replace(lower(request ->> '$.query'), '\\s+', ' ', 'g')), '') AS query
-FROM results WHERE timestamp >= {start} AND timestamp < {end};
+FROM results
+WHERE timestamp >= {start} AND timestamp < {end} AND (request ->> '$.test') IS DISTINCT FROM 'true';
 
 CREATE TEMP TABLE counted AS
 SELECT timestamp // {step} * {step} AS bucket, type, count(*) AS events
-FROM events WHERE timestamp >= {start} AND timestamp < {end} GROUP BY ALL;
+FROM events WHERE timestamp >= {start} AND timestamp < {end} AND decision_status IS DISTINCT FROM 'test'
+GROUP BY ALL;
 """
 _TOTALS = """
 FROM (
     SELECT count(*) AS requests, count(*) FILTER (status <> 'ok') AS failed,
         avg((returned > 0)::INT) FILTER (status = 'ok') AS fill_rate,
-        quantile_cont(latency_ms, 0.99) AS p99_ms
+        quantile_cont(latency_ms, 0.99) AS p99_ms, coalesce(sum(explored), 0)::BIGINT AS explored
     FROM answered
 ), (
     SELECT count(*) AS impressions, avg(clicked::INT) AS click_rate, count(*) FILTER (converted) AS converted,
@@ -117,12 +117,23 @@ class Figures(Struct):
     features: list[FeatureHealth]
     releases: list[Row]
     empty_queries: list[Row]
+    money: Money
+
+
+class AdvertiserFigures(Struct):
+    """One advertiser's figures, with nobody else's."""
+
+    advertiser_id: str
+    start: int
+    end: int
+    step: int
+    money: Money
 
 
 def read_figures(
     connection: duckdb.DuckDBPyConnection, settings: Settings, since: str | None, until: str | None
 ) -> Figures:
-    limit = _moment("--until", until) if until else MAX_TIME_MS
+    limit = parse_until(until)
     start, end = _period(connection, since, limit)
     step = time_step(end - start, _MOST_BUCKETS)
     window = parse_duration(settings.training.click_window)
@@ -147,11 +158,26 @@ def read_figures(
         features=feature_health(connection, start, end),
         releases=rows(_RELEASES),
         empty_queries=rows(_EMPTY_QUERIES),
+        money=read_money(connection, start, end, step),
+    )
+
+
+def read_advertiser_figures(
+    connection: duckdb.DuckDBPyConnection, advertiser: str, since: str | None, until: str | None
+) -> AdvertiserFigures:
+    if not connection.execute("FROM ad_log WHERE advertiser_id = ? LIMIT 1", [advertiser]).fetchall():
+        raise AdloomError(
+            f"no ad has had the advertiser_id {quoted(advertiser)}; check it in the view `ads`."
+        )
+    start, end = _period(connection, since, parse_until(until))
+    step = time_step(end - start, _MOST_BUCKETS)
+    return AdvertiserFigures(
+        advertiser, start, end, step, read_money(connection, start, end, step, advertiser)
     )
 
 
 def _period(connection: duckdb.DuckDBPyConnection, since: str | None, until: int) -> tuple[int, int]:
-    start, span = _since(since) if since else (0, MAX_TIME_MS)
+    start, span = parse_since(since)
     first, last = connection.sql(
         "SELECT min(timestamp), max(timestamp) "
         "FROM (SELECT timestamp FROM events UNION ALL SELECT timestamp FROM results) "
@@ -162,19 +188,3 @@ def _period(connection: duckdb.DuckDBPyConnection, since: str | None, until: int
             "the archive has no events or results in that period; widen it, import, or start `adloom run`."
         )
     return first, last + 1
-
-
-def _since(text: str) -> tuple[int, int]:
-    """The earliest time, and the longest span."""
-    with suppress(AdloomError):
-        return 0, parse_duration(text)
-    return _moment("--since", text, " or 7d"), MAX_TIME_MS
-
-
-def _moment(flag: str, text: str, other_form: str = "") -> int:
-    try:
-        return parse_time(text)
-    except AdloomError:
-        raise UsageError(
-            f"{flag} {quoted(text)} is not a time; write it like 2026-01-31T12:00:00Z{other_form}."
-        ) from None

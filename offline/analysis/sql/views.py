@@ -6,7 +6,8 @@ import duckdb
 import pyarrow as pa
 
 from adloom.offline.analysis.outcomes import create_outcome_macros
-from adloom.offline.analysis.spend import create_spend_view
+from adloom.offline.analysis.performance import create_performance_view
+from adloom.offline.analysis.spend import create_spend_views
 from adloom.offline.analysis.sql.archive_files import PROTOCOL, dataset_schemas
 from adloom.offline.duck import sql_name
 from adloom.schemas.attributes import AD_PREFIX, CONTEXT_PREFIX, AttributeType, parse_type
@@ -16,6 +17,7 @@ from adloom.schemas.times import parse_duration
 _EXTRA = {AD_PREFIX: "ad_extra", CONTEXT_PREFIX: "context_extra"}
 # Fields that came after projects could have attributes of their names, which those keep.
 _YIELDING = {"query", "filter", "product_id", "landing_url", "keywords", "negative_keywords"}
+_YIELDING |= {"test", "explored", "propensity"}
 _WHOLE = "('BIGINT', 'UBIGINT')"
 _NUMBER = "('BIGINT', 'UBIGINT', 'DOUBLE')"
 # An attribute in JSON as its declared type, and null where it is of another: `tables.conform` in SQL.
@@ -62,7 +64,8 @@ SELECT request_id, user_id, timestamp, status,
     ) END AS candidates,
     CASE WHEN json_type(request, 'exclude') = 'ARRAY' THEN request ->> '$.exclude[*]' END AS "exclude",
     {attributes} request -> 'attributes' AS attributes,
-    request ->> '$.query' AS query, request -> 'filter' AS "filter"
+    request ->> '$.query' AS query, request -> 'filter' AS "filter",
+    coalesce((request ->> '$.test') = 'true', false) AS test
 FROM results
 """
 _DECISIONS = """
@@ -89,7 +92,7 @@ _IMPRESSIONS = """
 WITH numbered AS NOT MATERIALIZED (
     SELECT * REPLACE (adloom_decision(decision_id, decision_status) AS decision_id),
         (coalesce("partition", -1), coalesce("offset", 0), coalesce("row", 0), event_id) AS n
-    FROM stored.all_events
+    FROM stored.all_events WHERE decision_status IS DISTINCT FROM 'test'
 ),
 shown AS (FROM adloom_shown('numbered')),
 clicks AS (
@@ -103,18 +106,18 @@ conversions AS (
     JOIN numbered USING (n) GROUP BY 1
 )
 SELECT event_id, numbered.user_id, numbered.ad_id, campaign_id, advertiser_id, timestamp,
-    coalesce(position, rank) AS position, numbered.decision_id, decided.* EXCLUDE (decision_id),
-    bid_type,
+    coalesce(position, rank) AS position, numbered.decision_id,
+    decided.* EXCLUDE (decision_id, explored, propensity), bid_type,
     clicked_at IS NOT NULL AS clicked, clicked_at,
     converted_at IS NOT NULL AS converted, converted_at, conversion_value, {attributes} imported,
-    query, numbered.product_id
+    query, numbered.product_id, explored, propensity
 FROM numbered
 LEFT JOIN (SELECT n FROM shown) AS shown USING (n)
 LEFT JOIN clicks USING (n)
 LEFT JOIN conversions USING (n)
 LEFT JOIN (
     SELECT DISTINCT ON (decision_id) decision_id, request_id, timestamp AS decided_at, model_version,
-        rank, retrieval_score, p_click, p_conversion, ecpm_micros, price_micros
+        rank, retrieval_score, p_click, p_conversion, ecpm_micros, price_micros, explored, propensity
     FROM decisions ORDER BY timestamp
 ) AS decided ON decided.decision_id = numbered.decision_id
 WHERE type = 'impression' AND (numbered.decision_id IS NULL OR shown.n IS NOT NULL)
@@ -140,7 +143,8 @@ def create_views(connection: duckdb.DuckDBPyConnection, settings: Settings) -> N
         connection.execute(
             f"CREATE VIEW {name} AS SELECT {columns}, make_timestamp_ms({time_column}) AS time FROM ({query})"
         )
-    create_spend_view(connection)
+    create_spend_views(connection)
+    create_performance_view(connection, settings.training)
 
 
 def _views(settings: Settings) -> dict[str, tuple[str, str, str | None]]:

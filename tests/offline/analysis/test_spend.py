@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adloom.offline.analysis.spend import create_spend_view
+from adloom.offline.analysis.spend import create_spend_views
 from adloom.operators.market.ledger import Ledger
+from adloom.operators.tasks import run_now
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.messages import MAX_MICROS
 from adloom.schemas.settings.auction import AuctionSettings
@@ -25,7 +26,8 @@ def spend(events, campaigns):
     with duckdb.connect(config={"threads": 1}) as connection:
         connection.register("events", pa.Table.from_pylist(events, EVENTS))
         connection.register("campaign_log", pa.Table.from_pylist(campaigns, CAMPAIGNS))
-        create_spend_view(connection)
+        connection.execute("CREATE SCHEMA stored")
+        create_spend_views(connection)
         return connection.sql("FROM spend ORDER BY ALL").fetchall()
 
 
@@ -134,6 +136,60 @@ def test_equals_billing_in_order_of_arrival_and_the_ledger_however_it_was_logged
     for name, *_, micros, _ in rows:
         charged[name or ""] += micros
     assert ledger.charged_micros() == dict(charged)
+
+
+SALE = st.tuples(
+    st.sampled_from(["u", "u", "v", None]), st.sampled_from("ab"), st.sampled_from([0, 5, 5, 12])
+)
+CLICK = st.tuples(st.integers(0, 11), st.sampled_from(["click"] * 4 + ["void"]), st.integers(-3, 40))
+
+
+@given(st.lists(SALE, min_size=12, max_size=12), st.lists(CLICK, min_size=5, max_size=30), st.randoms())
+def test_repeats_and_voids_are_the_same_in_the_view_and_the_ledger_in_any_order(sales, echoes, random):
+    events = []
+    for number, type_, time in echoes:
+        (user, ad, window), name = sales[number], f"2.keys.{number * 7 % 12:08}"
+        own = {
+            "decision_user_id": user,
+            "decision_ad_id": ad,
+            "repeat_window_ms": window,
+            "timestamp": T + time,
+        }
+        events.append(event(30, name, 1 << number, ad, T + number % 2, type_=type_) | own)
+
+    def place(click):
+        return (
+            max(min(click["timestamp"], T + 30), click["decision_time"]),
+            click["decision_time"],
+            click["decision_id"],
+        )
+
+    def is_repeat(click):
+        return click["repeat_window_ms"] and any(
+            click["decision_user_id"] is not None
+            and all(other[name] == click[name] for name in ("decision_user_id", "decision_ad_id"))
+            and place(other) < place(click)
+            and place(click)[0] < place(other)[0] + other["repeat_window_ms"]
+            for other in clicks
+        )
+
+    clicks, voided = (
+        [e for e in events if e["type"] == "click"],
+        {e["decision_id"] for e in events if e["type"] == "void"},
+    )
+    expected = Counter()
+    for click in {
+        c["decision_id"]: c for c in clicks if not is_repeat(c) and c["decision_id"] not in voided
+    }.values():
+        expected[click["decision_campaign_id"]] += click["price_micros"]
+
+    assert Counter({row[0]: row[4] for row in spend(logged(events, random), [])}) == expected
+    ledger = Ledger(AuctionSettings())
+    for batch in pa.Table.from_pylist(logged(events, random), EVENTS).to_batches(random.randint(1, 9)):
+        ledger.fold_events(pa.table(batch))
+        arrays, ledger = run_now(ledger.snapshot()), Ledger(AuctionSettings())
+        ledger.restore(arrays)
+    assert Counter(ledger.charged_micros()) == expected
 
 
 def reference(events, campaigns):

@@ -3,55 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adloom.offline.analysis.verdicts import judge
-from adloom.operators.answers import Stamp
-from adloom.operators.intake import admit
-from adloom.operators.pipeline import answer, trace
-from adloom.operators.state import State
 from adloom.schemas.attributes import Attributes
-from adloom.schemas.codecs.decoder import Decoder
-from adloom.schemas.decisions import Signer
-from adloom.schemas.requests import check_request
-from adloom.schemas.settings import Settings
+from tests.markets import HOUR, Market, T
 
-T, HOUR = 1_767_268_800_000, 3_600_000
-ATTRIBUTES = Attributes(context={"country": "string", "age": "int"})
 GERMANS = {"all": [{"attribute": "age", "range": [18, None]}, {"attribute": "country", "in": ["DE"]}]}
-
-
-class Market:
-    """Intake's checks and a state with the baseline model, whose click rates start at 5%."""
-
-    def __init__(self, k=200, attributes=ATTRIBUTES, **auction):
-        self.settings = Settings(
-            attributes=attributes, retrieval={"k": k, "threads": 1}, auction=auction, device="cpu"
-        )
-        self.state = State(self.settings, signer=Signer(["k" * 32]))
-
-    def send(self, kind, *messages):
-        decoded = Decoder(self.settings.attributes).decode(kind, list(messages), np.full(len(messages), T))
-        assert not decoded.refusals
-        if kind == "events":
-            self.state.fold_events(admit(decoded, self.state.catalog, 0, self.state.signer, None).table)
-        else:
-            self.state.fold(kind, decoded.table)
-        self.state.settle()
-
-    def request(self, **fields):
-        return check_request(
-            {"user_id": "u"} | fields, "r", self.settings.attributes, self.settings.retrieval.k
-        )
-
-    def rank(self, now=T, **fields):
-        return answer(self.state, [self.request(**fields)], Stamp(now))[0].result
-
-    def judge(self, ad_id, now=T, **fields):
-        return judge(self.state, trace(self.state, self.request(**fields), now), ad_id)
-
-    def click(self, ad_id):
-        (shown,) = self.rank(candidates=[ad_id], slots=1, floor_micros=1_000_000).ads
-        self.send("events", {"type": "click", "ad_id": ad_id, "decision_id": shown.decision_id})
-        return shown.price_micros
 
 
 def test_the_first_stage_that_drops_an_ad_is_named():
@@ -94,7 +49,7 @@ def test_the_stages_of_a_search_are_named():
     ads["twin"] |= {"product_id": "hat"}
     ads["poor"] |= {"keywords": ["hat"], "attributes": {}}
     market.send("ads", *ads.values(), {"ad_id": "never", "negative_keywords": ["hats"]})
-    verdicts = {name: market.judge(name, query="red wool hat") for name in (*ads, "never")}
+    verdicts = {name: market.judge(name, query="red wool hat", slots=1) for name in (*ads, "never")}
     stages = ["shown", "duplicate", "below_min_p_click", "not_retrieved", "query", "query"]
     assert [verdict.stage for verdict in verdicts.values()] == stages
     assert verdicts["twin"].details["shown_ad_id"] == "won"
@@ -210,7 +165,6 @@ def test_no_ineligible_ad_is_returned_and_the_eligible_fill_the_slots(drawn, ter
         shown = {ad.ad_id for ad in result.ads}
         assert shown <= eligible
         assert (len(shown), result.counts.eligible) == (min(3, len(eligible)), len(eligible))
-        batch = trace(market.state, market.request(**request), request["now"])
-        stages = {ad_id: judge(market.state, batch, ad_id).stage for ad_id in ads}
+        stages = {ad_id: market.judge(ad_id, **request).stage for ad_id in ads}
         assert {ad_id for ad_id in ads if stages[ad_id] == "shown"} == shown
-        assert {ad_id for ad_id in ads if stages[ad_id] == "not_retrieved"} == eligible - shown
+        assert {ad_id for ad_id in ads if stages[ad_id] in ("not_retrieved", "outbid")} == eligible - shown

@@ -150,8 +150,11 @@ def test_state_is_freed_once_nothing_can_need_it(books):
     books.events(impression(T), charge("d", 1))
     books.events(charge("e", 1, T + 2 * DAY))
     books.ledger.evict(T + 2 * DAY)
+    assert books.ledger.nbytes == 32  # either click may still be voided
+    books.events(charge("f", 1, T + 63 * DAY))
+    books.ledger.evict(T + 63 * DAY)
     assert books.ledger.nbytes == 16
-    assert books.ledger.charged_micros() == {"c": 2}
+    assert books.ledger.charged_micros() == {"c": 3}
 
 
 def test_a_failed_fold_blocks_what_it_guards(books):

@@ -26,7 +26,7 @@ SIGNER = Signer([KEY], 1000)
 VERSION_1 = "1.b3f35e39.mM8AAAGbeW3WAKJyMaJ1MaJhMaJjMQKjY3BjzgALcbA.mbo_3gEjcd7SNKTIpBAcEQ-V"
 VERSION_2 = "2.mj4h.4SabUYDorazmLwEFbUaxcX_2TfFP9XHPx6Yvvpl0qQlo_kgX9lomug_8eQG2"
 COLUMNS = ["decision_time", "request_id", "decision_user_id", "decision_ad_id", "decision_campaign_id"]
-COLUMNS += ["decision_position", "bid_type", "price_micros"]
+COLUMNS += ["decision_position", "bid_type", "price_micros", "pace_steps", "paced_ppm", "repeat_window_ms"]
 
 UUIDS = st.uuids().map(str)
 IDS = st.text(max_size=512) | st.binary(max_size=40).map(bytes.hex) | UUIDS | UUIDS.map(str.upper)
@@ -43,6 +43,9 @@ DECISIONS = st.builds(
     st.sampled_from([None, "control", "treatment"]),
     st.booleans(),
     st.booleans(),
+    pace_steps=st.integers(0, 1023),
+    paced_ppm=st.integers(0, 10**6),
+    repeat_window_ms=st.integers(0, 2**34 - 1),
 )
 
 
@@ -54,8 +57,8 @@ def assert_verify_agrees_with_check(signer, ids, ad_ids=(None,)):
     for row, found in zip(rows, verified.select(["decision_status", *COLUMNS]).to_pylist(), strict=True):
         id_ = row["decision_id"]
         status, decision = (None, None) if id_ is None else signer.check(id_, T, row["ad_id"])
-        fields = msgspec.structs.astuple(decision)[:8] if decision else [None] * 8
-        assert list(found.values()) == [status, *fields]
+        fields = msgspec.structs.astuple(decision) if decision else [None] * 11
+        assert list(found.values()) == [status, *fields[:8], *fields[-3:]]
     return Counter(verified["decision_status"].to_pylist())
 
 
@@ -72,7 +75,7 @@ def test_any_decision_comes_back_whole_from_an_id_that_fits_a_url(decisions):
     for decision, signed in zip(decisions, ids, strict=True):
         assert signed == SIGNER.sign(decision)
         assert re.fullmatch(r"[\w.-]+", signed, re.ASCII)
-        assert SIGNER.check(signed, decision.time) == ("valid", decision)
+        assert SIGNER.check(signed, decision.time) == ("test" if decision.test else "valid", decision)
     assert_verify_agrees_with_check(SIGNER, ids)
 
 

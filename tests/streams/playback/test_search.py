@@ -136,6 +136,19 @@ def test_an_event_with_only_a_decision_id_feeds_the_same_features(tmp_path):
     assert replay.rank(request, query="Red Boot's")["ads"][0]["features"]["is_red_boots"]
 
 
+def test_broad_keywords_do_not_crowd_out_the_ad_with_every_word(tmp_path):
+    replay = shop(tmp_path, **{"retrieval.k": 5})
+    replay.send_ads(titled(n, "Rubber Boots", keywords=["boots"], bid_micros=1_100_000) for n in range(20))
+    replay.send_ads(titled("best", "Red boots"))
+    assert shown(replay.rank(query="red boots", slots=2))[0] == "best"
+
+
+def test_with_no_text_a_keyword_costs_the_other_ads_half_their_click_rate(tmp_path):
+    replay = shop(tmp_path, settings="")
+    replay.send_ads([{"ad_id": "plain"}, {"ad_id": "keyed", "keywords": ["boots"]}])
+    assert [round(ad["p_click"], 4) for ad in replay.rank(query="red boots")["ads"]] == [0.0375, 0.025]
+
+
 def test_what_is_ignored_or_not_inherited_is_a_warning(tmp_path):
     replay = shop(tmp_path)
     replay.send_ads({"ad_id": "a"})

@@ -1,0 +1,133 @@
+"""Which decisions are charged: each at most once, and neither a repeated click nor one that was voided.
+
+Events come in any order, so a charge may be counted and then taken back. The sums do not depend on that.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from adloom.kernels.arrays import Mask
+from adloom.kernels.hashing import as_strings
+from adloom.operators.market.days import QUARTER_MS
+from adloom.operators.market.repeats import RepeatedClicks
+from adloom.operators.tables.columns import nested, unnested
+from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, key_of, keys_of, numbers_of
+from adloom.schemas.settings.auction import AuctionSettings
+from adloom.schemas.times import UNIT_MS, parse_duration
+
+# Charges are summed in thousandths of a micro: one impression of a `cpm` ad costs its price in these.
+NANOS = 1000
+NO_CAMPAIGN = ""
+
+# A decision is remembered for this long after it expires, in case an event is still on its way.
+_SLACK_MS = UNIT_MS["h"]
+_CLICK, _IMPRESSION, _VOID, _CPC, _VALID = map(key_of, ("click", "impression", "void", "cpc", "valid"))
+
+Charge = tuple[str, int, int]  # campaign, quarter, nanos; negative where one is taken back
+
+
+class Charges:
+    """The decisions that are due, and those that were voided. A row of each table is a key and its time."""
+
+    def __init__(self, settings: AuctionSettings) -> None:
+        self.latest = 0  # the arrival of the newest event that paid
+        self._lifetime_ms = parse_duration(settings.decision_lifetime)
+        self._void_window_ms = max(parse_duration(settings.void_window), self._lifetime_ms)
+        self._impressions = SortedRuns(2)
+        self._clicks = SortedRuns(2)  # one that proves a repeat gets another row, so an odd number is due
+        self._voided = SortedRuns(2)
+        self._repeats = RepeatedClicks()
+        self._names: dict[int, str] = {}  # of campaigns, by key
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for table in self._tables().values())
+
+    def fold(self, events: pa.Table) -> list[Charge]:
+        types, per_click = keys_of(events["type"]), keys_of(events["bid_type"]) == _CPC
+        is_valid = keys_of(events["decision_status"]) == _VALID
+        pays = is_valid & (types == np.where(per_click, _CLICK, _IMPRESSION))
+        if pays.any():
+            self.latest = max(self.latest, int(numbers_of(events["received_at"])[pays].max()))
+        may_repeat = pays & per_click & (numbers_of(events["repeat_window_ms"]) > 0)
+        if may_repeat.any():
+            may_repeat &= events["decision_user_id"].is_valid().to_numpy()
+        charges: list[Charge] = []
+        sales = partial(self._sales, events, per_click)
+        for table, chosen in ((self._impressions, pays & ~per_click), (self._clicks, pays & per_click)):
+            if (chosen := chosen & ~may_repeat).any():
+                charges += self._changed(_added(table, sales(chosen)), 1)
+        if may_repeat.any():
+            changed, signs = self._repeats.fold(events, np.flatnonzero(may_repeat), sales(may_repeat))
+            self._clicks.add(changed[:2])
+            charges += self._changed(changed, signs)
+        if (voids := is_valid & (types == _VOID)).any():
+            voided = _added(self._voided, sales(voids))
+            charges += self._listed(voided[:, [self._is_due(key) for key in voided[0].tolist()]], -1)
+        return charges
+
+    def evict(self, now: int) -> None:
+        # By the log's time too: while intake is down, events of old decisions wait in its input.
+        past = min(now, self.latest) - _SLACK_MS
+        self._impressions.sweep(lambda rows: rows[1] >= past - self._lifetime_ms)
+        for table in (self._clicks, self._voided):
+            table.sweep(lambda rows: rows[1] >= past - self._void_window_ms)
+        # A click is compared with its decision's others, which may be a lifetime later.
+        self._repeats.evict(past - 2 * self._lifetime_ms)
+
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        arrays = {"charges_apart": np.ones(1, np.int64)}
+        for name, table in self._tables().items():
+            arrays |= nested(name, table.snapshot())
+        return arrays
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]], latest: int, campaigns: Iterable[str]) -> None:
+        """Fill empty tables. `campaigns` are those that have been charged."""
+        self.latest, self._names = latest, {key_of(name): name for name in campaigns}
+        for name, table in self._tables().items():
+            table.restore(unnested(name, arrays))
+        if "charges_apart" not in arrays:  # clicks and impressions shared one table
+            self._clicks.restore(unnested("decisions", arrays))
+
+    def _tables(self) -> dict[str, SortedRuns]:
+        return {
+            "decisions": self._impressions,
+            "clicks": self._clicks,
+            "voided": self._voided,
+            "repeats": self._repeats.clicks,
+        }
+
+    def _sales(self, events: pa.Table, per_click: Mask, chosen: Mask) -> IntRows:
+        """The chosen events' decisions: each one's key, time, cost in nanos and campaign's key."""
+        rows = np.flatnonzero(chosen)
+        prices = events["price_micros"].combine_chunks().take(rows).to_numpy()  # which refuses a null
+        names = as_strings(events["decision_campaign_id"]).take(rows).fill_null(NO_CAMPAIGN)
+        distinct = names.unique()
+        self._names.update(zip(keys_of(distinct).tolist(), distinct.to_pylist(), strict=True))
+        keys, times = keys_of(events["decision_id"], rows), numbers_of(events["decision_time"])[rows]
+        return np.stack([keys, times, prices * np.where(per_click[rows], NANOS, 1), keys_of(names)])
+
+    def _is_due(self, key: int) -> bool:
+        return bool(self._clicks.find(key).shape[1] % 2 or self._impressions.find(key).shape[1])
+
+    def _changed(self, sales: IntRows, signs: NDArray[np.int64] | int) -> list[Charge]:
+        """A voided decision costs nothing either way."""
+        return self._listed(sales, signs * ~self._voided.holds(sales[0], sales[1]))
+
+    def _listed(self, sales: IntRows, signs: NDArray[np.int64] | int) -> list[Charge]:
+        _, times, nanos, campaigns = sales
+        names = map(self._names.__getitem__, campaigns.tolist())
+        return list(zip(names, (times // QUARTER_MS).tolist(), (nanos * signs).tolist(), strict=True))
+
+
+def _added(table: SortedRuns, sales: IntRows) -> IntRows:
+    """Add the decisions that the table lacks, and return those."""
+    distinct = sales[:, np.unique(sales[0], return_index=True)[1]]
+    fresh = distinct[:, ~table.holds(distinct[0], distinct[1])]
+    table.add(fresh[:2])
+    return fresh

@@ -1,0 +1,71 @@
+"""Repeated clicks: each click opens a window, in which its user's further clicks on that ad are free."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from adloom.kernels.arrays import Mask
+from adloom.kernels.hashing import as_strings
+from adloom.kernels.jit import compiled
+from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, keys_of, numbers_of
+
+# Clicks of one millisecond go by their decisions' times, and then by these characters of their ids.
+TIE_CHARACTERS = slice(7, 15)
+
+# A remembered click: its user and ad as one key, its decision's four numbers, and its order and window.
+_PAIR, _DECISION, _DECIDED, _, _, _TIE, _CLICKED, _UNTIL = range(8)
+_SALE = slice(_DECISION, _TIE)
+_ODD = 0x1E3779B97F4A7C15
+
+
+class RepeatedClicks:
+    """The clicks that a click still to come could repeat, or could make a repeat."""
+
+    def __init__(self) -> None:
+        self.clicks = SortedRuns(_UNTIL + 1)
+
+    @staticmethod
+    def warm() -> None:
+        _due(np.zeros((_UNTIL + 1, 0), np.int64))
+
+    def fold(
+        self, events: pa.Table, rows: NDArray[np.int64], sales: IntRows
+    ) -> tuple[IntRows, NDArray[np.int64]]:
+        """The decisions that these clicks make due, with 1, or no longer due, with -1."""
+        pairs = keys_of(events["decision_user_id"], rows) * _ODD + keys_of(events["decision_ad_id"], rows)
+        ids = as_strings(events["decision_id"]).take(rows).to_pylist()
+        ties = [int.from_bytes(each[TIE_CHARACTERS].encode()) for each in ids]
+        # A sender's clock is believed between the decision and the click's arrival.
+        sent, arrived = (numbers_of(events[name])[rows] for name in ("timestamp", "received_at"))
+        clicked = np.maximum(np.minimum(sent, arrived), sales[1])
+        new = np.vstack([pairs, sales, ties, clicked, clicked + numbers_of(events["repeat_window_ms"])[rows]])
+
+        distinct = np.unique(pairs)
+        known = distinct[self.clicks.holds(distinct, np.zeros_like(distinct))]
+        old = np.hstack([new[:, :0], *map(self.clicks.find, known.tolist())])
+        self.clicks.add(new)
+        before, after = _due(old), _due(np.hstack([old, new]))
+        gained, lost = after[:, ~np.isin(after[0], before[0])], before[:, ~np.isin(before[0], after[0])]
+        return np.hstack([gained, lost]), np.repeat([1, -1], [gained.shape[1], lost.shape[1]])
+
+    def evict(self, earliest: int) -> None:
+        """Forget the clicks whose windows closed before then."""
+        self.clicks.sweep(lambda rows: rows[_UNTIL] >= earliest)
+
+
+def _due(clicks: IntRows) -> IntRows:
+    """The decisions that have a click outside every earlier one's window."""
+    clicks = clicks[:, np.lexsort(clicks[[_TIE, _DECIDED, _CLICKED, _PAIR]])]
+    is_first = np.empty(clicks.shape[1], np.bool_)
+    _mark_firsts(clicks[_PAIR].copy(), clicks[_CLICKED].copy(), clicks[_UNTIL].copy(), is_first)
+    firsts = clicks[_SALE, is_first]
+    return firsts[:, np.unique(firsts[0], return_index=True)[1]]
+
+
+@compiled
+def _mark_firsts(pairs: IntRows, clicked: IntRows, until: IntRows, is_first: Mask) -> None:
+    covered = 0
+    for at in range(len(pairs)):
+        if at and pairs[at] != pairs[at - 1]:
+            covered = 0
+        is_first[at], covered = clicked[at] >= covered, max(covered, until[at])

@@ -15,7 +15,7 @@ from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
 from benchmarks.deployment import Deployment, Node
 from benchmarks.faults.ledger import PlainLedger
-from benchmarks.faults.traffic import Fields, Traffic
+from benchmarks.faults.traffic import MIN_CPC_MICROS, Fields, Traffic
 from benchmarks.harness import note
 
 _EVENT_FIELDS = ("event_id", "type", "user_id", "ad_id", "timestamp", "value")
@@ -70,7 +70,16 @@ class Audit:
             view = connection.execute(
                 "SELECT campaign_id, day, charged_micros, billed_micros FROM spend"
             ).fetchall()
-        charged, billed = PlainLedger(self._traffic).days()
+        charged, billed = (ledger := PlainLedger(self._traffic)).days()
+        self.checked |= ledger.free
+        per_click = {ad["ad_id"] for ad in self._traffic.ads if ad["bid_type"] != "cpm"}
+        shown = (
+            ad
+            for result in self._traffic.results.values()
+            for ad in result["ads"]
+            if ad["ad_id"] in per_click
+        )
+        self._count("wrong_spend", [ad for ad in shown if ad["price_micros"] < MIN_CPC_MICROS])
         self.checked |= {"charged_micros": charged.total(), "billed_micros": billed.total()}
         self._compare("wrong_spend", Counter({row[:2]: row[2] for row in view}), charged)
         self._compare("wrong_bills", Counter({row[:2]: row[3] for row in view}), billed)
@@ -91,7 +100,7 @@ class Audit:
 
     def check_features(self, workers: list[Node]) -> None:
         """Asks each worker for every feature of every user and ad."""
-        events = self._history() + list(self._traffic.events.values())
+        events = self._history() + self._traffic.counted_events()
         categories = {ad["ad_id"]: ad["attributes"]["category"] for ad in self._traffic.ads}
         ad_events = Counter(event.get("ad_id") for event in events)
         by_user = defaultdict(list)

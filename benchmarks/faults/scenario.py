@@ -21,7 +21,7 @@ from benchmarks.faults import fast_clock
 from benchmarks.faults.audit import Audit
 from benchmarks.faults.cluster import Cluster
 from benchmarks.faults.injector import Injector
-from benchmarks.faults.traffic import Traffic
+from benchmarks.faults.traffic import MIN_CPC_MICROS, REPEAT_WINDOW_MS, Traffic
 from benchmarks.harness import note
 from benchmarks.object_store import ObjectStore
 
@@ -69,6 +69,8 @@ def _make_project(
         "kafka.brokers": brokers,
         # Five processes and a broker share the machine, so they ask Kafka less often than by default.
         "kafka.client": client | {"heartbeat.interval.ms": 600, "fetch.wait.max.ms": 500},
+        "auction.repeat_click_window": f"{REPEAT_WINDOW_MS}ms",
+        "auction.min_cpc_micros": MIN_CPC_MICROS,
         "intake.linger_ms": 400,
         "worker.snapshot_every": "3s",
         "training.retriever": {"epochs": 1, "dim": 8, "negatives": 8, "batch_size": 32},

@@ -19,6 +19,8 @@ from adloom.streams.kafka.topics import Topics
 
 _EVENTS_A_TICK = 35
 _LATE_CLICKS = 5  # are held back, so that some come after their campaign has stopped
+REPEAT_WINDOW_MS, MIN_CPC_MICROS = 60_000, 20_000
+_CONVERSION_BIDS = 50  # times a bid for a click
 
 Fields = dict[str, Any]
 
@@ -42,6 +44,10 @@ class Traffic:
         self._tick_s = tick_s
         self._topics = Topics.of(settings.kafka)
         self._catalog = messages(sim.ads())
+        for ad in [ad for ad in self._catalog if ad["bid_type"] == "cpc"][::5]:
+            ad |= {"bid_type": "cpa", "bid_micros": _CONVERSION_BIDS * ad["bid_micros"]}
+        self._tests: set[str] = set()  # the decision ids of test requests
+        self._clicks: list[Fields] = []
         self._campaigns = messages(sim.campaigns())
         self._sent: list[Fields] = []
         self._late: list[Fields] = []
@@ -85,6 +91,10 @@ class Traffic:
         self._sender.result()
         self._watcher.result()
 
+    def counted_events(self) -> list[Fields]:
+        """All but those of test requests."""
+        return [event for event in self.events.values() if event.get("decision_id") not in self._tests]
+
     def is_through(self, moment: float) -> bool:
         """Whether each event sent before then is in the log, and each request answered."""
         with self._lock:
@@ -112,8 +122,12 @@ class Traffic:
             if self._random.random() < 0.5:
                 self._send_bad()
             if self._random.random() < 0.2:
-                bid = {"bid_micros": self._random.randrange(400_000, 600_000), "timestamp": now_ms()}
-                self._send_ad(self._random.choice(self._catalog) | bid)
+                ad, bid = self._random.choice(self._catalog), self._random.randrange(400_000, 600_000)
+                bid *= _CONVERSION_BIDS if ad["bid_type"] == "cpa" else 1
+                self._send_ad(ad | {"bid_micros": bid, "timestamp": now_ms()})
+            if self._clicks and self._random.random() < 0.05:  # of a click that may be late, or still to come
+                void = {"event_id": f"void-{len(self.events)}", "type": "void", "timestamp": now_ms()}
+                self._send_event(self._random.choice(self._clicks[-20:]) | void)
             self._producer.poll(0)
             time.sleep(self._tick_s)
 
@@ -131,7 +145,10 @@ class Traffic:
         return event
 
     def _react(self, result: Fields) -> None:
+        if result["request"].get("test"):
+            self._tests.update(ad["decision_id"] for ad in result["ads"])
         for event in self._sim.react(result):
+            self._clicks += [event] * (event["type"] == "click")
             if event["type"] == "click" and self._random.random() < 0.5:
                 self._late.append(event)
                 continue
@@ -198,6 +215,7 @@ class Traffic:
         request_id, valid = f"request-{len(self.requests)}", self._random.random() > 0.03
         user = self._random.randrange(self._sim.user_count)
         request = self._sim.request(user, request_id=request_id, slots=3 if valid else "three")
+        request["test"] = self._random.random() < 0.05
         self.requests[request_id] = valid
         self._await(request_id)
         self._producer.produce(self._topics.requests, msgspec.json.encode(request), request_id)

@@ -44,9 +44,7 @@ _START_MS, _MINUTE_MS = 1_400_000_000_000, 60_000
 
 def data_folder() -> Path:
     if not (folder := os.environ.get("TEST_DATA_DIR")):
-        raise SystemExit(
-            "Set TEST_DATA_DIR to a folder with kuairand/ and amazon-beauty/; see docs/benchmarks.md."
-        )
+        raise SystemExit("Set TEST_DATA_DIR to the folder of the public data; see docs/benchmarks.md.")
     return Path(folder)
 
 

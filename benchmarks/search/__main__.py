@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import note, parser, report
-from benchmarks.search.market import loaded_state, simulator, trained_project
+from benchmarks.in_memory import loaded_state, simulator, trained_project
 from benchmarks.search.peer import Tantivy
 from benchmarks.search.quality import measure_quality
 from benchmarks.search.speed import measure_speed

@@ -9,7 +9,7 @@ import numpy as np
 from adloom.offline.simulator import Simulator
 from adloom.operators.state import State
 from adloom.operators.variants import Variant
-from benchmarks.search.market import searches, whole_request
+from benchmarks.in_memory import searches, whole_request
 from benchmarks.search.peer import Tantivy
 
 SLOTS = 4

@@ -15,7 +15,7 @@ from adloom.operators.state import State
 from adloom.schemas.requests import check_request
 from adloom.schemas.words import words_of
 from benchmarks.harness import time_in_turns
-from benchmarks.search.market import searches, tend, whole_request
+from benchmarks.in_memory import searches, tend, whole_request
 from benchmarks.search.peer import Tantivy
 
 _QUERIES, _WARM_UP, _ROUNDS = 500, 400, 5

@@ -1,4 +1,4 @@
-"""A simulated marketplace with searches, and its state in this process."""
+"""A simulated marketplace with trained models, and its state in this process."""
 
 from pathlib import Path
 from typing import Any

@@ -1,6 +1,7 @@
 """One process of the pipeline, from start to signal. `python -m` runs it with settings from stdin."""
 
 import asyncio
+import faulthandler
 import logging
 import signal
 import sys
@@ -18,6 +19,8 @@ from adloom.streams.local.pipeline import Pipeline, Role
 from adloom.streams.settings_warnings import settings_warnings
 from adloom.streams.startup import join_log
 
+_INTAKE_STOP_S = 45
+
 log = logging.getLogger("adloom.streams.service")
 
 
@@ -30,6 +33,8 @@ def serve(settings: Settings, role: Role, announce: bool = True) -> None:
     def request_stop(number: int, _: object) -> None:
         stop.set()
         signal.signal(number, signal.SIG_DFL)
+        if role == "intake":  # a Kafka call may never return, and ending in the midst of one loses nothing
+            faulthandler.dump_traceback_later(_INTAKE_STOP_S, exit=True)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, request_stop)

@@ -18,6 +18,7 @@ from adloom.streams.local.pipeline import Role
 from benchmarks.deployment import Deployment, Node
 from benchmarks.faults import fast_clock
 from benchmarks.faults.cluster import Cluster
+from benchmarks.harness import note
 from benchmarks.object_store import ObjectStore
 
 _HANG_S = 45
@@ -40,6 +41,7 @@ class Injector:
         self._random, self._hang_s = random.Random(seed), _HANG_S
         uncommitted = {"isolation.level": "read_uncommitted", "log_level": 0}
         self._spy = Consumer(consumer_config(deployment.settings.kafka, own=uncommitted))
+        self.failed_stops = 0
         self.faults: dict[str, Callable[[], None]] = {
             "kill_intake": partial(self._kill, "intake"),
             "kill_worker": partial(self._kill, "worker"),
@@ -108,7 +110,15 @@ class Injector:
         """A third process joins, and then an older one is asked to leave."""
         leaving = self._victim(role)
         self._deployment.wait(f"the new {role}", self._deployment.add(role).is_ready)
-        self._deployment.stop(leaving)
+        self._stop(leaving)
+
+    def _stop(self, node: Node) -> None:
+        """One that fails to stop is a fault too, so the run goes on to its audit."""
+        try:
+            self._deployment.stop(node)
+        except RuntimeError as error:
+            self.failed_stops += 1
+            note(str(error))
 
     def _restart_broker(self) -> None:
         self._deployment.wait_until_ready()  # a process that starts with no broker ends, as it should
@@ -169,7 +179,7 @@ class Injector:
         if self._random.random() < 0.5:
             fast_clock.flip(victim)
         else:
-            deployment.stop(victim)
+            self._stop(victim)
             deployment.add(role)
 
     def _fill_data_dir(self) -> None:

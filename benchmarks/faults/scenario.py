@@ -57,7 +57,7 @@ def run_scenario(
                 _drain(deployment, traffic)
             audit = Audit(settings, traffic)
             audit.run(deployment)
-    return Outcome(audit.checked, audit.wrong, recovery_s)
+    return Outcome(audit.checked, audit.wrong | {"failed_stops": injector.failed_stops}, recovery_s)
 
 
 def _make_project(

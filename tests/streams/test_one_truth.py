@@ -42,6 +42,7 @@ QUICK = {
     "training.ranker": {"epochs": 1, "hidden": 32},
     "kafka.partitions": 3,
     "feature_store.log_share": 1,
+    "exploration.share": 0.1,
     "worker.deadline": "5m",
     "worker.snapshot_every": "2s",
 }
@@ -73,7 +74,8 @@ def live(real_kafka, tmp_path_factory):
 def run_traffic(settings, sim, workers):
     rng, results = random.Random(0), []
     with SettlingClient(settings, workers[0]) as client:
-        client.send_campaigns(messages(sim.campaigns()))
+        paced = {"daily_budget_micros": 40_000_000, "pacing": "even", "timestamp": None}
+        client.send_campaigns(each | paced for each in messages(sim.campaigns()))
         client.send_ads(messages(sim.ads()))
         client.settle()
         stream = client.results(timeout=60)
@@ -91,7 +93,7 @@ def run_traffic(settings, sim, workers):
             results += islice(stream, REQUESTS)
         settle(settings, workers)
         stream.close()
-        return results, client.rank(sim.request(3, debug=True))
+        return results, client.rank(sim.request(3, debug=True, query=None))
 
 
 def overspend(settings, workers):
@@ -136,7 +138,9 @@ def release_a_model_and_edit_its_feature(settings, workers):
 
 
 def test_each_result_is_the_same_at_its_recorded_positions_and_time(live):
-    assert len(live.results) == ROUNDS * REQUESTS and all(result.ads for result in live.results)
+    assert len(live.results) == ROUNDS * REQUESTS
+    assert all(result.ads for result in live.results if "query" not in result.request)
+    assert any(ad.explored for result in live.results for ad in result.ads)
     assert {result.model_version for result in live.results} == {"baseline", "v1"}
     assert len({result.positions for result in live.results}) > 2
     rebuilder = Rebuilder(live.settings)
@@ -156,9 +160,10 @@ def test_it_is_the_same_in_any_order_and_with_no_snapshots(live, tmp_path):
 
 def test_served_features_verify_despite_late_repeated_and_reordered_events(live):
     report = verify_features(live.settings)
-    assert (report.requests, report.pending, report.mismatches) == (len(live.results) + 2, 0, 0)
+    with_ads = sum(bool(result.ads) for result in live.results) + 2
+    assert (report.requests, report.pending, report.mismatches) == (with_ads, 0, 0)
     checked = {feature.name.partition("@")[::2] for feature in report.features if feature.checked}
-    assert len(checked) == 13 and sum(name == "user_clicks_1h" for name, _ in checked) == 2
+    assert len(checked) == 20 and sum(name == "user_clicks_1h" for name, _ in checked) == 2
 
 
 def test_verify_finds_the_features_that_a_changed_archive_moves(live, tmp_path):
@@ -188,13 +193,13 @@ def test_compare_agrees_with_two_separate_replays(live):
         [[ad["ad_id"] for ad in result["ads"]] for result in pair] for pair in zip(before, after, strict=True)
     ]
     assert (found.model_before, found.model_after) == ("v1", "baseline")
-    assert 0 < found.changed_winners == sum(old[0] != new[0] for old, new in shown)
-    shares = [len({*old} & {*new}) / max(len(old), len(new)) for old, new in shown]
+    assert 0 < found.changed_winners == sum(old[:1] != new[:1] for old, new in shown)
+    shares = [len({*old} & {*new}) / max(len(old), len(new)) for old, new in shown if old or new]
     assert found.overlap == pytest.approx(sum(shares) / len(shares))
 
 
 def test_explain_gives_what_was_served_before_and_after_the_releases(live):
-    first, last = live.results[0], msgspec.convert(live.last, Result)
+    first, last = next(each for each in live.results if len(each.ads) > 1), msgspec.convert(live.last, Result)
     assert first.releases.features < last.releases.features and first.releases.model < last.releases.model
     for result in (first, last):
         ad = result.ads[1]

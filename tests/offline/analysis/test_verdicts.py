@@ -36,25 +36,25 @@ def test_the_first_stage_that_drops_an_ad_is_named():
 
 
 def test_the_stages_of_a_search_are_named():
-    market = Market(k=3, min_p_click=0.02, attributes=Attributes(ad={"title": "text"}))
+    market = Market(k=3, min_p_click=0.03, attributes=Attributes(ad={"title": "text"}))
     titles = {
         "won": "red wool hat",
         "twin": "red wool hats",
         "poor": "red wool",
-        "far": "red wool sock",
+        "far": "sock",
         "off": "red",
     }
     ads = {name: {"ad_id": name, "attributes": {"title": title}} for name, title in titles.items()}
     ads["won"] |= {"product_id": "hat", "bid_micros": 2_000_000}
     ads["twin"] |= {"product_id": "hat"}
-    ads["poor"] |= {"keywords": ["hat"], "attributes": {}}
+    ads["far"] |= {"keywords": ["hat"]}
     market.send("ads", *ads.values(), {"ad_id": "never", "negative_keywords": ["hats"]})
     verdicts = {name: market.judge(name, query="red wool hat", slots=1) for name in (*ads, "never")}
     stages = ["shown", "duplicate", "below_min_p_click", "not_retrieved", "query", "query"]
     assert [verdict.stage for verdict in verdicts.values()] == stages
     assert verdicts["twin"].details["shown_ad_id"] == "won"
     assert 2_000_000 <= verdicts["twin"].details["winning_bid_micros"] <= 2_000_001
-    assert verdicts["far"].details["words_lacking"] == 1
+    assert verdicts["far"].details["words_lacking"] == 2
     assert verdicts["off"].details["missing"] == ["wool", "hat"]
     assert 'negative keyword "hats"' in verdicts["never"].reason
     blocked = market.judge("won", filter={"not": {"attribute": "product_id", "in": ["hat"]}})

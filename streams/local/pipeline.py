@@ -27,7 +27,7 @@ class Pipeline:
     def __init__(self, settings: Settings, role: Role = "all", port: int = 0, **options: Any) -> None:
         port = port or free_port()
         self.url = f"http://127.0.0.1:{port}"
-        http = HttpSettings(port=port, public_url=settings.http.public_url)
+        http = HttpSettings(port=port, **settings.http.model_dump(include={"public_url"}, exclude_unset=True))
         self._settings = settings.model_copy(update={"http": http, "root": settings.path("")})
         self._role = role
         self._options = options

@@ -1,5 +1,6 @@
 """A simulated marketplace with trained models, and its state in this process."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,15 @@ def simulator(ads: int, seed: int) -> Simulator:
     return Simulator(seed, ads=ads, targeted=0, capped=0, searches=0.8)
 
 
-def trained_project(folder: Path, sim: Simulator, impressions: int) -> Settings:
+def trained_project(
+    folder: Path, sim: Simulator, impressions: int, overrides: Mapping[str, Any] | None = None
+) -> Settings:
     """The default models, trained on the simulator's history. A project that is there is used again."""
     root = folder / "trained"
     if not root.exists():
         note("training the default models")
         torch.set_num_threads(1)
-        settings = make_project(folder / "training", sim, impressions)
+        settings = make_project(folder / "training", sim, impressions, overrides)
         release_features(settings)
         train(settings)
         release_model(settings, force=True)

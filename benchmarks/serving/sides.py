@@ -4,15 +4,11 @@ import os
 import shutil
 from pathlib import Path
 
-import torch
-
-from adloom.offline.features.lifecycle import release_features
-from adloom.offline.simulator import Simulator, json_lines, make_project
-from adloom.offline.training import release_model, train
+from adloom.offline.simulator import Simulator, json_lines
 from adloom.schemas.settings import Settings, load_settings
 from adloom.storage.clock import now_ms
 from adloom.streams.kafka.sender import Sender
-from benchmarks.harness import note
+from benchmarks import in_memory
 from benchmarks.released import released_path
 
 IMPRESSIONS = 60_000  # of the history, which gives every user features and clicked ads
@@ -26,16 +22,7 @@ def environments() -> dict[str, dict[str, str]]:
 
 def trained_project(folder: Path) -> Path:
     """The simulator's project, with its features and a model released. One that is there is used again."""
-    root = folder / "trained"
-    if not root.exists():
-        note("training the default models")
-        torch.set_num_threads(1)
-        settings = make_project(folder / "training", Simulator(end=now_ms()), IMPRESSIONS, _SHORT_FIT)
-        release_features(settings)
-        train(settings)
-        release_model(settings, force=True)
-        settings.path("").rename(root)
-    return root
+    return in_memory.trained_project(folder, Simulator(end=now_ms()), IMPRESSIONS, _SHORT_FIT).path("")
 
 
 def copy_of(project: Path, root: Path, overrides: dict[str, object]) -> Settings:

@@ -30,7 +30,7 @@ class Inventory:
     """The traits of some ads, as arrays. `tags` is a bit mask, and `appeal` is in no attribute."""
 
     def __init__(self, traits: Traits, ads: Ints) -> None:
-        self._ads = ads
+        self.numbers = ads
         self._advertisers = _group(ads, _ADS_PER_ADVERTISER)
         self.category = ads % len(CATEGORIES)
         self.brand = self.category * BRANDS_PER_CATEGORY + traits.pick(
@@ -48,8 +48,8 @@ class Inventory:
     def columns(self) -> dict[str, pa.Array]:
         """The columns that ads and events share."""
         return {
-            "ad_id": numbered("ad", self._ads),
-            "campaign_id": numbered("campaign", campaign_of(self._ads)),
+            "ad_id": numbered("ad", self.numbers),
+            "campaign_id": numbered("campaign", campaign_of(self.numbers)),
             "advertiser_id": numbered("advertiser", self._advertisers),
             "ad__category": words(CATEGORIES, self.category),
             "ad__brand": words(BRANDS, self.brand),
@@ -63,7 +63,8 @@ class Inventory:
         time: int | Ints,
         position: int | Ints,
         placement: int | Ints,
-        relevance: Doubles | None = None,
+        relevance: Doubles | None,
+        trend: float | Doubles,
     ) -> Doubles:
         """The chance that the user looks at that position, times the chance that the ad then tempts."""
         wanted = (_INTEREST * (people.interests(time) == self.category)).max(axis=0)
@@ -77,6 +78,7 @@ class Inventory:
             + 0.3 * people.click_bias
             + self.appeal
             + _PLACEMENT[placement]
+            + trend
         )
         return np.asarray(np.power(position, -0.4) / (1 + np.exp(-log_odds)))
 

@@ -24,15 +24,19 @@ def make_project(
     sim: Simulator | None = None,
     impressions: int = 60_000,
     overrides: Mapping[str, Any] | None = None,
+    **traffic: Any,
 ) -> Settings:
     """Write a project with ads.jsonl, campaigns.jsonl and events.jsonl, and import its history.
 
     Imported ads are not served: send the ads and the campaigns too. `overrides` apply to the settings
-    returned, as in `load_settings`, and are not written to the file.
+    returned, as in `load_settings`, and are not written to the file. In place of `sim`, `traffic` may give
+    the arguments of one, such as `flares=0.5, days=4`.
     """
     from adloom.offline.importing import import_files
 
-    root, sim = Path(folder), sim or Simulator()
+    if sim and traffic:
+        raise UsageError(f"make_project got a simulator and {', '.join(traffic)}; pass those to Simulator.")
+    root, sim = Path(folder), sim or Simulator(**traffic)
     for name in (SETTINGS_FILE, "features.py", KEY_FILE):
         if (root / name).exists():
             raise UsageError(f"{root / name} exists already; choose an empty folder.")

@@ -15,6 +15,7 @@ from adloom.offline.simulator.inventory import Inventory, campaign_of
 from adloom.offline.simulator.people import People
 from adloom.offline.simulator.titles import NONE, Titles, Wishes
 from adloom.offline.simulator.traits import Doubles, Ints, Traits, numbered, skewed, words
+from adloom.offline.simulator.trends import Flares, drifting
 from adloom.offline.simulator.vocabulary import ATTRIBUTES, CATEGORIES, PLACEMENTS
 from adloom.schemas.attributes import CONTEXT_PREFIX, Attributes
 from adloom.schemas.errors import UsageError
@@ -27,6 +28,7 @@ _ZONES = ("UTC", "Europe/Berlin", "America/New_York", "Asia/Kolkata")
 _FOUNDING_SHARE = 0.7  # of ads, there before the history starts
 _RELEVANT_SHARE = 0.4  # of logged impressions, chosen from the user's interests
 _OFF_TOPIC_SHARE = 0.3  # of logged impressions in searches
+_FLARE_LOG_ODDS = 2.0  # of a click, added at a flare's height
 _USER_SKEW = _AD_SKEW = 1.6
 _CLICK_DELAY_MS, _CONVERSION_DELAY_MS = 8_000, 600_000
 _ROWS_AT_ONCE = 1 << 17
@@ -37,7 +39,10 @@ class Simulator:
 
     `targeted` and `capped` are the shares of ads with targeting and with a frequency cap, and `budgeted`
     the share of campaigns with budgets. With `searches`, ads have titles and that share of the traffic has
-    a query. Ids are "user-N" and "ad-N", where N is the index used here.
+    a query. With `flares`, some ads are hot for a few hours, and get that share of the logged impressions.
+    `drift` is the standard deviation of a change over days in the log-odds of a click.
+
+    Ids are "user-N" and "ad-N", where N is the index used here.
     """
 
     def __init__(
@@ -52,9 +57,13 @@ class Simulator:
         capped: float = 0.1,
         budgeted: float = 0.0,
         searches: float = 0.0,
+        flares: float = 0.0,
+        drift: float = 0.0,
     ) -> None:
         if min(users, ads) < 1 or days <= 0 or seed < 0:
             raise UsageError("a simulation needs a user, an ad, some days and a seed of 0 or more.")
+        if not (0 <= flares <= 1 and 0 <= drift < np.inf):
+            raise UsageError("a simulation's flares are a share from 0 to 1, and its drift is 0 or more.")
         self.user_count, self.ad_count = users, ads
         self.start, self.end = end - int(days * DAY_MS), end
         self._seed, self._traits = seed, Traits(seed)
@@ -64,6 +73,8 @@ class Simulator:
         titles = {"title": "text"} if searches else {}
         self.attributes = Attributes(ad=ATTRIBUTES.ad | titles, context=ATTRIBUTES.context)
         self._founding = max(1, int(ads * _FOUNDING_SHARE))
+        self._flares, self._flaring_share = Flares(self._traits, ads, self._existing), flares
+        self._drift = drift
         self._live = np.random.default_rng([seed, 1])
         self._requests = 0
 
@@ -126,7 +137,7 @@ class Simulator:
         people = People(self._traits, np.array([_index(fields["user_id"] or "")]))
         numbers, ranks = np.array([(_index(ad["ad_id"]), ad["rank"]) for ad in shown]).T
         ads, relevance = Inventory(self._traits, numbers), self.relevance(query, numbers) if query else None
-        clicking = ads.click_probability(people, time, ranks, placement, relevance)
+        clicking = self._clicking(ads, people, time, ranks, placement, relevance)
         rows, types, delays = _outcomes(self._live, clicking, ads.conversion_probability(people))
         return [
             {
@@ -156,7 +167,11 @@ class Simulator:
         people = People(self._traits, np.atleast_1d(np.asarray(users, np.int64)))
         inventory = Inventory(self._traits, np.atleast_1d(np.asarray(ads, np.int64)))
         relevance = self.relevance(query, ads) if query else None
-        return inventory.click_probability(people, time, position, PLACEMENTS.index(placement), relevance)
+        return self._clicking(inventory, people, time, position, PLACEMENTS.index(placement), relevance)
+
+    def heat(self, ads: ArrayLike, time: int | Ints) -> Doubles:
+        """The truth: 0 for an ad that is not flaring then, up to 1 at a flare's height."""
+        return self._flares.heat(np.atleast_1d(np.asarray(ads, np.int64)), time) * bool(self._flaring_share)
 
     def relevance(self, query: str, ads: ArrayLike) -> Doubles:
         """The truth: 0 for an ad that is off topic, up to 1. NaN if the query names no kind of product."""
@@ -165,6 +180,26 @@ class Simulator:
     def interests(self, user: int, time: int) -> list[str]:
         """The categories that a user cares about then, from the most fleeting to the lasting one."""
         return [CATEGORIES[index] for index in People(self._traits, np.array([user])).interests(time)[:, 0]]
+
+    def _clicking(
+        self,
+        ads: Inventory,
+        people: People,
+        time: int | Ints,
+        position: int | Ints,
+        placement: int | Ints,
+        relevance: Doubles | None,
+    ) -> Doubles:
+        trend = _FLARE_LOG_ODDS * self._flares.heat(ads.numbers, time) if self._flaring_share else 0.0
+        if self._drift:
+            appeal = drifting(self._traits, "brand drift", ads.brand, time)
+            taste = drifting(self._traits, "taste", people.country * len(CATEGORIES) + ads.category, time)
+            trend = trend + self._drift * (appeal + taste) / np.sqrt(2)
+        return ads.click_probability(people, time, position, placement, relevance, trend)
+
+    def _existing(self, times: Ints) -> Ints:
+        elapsed = np.clip((times - self.start) / (self.end - self.start), 0, 1)
+        return self._founding + (elapsed * (self.ad_count - self._founding)).astype(np.int64)
 
     def _ads(self, ads: Ints) -> pa.Table:
         traits, campaigns = self._traits, campaign_of(ads)
@@ -204,7 +239,7 @@ class Simulator:
             random.integers(0, len(PLACEMENTS), len(times)),
         )
         searched, relevance = self._logged_searches(random, shown) if self._searches else ({}, None)
-        clicking = ads.click_probability(people, times, positions, placements, relevance)
+        clicking = self._clicking(ads, people, times, positions, placements, relevance)
         rows, types, delays = _outcomes(random, clicking, ads.conversion_probability(people))
 
         context = {CONTEXT_PREFIX + name: column for name, column in people.context(placements).items()}
@@ -241,9 +276,7 @@ class Simulator:
 
     def _shown(self, random: np.random.Generator, people: People, times: Ints) -> Ints:
         """What an earlier system showed: ads that existed, redrawn until their targeting fits."""
-        elapsed = (times - self.start) / (self.end - self.start)
-        existing = self._founding + (elapsed * (self.ad_count - self._founding)).astype(np.int64)
-        interests = people.interests(times)
+        existing, interests = self._existing(times), people.interests(times)
         ads, rows = np.zeros(len(times), np.int64), np.arange(len(times))
         for _ in range(100):
             drawn = skewed(random.random(len(rows)), existing[rows], _AD_SKEW)
@@ -253,7 +286,24 @@ class Simulator:
             rows = rows[~self._audiences.admit(self._audience_of(ads[rows]), people, rows)]
             if not len(rows):
                 break
+        if self._flaring_share:
+            self._show_flares(random, people, times, ads)
         return ads
+
+    def _show_flares(self, random: np.random.Generator, people: People, times: Ints, ads: Ints) -> None:
+        """Replace some ads with flaring ones, by their heat, and twice as readily where they interest."""
+        rows, interests = (
+            np.flatnonzero(random.random(len(ads)) < self._flaring_share),
+            people.interests(times),
+        )
+        for _ in range(100):
+            drawn = self._flares.draw(random, times[rows])
+            interesting = (interests[:, rows] == drawn % len(CATEGORIES)).any(0)
+            taken = random.random(len(rows)) < self._flares.heat(drawn, times[rows]) * (1 + interesting) / 2
+            taken[taken] = self._audiences.admit(self._audience_of(drawn[taken]), people, rows[taken])
+            ads[rows[taken]], rows = drawn[taken], rows[~taken]
+            if not len(rows):
+                break
 
     def _requests_of(self, users: Ints, slots: int) -> list[dict[str, Any]]:
         placements = self._live.integers(0, len(PLACEMENTS), len(users))

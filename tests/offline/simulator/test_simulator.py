@@ -135,3 +135,64 @@ def test_searches_are_clicked_as_their_true_relevance_says():
     accessory = next(number for number, title in enumerate(titles) if " For " in title)
     assert sim.relevance(titles[accessory].split()[-1], accessory) == 0
     assert 0.4 < np.mean(["query" in request for request in sim.requests(400)]) < 0.6
+
+
+def test_flares_make_the_last_hours_clicks_a_strong_retriever_and_interests_still_count():
+    def recall(clicks):
+        ads, hours = numbers(clicks["ad_id"]), clicks["timestamp"].to_numpy() // 3_600_000
+        best = {hour: np.bincount(ads[hours == hour], minlength=3000).argsort()[-100:] for hour in set(hours)}
+        return np.mean(
+            [ad in best[hour - 1] for ad, hour in zip(ads, hours, strict=True) if hour - 1 in best]
+        )
+
+    sim = Simulator(ads=3000, days=1, flares=0.5)
+    events, ads = sim.events(60_000), np.arange(3000)
+    assert recall(of_type(events, "click")) > 0.5
+    assert recall(of_type(Simulator(ads=3000, days=1).events(60_000), "click")) < 0.25
+
+    shown = of_type(events, "impression")
+    seen, times = numbers(shown["ad_id"]), shown["timestamp"].to_numpy()
+    hot, created = sim.heat(seen, times) > 0, sim.ads()["timestamp"].to_numpy()[seen]
+    assert 0.49 < hot.mean() < 0.53 and (created <= times).all()
+    assert 0.15 < (times - created < 6 * 3_600_000)[hot & (created > sim.start)].sum() / hot.sum() < 0.5
+
+    flaring = ads[sim.heat(ads, sim.end) > 0.5]
+    assert 15 < len(flaring) < 45 and (sim.heat(flaring, sim.end - 7 * 3_600_000) > 0).mean() < 0.2
+    truth = sim.click_probability(7, flaring, sim.end)
+    liked = np.isin(sim.ads()["ad__category"].to_numpy()[flaring], sim.interests(7, sim.end))
+    assert truth[liked].mean() > 2 * truth[~liked].mean()
+    assert truth.mean() > 2 * Simulator(ads=3000, days=1).click_probability(7, flaring, sim.end).mean()
+
+
+def test_clicks_follow_the_truth_with_flares_and_drift():
+    sim = Simulator(flares=0.5, drift=1)
+    events = sim.events(60_000).filter(
+        (pc.field("position") == 1) & (pc.field("context__placement") == "home")
+    )
+    shown = of_type(events, "impression")
+    truth = sim.click_probability(
+        numbers(shown["user_id"]), numbers(shown["ad_id"]), shown["timestamp"].to_numpy()
+    )
+    assert abs(len(of_type(events, "click")) - truth.sum()) < 3 * np.sqrt(truth.sum())
+
+
+def test_drift_has_its_stated_size_and_takes_days():
+    pairs, end = np.arange(2000), Simulator().end
+
+    def shift(hours):
+        truths = [
+            Simulator(drift=d).click_probability(pairs, pairs, end - hours * 3_600_000) for d in (0.5, 0)
+        ]
+        return np.subtract(*(np.log(truth / (1 - truth)) for truth in truths))
+
+    assert 0.4 < shift(0).std() < 0.6
+    assert np.corrcoef(shift(0), shift(1))[0, 1] > 0.99 and abs(np.corrcoef(shift(0), shift(96))[0, 1]) < 0.3
+
+
+def test_a_project_takes_a_simulators_arguments(tmp_path):
+    make_project(tmp_path, impressions=0, ads=30, flares=0.5, days=2)
+    assert len((tmp_path / "ads.jsonl").read_text().splitlines()) == 30
+    with pytest.raises(UsageError, match="pass those to Simulator"):
+        make_project(tmp_path / "other", SIM, flares=0.5)
+    with pytest.raises(UsageError, match="a share from 0 to 1"):
+        Simulator(flares=2)

@@ -29,6 +29,7 @@ _LABELS = {
     "click": "is_click clicked click is_clicked",
     "conversion": "is_conversion converted conversion is_converted purchased",
 }
+_BARE_LABEL = "label"  # the click in public logs, but it may mean anything beside a flag that says what it is
 _REQUIRED: dict[MessageKind, list[tuple[str, ...]]] = {
     "ads": [("ad_id",)],
     "campaigns": [("campaign_id",)],
@@ -44,6 +45,7 @@ def normalized(name: str) -> str:
 def expected_names(kind: MessageKind, mapping: Mapping, attributes: Attributes) -> set[str]:
     """The normalized names that a header is likely to have."""
     names = [*mapping.named_columns(), *declared_types(kind, attributes), *" ".join(_LABELS.values()).split()]
+    names += [_BARE_LABEL] * (kind == "events")
     for field in FIELDS[kind]:
         names += [field, *_usual_names(kind, field)]
     return set(map(normalized, names))
@@ -139,6 +141,8 @@ def _usual_labels(
     columns: Sequence[str], fields: dict[str, FieldSource], move_value: bool
 ) -> dict[str, Label]:
     found = {type_: _first(names.split(), columns) for type_, names in _LABELS.items()}
+    if not any(found.values()):
+        found["click"] = find_column(_BARE_LABEL, columns)
     labels = {type_: Label(column=column) for type_, column in found.items() if column}
     # Beside a conversion flag, an amount is the conversion's and not the impression's.
     if "conversion" in labels and move_value and (value := fields.pop("value", None)) and value.column:

@@ -229,6 +229,21 @@ def test_a_suggested_mapping_reads_the_file_as_no_mapping_does(project):
     assert project.events("timestamp", "context_extra") == [(T, '{"page_kind":"home\\n[x]"}')] * 2
 
 
+def test_a_column_named_label_is_the_click_unless_another_says_more(project):
+    def labels(more="", cell=""):
+        rows = (f"u,a,{T + label},{label}{cell}" for label in (0, 1))
+        log = project.file("log.csv", f"user,item,time,Label{more}", *rows)
+        return log, tomllib.loads(suggest_mapping(log, "events", project.settings.attributes))["labels"]
+
+    assert labels(",clicked", ",0")[1] == {"click": "clicked"}
+    assert labels(",converted", ",0")[1] == {"conversion": "converted"}
+    assert labels(",type", ",view")[1] == {}
+    log, suggested = labels()
+    assert suggested == {"click": "Label"}
+    project.add("events", log)
+    assert sorted(project.events("type")) == [("click",), ("impression",), ("impression",)]
+
+
 def test_an_attribute_that_no_row_has_is_reported(project):
     project.file("users.csv", "user_id,age", "someone else,31")
     log = project.file("log.csv", f"{HEADER},country", f"u,a,{T},0,DE")

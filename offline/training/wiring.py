@@ -7,7 +7,7 @@ from adloom.models.inputs.fields import AD_IDS, Field, Side, field_of, words_fie
 from adloom.operators.features import ad, cross, feature, overlap, query, when
 from adloom.operators.features.compiler import compile_feature
 from adloom.operators.features.expressions import Expr
-from adloom.operators.features.graph import Graph
+from adloom.operators.features.graph import SELECTIONS, Graph
 from adloom.schemas.attributes import AD_PREFIX, CANDIDATE_PREFIX, CONTEXT_PREFIX, FEATURE_PREFIX
 from adloom.schemas.settings import Settings
 
@@ -67,6 +67,8 @@ def _holds(graph: Graph) -> str | None:
     """The column whose values a feature repeats, as `last(ad.category, n=20)` does `ad__category`'s."""
     nodes = {node.id: node for node in graph.nodes}
     node = graph.nodes[-1]
-    if node.op == "read" and node.params[0] == "last":
+    if node.op == "item" and nodes[node.inputs[1]].op == "read":
+        node = nodes[node.inputs[1]]
+    if node.op == "read" and node.params[0] in SELECTIONS:
         node = nodes[nodes[node.inputs[0]].inputs[2]]
     return str(node.params[0]) if node.op == "input" else None

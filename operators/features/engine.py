@@ -22,6 +22,7 @@ from adloom.operators.features.kernels.advance import (
 )
 from adloom.operators.features.kernels.answer import look_up
 from adloom.operators.features.kernels.frames import FRAME_WORDS
+from adloom.operators.features.kernels.jobs import READ_WORDS
 from adloom.operators.features.kernels.rows import KEY_RUN
 from adloom.operators.features.kernels.words import LOWEST, NULL, Words, address
 from adloom.operators.features.plan import Plan, Query
@@ -37,7 +38,7 @@ from adloom.schemas.tables import is_test
 
 _PIECE_WORDS = 1 << 21  # long tables go through in pieces, so memory does not grow with them
 _NO_ROWS = pa.table({})
-_NO_WORDS, _NO_READS = np.zeros(0, np.int64), np.zeros((0, 3), np.int64)
+_NO_WORDS, _NO_READS = np.zeros(0, np.int64), np.zeros((0, READ_WORDS), np.int64)
 _NO_FRAME, _NO_IDS = np.zeros(FRAME_WORDS, np.int64), np.zeros(2, np.int64)
 
 

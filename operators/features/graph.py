@@ -14,8 +14,13 @@ from adloom.schemas.errors import AdloomError, check_format, quoted
 from adloom.schemas.targeting import AD_ID_FIELDS
 from adloom.schemas.words import source_of
 
-# Of the JSON and of the id scheme. It is hashed into every id, so state is never reused across schemes.
-FORMAT = 1
+_ID_SCHEME = 1  # hashed into every id, so state is never reused across schemes
+FORMAT = 2  # of the JSON. A graph is written as 1 unless a reader of that would get it wrong
+
+MAX_ITEMS = 1000  # in the list that an aggregate gives
+
+# The aggregates that give some of their events' own values.
+SELECTIONS = ("last", "first", "top")
 
 # Operations that read a column of the table.
 SOURCES = frozenset({"input", "hour", "weekday"})
@@ -30,7 +35,7 @@ ARITY = {
     **dict.fromkeys(["contains", "one_of", "bucketize", "key", "bucket", "overlap", "item", "index"], 2),
     "when": 3,
     "state": 3,  # of condition, key and value; its parameters are kind, hop and size
-    "read": 3,  # of state, key and time; its parameters are the aggregate's name and window
+    "read": 3,  # of state, key and time; its parameters are those of `Read`
 }
 
 _ARROW = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "string": pa.string()}
@@ -56,9 +61,18 @@ class Node(NamedTuple):
         return column in AD_ID_FIELDS or column.startswith((AD_PREFIX, CANDIDATE_PREFIX))
 
 
+class Read(NamedTuple):
+    """A read's parameters. A node has the last two only if it uses one, since they enter its id."""
+
+    name: str
+    window: int | None
+    offset: int = 0
+    argument: float | None = None  # a quantile's q, or the n of `top`
+
+
 @lru_cache(1 << 16)
 def make_node(op: str, dtype: str, params: tuple[Any, ...] = (), inputs: tuple[str, ...] = ()) -> Node:
-    text = json.dumps([FORMAT, op, dtype, params, inputs], separators=(",", ":"))
+    text = json.dumps([_ID_SCHEME, op, dtype, params, inputs], separators=(",", ":"))
     return Node(blake2b(text.encode(), digest_size=8).hexdigest(), op, dtype, params, inputs)
 
 
@@ -121,7 +135,8 @@ class Graph:
         """Whether values name categories, and are not magnitudes."""
         found: set[str] = set()
         for node in self.nodes:
-            passes_on = node.op in ("fill_null", "when", "item") or node.params[:1] == ("last",)
+            passes_on = node.op in ("fill_null", "when", "item", "state")
+            passes_on |= node.op == "read" and node.params[0] in SELECTIONS
             carried = {
                 "when": node.inputs[1:],
                 "item": node.inputs[1:],
@@ -139,7 +154,9 @@ class Graph:
             {**node._asdict(), "params": list(node.params), "inputs": list(node.inputs)}
             for node in self.nodes
         ]
-        return {"format": FORMAT, "name": self.name, "id": self.id, "dtype": self.dtype, "nodes": nodes}
+        reads = (node.params for node in self.nodes if node.op == "read")
+        format_ = FORMAT if any(params[2:] or params[0] in ("first", "top") for params in reads) else 1
+        return {"format": format_, "name": self.name, "id": self.id, "dtype": self.dtype, "nodes": nodes}
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> "Graph":

@@ -8,15 +8,21 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 
-from adloom.operators.features.graph import SOURCES, Graph, Node, is_list, item_type, make_node
-from adloom.operators.features.kernels.jobs import END_READ, MEAN, NEWEST, PLAIN, QUERY_KEY
+from adloom.operators.features.graph import SOURCES, Graph, Node, Read, is_list, item_type, make_node
+from adloom.operators.features.kernels.jobs import AGE, END_READ, LIST, MEAN, PLAIN, QUERY_KEY, READ_WORDS
 from adloom.operators.features.kernels.words import Words
-from adloom.operators.features.program import GIVEN, TIME, Program, dependants
-from adloom.operators.features.store import tiling, window_of
+from adloom.operators.features.program import GIVEN, TIME, Program, dependants, list_size
+from adloom.operators.features.store import TIMED, tiling, window_of
 from adloom.operators.tables.keys import KeyTable
 from adloom.schemas.rows import Rows, WordType
 
 _MAX_QUERIES = 16  # lists of ids whose tables are kept
+_SELECTING = (
+    "last",
+    "first",
+    "newest",
+    "frequent",
+)  # kinds that keep events' values, and use their ids
 
 
 class Plan:
@@ -93,18 +99,18 @@ class Plan:
 
     @cached_property
     def kept_strings(self) -> dict[tuple[str, str], "TextSources"]:
-        """For each condition and string that `last` keeps, where its text comes from."""
+        """For each condition and string that a store keeps, where its text comes from."""
         kept = [self.nodes[id_].inputs for id_ in self.spans if self.keeps_strings(id_)]
         return {(condition, value): TextSources([value], self.nodes) for condition, _, value in kept}
 
     @cached_property
     def keeps_ids(self) -> bool:
-        """Whether some store orders events by their ids."""
-        return any(self.nodes[id_].params[0] == "last" for id_ in self.spans)
+        """Whether some store orders or samples events by their ids."""
+        return any(self.nodes[id_].params[0] in _SELECTING for id_ in self.spans)
 
     def keeps_strings(self, state: str) -> bool:
         node = self.nodes[state]
-        return node.params[0] == "last" and self.nodes[node.inputs[2]].dtype == "string"
+        return node.params[0] in _SELECTING and self.nodes[node.inputs[2]].dtype == "string"
 
 
 class TextSources:
@@ -160,7 +166,7 @@ class Query:
         for node in self.program.reads:
             by_state[node.inputs[0]].append(node)
         slots = self.program.slots
-        reads: list[tuple[int, int, int]] = []
+        reads: list[tuple[int, ...]] = []
         self.folding_jobs = plan.jobs.copy()
         for job, state in zip(self.folding_jobs, plan.states, strict=True):
             if group := by_state.get(state):
@@ -170,8 +176,8 @@ class Query:
                     len(reads),
                     len(reads) + len(group),
                 )
-                reads += [(slots[node.id], window_of(node), _mode(node, plan.nodes)) for node in group]
-        self.reads = np.array(reads, np.int64).reshape(-1, 3)
+                reads += [(slots[node.id], *_read_words(node, plan.nodes)) for node in group]
+        self.reads = np.array(reads, np.int64).reshape(-1, READ_WORDS)
         self.reading_jobs = self.folding_jobs[self.folding_jobs[:, END_READ] > 0]
 
     @cached_property
@@ -206,12 +212,15 @@ class SplitQuery:
 
 def _stamp_nodes(state: Node) -> list[Node]:
     """The constants of an event's stamp, and then the stamp. Stores that tile time alike share it."""
-    scale = (1, 1) if state.params[0] in ("latest", "last") else tiling(state)
+    scale = (1, 1) if state.params[0] in TIMED else tiling(state)
     hop, unit = (make_node("constant", "int", (each,)) for each in scale)
     return [hop, unit, make_node("stamp", "int", (), (TIME.id, hop.id, unit.id))]
 
 
-def _mode(read: Node, nodes: Mapping[str, Node]) -> int:
-    if is_list(read.dtype) and not is_list(nodes[read.inputs[1]].dtype):
-        return NEWEST
-    return MEAN if read.params[0] == "mean" else PLAIN
+def _read_words(read: Node, nodes: Mapping[str, Node]) -> tuple[int, int, int, int]:
+    """A read's window, offset, mode and argument, as the kernels take them."""
+    name, _, offset, argument = Read(*read.params)
+    if size := list_size(read, nodes):
+        return window_of(read), offset, LIST, size.params[0]
+    mode = MEAN if name == "mean" else AGE if name == "time_since_last" and offset else PLAIN
+    return window_of(read), offset, mode, int(np.float64(argument or 0).view(np.int64))

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from adloom.operators.features.graph import Graph, Node, is_list
+from adloom.operators.features.graph import Graph, Node, Read, is_list
 from adloom.schemas.settings.features import FeatureSettings
 from adloom.schemas.times import format_duration
 
@@ -109,8 +109,11 @@ def _label(node: Node) -> str:
             return text if len(text) <= 40 else f"{text[:40]}..."
         case "state", (kind, hop, _):
             return f"{kind}, tiles of {format_duration(hop)}" if hop else f"{kind}, lifetime"
-        case "read", (name, window):
-            return f"{name} over {format_duration(window)}" if window else str(name)
+        case "read", params:
+            name, window, offset, argument = Read(*params)
+            label = name if argument is None else f"{name} {argument}"
+            label += f" over {format_duration(window)}" if window else ""
+            return f"{label}, until {format_duration(offset)} ago" if offset else label
         case "hour" | "weekday", (_, timezone):
             return f"{node.op} in {timezone}"
     return node.op.replace("_", " ")

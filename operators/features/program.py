@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from adloom.operators.features.arrow_sources import ArrowSources
 from adloom.operators.features.columns import constant_words
-from adloom.operators.features.graph import SOURCES, Node, ancestry, is_list, make_node
+from adloom.operators.features.graph import SOURCES, Node, Read, ancestry, is_list, make_node
 from adloom.operators.features.kernels.evaluate import OPERATIONS
 from adloom.operators.features.kernels.words import LIST_BITS, NULL
 
@@ -33,7 +33,7 @@ class Program:
         self.sources = [node for node in self.nodes if node.op in SOURCES]
         self._arrow_sources: ArrowSources | None = None
         self.reads = [node for node in self.nodes if node.op == "read"]
-        sizes = {node.id: _list_size(node, nodes) for node in self.reads if is_list(node.dtype)}
+        sizes = {node.id: list_size(node, nodes) for node in self.reads if is_list(node.dtype)}
         listed = {node.id: node for node in [*(size for size in sizes.values() if size), *self.nodes]}
 
         varies: dict[str, bool] = {}
@@ -104,7 +104,9 @@ def dependants(causes: Mapping[str, str], nodes: Iterable[Node]) -> dict[str, st
     return failed
 
 
-def _list_size(read: Node, nodes: Mapping[str, Node]) -> Node | None:
-    """The constant that bounds the length of a list read, or None where its key's length does."""
+def list_size(read: Node, nodes: Mapping[str, Node]) -> Node | None:
+    """The constant that bounds the length of a read's list. None for one value, or one for each key."""
     state, key, _ = (nodes[id_] for id_ in read.inputs)
-    return None if is_list(key.dtype) else make_node("constant", "int", (state.params[2],))
+    if is_list(key.dtype) or not is_list(read.dtype):
+        return None
+    return make_node("constant", "int", (Read(*read.params).argument or state.params[2],))

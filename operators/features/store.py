@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adloom.operators.features.graph import Node
+from adloom.operators.features.graph import Node, Read
 from adloom.operators.features.kernels import layout
 from adloom.operators.features.kernels.layout import (
     COLUMN,
@@ -36,20 +36,26 @@ from adloom.schemas.errors import AdloomError
 FOREVER = 2**50
 _LIFETIME_HOP = 2**48
 
+TIMED = ("latest", "last", "first", "newest")  # the kinds whose stamps are times, and not tiles
+
 _MIN_HEAP = 16
 _KEY_BYTES = 13  # a key's hash, and its place in an index at its fullest
 _NO_HEAP = np.zeros(0, np.int64)
 
 
 def window_of(read: Node) -> int:
-    return int(read.params[1] or FOREVER)
+    """How long ago a read's window starts."""
+    _, window, offset, _ = Read(*read.params)
+    return window + offset if window else FOREVER
 
 
 def tiling(state: Node) -> tuple[int, int]:
     """A tile's length in milliseconds, and in stamps."""
     kind, hop = state.params[0], state.params[1] or _LIFETIME_HOP
+    if kind in TIMED:
+        return hop, hop
     # A longer hop leaves more of a cell's first word for its count.
-    return hop, {"latest": hop, "last": hop, "distinct": 1}.get(kind, 1 << min(13 + hop.bit_length(), 48))
+    return hop, 1 if kind in ("distinct", "hashes") else 1 << min(13 + hop.bit_length(), 48)
 
 
 def damaged(id_: str) -> AdloomError:
@@ -151,7 +157,7 @@ class Store:
             self._clear()
 
     def values(self, end: int, most: int) -> tuple[Words, int]:
-        """About `most` values of a `last` store from the rows just before `end`, and the first of those."""
+        """About `most` of the values kept in the rows just before `end`, and the first of those rows."""
         entries = self._column[:end][-most:][::-1]
         lengths = np.where(entries[:, 0] < 0, entries[:, 0] & layout.LENGTH, 1)
         entries = entries[: lengths.cumsum().searchsorted(most) + 1]

@@ -1,4 +1,4 @@
-"""The text of the strings that `last` keeps, since a store holds only their hashes."""
+"""The text of the strings that `last`, `first` and `top` keep, since a store holds only their hashes."""
 
 from collections.abc import Iterable
 

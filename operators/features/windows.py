@@ -1,16 +1,15 @@
 """The compiler's rule for an aggregate: a node that holds state, and a node that reads a window of it."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 from adloom.operators.features.builder import Builder
 from adloom.operators.features.definition import DefinitionError
-from adloom.operators.features.graph import Node, ancestry, is_list
+from adloom.operators.features.graph import MAX_ITEMS, SELECTIONS, Node, ancestry, is_list
 from adloom.schemas.attributes import CANDIDATE_PREFIX
 from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.times import parse_duration
-
-MAX_LAST = 1000
 
 # Fields that an event has and a query has not. A query has a time, but `event.timestamp` does not name it.
 _EVENT_COLUMNS = frozenset({"type", "value", "position", "event_id"})
@@ -27,8 +26,13 @@ _AGGREGATES = {
     "decayed_sum": ("decayed", "float"),
     "distinct": ("distinct", "int"),
     "time_since_last": ("latest", "int"),
+    "quantile": ("histogram", "float"),
     "last": ("last", None),
+    "first": ("first", None),
+    "top": ("frequent", None),
 }
+# With an offset, these need state for each tile, since newer events must not displace the window's.
+_TILED = {"distinct": "hashes", "last": "newest", "time_since_last": "max"}
 
 
 def aggregate(builder: Builder, operands: Sequence[Node], options: Mapping[str, Any]) -> Node:
@@ -45,15 +49,23 @@ def aggregate(builder: Builder, operands: Sequence[Node], options: Mapping[str, 
 
     kind, dtype = _AGGREGATES[name]
     window, hop = _window(options)
-    key, value, size = builder.key(keys, "by()"), _value(builder, name, value), _size(options)
+    key, value = builder.key(keys, "by()"), _value(builder, name, value)
+    n, offset = _n(options), _offset(options)
+    if offset:
+        kind = _TILED.get(name, kind)
+        if name == "time_since_last":
+            value = builder.number(builder.node("input", "int", params=("timestamp", "event")), name)
+    # What only the read needs stays out of the state, which all its reads then share.
+    argument = _q(options) if name == "quantile" else n if name == "top" else None
+    size = _duration(options, "half_life") if name == "decayed_sum" else n if n and name == "last" else 1
     state = builder.node("state", "state", _filter(builder, conditions), key, value, params=(kind, hop, size))
 
-    as_list = options.get("n") is not None
-    if as_list and is_list(key.dtype):
-        raise DefinitionError(f"last(n={size}) by a list would be a list of lists; drop n or the list key.")
-    dtype = (dtype or value.dtype) + "[]" * (as_list or is_list(key.dtype))
+    if n and is_list(key.dtype):
+        raise DefinitionError(f"{name}(n={n}) by a list would be a list of lists; drop n or the list key.")
+    dtype = (dtype or value.dtype) + "[]" * bool(n or is_list(key.dtype))
     time = builder.node("input", "int", params=("timestamp",))
-    return builder.node("read", dtype, state, key, time, params=(name, window))
+    more = (offset, argument) if offset or argument is not None else ()
+    return builder.node("read", dtype, state, key, time, params=(name, window, *more))
 
 
 def require_query_fields(builder: Builder, roots: Sequence[Node], problem: str, cure: str) -> None:
@@ -87,7 +99,7 @@ def _value(builder: Builder, name: str, value: Node) -> Node:
         )
     return (
         value
-        if name in ("count", "time_since_last", "distinct", "last")
+        if name in ("count", "time_since_last", "distinct", *SELECTIONS)
         else builder.number(value, f"{name}()")
     )
 
@@ -105,14 +117,28 @@ def _window(options: Mapping[str, Any]) -> tuple[int | None, int | None]:
     return window, max((hop for hop in _HOPS_MS if 12 * hop <= window), default=1)
 
 
-def _size(options: Mapping[str, Any]) -> int:
-    """How many values `last` keeps, or the half-life of a decayed sum."""
-    if "half_life" in options:
-        return _duration(options, "half_life")
+def _offset(options: Mapping[str, Any]) -> int:
+    if options["offset"] is None:
+        return 0
+    if options["window"] is None:
+        raise DefinitionError(
+            f"offset={quoted(options['offset'])} has no window; add one or drop the offset."
+        )
+    return _duration(options, "offset")
+
+
+def _n(options: Mapping[str, Any]) -> int | None:
     n = options.get("n")
-    if n is not None and (type(n) is not int or not 1 <= n <= MAX_LAST):
-        raise DefinitionError(f"n={quoted(n)} is out of range; use a whole number from 1 to {MAX_LAST}.")
-    return n or 1
+    if n is not None and (type(n) is not int or not 1 <= n <= MAX_ITEMS):
+        raise DefinitionError(f"n={quoted(n)} is out of range; use a whole number from 1 to {MAX_ITEMS}.")
+    return n
+
+
+def _q(options: Mapping[str, Any]) -> float:
+    q = options["q"]
+    if isinstance(q, bool) or not isinstance(q, Real) or q < 0 or not q <= 1:
+        raise DefinitionError(f"q={quoted(q)} is out of range; use a number from 0 to 1, such as 0.95.")
+    return abs(float(q))
 
 
 def _duration(options: Mapping[str, Any], name: str) -> int:
@@ -120,6 +146,6 @@ def _duration(options: Mapping[str, Any], name: str) -> int:
         ms = parse_duration(options[name])
     except AdloomError as error:
         raise DefinitionError(f"the {name} {error}") from None
-    if ms == 0:
+    if ms == 0 and name != "offset":
         raise DefinitionError(f'the {name} {quoted(options[name])} is empty; make it at least "1ms".')
     return ms

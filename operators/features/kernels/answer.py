@@ -2,16 +2,21 @@
 
 from typing import Any
 
+import numpy as np
+
 from adloom.kernels.intrinsics import pointer_to, prefetch
 from adloom.kernels.jit import compiled, inlined, outlined
 from adloom.operators.features.kernels.frames import ARENA, ROWS, column
 from adloom.operators.features.kernels.jobs import (
+    AGE,
+    ARGUMENT,
     END_READ,
     FIRST_READ,
     KEY_IS_LIST,
+    LIST,
     MEAN,
     MODE,
-    NEWEST,
+    OFFSET,
     QUERY_KEY,
     QUERY_TIME,
     STORE,
@@ -22,6 +27,8 @@ from adloom.operators.features.kernels.jobs import (
 )
 from adloom.operators.features.kernels.layout import (
     COUNT,
+    FIRST,
+    FREQUENT,
     GROUP,
     KIND,
     LENGTH,
@@ -32,9 +39,19 @@ from adloom.operators.features.kernels.layout import (
     entry_at,
     threshold,
 )
+from adloom.operators.features.kernels.merge import read_tiles, read_top
 from adloom.operators.features.kernels.read import read, read_count, read_newest
 from adloom.operators.features.kernels.rows import KEY_RUN, fetch_row, find_rows, row_of
-from adloom.operators.features.kernels.words import LIST_BITS, LIST_LENGTH, NULL, Pointer, Words, words_at
+from adloom.operators.features.kernels.words import (
+    LIST_BITS,
+    LIST_LENGTH,
+    NULL,
+    Pointer,
+    Words,
+    as_float,
+    count_below,
+    words_at,
+)
 
 QUERY_RUN = 256  # queries; the cells that they read stay in cache from one window to the next
 _AHEAD = 8  # queries between asking for an entry, asking for its cells, and reading them
@@ -82,13 +99,10 @@ def answer(
     for query in range(first, end):
         is_plain_count &= times[query] == times[first]
     for each in range(job[FIRST_READ], job[END_READ]):
-        targets, window, mode = (
-            column(queries, reads[each, TARGET])[0],
-            reads[each, WINDOW],
-            reads[each, MODE],
-        )
+        targets, mode = column(queries, reads[each, TARGET])[0], reads[each, MODE]
+        window, offset, argument = reads[each, WINDOW], reads[each, OFFSET], reads[each, ARGUMENT]
         time, since = times[first], threshold(store, times[first] - window)
-        if is_plain_count:
+        if is_plain_count and not offset:
             for query in range(first, end):
                 cells, length, _ = cells_of(store, entry_at(store, rows[query]))
                 targets[query] = read_count(cells, length, since, store[UNIT] - 1)
@@ -103,13 +117,22 @@ def answer(
             for i in range(count):
                 row = row_of(words_at(store[GROUP]), own[i]) if job[KEY_IS_LIST] else rows[query]
                 cells, length, _ = cells_of(store, entry_at(store, row))
-                if mode == NEWEST:
-                    found = read_newest(cells, length, since, pointer_to(arena, target[0] >> LIST_BITS))
+                if offset:
+                    length = count_below(cells, store[WIDTH], length, threshold(store, time - offset))
+                if mode == LIST:
+                    items = pointer_to(arena, target[0] >> LIST_BITS)
+                    if store[KIND] == FREQUENT:
+                        found = read_top(store, cells, length, since, argument, items)
+                    else:
+                        found = read_newest(cells, length, since, argument, items)
                     target[0] = target[0] & ~LIST_LENGTH | found
+                elif time == NULL:
+                    target[i] = NULL
+                elif store[KIND] >= FIRST:
+                    target[i] = read_tiles(store, cells, length, since, argument)
                 else:
-                    target[i] = (
-                        NULL if time == NULL else read(store, cells, length, since, time, mode == MEAN)
-                    )
+                    word = read(store, cells, length, since, time, mode == MEAN)
+                    target[i] = time - np.int64(as_float(word)) if mode == AGE and word != NULL else word
 
 
 @inlined

@@ -2,7 +2,7 @@
 
 1. Ask early for the memory that later events will need, and apply the common cases, with no branch on which
    one an event is: that could not be predicted.
-2. Give the events that are left to `update`, which handles every case.
+2. Give the events that are left to `update` or `update_tile`, which handle every case.
 
 Two events of one cell are either both left or neither is, so sums are added in one order in any batching.
 
@@ -20,6 +20,7 @@ from adloom.operators.features.kernels.layout import (
     COLUMN,
     COUNT,
     DISTINCT,
+    FIRST,
     FLOOR,
     HEAPS,
     HOP,
@@ -39,6 +40,7 @@ from adloom.operators.features.kernels.layout import (
     order_of,
     start_of,
 )
+from adloom.operators.features.kernels.tiles import update_tile
 from adloom.operators.features.kernels.update import update
 from adloom.operators.features.kernels.words import (
     HIGHEST,
@@ -145,12 +147,14 @@ def apply_rest(
 ) -> int:
     """Pass 2. If the heap must grow first, moves the remaining items to the front; returns their number."""
     (stamps, values, stride), (events, rows) = columns, items
-    offsets, text = words_at(ids[0]), items_at(ids[1], np.uint8)
+    offsets, text, by_tile = words_at(ids[0]), items_at(ids[1], np.uint8), store[KIND] >= FIRST
     for i in range(count):
         event, entry = events[left[i]], entry_at(store, rows[left[i]])
-        id_ = text, offsets, event
-        if stamps[event] >= store[FLOOR] and not update(  # the store may have been stopped since pass 1
-            store, entry, stamps[event], times[event], values[event * stride], id_, scratch
+        stamp, time, value, id_ = stamps[event], times[event], values[event * stride], (text, offsets, event)
+        if stamp >= store[FLOOR] and not (  # the store may have been stopped since pass 1
+            update_tile(store, entry, stamp, time, value, id_)
+            if by_tile
+            else update(store, entry, stamp, time, value, id_, scratch)
         ):
             for j in range(count - i):
                 left[j] = left[i + j]

@@ -10,9 +10,9 @@ STORE, KEY_IS_LIST, CONDITION, KEY, VALUE, TIME, STAMP, QUERY_KEY, QUERY_TIME, F
     11
 )
 
-# A read is one window, and the slot that it fills.
-TARGET, WINDOW, MODE = range(3)
-PLAIN, MEAN, NEWEST = range(3)
+# A read is the slot that it fills, how long ago its window starts and ends, and a quantile's q or a list's n.
+TARGET, WINDOW, OFFSET, MODE, ARGUMENT, READ_WORDS = range(6)
+PLAIN, MEAN, LIST, AGE = range(4)  # AGE is the time since a `max` of timestamps
 
 
 @inlined

@@ -16,6 +16,18 @@ window. `EPOCH` is added to each, to keep it positive.
     distinct        the newest tile of a value, its hash
 
 Cells are in order of time, except those of `distinct`, which are in order of hash.
+
+`latest`, `last` and `distinct` forget what only a window that ends in the past would need. The kinds below
+keep a run of cells for each tile, and a read merges those of its window.
+
+    first           as `last`, for the tile's oldest event
+    newest          as `last`, for the tile's newest events
+    hashes          tile, hash; the tile's smallest, in order
+    histogram       tile * UNIT + count, least value, greatest value; one for each bucket, in order
+    frequent        tile * UNIT + count, value, (newest time, level, the tile's lowest level); by hash
+
+An event's level comes from its hash, and `frequent` counts a value apart for each level. A tile with too
+many values drops its lowest level, which leaves exact counts of a random half of its events, in any order.
 """
 
 from typing import Any
@@ -24,7 +36,7 @@ import numpy as np
 
 from adloom.kernels.intrinsics import pointer_to, prefetch
 from adloom.kernels.jit import inlined
-from adloom.operators.features.kernels.words import LOWEST, Pointer, words_at
+from adloom.operators.features.kernels.words import HIGHEST, LOWEST, Pointer, mix, shift_right, words_at
 
 KINDS = {
     "count": 1,
@@ -36,8 +48,14 @@ KINDS = {
     "latest": 1,
     "last": 3,
     "distinct": 2,
+    "first": 3,
+    "newest": 3,
+    "hashes": 2,
+    "histogram": 3,
+    "frequent": 3,
 }
 COUNT, SUM, MIN, MAX, MOMENTS, DECAYED, LATEST, LAST, DISTINCT = range(9)
+FIRST, NEWEST, HASHES, HISTOGRAM, FREQUENT = range(9, 14)
 
 EPOCH = 2**62
 MAX_TIME = 2**48 - 1  # past the year 10000; no stamp up to it overflows
@@ -58,6 +76,27 @@ LENGTH = 2**26 - 1
 
 # `distinct` keeps the values with the smallest hashes. While a window has fewer than this, it has them all.
 SKETCH = 1025
+
+FREQUENT_VALUES = 1024  # in a tile
+LEVEL_BITS = 6
+LEVEL = 2**LEVEL_BITS - 1
+
+
+@inlined
+def has_ids(kind: int) -> bool:
+    """Whether cells refer to event ids."""
+    return kind in (LAST, FIRST, NEWEST)
+
+
+@inlined
+def hash_of(value: int) -> Any:
+    return shift_right(mix(value), 1)
+
+
+@inlined
+def bucket_of(value: int) -> int:
+    """A float's sign, exponent and first 7 bits, as a number that grows with it."""
+    return (value ^ value >> 63 & HIGHEST) >> 45
 
 
 @inlined

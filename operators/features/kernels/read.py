@@ -76,10 +76,10 @@ def read_count(cells: Pointer, length: int, since: int, mask: int) -> int:
 
 
 @inlined
-def read_newest(cells: Pointer, length: int, since: int, items: Pointer) -> int:
+def read_newest(cells: Pointer, length: int, since: int, most: int, items: Pointer) -> int:
     """Write the values of `last` from `since` on, newest first. Returns their number."""
     count = 0
-    while count < length and cells[3 * (length - 1 - count)] >= since:
+    while count < min(length, most) and cells[3 * (length - 1 - count)] >= since:
         items[count] = cells[3 * (length - 1 - count) + 1]
         count += 1
     return count
@@ -104,6 +104,11 @@ def _distinct(cells: Pointer, length: int, since: int) -> Any:
         if found >= SKETCH:
             while before + (run[0] >= since) < SKETCH:
                 run, before = pointer_to(run, 2), before + (run[0] >= since)
-            # The k-th smallest of n uniform hashes lies near k / n of their range.
-            return max(SKETCH, np.int64((SKETCH - 1) * 2.0**63 / run[1] + 0.5))
+            return estimate_distinct(run[1])
     return found
+
+
+@inlined
+def estimate_distinct(hash_: int) -> Any:
+    """From the last hash of a full sketch: the k-th smallest of n lies near k / n of their range."""
+    return max(SKETCH, np.int64((SKETCH - 1) * 2.0**63 / hash_ + 0.5))

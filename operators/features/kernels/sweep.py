@@ -8,7 +8,6 @@ from adloom.operators.features.kernels.layout import (
     FLOOR,
     KEYS,
     KIND,
-    LAST,
     LENGTH,
     OLDEST,
     SIDE,
@@ -16,6 +15,7 @@ from adloom.operators.features.kernels.layout import (
     allocate,
     block_at,
     entry_at,
+    has_ids,
     order_of,
     release,
     side_of,
@@ -30,7 +30,7 @@ SWEEP_RUN = 128  # rows that are sifted at a time, and so the words of the scrat
 def sweep_cells(header: Words, row: int, end: int, budget: int, scratch: Words) -> Any:
     """Drop expired cells from `row` on, and move the rest out of the old heap. Returns the next row."""
     store = words_at(header.ctypes.data)
-    floor, has_ids = store[FLOOR], store[KIND] == LAST
+    floor, with_ids = store[FLOOR], has_ids(store[KIND])
     while row < end and budget > 0:
         count, emptied, oldest, stop = 0, 0, HIGHEST, min(row + SWEEP_RUN, end)
         for each in range(row, stop):  # no branch on what an entry holds
@@ -40,7 +40,7 @@ def sweep_cells(header: Words, row: int, end: int, budget: int, scratch: Words) 
             entry[0], emptied = choose(expired, 0, first), emptied + expired
             oldest = min(oldest, choose(live, first, HIGHEST))
             scratch[count] = each
-            count += (first < 0) | (has_ids & live)
+            count += (first < 0) | (with_ids & live)
         store[KEYS], store[OLDEST] = store[KEYS] - emptied, min(store[OLDEST], oldest)
         for i in range(count):
             prefetch(block_at(store, entry_at(store, scratch[i])[0]), 0)
@@ -73,7 +73,7 @@ def _move_live_cells(store: Pointer, entry: Pointer) -> Any:
         kept, oldest = kept + (stamp >= floor), min(oldest, choose(stamp >= floor, stamp, HIGHEST))
         cell = pointer_to(cell, width)
     store[OLDEST] = oldest
-    for i in range(live if store[KIND] == LAST else 0):
+    for i in range(live if has_ids(store[KIND]) else 0):
         work += _settle(store, pointer_to(copy, i * width))
     if not stays:
         release(store, reference)
@@ -85,7 +85,7 @@ def _move_live_cells(store: Pointer, entry: Pointer) -> Any:
 def _settle(store: Pointer, cell: Pointer) -> int:
     """Note a cell's age, and bring along the event id that it refers to. Returns the work that it took."""
     store[OLDEST] = min(store[OLDEST], cell[0])
-    if store[KIND] != LAST or side_of(cell[2]) == store[SIDE]:
+    if not has_ids(store[KIND]) or side_of(cell[2]) == store[SIDE]:
         return 0
     held, size = cell[2], 1 << order_of(cell[2])
     cell[2] = allocate(store, size) | held & LENGTH

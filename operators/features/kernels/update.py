@@ -30,6 +30,7 @@ from adloom.operators.features.kernels.layout import (
     allocate,
     block_at,
     cells_of,
+    hash_of,
     release,
 )
 from adloom.operators.features.kernels.words import (
@@ -38,9 +39,7 @@ from adloom.operators.features.kernels.words import (
     as_float,
     as_word,
     count_below,
-    mix,
     move,
-    shift_right,
 )
 
 _CELL_BYTES = 24  # of `last`, whose event ids are kept in blocks of cells too
@@ -65,13 +64,13 @@ def update(
             return True
         stamp += 1
     elif kind == DISTINCT:
-        value = shift_right(mix(value), 1)
+        value = hash_of(value)
         at = count_below(pointer_to(cells, 1), width, length, value)
         if at < length and cells[at * width + 1] == value:
             cells[at * width] = max(cells[at * width], stamp)
             return True
     elif kind == LAST:
-        while at and _is_newer(store, pointer_to(cells, (at - 1) * width), stamp, value, id_):
+        while at and is_newer(store, pointer_to(cells, (at - 1) * width), stamp, value, id_):
             at -= 1
         if at == 0 and length == store[SIZE]:
             return True
@@ -79,7 +78,7 @@ def update(
         cells[0] = max(cells[0], stamp)
         return True
 
-    id_cells = _id_span(id_)[2] // _CELL_BYTES + 1 if kind == LAST else 0
+    id_cells = cells_for_id(id_) if kind == LAST else 0
     wanted = 2 * width * (id_cells + (fit if length == fit else 0))
     if store[TOP] + wanted > store[ROOM]:
         store[WANTED] = wanted
@@ -96,14 +95,14 @@ def update(
         if grow and kind == DISTINCT and length > SKETCH:
             length = _prune(cells, length, scratch)
             at, grow = count_below(pointer_to(cells, 1), width, length, value), 4 * length > 3 * fit
-        cells = _open_gap(store, entry, cells, length, at, 2 * fit if grow else 0)
+        cells = open_gap(store, entry, cells, length, at, 2 * fit if grow else 0)
 
     cell = pointer_to(cells, at * width)
     cell[0], store[OLDEST] = stamp, min(store[OLDEST], stamp)
     if width > 1:
         cell[1] = value
     if width > 2:
-        cell[2] = _keep_id(store, id_, id_cells) if kind == LAST else time if kind == DECAYED else 0
+        cell[2] = keep_id(store, id_, id_cells) if kind == LAST else time if kind == DECAYED else 0
     return True
 
 
@@ -130,7 +129,7 @@ def _merge(store: Pointer, cell: Pointer, time: int, value: float) -> None:
 
 
 @inlined
-def _open_gap(store: Pointer, entry: Pointer, cells: Pointer, length: int, at: int, grow_to: int) -> Pointer:
+def open_gap(store: Pointer, entry: Pointer, cells: Pointer, length: int, at: int, grow_to: int) -> Pointer:
     """Make way for a cell before cell `at`, in a new block if `grow_to` is set. Returns the cells."""
     width, target = store[WIDTH], cells
     reference = allocate(store, grow_to) if grow_to else entry[0] & ~LENGTH
@@ -180,11 +179,11 @@ def _prune(cells: Pointer, length: int, newest: Pointer) -> int:
 
 
 @inlined
-def _is_newer(store: Pointer, cell: Pointer, stamp: int, value: int, id_: Any) -> Any:
+def is_newer(store: Pointer, cell: Pointer, stamp: int, value: int, id_: Any) -> Any:
     """Whether the cell's event comes after this one, by time and then by the bytes of the id."""
     if cell[0] != stamp:
         return cell[0] > stamp
-    text, start, length = _id_span(id_)
+    text, start, length = id_span(id_)
     held, held_length = items_at(block_at(store, cell[2]), np.uint8), cell[2] & LENGTH
     for i in range(min(length, held_length)):
         if held[i] != text[start + i]:
@@ -193,8 +192,13 @@ def _is_newer(store: Pointer, cell: Pointer, stamp: int, value: int, id_: Any) -
 
 
 @inlined
-def _keep_id(store: Pointer, id_: Any, cells: int) -> Any:
-    text, start, length = _id_span(id_)
+def cells_for_id(id_: Any) -> int:
+    return id_span(id_)[2] // _CELL_BYTES + 1
+
+
+@inlined
+def keep_id(store: Pointer, id_: Any, cells: int) -> Any:
+    text, start, length = id_span(id_)
     reference = allocate(store, cells)
     kept = items_at(block_at(store, reference), np.uint8)
     for i in range(length):
@@ -203,6 +207,6 @@ def _keep_id(store: Pointer, id_: Any, cells: int) -> Any:
 
 
 @inlined
-def _id_span(id_: Any) -> tuple[Any, int, int]:
+def id_span(id_: Any) -> tuple[Any, int, int]:
     text, offsets, event = id_
     return text, offsets[event], offsets[event + 1] - offsets[event]

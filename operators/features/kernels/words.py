@@ -11,6 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 from adloom.kernels.intrinsics import instruction, items_at
 from adloom.kernels.jit import inlined
@@ -52,6 +53,16 @@ move = instruction(
     types.void(_WORDS, _WORDS, types.int64),
     lambda builder, target, source, words: cgutils.raw_memmove(builder, target, source, words, 8),
 )
+
+
+def _stack_words(_: Any, count: Any) -> Any:
+    """Scratch of a constant size, which lasts until the compiled function returns."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    return _WORDS(count), lambda _, builder, *__: cgutils.alloca_once(builder, I64, count.literal_value)
+
+
+stack_words = intrinsic(prefer_literal=True)(_stack_words)
 
 
 @inlined

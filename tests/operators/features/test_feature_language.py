@@ -284,4 +284,4 @@ def test_a_graph_survives_json_and_a_changed_or_newer_one_is_refused():
     with pytest.raises(AdloomError, match="damaged"):
         Graph.from_json(json.loads(text.replace("0.1", "0.2")))
     with pytest.raises(AdloomError, match="upgrade adloom"):
-        Graph.from_json(graph.to_json() | {"format": 2})
+        Graph.from_json(graph.to_json() | {"format": 3})

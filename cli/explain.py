@@ -62,7 +62,9 @@ def _explain_request(request_id: str, ad_id: str, as_json: bool) -> None:
     if as_json:
         emit(found)
         return
-    print(f"Request {request_id!r} at {format_time(found.timestamp)}, model {found.model_version}")
+    arm = f", in the treatment of {' and '.join(found.treatments)}" if found.treatments else ""
+    arm = ", in the control" if found.arm == "control" else arm
+    print(f"Request {request_id!r} at {format_time(found.timestamp)}, model {found.model_version}{arm}")
     print(f"Ad {ad_id!r}: {found.reason}")
     if found.stage == "shown":
         for title, values in (("expert", found.details["experts"]), ("feature", found.details["features"])):

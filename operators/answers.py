@@ -94,7 +94,7 @@ def answers(state: State, batch: RequestBatch, stamp: Stamp, variant: Variant) -
         result = stamp.result(
             request, variant.ranker.version, counts, with_features if request.debug else ads
         )
-        result.failed_features = failed
+        result.failed_features, result.arm, result.treatments = failed, variant.arm, variant.treatments
         result.warnings += map(_NOT_INHERITED.format, contexts[place][1])
         served = replace(result, ads=with_features) if is_logged else None
         made.append(Answer(result, served, Retrieved(batch.ads.joined_ids(span), found.scores)))
@@ -129,6 +129,7 @@ def ranked_ads(
                     rank,
                     bid_type,
                     price,
+                    variant.arm,
                     test=request.test,
                     context=context,
                     pace_steps=steps,

@@ -3,8 +3,8 @@
 Workers, replays and explanations all hold this class and run one pipeline over it, which is why they agree.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -23,12 +23,14 @@ from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tables.stale_ads import StaleAds
 from adloom.operators.tasks import Task, run_now
-from adloom.operators.variants import Variant, pinned_graphs
+from adloom.operators.trial_index import TrialIndex
+from adloom.operators.variants import NO_ARMS, Arms, Variant, pinned_graphs
 from adloom.schemas.decisions import Signer
 from adloom.schemas.decisions.context import ContextCodec
 from adloom.schemas.settings import Settings
 
 Arrays = Mapping[str, NDArray[Any]]
+Index = TypeVar("Index", bound=AdIndex)
 
 
 class State:
@@ -42,6 +44,7 @@ class State:
         signer: Signer | None = None,
         warm: Iterable[Graph] = (),
         snapshot: Arrays | None = None,
+        arms: Arms = NO_ARMS,
     ) -> None:
         self.settings = settings
         self.signer = signer or Signer.from_settings(settings)
@@ -50,7 +53,8 @@ class State:
         self.model: Model = model or self._baseline
         self.graphs = dict(features or {})
         self.awaited: frozenset[str] = frozenset()  # released names whose backfill is not done
-        self.pinned = pinned_graphs(self.model)
+        self.arms = arms
+        self.pinned = [graph for each in (self.model, arms.model) if each for graph in pinned_graphs(each)]
 
         self.catalog = Catalog(settings.attributes)
         self.new_ads = NewAds(settings.exploration, self.catalog) if settings.exploration.share else None
@@ -60,17 +64,12 @@ class State:
             self.catalog.restore(unnested("catalog", snapshot))
             self.features.restore(unnested("features", snapshot))
             self.ledger.restore(unnested("ledger", snapshot))
-        self.index = AdIndex(
-            self.catalog,
-            settings.retrieval,
-            self.model,
-            settings.device,
-            search=settings.search,
-            conversion_rate=settings.auction.default_p_conversion,
-        )
+        self.index = self._new_index(AdIndex, self.model)
+        self._trial_index = self._new_index(AdIndex, arms.model) if arms.model else None
+        self._filling: list[AdIndex] = []
         self._biases = BaselineBiases(self._baseline, self.catalog, self.features)
         self._stale = StaleAds(self.catalog)  # whose counts have changed since `settle`
-        self._use(())
+        self._follow_models()
         if self.new_ads:
             self.new_ads.written(self.catalog.slots())
             self._stale.mark_all()
@@ -90,7 +89,7 @@ class State:
 
     def fold_ads(self, ads: pa.Table) -> None:
         change = self.catalog.apply(ads)
-        for index in self.indexes:
+        for index in (*self.indexes, *self._filling):
             index.update(change)
         self.ledger.fold_ads(ads, change.accepted)
         if self.new_ads:
@@ -163,19 +162,38 @@ class State:
         """Switch the user tower, the ad vectors and the ranker as one. Its features must be held already."""
         self.index.switch(prepared)
         self.model = model
-        self._use(self.treatments)
+        self._follow_models()
 
-    def use_treatments(self, variants: Sequence[Variant]) -> None:
-        """Serve each variant's share of the users with it. Their features must be held already."""
-        self._use(variants)
+    def prepare_arms(self, arms: Arms) -> Task[AdIndex | None]:
+        """The index of their model, if they have one. Call `use_arms` in the step in which this ends."""
+        if arms.model is None or arms.model is self.arms.model:
+            return self._trial_index if arms.model else None
+        index = self._new_index(TrialIndex, self._baseline)
+        self._filling.append(index)
+        try:
+            yield from index.fill(arms.model)
+        finally:
+            self._filling.remove(index)
+        return index
+
+    def use_arms(self, arms: Arms, prepared: AdIndex | None = None, promote: bool = False) -> None:
+        """Serve each treatment's users with it. The features of its model must be held already.
+
+        With `promote`, the model that was on trial serves everybody, from the index that it has.
+        """
+        if promote:
+            assert self._trial_index is not None and self.arms.model
+            self.index, self.model = self._trial_index, self.arms.model
+        has_same_models = prepared is self._trial_index
+        self.arms, self._trial_index = arms, prepared
+        self._vary() if has_same_models else self._follow_models()
 
     # Reading
 
     def variant_for(self, user_id: str | None) -> Variant:
-        for variant in self.treatments:
-            if variant.takes(user_id):
-                return variant
-        return self.control
+        if not (treatments := self.arms.treatments):
+            return self._variants[()]
+        return self._variants[tuple(each.takes(user_id) for each in treatments)]
 
     def named_features(self) -> dict[str, str]:
         """The id of each live feature by name, and of any other that a model pins as `name@version`."""
@@ -191,16 +209,32 @@ class State:
         failed = self.features.stopped(self._unreadable)
         return sorted(name for name, id_ in self.named_features().items() if id_ in failed) if failed else []
 
-    def _use(self, treatments: Sequence[Variant]) -> None:
-        self.control = Variant("control", self.index, self.model, self.settings.auction)
-        self.treatments = tuple(treatments)
-        for variant in treatments:
-            variant.follow_models()
-        self.pinned = [graph for variant in (self.control, *treatments) for graph in variant.pinned]
-        self.indexes = list({id(each.index): each.index for each in (self.control, *treatments)}.values())
+    def _new_index(self, kind: type[Index], model: Model) -> Index:
+        settings = self.settings
+        return kind(
+            self.catalog,
+            settings.retrieval,
+            model,
+            settings.device,
+            search=settings.search,
+            conversion_rate=settings.auction.default_p_conversion,
+        )
+
+    def _follow_models(self) -> None:
+        auction, trial = self.settings.auction, self._trial_index
+        self._live, self._on_trial = Variant(self.index, self.model, auction), None
+        if trial is not None and self.arms.model:
+            self._on_trial = Variant(trial, self.arms.model, auction)
+        variants = [each for each in (self._live, self._on_trial) if each]
+        self.pinned = [graph for variant in variants for graph in variant.pinned]
+        self.indexes = [variant.index for variant in variants]
         self._by_baseline = [index for index in self.indexes if index.model.version == BASELINE]
         if self._by_baseline:
             self._stale.mark_all()
+        self._vary()
+
+    def _vary(self) -> None:
+        self._variants = self.arms.variants(self._live, self._on_trial, self.settings.auction)
 
     def _check_columns(self) -> None:
         """Find the features that were released for attributes of other types than are declared now."""

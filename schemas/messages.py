@@ -138,6 +138,7 @@ class ReleaseNumbers(Struct, frozen=True):
     features: int = 0
     model: int = 0
     settings: int = 0
+    experiments: int = 0
 
 
 class Counts(Struct, frozen=True):
@@ -186,6 +187,8 @@ class Result(Struct, omit_defaults=True):
     failed_features: list[str] = []
     latency_ms: float | None = None
     warnings: list[str] = []
+    arm: Literal["control", "treatment"] | None = None
+    treatments: list[str] = []
 
 
 class RetrievedAd(Struct, gc=False):

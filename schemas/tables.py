@@ -146,7 +146,7 @@ RESULT_SCHEMA = pa.schema(
         ("status", _TEXT),
         ("error", _TEXT),
         ("model_version", _TEXT),
-        ("releases", pa.struct([("features", _INT), ("model", _INT), ("settings", _INT)])),
+        ("releases", pa.struct([(kind, _INT) for kind in ("features", "model", "settings", "experiments")])),
         ("positions", POSITIONS_TYPE),
         ("request", _TEXT),
         ("counts", pa.struct([("indexed", _INT), ("eligible", _INT), ("retrieved", _INT)])),
@@ -177,6 +177,8 @@ RESULT_SCHEMA = pa.schema(
         ),
         ("logged_at", _INT),
         ("warnings", pa.list_(_TEXT)),
+        ("arm", _TEXT),
+        ("treatments", pa.list_(_TEXT)),
     ]
 )
 

@@ -17,7 +17,7 @@ from adloom.storage.records import NumberedRecords
 
 FORMAT = 1
 
-ReleaseKind = Literal["features", "model", "settings"]
+ReleaseKind = Literal["features", "model", "settings", "experiments", "shadows"]
 GraphJson = dict[str, Any]
 # Every kernel and thread count gives the same bits, so those may differ between machines.
 _AFFECTING: dict[str, Any] = {
@@ -32,6 +32,7 @@ class Release(Struct, frozen=True):
     features: `body` maps a name to its graph, or to null where it is retired; other names stay as they were.
     model:    `body` has `version`, and all that loading the model needs; "baseline" needs nothing.
     settings: `body` has the sections that affect a result.
+    experiments, shadows: `body` is a `Trials`.
     """
 
     format: int
@@ -51,7 +52,7 @@ class FeatureVersion(Struct, frozen=True):
 
 
 class Releases:
-    """A project's releases of features, models and settings."""
+    """A project's releases of features, models, settings and experiments."""
 
     def __init__(self, storage: Storage) -> None:
         self._records: dict[ReleaseKind, NumberedRecords[Release]] = {

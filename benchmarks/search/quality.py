@@ -8,7 +8,7 @@ import numpy as np
 
 from adloom.offline.simulator import Simulator
 from adloom.operators.state import State
-from adloom.operators.variants import Variant
+from adloom.operators.variants import Arms
 from benchmarks.in_memory import searches, whole_request
 from benchmarks.search.peer import Tantivy
 
@@ -24,8 +24,7 @@ def measure_quality(state: State, sim: Simulator, peer: Tantivy, min_p_click: fl
 
     figures = {"bm25": _judged(sim, requests, lambda request: peer.best(request["query"], SLOTS))}
     for least in (0, min_p_click / 2, min_p_click * 2, min_p_click):
-        auction = state.settings.auction.model_copy(update={"min_p_click": least})
-        state.control = Variant("control", state.index, state.model, auction)
+        state.use_arms(Arms(promoted={"min_p_click": least}))
         figures[f"min_p_click_{least:g}"] = ours = _judged(sim, requests, served)
     ratios = {name: ours[name] for name in ("off_topic", "fill_rate")}
     return figures, ratios | {"clicks_vs_bm25": ours["clicks"] / figures["bm25"]["clicks"]}

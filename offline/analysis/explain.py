@@ -34,6 +34,8 @@ class Explanation(msgspec.Struct):
     stage: Stage
     reason: str
     details: dict[str, Any]
+    arm: str | None = None
+    treatments: list[str] = []
 
 
 def explain_request(settings: Settings, request_id: str, ad_id: str) -> Explanation:
@@ -53,7 +55,15 @@ def explain_request(settings: Settings, request_id: str, ad_id: str) -> Explanat
         if not reproduced:
             log.warning("The rebuilt result differs from the served one, so this explanation is approximate.")
     return Explanation(
-        request_id, ad_id, result.timestamp, result.model_version, result.releases, reproduced, *verdict
+        request_id,
+        ad_id,
+        result.timestamp,
+        result.model_version,
+        result.releases,
+        reproduced,
+        *verdict,
+        result.arm,
+        result.treatments,
     )
 
 
@@ -78,7 +88,8 @@ def find_result(archive: Archive, request_id: str) -> Result:
 
 def archived_result(row: dict[str, Any]) -> Result:
     row["request"] = msgspec.json.decode(row["request"])
-    row |= {name: row.get(name) or [] for name in ("failed_features", "warnings")}
+    row |= {name: row.get(name) or [] for name in ("failed_features", "warnings", "treatments")}
+    row["releases"] = {kind: number or 0 for kind, number in row["releases"].items()}
     row["ads"] = [ad | {"features": None} for ad in row["ads"]]
     return msgspec.convert(row, Result)
 

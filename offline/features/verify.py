@@ -23,6 +23,7 @@ from adloom.schemas.tables import POSITIONS_TYPE, RESULT_SCHEMA, conform, query_
 from adloom.storage.archive import Archive
 from adloom.storage.cursors import END
 from adloom.storage.data_dir import Storage
+from adloom.storage.experiments import trials_at
 from adloom.storage.positions import is_within
 from adloom.storage.releases import Releases
 
@@ -123,12 +124,16 @@ def _require_whole_log(archive: Archive) -> None:
 
 
 def _numbers(releases: dict[str, int]) -> ReleaseNumbers:
-    return ReleaseNumbers(releases["features"], releases["model"])
+    return ReleaseNumbers(
+        releases["features"], releases["model"], experiments=releases.get("experiments") or 0
+    )
 
 
 def _named_graphs(releases: Releases, numbers: ReleaseNumbers, names: set[str]) -> dict[str, Graph]:
     """What each name meant to a worker with these releases. `NAME@ID` is any other version."""
     pinned = releases.get("model", numbers.model).body.get("features", []) if numbers.model else []
+    for trial in trials_at(releases, "experiments", numbers.experiments).running:
+        pinned = [*(trial.model or {}).get("features", []), *pinned]  # the live model's keep their names
     released = [each.graph for held in releases.feature_versions(numbers.features).values() for each in held]
     known = {f"{graph['name']}@{graph['id'][:8]}": graph for graph in (*released, *pinned)}
     known |= {graph["name"]: graph for graph in pinned} | releases.features(numbers.features)

@@ -42,7 +42,7 @@ _LEFT_OUT = {
         "FROM conversions WHERE impression IS NULL"
     ),
 }
-_RESULT_COLUMNS = ["timestamp", "user_id", "positions", "request", "ads"]
+_RESULT_COLUMNS = ["timestamp", "user_id", "positions", "request", "ads", "arm"]
 
 
 class Split(IntEnum):
@@ -54,8 +54,8 @@ class Split(IntEnum):
 class Labels:
     """The labelled rows of what was logged up to `until` (by default, all).
 
-    A row is a query with `position`, `positions`, `shown`, `clicked`, `converted` (null where unknown) and
-    `part`. A time split may be given its `test_from`.
+    A row is a query with `position`, `positions`, `shown`, `clicked`, `converted` (null where unknown),
+    `arm` and `part`. A time split may be given its `test_from`.
     """
 
     def __init__(

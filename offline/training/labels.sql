@@ -36,6 +36,7 @@ SELECT * FROM (
         events.* EXCLUDE (timestamp, user_id, position, query, type, logged_at, decision_id, event_id),
         labels.* EXCLUDE (n),
         decisions.positions,
+        decisions.arm,
         if(decisions.decision_id IS NULL, NULL, coalesce(decisions.request ->> '$.attributes', '{}')) AS context_extra,
         CASE WHEN getvariable('candidate_attributes') > 0 THEN list_filter(
             json_extract(decisions.request, '$.candidates[*]'),

@@ -7,6 +7,7 @@ import msgspec
 
 from adloom.operators.answers import Answer, Stamp
 from adloom.operators.features.graph import Graph
+from adloom.operators.index import resolve_device
 from adloom.operators.pipeline import answer
 from adloom.operators.state import State
 from adloom.schemas.decisions import Signer
@@ -15,6 +16,7 @@ from adloom.schemas.messages import Positions, Result
 from adloom.schemas.requests import CheckedRequest, parse_request
 from adloom.schemas.settings import Settings
 from adloom.storage.data_dir import Storage
+from adloom.storage.experiments import load_arms
 from adloom.storage.history import History
 from adloom.storage.positions import FoldCache, is_within
 from adloom.storage.releases import Releases
@@ -68,8 +70,9 @@ class Rebuilder:
         features = {name: Graph.from_json(g) for name, g in self._releases.features(numbers.features).items()}
         release = self._releases.get("model", numbers.model) if numbers.model else None
         model = released_model(settings, self._storage, release)
+        arms = load_arms(self._storage, self._releases, numbers.experiments, resolve_device(settings.device))
         # Keys are never part of a release, so decisions are signed with today's.
-        build = partial(State, settings, features, model, Signer.from_settings(self._settings))
+        build = partial(State, settings, features, model, Signer.from_settings(self._settings), arms=arms)
 
         log = self._history.archive.identity()
         for snapshot in read_snapshots(self._storage):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from adloom.schemas.times import parse_duration
 from adloom.storage.cursors import END
 from adloom.storage.data_dir import Storage
 from adloom.storage.definitions import written_features
+from adloom.storage.experiments import load_arms
 from adloom.storage.history import History
 from adloom.storage.models import ModelStore, load_model
 from adloom.storage.releases import Release, Releases
@@ -42,20 +44,28 @@ class Folded(NamedTuple):
 
 
 def replay_state(settings: Settings, features: Features, version: str | None) -> tuple[State, ReleaseNumbers]:
-    """An empty state. Features as written belong to no release, and nor does a model chosen by version."""
+    """An empty state. Features as written belong to no release, and nor does a model chosen by version.
+
+    Such a model serves every user, so it takes the place of one on trial too.
+    """
     storage = Storage(settings)
+    releases = Releases(storage)
     if not isinstance(features, Mapping):
         named = {} if features is None else {"features": str(Path(features).absolute())}
         features = {graph.name: graph for graph in written_features(settings.model_copy(update=named))}
     store, number = ModelStore(storage), 0
     if version is None:
-        release = Releases(storage).latest("model")
+        release = releases.latest("model")
         model, number = released_model(settings, storage, release), release.number if release else 0
     else:
         model = None if version == BASELINE else store.load(version, resolve_device(settings.device))
     if model is not None:
         store.warn_of_mismatch(model.version, settings.attributes)
-    return State(settings, features, model), ReleaseNumbers(model=number)
+    experiments = len(releases.history("experiments"))
+    arms = load_arms(storage, releases, experiments, resolve_device(settings.device))
+    if version is not None:
+        arms = replace(arms, treatments=tuple(each for each in arms.treatments if not each.model))
+    return State(settings, features, model, arms=arms), ReleaseNumbers(model=number, experiments=experiments)
 
 
 def released_model(settings: Settings, storage: Storage, release: Release | None) -> Model | None:

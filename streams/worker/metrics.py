@@ -9,6 +9,7 @@ from xxhash import xxh64_intdigest
 
 from adloom.kernels.hashing import hash_strings
 from adloom.operators.market.campaigns import Campaigns
+from adloom.operators.state import State
 from adloom.operators.tables.sorted_runs import key_of, keys_of
 from adloom.schemas.messages import Result
 
@@ -58,10 +59,20 @@ planned = Gauge("adloom_planned_micros", "What paced campaigns were to spend so 
 under_delivery = Gauge("adloom_under_delivery_micros", "The part of that which they have not been charged")
 charged_today = Gauge("adloom_charged_today_micros", "Today's charges of campaigns with a daily budget")
 over_delivery = Gauge("adloom_over_delivery_micros", "The part of those that is over budget, and not billed")
-predicted_clicks = Counter(
-    "adloom_predicted_clicks", "Sum of p_click over this worker's ads that were then shown"
+_ARMS = "control", "treatment"  # with no experiment, everybody is in the first
+_predicted = Counter(
+    "adloom_predicted_clicks", "Sum of p_click over this worker's ads that were then shown", ["arm"]
 )
-observed_clicks = Counter("adloom_observed_clicks", "Clicks on this worker's ads")
+_observed = Counter("adloom_observed_clicks", "Those of the same ads that were clicked", ["arm"])
+predicted_clicks, observed_clicks = ([each.labels(arm) for arm in _ARMS] for each in (_predicted, _observed))
+_model_age = Gauge(
+    "adloom_model_age_seconds", "Since the model in use was trained; none for the baseline", ["arm"]
+)
+_shadowed = Counter(
+    "adloom_shadow_requests", "Answered requests that were for the shadow to score", ["outcome"]
+)
+shadowed = {outcome: _shadowed.labels(outcome) for outcome in ("scored", "dropped", "failed")}
+shadow_write_failures = Counter("adloom_shadow_write_failures", "Attempts to write its scores that failed")
 feature_failures = Counter("adloom_feature_failures", "Results in which a feature had failed", ["feature"])
 release = Gauge("adloom_release", "The number of the release in force", ["kind"])
 release_failures = Counter("adloom_release_failures", "Attempts to take in a release that failed", ["kind"])
@@ -101,30 +112,70 @@ def measure_delivery(campaigns: Campaigns, now: int) -> None:
         gauge.set(micros)
 
 
-class LiveCalibration:
-    """Counts predicted against observed clicks, over the decisions that this worker made lately."""
+def measure_ages(state: State, trained_at: Mapping[str, int], now: int) -> None:
+    for arm, model in zip(_ARMS, (state.model, state.arms.model), strict=True):
+        if model and model.version in trained_at:
+            _model_age.labels(arm).set((now - trained_at[model.version]) / 1000)
+        else:
+            _model_age.remove(arm)
 
-    def __init__(self, capacity: int = 200_000) -> None:
+
+class _Recent:
+    """The newest entries. Two generations bound memory with no bookkeeping for each."""
+
+    def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        # By the hash of a decision id. Two generations bound memory with no bookkeeping for each entry.
-        self._newer: dict[int, float] = {}
-        self._older: dict[int, float] = {}
+        self._newer: dict[int, tuple[float, bool]] = {}
+        self._older: dict[int, tuple[float, bool]] = {}
 
-    def remember(self, result: Result) -> None:
+    def __bool__(self) -> bool:
+        return bool(self._newer or self._older)
+
+    def add(self, key: int, entry: tuple[float, bool]) -> None:
         if len(self._newer) >= self._capacity:
             self._newer, self._older = {}, self._newer
-        self._newer.update((xxh64_intdigest(ad.decision_id.encode()), ad.p_click) for ad in result.ads)
+        self._newer[key] = entry
+
+    def pop(self, key: int) -> tuple[float, bool] | None:
+        return self._newer.pop(key, None) or self._older.pop(key, None)
+
+
+class LiveCalibration:
+    """Counts predicted against observed clicks, over the ads that this worker chose and that were shown.
+
+    Only its maker knows a decision, and forgets it with a restart, so sums over workers count each once.
+    """
+
+    def __init__(self, capacity: int = 200_000) -> None:
+        # By the hash of a decision id: its p_click, and whether it is of the treatment.
+        self._unshown, self._unclicked, self._clicked_first = (_Recent(capacity) for _ in range(3))
+
+    def remember(self, result: Result) -> None:
+        is_treated = result.arm == "treatment"
+        for ad in result.ads:
+            self._unshown.add(xxh64_intdigest(ad.decision_id.encode()), (ad.p_click, is_treated))
 
     def observe(self, events: pa.Table) -> None:
-        if not (self._newer or self._older) or events["decision_id"].null_count == len(events):
+        if not (self._unshown or self._unclicked or self._clicked_first):
+            return
+        if events["decision_id"].null_count == len(events):
             return
         ids, types = hash_strings(events["decision_id"]), keys_of(events["type"])
-        predicted_clicks.inc(sum(self._known(ids[types == key_of("impression")].tolist())))
-        observed_clicks.inc(len(self._known(ids[types == key_of("click")].tolist())))
-
-    def _known(self, ids: list[int]) -> list[float]:
-        found = map(self._newer.get, ids, map(self._older.get, ids))
-        return [p_click for p_click in found if p_click is not None]
+        predicted, observed = [0.0, 0.0], [0, 0]
+        for key in ids[types == key_of("impression")].tolist():
+            if entry := self._unshown.pop(key):
+                self._unclicked.add(key, entry)
+                predicted[entry[1]] += entry[0]
+            elif entry := self._clicked_first.pop(key):
+                predicted[entry[1]] += entry[0]
+                observed[entry[1]] += 1
+        for key in ids[types == key_of("click")].tolist():
+            if entry := self._unclicked.pop(key):
+                observed[entry[1]] += 1
+            elif entry := self._unshown.pop(key):
+                self._clicked_first.add(key, entry)
+        for counter, amount in zip(predicted_clicks + observed_clicks, (*predicted, *observed), strict=True):
+            counter.inc(amount)
 
 
 calibration = LiveCalibration()

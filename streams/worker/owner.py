@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -41,12 +42,18 @@ class Owner:
     """Takes turns: empty the queue, give one step to one task, then answer one batch of requests.
 
     So a request waits for at most one step of slow work, and no flood of requests stops the log's folds.
+    While no request waits, `spare` may give a short step that comes before any task's.
     """
 
-    def __init__(self, queue: asyncio.Queue[Message], requests: Backlog) -> None:
+    def __init__(
+        self,
+        queue: asyncio.Queue[Message],
+        requests: Backlog,
+        spare: Callable[[], Callable[[], None] | None] = lambda: None,
+    ) -> None:
         self.submitted = 0  # the places of all jobs
         self.queued = 0  # the jobs that it has not looked at yet
-        self._queue, self._requests = queue, requests
+        self._queue, self._requests, self._spare = queue, requests, spare
         self._ready: deque[_Running] = deque()
         self._alone: _Running | None = None
 
@@ -67,15 +74,16 @@ class Owner:
         while True:
             while not self._queue.empty():
                 self._sort(self._queue.get_nowait())
-            running = self._next_task()
-            if running is None and not self._requests:
-                return
-            if running:
+            if not self._requests and (step := self._spare()):
+                step()
+            elif running := self._next_task():
                 self._step(running)
+            elif not self._requests:
+                return
             if self._requests:
                 self._requests.answer_batch()
             # Replies leave and requests arrive here.
-            for _ in range(_LOOP_TURNS if self._requests or self._ready else 1):
+            for _ in range(_LOOP_TURNS if self._requests or self._ready or self._spare() else 1):
                 await asyncio.sleep(0)
 
     def _sort(self, message: Message) -> None:

@@ -1,18 +1,25 @@
 """Releases as the objects that a worker runs."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from adloom.models.interface import Model
+from adloom.models.interface import BASELINE, Model
 from adloom.operators.features.graph import Graph
+from adloom.operators.shadow import Shadow
+from adloom.operators.variants import Arms
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
+from adloom.storage.experiments import load_arms, load_shadow
 from adloom.storage.models import ModelStore, load_model
-from adloom.storage.releases import Releases
+from adloom.storage.releases import ReleaseKind, Releases
 from adloom.streams.worker import metrics
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +39,7 @@ class ReleaseLoader:
     def __init__(self, settings: Settings, storage: Storage, device: str) -> None:
         self.releases = Releases(storage)
         self.keep_warm_ms = parse_duration(settings.feature_store.keep_warm)
+        self.trained_at: dict[str, int] = {}  # of the models that were loaded, by version
         self._storage = storage
         self._device = device
         self._attributes = settings.attributes
@@ -63,17 +71,38 @@ class ReleaseLoader:
     def model_number(self) -> int:
         return len(self.releases.history("model"))
 
+    def experiments_number(self) -> int:
+        return len(self.releases.history("experiments"))
+
+    def shadow_number(self) -> int:
+        return len(self.releases.history("shadows"))
+
     def model(self, number: int) -> Model:
         release = self.releases.get("model", number) if number else None
-        model = load_model(self._storage, release, self._device)
-        ModelStore(self._storage).warn_of_mismatch(model.version, self._attributes)
-        return model
+        return self._noted(load_model(self._storage, release, self._device))
 
-    def newest_model_that_loads(self) -> tuple[int, Model]:
-        for number in range(self.model_number(), 0, -1):
+    def arms(self, number: int, held: Model | None = None) -> Arms:
+        arms = load_arms(self._storage, self.releases, number, self._device, held)
+        if arms.model and arms.model is not held:
+            self._noted(arms.model)
+        return arms
+
+    def shadow(self, number: int) -> Shadow | None:
+        model = load_shadow(self._storage, self.releases, number, self._device)
+        return Shadow(self._noted(model)) if model else None
+
+    def newest_that_loads(self, kind: ReleaseKind, load: Callable[[int], T]) -> tuple[int, T]:
+        for number in range(len(self.releases.history(kind)), 0, -1):
             try:
-                return number, self.model(number)
+                return number, load(number)
             except AdloomError as error:
-                metrics.release_failures.labels("model").inc()
-                log.error("Model release %d cannot be used, so an earlier one serves: %s", number, error)
-        return 0, self.model(0)
+                metrics.release_failures.labels(kind).inc()
+                log.error("Release %d (%s) cannot be used, so an earlier one serves: %s", number, kind, error)
+        return 0, load(0)
+
+    def _noted(self, model: Model) -> Model:
+        if model.version != BASELINE:
+            store = ModelStore(self._storage)
+            store.warn_of_mismatch(model.version, self._attributes)
+            self.trained_at[model.version] = store.card(model.version).trained_at
+        return model

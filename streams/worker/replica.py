@@ -14,6 +14,7 @@ from adloom.operators.answers import Answer, Refusal, Stamp
 from adloom.operators.index.sampling import Lottery
 from adloom.operators.pipeline import answer
 from adloom.operators.rivals import warm_rivals
+from adloom.operators.shadow import Shadow
 from adloom.operators.state import State
 from adloom.operators.stopwatch import Stopwatch
 from adloom.operators.tasks import Task
@@ -49,10 +50,18 @@ def fold_into(state: State, batch: LogBatch | Merged) -> None:
 class Replica:
     """Between two of the owner's steps, `state` has folded exactly `positions`."""
 
-    def __init__(self, state: State, positions: Positions, releases: ReleaseNumbers) -> None:
+    def __init__(
+        self,
+        state: State,
+        positions: Positions,
+        releases: ReleaseNumbers,
+        shadow: Shadow | None = None,
+        shadow_number: int = 0,
+    ) -> None:
         self.state = state
         self.positions = positions
         self.releases = releases
+        self.shadow, self.shadow_number = shadow, shadow_number
         self.lag = 0  # records of the log not yet folded
         self._stopwatch = Stopwatch(time.perf_counter)
         self._taps: list[deque[Merged]] = []
@@ -108,7 +117,8 @@ class Replica:
         state, settings = self.state, self.state.settings
         _rehearse_folds(state)
         state.features.warm()
-        state.index.warm()
+        for index in state.indexes:
+            index.warm()
         state.ledger.warm()
         warm_rivals(state.catalog)
         Lottery.warm()
@@ -138,7 +148,7 @@ class Replica:
         state = self.state
         metrics.ads_indexed.set(len(state.catalog))
         metrics.state_bytes.labels("features").set(state.features.nbytes)
-        metrics.state_bytes.labels("index").set(state.index.nbytes)
+        metrics.state_bytes.labels("index").set(sum(index.nbytes for index in state.indexes))
         metrics.state_bytes.labels("ledger").set(state.ledger.nbytes)
         metrics.exploration_share.set(state.settings.exploration.share)
         metrics.measure_delivery(state.ledger.campaigns, self._clock())

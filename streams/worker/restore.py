@@ -24,9 +24,15 @@ def restore(
 ) -> Replica:
     """`held` are features to hold beside the released ones."""
     settings, imports = backfill.settings, backfill.history.segments.live()
-    features, (model_number, model) = loader.features(), loader.newest_model_that_loads()
-    releases = ReleaseNumbers(features.number, model_number, loader.releases.record_settings(settings))
-    build = partial(State, settings, features.live, model, warm=[*features.warm(now_ms()), *held])
+    # In this order, since a promotion releases its model before it ends its experiment.
+    experiments, arms = loader.newest_that_loads("experiments", loader.arms)
+    model_number, model = loader.newest_that_loads("model", loader.model)
+    shadow_number, shadow = loader.newest_that_loads("shadows", loader.shadow)
+    features, settings_number = loader.features(), loader.releases.record_settings(settings)
+    releases = ReleaseNumbers(features.number, model_number, settings_number, experiments)
+    warm = [*features.warm(now_ms()), *held, *(shadow.graphs if shadow else ())]
+    build = partial(State, settings, features.live, model, warm=warm, arms=arms)
+    replica = partial(Replica, releases=releases, shadow=shadow, shadow_number=shadow_number)
 
     for snapshot in read_snapshots(backfill.history.storage):
         if not _fits(snapshot, identity, imports):
@@ -40,13 +46,13 @@ def restore(
             continue
         log.info("Restored %s.", snapshot.path)
         _backfill_new_features(backfill, state, snapshot.header.positions)
-        return Replica(state, snapshot.header.positions, releases)
+        return replica(state, snapshot.header.positions)
 
     state = build()
     # What is evicted is gone, so history too must show that the time has come.
     state.features.evict(min(now_ms(), backfill.history.time_reached()) - CLOCK_SKEW_MS)
     backfill.fold_imports(imports, partial(fold_into, state))
-    return Replica(state, Positions(0, (0,) * identity.partitions, imports), releases)
+    return replica(state, Positions(0, (0,) * identity.partitions, imports))
 
 
 def _fits(snapshot: Snapshot, identity: LogIdentity, imports: tuple[int, ...]) -> bool:

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable, Sequence
 from statistics import median
 
 from adloom.operators.answers import Answer
@@ -23,9 +24,15 @@ _MOST_ASIDE, _ASIDE_BYTES = 4096, 4096
 class Scheduler:
     """The requests that wait for the owner, first come first served."""
 
-    def __init__(self, settings: WorkerSettings, replica: Replica, publisher: Publisher) -> None:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        replica: Replica,
+        publisher: Publisher,
+        on_answered: Callable[[Sequence[Job], Sequence[Answer]], None] = lambda *_: None,
+    ) -> None:
         self._deadline, self._deadline_ms = settings.deadline, parse_duration(settings.deadline)
-        self._replica, self._publisher = replica, publisher
+        self._replica, self._publisher, self._on_answered = replica, publisher, on_answered
         self.aside = 0  # held requests that take no place, so that they delay no others
         self._waiting: deque[Job] = deque()
         self._held: list[Job] = []  # until the log is folded as far as their `after`
@@ -37,6 +44,10 @@ class Scheduler:
 
     def __len__(self) -> int:
         return len(self._waiting)
+
+    @property
+    def awaits_log(self) -> bool:
+        return bool(self._held)
 
     def admit(self, job: Job) -> None:
         request, replica = job.request, self._replica
@@ -78,8 +89,10 @@ class Scheduler:
             else:
                 batch.append(job)
         if batch:
-            for job, answer in zip(batch, self._replica.answer([job.request for job in batch]), strict=True):
+            answers = self._replica.answer([job.request for job in batch])
+            for job, answer in zip(batch, answers, strict=True):
                 self._publisher.publish(job, answer)
+            self._on_answered(batch, answers)
             self._costs_ms.append((time.perf_counter() - began) * 1000 / len(batch))
             self._cost_ms = median(self._costs_ms)
         # With a queue, the time between batches is part of the wait: it goes on folds, HTTP and refusals.

@@ -2,12 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from adloom.operators.answers import Answer
 from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.settings import Settings
+from adloom.schemas.times import parse_duration
+from adloom.storage.data_dir import Storage
+from adloom.storage.shadow_scores import ScoreWriter
 from adloom.streams.worker.backfill import Backfill
 from adloom.streams.worker.feed import RequestFeed
 from adloom.streams.worker.job import Job
@@ -17,6 +20,7 @@ from adloom.streams.worker.publisher import Publisher
 from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.replica import Replica
 from adloom.streams.worker.scheduler import Scheduler
+from adloom.streams.worker.shadowing import ShadowQueue
 from adloom.streams.worker.updates import POLL_S, Updater
 
 DRAIN_S = 10
@@ -31,8 +35,9 @@ class Server:
         self.replica = replica
         self.publisher = Publisher(settings.kafka)
         self._settings = settings
-        self._scheduler = Scheduler(settings.worker, replica, self.publisher)
-        self.owner = Owner(queue, self._scheduler)
+        self._shadowed = ShadowQueue(replica, ScoreWriter(Storage(settings)))
+        self._scheduler = Scheduler(settings.worker, replica, self.publisher, self._shadowed.add)
+        self.owner = Owner(queue, self._scheduler, self._spare_step)
         self.joined = threading.Event()  # the group that shares the requests topic
         self._caught_up = self._drained = False
 
@@ -54,7 +59,9 @@ class Server:
         """Serve until `stop` is set or a part fails, then finish the requests that were taken in."""
         updater = Updater(self.replica, backfill, loader, self.owner.start)
         following = self.owner.start(self._follow_log(backfill))
-        upkeep = [asyncio.create_task(each) for each in (self._update(updater), self._maintain_index())]
+        upkeep = list(
+            map(asyncio.create_task, (self._update(updater), self._maintain_index(), self._log_shadow()))
+        )
         for part in (following, *upkeep):
             part.add_done_callback(lambda _: stop.set())
         try:
@@ -70,6 +77,11 @@ class Server:
                 if not part.cancel():
                     part.result()
             await following
+            await self._shadowed.flush()
+
+    def _spare_step(self) -> Callable[[], None] | None:
+        """Folds wait for it, so there is none while a request waits for a fold."""
+        return self._shadowed.score_next if self._shadowed and not self._scheduler.awaits_log else None
 
     async def _take_requests(self, stop: threading.Event) -> None:
         while not self._caught_up:
@@ -107,6 +119,12 @@ class Server:
         while True:
             await asyncio.sleep(POLL_S)
             await self.owner.start(self.replica.maintain())
+
+    async def _log_shadow(self) -> None:
+        every_s = max(parse_duration(self._settings.intake.archive.flush_interval) / 1000, POLL_S)
+        while True:
+            await asyncio.sleep(every_s)
+            await asyncio.shield(self._shadowed.flush())
 
 
 def _read_ahead(reader: LogReader, polled: Iterator[Merged]) -> tuple[list[Merged], int]:

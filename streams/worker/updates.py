@@ -19,7 +19,7 @@ from adloom.operators.features.engine import prepare
 from adloom.operators.features.graph import Graph
 from adloom.operators.state import State
 from adloom.operators.tasks import Task, elsewhere, run_now
-from adloom.operators.variants import pinned_graphs
+from adloom.operators.variants import Arms, pinned_graphs
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.storage.clock import now_ms
@@ -45,6 +45,13 @@ class _LoadedModel(NamedTuple):
     graphs: list[Graph]
 
 
+class _LoadedArms(NamedTuple):
+    number: int
+    arms: Arms
+    graphs: list[Graph]
+    promoted_by: int  # the release that gave everybody the model on trial until now, or 0
+
+
 class Updater:
     """Tasks for the owner. `start` runs one beside the others."""
 
@@ -59,9 +66,11 @@ class Updater:
         self._releases = FolderWatch(backfill.history.storage, "releases", _RELEASES_S)
         self._imports = FolderWatch(backfill.history.storage, "imports/segments", _IMPORTS_S)
         self._next_model: _LoadedModel | None = None
+        self._next_arms: _LoadedArms | None = None
         self._formerly_pinned: list[tuple[Graph, int]] = []
         self._job: Future[None] | None = None
         self._model_job: Future[None] | None = None
+        self._arms_job: Future[None] | None = None
         self._failed: dict[str, tuple[object, float]] = {}
 
     def step(self) -> Task[None]:
@@ -70,6 +79,10 @@ class Updater:
         with self._attempt("features"):
             features = yield from elsewhere(self._releases.read, self._loader.features)
             yield from self._switch_features(features)
+        with self._attempt("experiments"):
+            yield from self._switch_arms()
+        with self._attempt("shadows"):
+            yield from self._switch_shadow()
         if self._model_job is None or self._model_job.done():
             with self._attempt("model"):
                 yield from self._switch_model()
@@ -83,6 +96,7 @@ class Updater:
                     self._plan_for(features)
         for kind, number in asdict(self._replica.releases).items():
             metrics.release.labels(kind).set(number)
+        metrics.measure_ages(self._replica.state, self._loader.trained_at, now_ms())
 
     def _switch_features(self, features: FeatureSet) -> Task[None]:
         replica, state = self._replica, self._replica.state
@@ -110,7 +124,7 @@ class Updater:
 
     def _switch_model(self) -> Task[None]:
         number = yield from elsewhere(self._releases.read, self._loader.model_number)
-        if number == self._replica.releases.model or self._failed_lately("model", number):
+        if number <= self._replica.releases.model or self._failed_lately("model", number):
             return
         if self._next_model is None or self._next_model.number != number:
             self._next_model = None
@@ -126,22 +140,77 @@ class Updater:
         return _LoadedModel(number, model, pinned_graphs(model))
 
     def _use(self, state: State, loaded: _LoadedModel) -> Task[None]:
-        replica, model = self._replica, loaded.model
-        prepared = yield from state.index.prepare(model)
-        if replica.state is not state or not state.holds(loaded.graphs):
+        replica, model, index = self._replica, loaded.model, state.index
+        prepared = yield from index.prepare(model)
+        if replica.state is not state or state.index is not index or not state.holds(loaded.graphs):
             return
-        until = now_ms() + self._loader.keep_warm_ms
-        self._formerly_pinned += [(graph, until) for graph in state.pinned]
+        self._keep_warm(state.pinned)
         state.use_model(model, prepared)
         replica.releases = replace(replica.releases, model=loaded.number)
         self._next_model = None
         log.info("Model %s is live.", model.version)
 
+    def _switch_arms(self) -> Task[None]:
+        number = yield from elsewhere(self._releases.read, self._loader.experiments_number)
+        job = self._arms_job
+        if self._next_arms and self._next_arms.number != number:
+            self._next_arms = None
+            if job:
+                job.cancel()  # no stop should wait for the embedding of what it stops
+        if number == self._replica.releases.experiments or self._failed_lately("experiments", number):
+            return
+        if self._next_arms is None:
+            with self._attempt("experiments", number):
+                self._next_arms = yield from elsewhere(
+                    self._load_arms, number, self._replica.state.arms.model
+                )
+        state, loaded = self._replica.state, self._next_arms
+        if loaded is None or not state.holds(loaded.graphs) or (job and not job.done()):
+            return
+        self._arms_job = self._start(self._attempted("experiments", number, self._use_arms(state, loaded)))
+
+    def _load_arms(self, number: int, on_trial: Model | None) -> _LoadedArms:
+        arms, live = self._loader.arms(number, on_trial), self._loader.releases.latest("model")
+        has_ended = on_trial is not None and arms.model is not on_trial
+        promoted_by = (
+            live.number if on_trial and has_ended and live and live.body["version"] == on_trial.version else 0
+        )
+        return _LoadedArms(number, arms, pinned_graphs(arms.model) if arms.model else [], promoted_by)
+
+    def _use_arms(self, state: State, loaded: _LoadedArms) -> Task[None]:
+        replica = self._replica
+        prepared = yield from state.prepare_arms(loaded.arms)
+        if replica.state is not state or not state.holds(loaded.graphs):
+            return
+        if promote := loaded.promoted_by > replica.releases.model:
+            replica.releases, self._next_model = replace(replica.releases, model=loaded.promoted_by), None
+        self._keep_warm(state.pinned)
+        state.use_arms(loaded.arms, prepared, promote)
+        replica.releases, self._next_arms = replace(replica.releases, experiments=loaded.number), None
+        running = ", ".join(f"{each.name} ({each.share:.1%})" for each in loaded.arms.treatments)
+        log.info("Model %s is live. Experiments: %s.", state.model.version, running or "none")
+
+    def _switch_shadow(self) -> Task[None]:
+        """It starts to score once its features are held."""
+        replica = self._replica
+        number = yield from elsewhere(self._releases.read, self._loader.shadow_number)
+        if number != replica.shadow_number and not self._failed_lately("shadows", number):
+            with self._attempt("shadows", number):
+                shadow = yield from elsewhere(self._loader.shadow, number)
+                self._keep_warm(replica.shadow.graphs if replica.shadow else [])
+                replica.shadow, replica.shadow_number = shadow, number
+                log.info("In shadow: %s.", f"model {shadow.ranker.version}" if shadow else "nothing")
+
+    def _keep_warm(self, graphs: list[Graph]) -> None:
+        until = now_ms() + self._loader.keep_warm_ms
+        self._formerly_pinned += [(graph, until) for graph in graphs]
+
     def _plan_for(self, features: FeatureSet) -> None:
         state, now = self._replica.state, now_ms()
         self._formerly_pinned = [(graph, until) for graph, until in self._formerly_pinned if now < until]
         warm = [*features.warm(now), *(graph for graph, _ in self._formerly_pinned)]
-        wanted = [*features.live.values(), *(self._next_model.graphs if self._next_model else ())]
+        coming = self._next_model, self._next_arms, self._replica.shadow
+        wanted = [*features.live.values(), *(graph for each in coming if each for graph in each.graphs)]
         # Staying warm is no reason to backfill.
         graphs = state.with_those_in_use([*wanted, *(graph for graph in warm if state.holds([graph]))])
         ids = {graph.id for graph in graphs}
@@ -207,10 +276,10 @@ class Updater:
             state.use_features(old.graphs, old.awaited)
             if not state.holds(old.features.graphs.values()):
                 state.use_plan(prepare(old.features.graphs.values()))
-            if is_settled and state.model is old.model:
+            if is_settled and state.model is old.model and state.arms is old.arms:
                 break
             reached, is_settled = replica.positions, True
-            yield from elsewhere(_make_ready, state, old.model)
+            yield from elsewhere(_make_ready, state, old.model, old.arms)
         replica.state, replica.positions = state, replace(replica.positions, imports=start.imports)
 
     def _attempted(self, kind: str, target: object, job: Task[None]) -> Task[None]:
@@ -235,8 +304,10 @@ class Updater:
                 log.error("Serving goes on without the new %s: %s", kind, error, exc_info=not expected)
 
 
-def _make_ready(state: State, model: Model) -> None:
+def _make_ready(state: State, model: Model, arms: Arms) -> None:
     """The slow part of taking over, for a state that no one serves from yet."""
     if state.model is not model:
         state.use_model(model, run_now(state.index.prepare(model)))
+    if state.arms is not arms:
+        state.use_arms(arms, run_now(state.prepare_arms(arms)))
     state.settle()

@@ -13,7 +13,6 @@ from adloom.operators.answers import Stamp
 from adloom.operators.pipeline import answer
 from adloom.operators.request_rows import RequestRows
 from adloom.operators.tasks import run_now
-from adloom.operators.variants import Variant
 from adloom.schemas.attributes import CONTEXT_PREFIX, Attributes
 from adloom.schemas.requests import check_request
 from adloom.schemas.rows import LIST_BITS, NULL, ArrowRows
@@ -73,24 +72,6 @@ def test_answering_changes_no_state(state):
     before = run_now(state.snapshot())
     published(state, requests_for(state))
     np.testing.assert_equal(run_now(state.snapshot()), before)
-
-
-def test_a_variant_answers_its_share_of_the_users_with_its_own_policy(state):
-    def halve(batch, bids):
-        return bids._replace(micros=bids.micros // 2)
-
-    requests = [request for request in requests_for(state, 200) if not request.error]
-    before = answer(state, requests, STAMP)
-    half = Variant("half", state.index, state.model, state.settings.auction, [halve], share=0.5)
-    state.use_treatments([half])
-    state.settle()
-    for request, old, new in zip(requests, before, answer(state, requests, STAMP), strict=True):
-        if not half.takes(request.user_id):
-            assert new.result == old.result
-        elif new.result.ads:
-            assert new.result.ads[0].ecpm_micros == pytest.approx(old.result.ads[0].ecpm_micros / 2, rel=1e-4)
-    assert 0.3 < np.mean([half.takes(request.user_id) for request in requests]) < 0.7
-    assert np.mean([half.takes(f"user-{n}") for n in range(10_000)]) == pytest.approx(0.5, abs=0.02)
 
 
 def test_a_request_gives_the_words_that_its_row_of_a_table_would():

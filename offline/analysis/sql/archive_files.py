@@ -22,7 +22,7 @@ from adloom.schemas import tables
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import DAY_MS
-from adloom.storage import imports, releases
+from adloom.storage import imports, releases, shadow_scores
 from adloom.storage.archive import DATASETS, Archive, ArchiveFile
 from adloom.storage.archive.archive import empty_rows, regroup
 from adloom.storage.archive.checksums import CheckedFile, damaged
@@ -56,6 +56,7 @@ def dataset_schemas(settings: Settings) -> dict[str, pa.Schema]:
         **{name: empty_rows(name, settings.attributes).schema for name in DATASETS},
         **{name: imports.stored_schema(kind, settings.attributes) for name, kind in _IMPORTED.items()},
         "releases": _RELEASE_SCHEMA,
+        "shadow_scores": shadow_scores.SCORE_SCHEMA,
     }
 
 
@@ -127,6 +128,8 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
                 msgspec.structs.asdict(each) | {"body": msgspec.json.encode(each.body)} for each in history
             ]
             return {str(len(rows)): self._in_memory(dataset, [pa.Table.from_pylist(rows, _RELEASE_SCHEMA)])}
+        if dataset == "shadow_scores":
+            return dict(map(self._scores, self._storage.list(shadow_scores.FOLDER)))
         if dataset in _IMPORTED:
             self._segments.require_whole()
             parts = [part for segment in self._segments.select(_IMPORTED[dataset]) for part in segment.parts]
@@ -141,6 +144,14 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
             except FileNotFoundError:  # merged into another since the listing
                 continue
         raise AdloomError(f"Files of archive/{dataset} keep vanishing; stop whatever else deletes them.")
+
+    def _scores(self, path: str) -> tuple[str, Opener]:
+        """A copy, since a worker replaces its newest file as that grows."""
+        size = self._storage.fs.get_file_info(self._storage.locate(path)).size
+        dataset, name = "shadow_scores", f"{_name(path)}-{size}"
+        if listed := self._listed(dataset, name):
+            return name, listed
+        return name, self._on_disk(dataset, [shadow_scores.read_scores(self._storage, path)])
 
     def _list_archived(self, dataset: str) -> dict[str, Opener]:
         files = self._archive.whole(dataset, has_tail=self._unarchived is not None)

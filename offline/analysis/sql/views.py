@@ -17,7 +17,7 @@ from adloom.schemas.times import parse_duration
 _EXTRA = {AD_PREFIX: "ad_extra", CONTEXT_PREFIX: "context_extra"}
 # Fields that came after projects could have attributes of their names, which those keep.
 _YIELDING = {"query", "filter", "product_id", "landing_url", "keywords", "negative_keywords"}
-_YIELDING |= {"test", "explored", "propensity"}
+_YIELDING |= {"test", "explored", "propensity", "arm", "treatments"}
 _WHOLE = "('BIGINT', 'UBIGINT')"
 _NUMBER = "('BIGINT', 'UBIGINT', 'DOUBLE')"
 # An attribute in JSON as its declared type, and null where it is of another: `tables.conform` in SQL.
@@ -65,16 +65,16 @@ SELECT request_id, user_id, timestamp, status,
     CASE WHEN json_type(request, 'exclude') = 'ARRAY' THEN request ->> '$.exclude[*]' END AS "exclude",
     {attributes} request -> 'attributes' AS attributes,
     request ->> '$.query' AS query, request -> 'filter' AS "filter",
-    coalesce((request ->> '$.test') = 'true', false) AS test
+    coalesce((request ->> '$.test') = 'true', false) AS test, arm, treatments
 FROM results
 """
 _DECISIONS = """
-SELECT request_id, user_id, timestamp, model_version, ad.* EXCLUDE (features)
+SELECT request_id, user_id, timestamp, model_version, ad.* EXCLUDE (features), arm, treatments
 FROM (SELECT *, unnest(ads) AS ad FROM stored.results)
 """
 _SERVED_FEATURES = """
 SELECT request_id, user_id, timestamp, model_version, releases, failed_features,
-    ad.rank, ad.ad_id, ad.decision_id, ad.features::JSON AS features
+    ad.rank, ad.ad_id, ad.decision_id, ad.features::JSON AS features, arm, treatments
 FROM (SELECT *, unnest(ads) AS ad FROM stored.served_features)
 """
 _DEAD_LETTERS = """
@@ -84,7 +84,9 @@ FROM stored.dead_letters
 """
 _RELEASES = """
 SELECT kind, number, timestamp, action,
-    CASE kind WHEN 'model' THEN [body ->> 'version'] ELSE json_keys(body) END AS names, body::JSON AS body
+    CASE WHEN kind = 'model' THEN [body ->> 'version']
+        WHEN kind IN ('experiments', 'shadows') THEN [body ->> 'name'] ELSE json_keys(body) END AS names,
+    body::JSON AS body
 FROM stored.releases
 """
 # `n` orders events as they arrived: imported ones first and by id, then live ones by place in the log.
@@ -107,17 +109,18 @@ conversions AS (
 )
 SELECT event_id, numbered.user_id, numbered.ad_id, campaign_id, advertiser_id, timestamp,
     coalesce(position, rank) AS position, numbered.decision_id,
-    decided.* EXCLUDE (decision_id, explored, propensity), bid_type,
+    decided.* EXCLUDE (decision_id, explored, propensity, arm, treatments), bid_type,
     clicked_at IS NOT NULL AS clicked, clicked_at,
     converted_at IS NOT NULL AS converted, converted_at, conversion_value, {attributes} imported,
-    query, numbered.product_id, explored, propensity
+    query, numbered.product_id, explored, propensity, arm, treatments
 FROM numbered
 LEFT JOIN (SELECT n FROM shown) AS shown USING (n)
 LEFT JOIN clicks USING (n)
 LEFT JOIN conversions USING (n)
 LEFT JOIN (
     SELECT DISTINCT ON (decision_id) decision_id, request_id, timestamp AS decided_at, model_version,
-        rank, retrieval_score, p_click, p_conversion, ecpm_micros, price_micros, explored, propensity
+        rank, retrieval_score, p_click, p_conversion, ecpm_micros, price_micros, explored, propensity,
+        arm, treatments
     FROM decisions ORDER BY timestamp
 ) AS decided ON decided.decision_id = numbered.decision_id
 WHERE type = 'impression' AND (numbered.decision_id IS NULL OR shown.n IS NOT NULL)
@@ -172,6 +175,7 @@ def _views(settings: Settings) -> dict[str, tuple[str, str, str | None]]:
         "retrievals": ("FROM stored.retrievals", "logged_at", None),
         "decisions": (_DECISIONS, "timestamp", None),
         "served_features": (_SERVED_FEATURES, "timestamp", None),
+        "shadow_scores": ("FROM stored.shadow_scores", "timestamp", None),
         "dead_letters": (_DEAD_LETTERS, "logged_at", None),
         "releases": (_RELEASES, "timestamp", None),
         "impressions": (impressions, "timestamp", CONTEXT_PREFIX),

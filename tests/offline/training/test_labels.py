@@ -109,6 +109,12 @@ def test_a_row_has_its_requests_query_and_what_that_said_of_its_ad(label):
     ]
 
 
+def test_a_row_has_the_arm_of_its_result(label):
+    events = [shown(5, decision_id="d1"), shown(6, decision_id="d2"), shown(7), LATER]
+    rows = label(events, [result(1, "d1") | {"arm": "treatment"}, result(2, "d2") | {"arm": "control"}])
+    assert [row["arm"] for row in rows] == ["treatment", "control", None]
+
+
 def test_one_decision_id_for_a_whole_page_keeps_each_ads_row_and_label(label):
     page = [shown(0, ad=ad, decision_id="page") for ad in "abc"]
     rows = label([*page, *(click(1, ad=ad, decision_id="page") for ad in "cde"), LATER])

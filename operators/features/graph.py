@@ -35,7 +35,7 @@ ARITY = {
     **dict.fromkeys(["contains", "one_of", "bucketize", "key", "bucket", "overlap", "item", "index"], 2),
     "when": 3,
     "state": 3,  # of condition, key and value; its parameters are kind, hop and size
-    "read": 3,  # of state, key and time; its parameters are those of `Read`
+    "read": 3,  # of state, key and time; its parameters are those of `ReadParams`
 }
 
 _ARROW = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "string": pa.string()}
@@ -61,7 +61,7 @@ class Node(NamedTuple):
         return column in AD_ID_FIELDS or column.startswith((AD_PREFIX, CANDIDATE_PREFIX))
 
 
-class Read(NamedTuple):
+class ReadParams(NamedTuple):
     """A read's parameters. A node has the last two only if it uses one, since they enter its id."""
 
     name: str

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 
-from adloom.operators.features.graph import SOURCES, Graph, Node, Read, is_list, item_type, make_node
+from adloom.operators.features.graph import SOURCES, Graph, Node, ReadParams, is_list, item_type, make_node
 from adloom.operators.features.kernels.jobs import AGE, END_READ, LIST, MEAN, PLAIN, QUERY_KEY, READ_WORDS
 from adloom.operators.features.kernels.words import Words
 from adloom.operators.features.program import GIVEN, TIME, Program, dependants, list_size
@@ -219,7 +219,7 @@ def _stamp_nodes(state: Node) -> list[Node]:
 
 def _read_words(read: Node, nodes: Mapping[str, Node]) -> tuple[int, int, int, int]:
     """A read's window, offset, mode and argument, as the kernels take them."""
-    name, _, offset, argument = Read(*read.params)
+    name, _, offset, argument = ReadParams(*read.params)
     if size := list_size(read, nodes):
         return window_of(read), offset, LIST, size.params[0]
     mode = MEAN if name == "mean" else AGE if name == "time_since_last" and offset else PLAIN

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from adloom.operators.features.graph import Graph, Node, Read, is_list
+from adloom.operators.features.graph import Graph, Node, ReadParams, is_list
 from adloom.schemas.settings.features import FeatureSettings
 from adloom.schemas.times import format_duration
 
@@ -110,7 +110,7 @@ def _label(node: Node) -> str:
         case "state", (kind, hop, _):
             return f"{kind}, tiles of {format_duration(hop)}" if hop else f"{kind}, lifetime"
         case "read", params:
-            name, window, offset, argument = Read(*params)
+            name, window, offset, argument = ReadParams(*params)
             label = name if argument is None else f"{name} {argument}"
             label += f" over {format_duration(window)}" if window else ""
             return f"{label}, until {format_duration(offset)} ago" if offset else label

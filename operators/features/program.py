@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from adloom.operators.features.arrow_sources import ArrowSources
 from adloom.operators.features.columns import constant_words
-from adloom.operators.features.graph import SOURCES, Node, Read, ancestry, is_list, make_node
+from adloom.operators.features.graph import SOURCES, Node, ReadParams, ancestry, is_list, make_node
 from adloom.operators.features.kernels.evaluate import OPERATIONS
 from adloom.operators.features.kernels.words import LIST_BITS, NULL
 
@@ -109,4 +109,4 @@ def list_size(read: Node, nodes: Mapping[str, Node]) -> Node | None:
     state, key, _ = (nodes[id_] for id_ in read.inputs)
     if is_list(key.dtype) or not is_list(read.dtype):
         return None
-    return make_node("constant", "int", (Read(*read.params).argument or state.params[2],))
+    return make_node("constant", "int", (ReadParams(*read.params).argument or state.params[2],))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adloom.operators.features.graph import Node, Read
+from adloom.operators.features.graph import Node, ReadParams
 from adloom.operators.features.kernels import layout
 from adloom.operators.features.kernels.layout import (
     COLUMN,
@@ -45,7 +45,7 @@ _NO_HEAP = np.zeros(0, np.int64)
 
 def window_of(read: Node) -> int:
     """How long ago a read's window starts."""
-    _, window, offset, _ = Read(*read.params)
+    _, window, offset, _ = ReadParams(*read.params)
     return window + offset if window else FOREVER
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from adloom.offline.features.verify import agree
-from adloom.operators.features import log1p, user
+from adloom.operators.features import ad, context, event, events, log1p, user
 from adloom.operators.features.compiler import Compiler
 from adloom.operators.features.engine import FeatureEngine, prepare
 from adloom.operators.features.expressions import Expr
@@ -50,15 +50,17 @@ def main() -> None:
     arguments.add_argument("--users", type=int, default=1_000_000)
     arguments.add_argument("--ads", type=int, default=100_000)
     arguments.add_argument("--features", type=int, default=20_000)
-    arguments.add_argument("--only", choices=["folding", "sharing"])
+    arguments.add_argument("--only", choices=["folding", "sharing", "aggregates"])
     options = arguments.parse_args()
     pa.set_cpu_count(1)
     figures: Figures = {}
     ratios: Figures = {}
-    if options.only != "sharing":
+    if options.only in (None, "folding"):
         folding(options.users, options.ads, figures, ratios)
-    if options.only != "folding":
+    if options.only in (None, "sharing"):
         sharing(options.features, figures, ratios)
+    if options.only in (None, "aggregates"):
+        aggregates(options.users // 10, options.ads // 10, figures)
     report(figures, ratios, options.json)
 
 
@@ -66,8 +68,8 @@ def folding(users: int, ads: int, figures: Figures, ratios: Figures) -> None:
     note("Folding events into 50 features")
     graphs = workload.compiled(workload.fifty_features())
     batches = workload.traffic(EVENTS_PER_USER * users, users, ads, min(BATCH, users))
-    events = EVENTS_PER_USER * users
-    tenth = first_events(batches, events // 10)
+    total = EVENTS_PER_USER * users
+    tenth = first_events(batches, total // 10)
     folded(graphs, batches[:1]).engine.warm()
 
     small, large = [], []
@@ -76,10 +78,10 @@ def folding(users: int, ads: int, figures: Figures, ratios: Figures) -> None:
         laps, state_bytes = folded(graphs, batches)[1:]
         large.append(sum(laps))
     figures |= {
-        "events": events,
+        "events": total,
         "users": users,
         "ads": ads,
-        "fold_events_per_s": events / fmean(large),
+        "fold_events_per_s": total / fmean(large),
         "fold_longest_batch_ms": 1000 * max(laps),
         "gib_per_million_users": state_bytes / 2**30 * 1e6 / users,
     }
@@ -89,7 +91,7 @@ def folding(users: int, ads: int, figures: Figures, ratios: Figures) -> None:
     peer, python_s, reading_s = folded_in_python(tenth)
     engine, laps, _ = folded(graphs, tenth)
     require_same_values(engine, graphs, peer, tenth[-1][:200])
-    count, own_s = events // 10, fmean([*small, sum(laps)])
+    count, own_s = total // 10, fmean([*small, sum(laps)])
     figures |= {
         "compared_events": count,
         "compared_events_per_s": count / own_s,
@@ -154,6 +156,32 @@ def require_same_values(
             own["ad_clickers_7d"] = exact
         if wrong := [name for name in named if not agree(own[name], theirs[name])]:
             raise SystemExit(f"The engine and its Python peer disagree on {wrong}.")
+
+
+def aggregates(users: int, ads: int, figures: Figures) -> None:
+    note("Folding and serving one aggregate at a time")
+    by_ad, day = events.by(ad.id), {"window": "1d"}
+    expressions = {
+        "count": by_ad.count(**day),
+        "count_offset": by_ad.count(**day, offset="12h"),
+        "first": by_ad.first(ad.category, **day),
+        "quantile": by_ad.quantile(event.position, 0.9, **day),
+        "top_of_few": by_ad.top(context.country, n=5, **day),
+        "top_of_many": by_ad.top(user.id, n=5, **day),
+    }
+    batches = workload.traffic(EVENTS_PER_USER * users, users, ads, min(BATCH, users))
+    rows = batches[0].take(np.unique(batches[0]["ad_id"], return_index=True)[1])[:CANDIDATES].combine_chunks()
+    now = pa.table({"timestamp": [workload.START_MS + workload.SPAN_MS]})
+    request = ArrowRows(now), ArrowRows(rows), np.array([len(rows)])
+    for graph in workload.compiled(expressions):
+        folded([graph], batches[:1]).engine.warm()
+        engine, laps, peak_bytes = folded([graph], batches)
+        serve = partial(engine.serve_candidates, *request, [graph.id])
+        figures |= {
+            f"{graph.name}_fold_ns": 1e9 * sum(laps) / (EVENTS_PER_USER * users),
+            f"{graph.name}_request_us": 1e6 * time_in_turns({"": serve}, 41, time.process_time)[""],
+            f"{graph.name}_mib": peak_bytes / 2**20,
+        }
 
 
 def sharing(count: int, figures: Figures, ratios: Figures) -> None:

@@ -14,6 +14,7 @@ from adloom.cli import (
     archive,
     common,
     demo,
+    experiments,
     explain,
     features,
     imports,
@@ -39,6 +40,7 @@ app = typer.Typer(
 for _commands in (project, demo, run, kafka, imports, train, replay, analysis, explain):
     app.add_typer(_commands.app)
 app.add_typer(archive.app, name="archive")
+app.add_typer(experiments.app, name="experiments")
 app.add_typer(features.app, name="features")
 app.add_typer(models.app, name="models")
 

@@ -137,8 +137,24 @@ groups:
 
       - alert: ClicksMiscalibrated
         expr: |
-          abs(ln(sum(increase(adloom_observed_clicks_total[1h])) / sum(increase(adloom_predicted_clicks_total[1h])))) > ln(vector(1.5))
-            and sum(increase(adloom_predicted_clicks_total[1h])) > 200
+          abs(ln(
+            sum by (arm) (increase(adloom_observed_clicks_total[1h])) / sum by (arm) (increase(adloom_predicted_clicks_total[1h]))
+          )) > scalar(ln(vector(1.5)))
+            and sum by (arm) (increase(adloom_predicted_clicks_total[1h])) > 200
         for: 1h
         labels: { severity: ticket }
-        annotations: { summary: "Clicks differ from predictions by a factor over 1.5. Train a new model." }
+        annotations: { summary: "An arm's clicks differ from predictions by a factor over 1.5. Train a new model, or stop the treatment." }
+
+      - alert: ModelStale
+        expr: min(adloom_model_age_seconds{arm="control"}) > 7 * 86400
+        for: 1h
+        labels: { severity: ticket }
+        annotations: { summary: "The live model was trained over a week ago. See why no newer one was released." }
+
+      - alert: ShadowFailing
+        expr: |
+          sum(increase(adloom_shadow_requests_total{outcome="failed"}[5m])) > 0
+            or sum(increase(adloom_shadow_write_failures_total[5m])) > 0
+        for: 10m
+        labels: { severity: ticket }
+        annotations: { summary: "The model in shadow fails, or its scores cannot be written. Read a worker's log." }

@@ -10,8 +10,13 @@ tests:
       - { series: 'adloom_intake_turn_timestamp_seconds{step="log"}', values: 0+60x120 }
       - { series: 'adloom_results_total{status="ok"}', values: 0+1000x120 }
       - { series: 'adloom_results_total{status="expired"}', values: 0+1x120 }
-      - { series: adloom_predicted_clicks_total, values: 0+10x120 }
-      - { series: adloom_observed_clicks_total, values: 0+11x120 }
+      - { series: 'adloom_predicted_clicks_total{arm="control"}', values: 0+10x120 }
+      - { series: 'adloom_observed_clicks_total{arm="control"}', values: 0+11x120 }
+      - { series: 'adloom_predicted_clicks_total{arm="treatment"}', values: 0x120 }
+      - { series: 'adloom_observed_clicks_total{arm="treatment"}', values: 0x120 }
+      - { series: 'adloom_model_age_seconds{arm="control"}', values: 86400+60x120 }
+      - { series: 'adloom_model_age_seconds{arm="treatment"}', values: 900000+60x120 }
+      - { series: 'adloom_shadow_requests_total{outcome="dropped"}', values: 0+100x120 }
       - { series: 'adloom_paced_campaigns{state="behind"}', values: 3x120 }
       - { series: 'adloom_paced_campaigns{state="on_plan"}', values: 7x120 }
       - { series: adloom_charged_today_micros, values: 1000x120 }
@@ -47,8 +52,13 @@ tests:
       - { series: 'adloom_release{kind="model",instance="b"}', values: 2x120 }
       - { series: adloom_slots_requested_total, values: 0+100x120 }
       - { series: adloom_slots_filled_total, values: 0+10x120 }
-      - { series: adloom_predicted_clicks_total, values: 0+10x120 }
-      - { series: adloom_observed_clicks_total, values: 0+3x120 }
+      # The control's traffic would hide the treatment's fault in a sum.
+      - { series: 'adloom_predicted_clicks_total{arm="control"}', values: 0+90x120 }
+      - { series: 'adloom_observed_clicks_total{arm="control"}', values: 0+90x120 }
+      - { series: 'adloom_predicted_clicks_total{arm="treatment"}', values: 0+10x120 }
+      - { series: 'adloom_observed_clicks_total{arm="treatment"}', values: 0+3x120 }
+      - { series: 'adloom_model_age_seconds{arm="control"}', values: 900000+60x120 }
+      - { series: 'adloom_shadow_requests_total{outcome="failed"}', values: 0+1x120 }
       - { series: 'adloom_paced_campaigns{state="behind"}', values: 7x120 }
       - { series: 'adloom_paced_campaigns{state="on_plan"}', values: 3x120 }
       - { series: adloom_charged_today_micros, values: 1000x120 }
@@ -58,4 +68,4 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 2h
-        exp_samples: [{ labels: "{}", value: 21 }]
+        exp_samples: [{ labels: "{}", value: 23 }]

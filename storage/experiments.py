@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from adloom.models.interface import Model
 from adloom.operators.variants import Arms, Treatment
-from adloom.schemas.errors import AdloomError
+from adloom.schemas.errors import AdloomError, UsageError, quoted, suggestion
 from adloom.storage.data_dir import Storage
 from adloom.storage.models import load_model
 from adloom.storage.releases import Release, Releases
@@ -70,6 +70,21 @@ class Experiment(Struct):
     ended_at: int | None
     phases: list[Phase]
 
+    @property
+    def treatment(self) -> str:
+        changes = (f"{name}={'none' if value is None else value}" for name, value in self.settings.items())
+        return f"model {self.model}" if self.model else ", ".join(changes)
+
+    @property
+    def audience(self) -> str:
+        return "shadow" if self.share is None else f"{100 * self.share:g}% of the users"
+
+    @property
+    def summary(self) -> str:
+        if self.share is None:
+            return f"Model {self.model} is in shadow."
+        return f"Experiment {self.name} gives {self.audience} {self.treatment}."
+
 
 def trials_at(releases: Releases, kind: TrialKind, number: int | None = None) -> Trials:
     """What is in force after a release: by default the latest, and with 0 none."""
@@ -115,6 +130,31 @@ def experiment_history(releases: Releases) -> list[Experiment]:
     """Every experiment and shadow, in the order of their starts. A name may have been used more than once."""
     found = [each for kind in get_args(TrialKind) for each in _experiments(releases.history(kind))]
     return sorted(found, key=lambda each: each.started_at)
+
+
+def running_experiments(releases: Releases) -> list[Experiment]:
+    return [each for each in experiment_history(releases) if each.state == "running"]
+
+
+def find_experiment(releases: Releases, name: str | None) -> Experiment:
+    """The latest of that name, or else of that model. With no name: the one that runs, or the latest."""
+    history = experiment_history(releases)
+    if not history:
+        raise AdloomError("no experiment has been started; see `adloom experiments start --help`.")
+    if name is None:
+        running = [each for each in history if each.state == "running"]
+        require_one([each.name for each in running])
+        return (running or history)[-1]
+    found = [each for each in history if each.name == name] or [e for e in history if e.model == name]
+    if not found:
+        hint = suggestion(name, [each.name for each in history]) or "; see `adloom experiments list`."
+        raise AdloomError(f"there is no experiment {quoted(name)}{hint}")
+    return found[-1]
+
+
+def require_one(names: list[str]) -> None:
+    if len(names) > 1:
+        raise UsageError(f"several experiments are running; name one of {', '.join(names)}.")
 
 
 def versions_tried(releases: Releases) -> set[str]:

@@ -14,6 +14,8 @@ from adloom.schemas.times import parse_duration
 from adloom.storage.archive import Archive
 from adloom.storage.audit import audit
 from adloom.storage.data_dir import Storage
+from adloom.storage.experiments import running_experiments
+from adloom.storage.releases import Releases
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, producer_config
 from adloom.streams.kafka.errors import await_leaders
 from adloom.streams.kafka.identity import read_identity
@@ -86,6 +88,8 @@ def check_status(settings: Settings) -> Status:
         checks += _check_archive(settings)
     try:
         checks += [Check("project", "warning", warning) for warning in settings_warnings(settings)]
+        running = running_experiments(Releases(Storage(settings)))
+        checks += [Check("experiments", "ok", each.summary) for each in running]
     except (AdloomError, OSError) as error:
         checks.append(Check("project", "failed", str(error)))
     return Status(all(check.state != "failed" for check in checks), checks, lag)

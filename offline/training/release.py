@@ -13,6 +13,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.definitions import project_definitions
+from adloom.storage.experiments import promote_trials_of
 from adloom.storage.models import ModelStore
 from adloom.storage.releases import Release, Releases
 
@@ -32,11 +33,25 @@ def release_model(
     version = version or store.newest()
     body, live = store.release_body(version), releases.latest("model")
     if live and live.body == body:
+        promote_trials_of(releases, version)
         return live
     if not force:
-        _require_released(body, releases, live)
-        _require_fit(settings, version, live, progress)
+        check_release(settings, version, progress)
     return _publish(releases, body, "release", after=live)
+
+
+def check_release(settings: Settings, version: str, progress: Progress = no_progress) -> None:
+    """Refuse a model that no user should get unless it is forced."""
+    check_inputs(settings, version)
+    _require_fit(settings, version, Releases(Storage(settings)).latest("model"), progress)
+
+
+def check_inputs(settings: Settings, version: str) -> None:
+    """Refuse a model that would not get the features and attributes that it was trained on."""
+    storage = Storage(settings)
+    store, releases = ModelStore(storage), Releases(storage)
+    _require_released(store.release_body(version), releases, releases.latest("model"))
+    _require_attributes(settings, version)
 
 
 def release_with_features(
@@ -47,6 +62,7 @@ def release_with_features(
     releases = Releases(storage)
     body, live = ModelStore(storage).release_body(version), releases.latest("model")
     if not force:
+        _require_attributes(settings, version)
         _require_fit(settings, version, live, progress)
     if whole_features(settings) != {graph["name"]: graph["id"] for graph in _written(body)}:
         raise AdloomError(f"the features were edited after model {version} read them; train again.")
@@ -75,7 +91,8 @@ def rollback_model(settings: Settings) -> Release:
         stack = stack[:-1] if release.action == "rollback" else [*stack, release.body["version"]]
     if len(stack) == 1:
         raise AdloomError(
-            "the baseline is live and nothing came before it, so there is nothing to roll back."
+            "the baseline is live and nothing came before it, so there is nothing to roll back. "
+            "A model that has a share or is in shadow ends with `adloom experiments stop`."
         )
     try:
         body = ModelStore(storage).release_body(stack[-2])
@@ -92,7 +109,9 @@ def _publish(releases: Releases, body: dict[str, Any], action: str, after: Relea
         if releases.latest("model") != after:
             raise AdloomError("another model was released meanwhile; see `adloom models list` and try again.")
 
-    return releases.publish("model", body, action, unchanged)
+    published = releases.publish("model", body, action, unchanged)
+    promote_trials_of(releases, body["version"])  # afterwards, so that its users never lose it
+    return published
 
 
 def _written(body: dict[str, Any]) -> list[dict[str, Any]]:
@@ -110,11 +129,15 @@ def _require_released(body: dict[str, Any], releases: Releases, live: Release | 
         )
 
 
-def _require_fit(settings: Settings, version: str, release: Release | None, progress: Progress) -> None:
-    """It reads today's attributes, beats chance, and is no worse than the model of `release`."""
-    store, live = ModelStore(Storage(settings)), release.body["version"] if release else BASELINE
+def _require_attributes(settings: Settings, version: str) -> None:
+    store = ModelStore(Storage(settings))
     if version != BASELINE and (mismatch := store.card(version).mismatch(settings.attributes)):
         raise AdloomError(f"{mismatch}; train again, or pass --force.")
+
+
+def _require_fit(settings: Settings, version: str, release: Release | None, progress: Progress) -> None:
+    """It beats chance, and is no worse than the model of `release`."""
+    live = release.body["version"] if release else BASELINE
     with held_out(settings, [version, live], progress) as (rows, models):
         new, old = map(rows.scores, models)
     if fault := regression(new, old):

@@ -14,6 +14,10 @@ PUBLIC = {
     "streams": "Client Replay replay",
     "offline": "connect",
     "offline.training": "evaluate release_model rollback_model train",
+    "offline.experiments": (
+        "list_experiments promote_experiment release_shadow release_share report_experiment "
+        "start_experiment stop_experiment"
+    ),
     "offline.simulator": "Simulator json_lines make_project messages",
 }
 

@@ -10,9 +10,13 @@ import pytest
 from adloom.offline.simulator import Simulator, make_project
 from adloom.offline.training import train
 from adloom.operators.answers import Stamp
+from adloom.operators.baseline import Baseline
 from adloom.operators.pipeline import answer
 from adloom.operators.request_rows import RequestRows
+from adloom.operators.shadow import Shadow
+from adloom.operators.state import State
 from adloom.operators.tasks import run_now
+from adloom.operators.variants import Arms, Treatment, pinned_graphs
 from adloom.schemas.attributes import CONTEXT_PREFIX, Attributes
 from adloom.schemas.requests import check_request
 from adloom.schemas.rows import LIST_BITS, NULL, ArrowRows
@@ -72,6 +76,83 @@ def test_answering_changes_no_state(state):
     before = run_now(state.snapshot())
     published(state, requests_for(state))
     np.testing.assert_equal(run_now(state.snapshot()), before)
+
+
+def test_a_shadow_of_the_live_model_predicts_what_was_served(project):
+    state, _ = replay_state(project[0], None, project[1])
+    state.fold_ads(SIM.ads())
+    state.fold_events(SIM.events(2_000))
+    state.settle()
+    requests, shadow = requests_for(state), Shadow(state.model)
+    served = [
+        (r, a.result) for r, a in zip(requests, answer(state, requests, STAMP), strict=True) if a.result.ads
+    ]
+    assert len(served) > 20
+    for request, result in served:
+        assert shadow.score(state, request, result)[0].tolist() == [ad.p_click for ad in result.ads]
+
+
+@pytest.mark.parametrize("trained_is_live", [False, True])
+def test_a_model_on_trial_answers_as_it_would_alone_though_ads_change_while_it_is_prepared(
+    project, trained_is_live
+):
+    settings, version = project
+    trained = replay_state(settings, None, version)[0].model
+    models = (trained, Baseline()) if trained_is_live else (Baseline(), trained)
+    state, *alone = (
+        State(settings, model=model, warm=pinned_graphs(trained)) for model in (models[0], *models)
+    )
+    ads = SIM.ads()
+
+    def fold(kind, table):
+        for each in (state, *alone):
+            each.fold(kind, table)
+            each.settle()
+
+    def edited(first, **values):
+        table = ads.slice(first, 20)
+        for name, value in values.items():
+            table = table.set_column(table.schema.get_field_index(name), table.field(name), [[value] * 20])
+        return table
+
+    fold("ads", ads[:300])
+    fold("events", SIM.events(2_000))
+    edits = [
+        edited(280, status="deleted"),
+        ads[300:],
+        edited(0, bid_micros=10**7),
+        edited(20, status="paused"),
+    ]
+
+    def between_edits(task):
+        outcome = None
+        while True:
+            try:
+                work = task.send(outcome)
+            except StopIteration as end:
+                return end.value
+            outcome = work and work()
+            if edits:
+                fold("ads", edits.pop(0))
+
+    arms = Arms((Treatment("other", 0.5, models[1]),))
+    state.use_arms(arms, between_edits(state.prepare_arms(arms)))
+    assert not edits
+    fold("ads", edited(40, bid_micros=10**8))
+    requests = [request for request in requests_for(state) if not request.error]
+
+    def served(state):
+        results = [each.result for each in answer(state, requests, STAMP)]
+        return [(r.counts, [(ad.ad_id, ad.p_click, ad.price_micros) for ad in r.ads]) for r in results]
+
+    taken, (control, treatment) = [arms.treatments[0].takes(r.user_id) for r in requests], map(served, alone)
+    assert control != treatment and 5 < sum(taken) < len(taken) - 5
+    assert served(state) == [
+        new if takes else old for old, new, takes in zip(control, treatment, taken, strict=True)
+    ]
+    state.use_arms(Arms(), promote=True)
+    state.settle()
+    assert served(state) == treatment
 
 
 def test_a_request_gives_the_words_that_its_row_of_a_table_would():

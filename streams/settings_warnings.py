@@ -23,7 +23,7 @@ def settings_warnings(settings: Settings) -> Iterator[str]:
         if value != (own := getattr(settings.auction, key)):
             yield (
                 f"auction.{key} is {value}, as promoted from the experiment {name}, and not the settings' "
-                f"{own}. Write it in adloom.toml and restart; then run `adloom experiments stop {name}`."
+                f"{own}. Write it in adloom.toml too, or take it back with `adloom experiments stop {name}`."
             )
     if (last := releases.latest("settings")) is None:
         return

@@ -68,6 +68,10 @@ class Owner:
         self._queue.put_nowait(running)
         return running.result
 
+    def wake(self) -> None:
+        """Take a turn, in which to ask `spare` again."""
+        self.start(_nothing())
+
     async def work(self, first: Message) -> None:
         """Take turns from a message of the queue on, until there is nothing left to do."""
         self._sort(first)
@@ -124,3 +128,7 @@ class Owner:
     def _resume(self, running: _Running, handed_off: asyncio.Future[Any]) -> None:
         running.handed_off = handed_off
         self._queue.put_nowait(running)
+
+
+def _nothing() -> Task[None]:
+    yield from ()

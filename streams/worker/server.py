@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from adloom.operators.answers import Answer
@@ -25,6 +25,7 @@ from adloom.streams.worker.updates import POLL_S, Updater
 
 DRAIN_S = 10
 _POLL_LOG_S = 0.1
+_QUIET_S = 0.005  # with no request, before the shadow runs. A caller's next one often follows at once
 _READ_AHEAD = 8  # batches
 
 
@@ -36,10 +37,11 @@ class Server:
         self.publisher = Publisher(settings.kafka)
         self._settings = settings
         self._shadowed = ShadowQueue(replica, ScoreWriter(Storage(settings)))
-        self._scheduler = Scheduler(settings.worker, replica, self.publisher, self._shadowed.add)
+        self._scheduler = Scheduler(settings.worker, replica, self.publisher, self._answered)
         self.owner = Owner(queue, self._scheduler, self._spare_step)
         self.joined = threading.Event()  # the group that shares the requests topic
         self._caught_up = self._drained = False
+        self._until_quiet: asyncio.TimerHandle | None = None
 
     @property
     def pending(self) -> int:
@@ -79,9 +81,21 @@ class Server:
             await following
             await self._shadowed.flush()
 
+    def _answered(self, jobs: Sequence[Job], answers: Sequence[Answer]) -> None:
+        self._shadowed.add(jobs, answers)
+        if self._shadowed:
+            if self._until_quiet:
+                self._until_quiet.cancel()
+            self._until_quiet = asyncio.get_running_loop().call_later(_QUIET_S, self._on_quiet)
+
+    def _on_quiet(self) -> None:
+        self._until_quiet = None
+        self.owner.wake()
+
     def _spare_step(self) -> Callable[[], None] | None:
         """Folds wait for it, so there is none while a request waits for a fold."""
-        return self._shadowed.score_next if self._shadowed and not self._scheduler.awaits_log else None
+        is_free = self._shadowed and not self._until_quiet and not self._scheduler.awaits_log
+        return self._shadowed.score_next if is_free else None
 
     async def _take_requests(self, stop: threading.Event) -> None:
         while not self._caught_up:

@@ -25,6 +25,8 @@ def test_a_shadow_a_share_a_promotion_a_release_and_a_rollback_drop_no_request(k
     def ask():
         while not done.is_set():
             results.append(rank(pipeline, **sim.request(3)))
+            if len(results) % 10 == 0:
+                done.wait(0.02)  # a shadow runs only in a pause
 
     def newest_version():
         return results[-1]["model_version"] if results else None

@@ -166,7 +166,11 @@ def verify(
             f"\n{report.mismatches:,} mismatches in {report.requests:,} requests; "
             f"{report.pending:,} more await the archive."
         )
-    if not report.requests:
+    if report.erased and not as_json:
+        print(f"{report.erased:,} requests are of users who were erased, and are not compared.")
+    if (changed := sum(f.erased for f in report.features)) and not as_json:
+        print(f"{changed:,} values were made of the id of a user who was erased, and are no mismatch.")
+    if not report.requests and not report.erased:
         raise AdloomError(
             "no served values are in the archive yet, so nothing was verified; wait for intake to archive "
             "some, or raise feature_store.log_share."

@@ -17,6 +17,7 @@ from adloom.cli import (
     experiments,
     explain,
     features,
+    forget,
     imports,
     kafka,
     models,
@@ -37,7 +38,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _commands in (project, demo, run, kafka, imports, train, replay, analysis, explain):
+for _commands in (project, demo, run, kafka, imports, train, replay, analysis, explain, forget):
     app.add_typer(_commands.app)
 app.add_typer(archive.app, name="archive")
 app.add_typer(experiments.app, name="experiments")

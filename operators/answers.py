@@ -131,6 +131,7 @@ def ranked_ads(
                     price,
                     variant.arm,
                     test=request.test,
+                    personalize=request.personalize,
                     context=context,
                     pace_steps=steps,
                     paced_ppm=ppm,

@@ -122,6 +122,7 @@ class Request(Struct, omit_defaults=True):
     query: QueryText | None = None
     filter: dict[str, Any] | None = None
     test: bool | None = None
+    personalize: bool | None = None
 
 
 class Positions(Struct, frozen=True):

@@ -1,7 +1,8 @@
 """Checking a request. A bad one is a value too, because it must still be answered."""
 
-from collections.abc import Collection, Sequence
-from functools import lru_cache
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -9,6 +10,7 @@ import msgspec
 
 from adloom.schemas.attributes import Attributes, check_attributes
 from adloom.schemas.errors import AdloomError, quoted, suggestion
+from adloom.schemas.mentions import anonymized
 from adloom.schemas.messages import MAX_ID_LENGTH, Candidate, LogPlace, Request, parse_json
 from adloom.schemas.targeting import Clause, check_filter
 from adloom.schemas.words import split_words
@@ -21,6 +23,7 @@ _FIELDS = frozenset(Request.__struct_fields__)
 _MAX_WARNINGS = 10  # of each kind
 _MAX_DEPTH = 32
 _ECHO_BYTES = 1024
+_REFUSES_CONSENT = re.compile(rb"personalize\W*false", re.IGNORECASE)  # in a request that cannot be parsed
 
 
 class CheckedRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,6 +46,7 @@ class CheckedRequest(msgspec.Struct, frozen=True, kw_only=True):
     candidate_attributes: dict[str, dict[str, Any]] | None = None  # by ad id
     warnings: tuple[str, ...] = ()
     test: bool = False
+    personalize: bool = True
 
 
 def parse_request(
@@ -58,7 +62,7 @@ def parse_request(
             raise AdloomError(f"the request nests more than {_MAX_DEPTH} deep.")
     except (AdloomError, ValueError, msgspec.DecodeError, RecursionError) as error:
         reason = str(error) if isinstance(error, AdloomError) else f"the request is not JSON: {error}."
-        echo = data[:_ECHO_BYTES].decode(errors="replace")
+        echo = "" if _REFUSES_CONSENT.search(data) else data[:_ECHO_BYTES].decode(errors="replace")
         return CheckedRequest(request_id=_id_in(data) or default_id, received=echo, error=reason)
     return check_request(value, default_id, attributes, max_slots)
 
@@ -66,6 +70,8 @@ def parse_request(
 def check_request(value: Any, default_id: str, attributes: Attributes, max_slots: int) -> CheckedRequest:
     """Check a request that is already parsed."""
     fields = value if isinstance(value, dict) else {}
+    if "personalize" in fields:
+        value = fields = without_user(fields)
     request_id = _id(fields.get("request_id")) or default_id
     user_id = _id(fields.get("user_id"))
     warnings = () if fields.keys() <= _FIELDS else _unknown(fields, _FIELDS, "a field of a request")
@@ -100,7 +106,33 @@ def check_request(value: Any, default_id: str, attributes: Attributes, max_slots
         filter=filter_,
         candidate_attributes=said,
         test=bool(request.test),
+        personalize=request.personalize is not False,
         warnings=warnings,
+    )
+
+
+def without_user(request: Mapping[str, Any]) -> dict[str, Any]:
+    """A request as it may be stored. Unless it allows personalizing, that is without the user's id."""
+    if (consent := request.get("personalize")) is None or consent is True:
+        return dict(request)
+    user_id, rest = _id(request.get("user_id")), {k: v for k, v in request.items() if k != "user_id"}
+    own = (name for name in rest if name in ("attributes", "query") or name not in _FIELDS)
+    return rest | {name: anonymized(rest[name], user_id) for name in own} if user_id else rest
+
+
+def unpersonalized(request: CheckedRequest) -> CheckedRequest:
+    """The request as if it had come with `personalize: false`."""
+    hide = partial(anonymized, user_id=request.user_id or "")
+    return msgspec.structs.replace(
+        request,
+        user_id=None,
+        personalize=False,
+        received=without_user(request.received | {"personalize": False}),
+        attributes={
+            name: kept for name, item in request.attributes.items() if (kept := hide(item)) is not None
+        },
+        query=hide(request.query),
+        error=hide(request.error),
     )
 
 

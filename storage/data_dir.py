@@ -78,13 +78,16 @@ class Storage:
         with suppress(FileNotFoundError):
             self.fs.delete_file(self.locate(path))
 
-    def delete_abandoned(self) -> None:
-        """Delete the drafts of writers that were killed. An object store holds none."""
-        if self.is_local:
-            for draft in Path(self.root).rglob(f".{'?' * 32}.tmp"):
-                with suppress(FileNotFoundError):
-                    if time.time() - draft.stat().st_mtime > _ABANDONED_S:
-                        draft.unlink()
+    def drafts(self) -> set[Path]:
+        """The files that are being written, or whose writers were killed. An object store shows none."""
+        return set(Path(self.root).rglob(f".{'?' * 32}.tmp") if self.is_local else ())
+
+    def delete_abandoned(self, idle_s: float = _ABANDONED_S) -> None:
+        """Delete the drafts of writers that were killed."""
+        for draft in self.drafts():
+            with suppress(FileNotFoundError):
+                if time.time() - draft.stat().st_mtime > idle_s:
+                    draft.unlink()
 
     def _publish(self, path: str, parts: tuple[bytes | memoryview | pa.Buffer, ...], replace: bool) -> bool:
         target = Path(self.locate(path))

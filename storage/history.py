@@ -17,6 +17,7 @@ from adloom.schemas.tables import conform
 from adloom.storage.archive import Archive, ArchiveFile
 from adloom.storage.cursors import Cursor
 from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import ErasureList
 from adloom.storage.imports import Segments
 from adloom.storage.positions import is_within
 from adloom.storage.snapshots import has_base
@@ -25,14 +26,15 @@ log = logging.getLogger(__name__)
 
 
 class History:
-    """All that has been stored, under the attributes declared today.
+    """All that has been stored, under the attributes declared today and without erased users.
 
     `imports` is always a set of segments as `Positions` holds it; None means those that are live now.
     """
 
-    def __init__(self, storage: Storage, attributes: Attributes) -> None:
+    def __init__(self, storage: Storage, attributes: Attributes, erasures: ErasureList | None = None) -> None:
         self.storage, self.attributes = storage, attributes
-        self.archive, self.segments = Archive(storage), Segments(storage)
+        self.erasures = erasures or ErasureList(storage)
+        self.archive, self.segments = Archive(storage, self.erasures), Segments(storage, self.erasures)
         self.schemas = log_schemas(attributes)
         self._archived = Positions()
 
@@ -99,6 +101,12 @@ class History:
         last_days = {file.partition: file.date for file in self.archive.files("events")}
         day = np.datetime64(min(last_days.values(), default="1970-01-01"), "ms")
         return max(int(day.astype(np.int64)), self.segments.cutover() or 0)
+
+    def retained_since(self) -> int | None:
+        """The time from which no event has expired. None if none has."""
+        oldest = {file.partition: file for file in reversed(self.archive.files("events"))}
+        date = max((file.date for file in oldest.values() if file.start), default=None)
+        return None if date is None else int(np.datetime64(date, "ms").astype(np.int64))
 
     def start_for_features(self, positions: Positions, since: int | None = None) -> Positions:
         """Where features that want the events from `since` on begin. They need no catalogue."""

@@ -2,7 +2,7 @@
 
 A segment is Parquet files under `imports/KIND/date=.../` and a manifest that names them. The manifest is
 written last, so an import that stops halfway leaves nothing that a reader sees. An empty receipt follows
-it, so that a lost manifest is not taken for such an import.
+it, so that a lost manifest is not taken for such an import. Only erasure replaces a file.
 """
 
 import itertools
@@ -10,7 +10,7 @@ import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 import numpy as np
@@ -27,7 +27,11 @@ from adloom.storage.ad_history import AdHistory
 from adloom.storage.archive.checksums import CheckedFile, damaged, with_checksums
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import ErasureList, scrubbed
 from adloom.storage.records import NumberedRecords
+
+if TYPE_CHECKING:
+    from adloom.schemas.erasure.users import ErasedUsers
 
 FORMAT = 1
 BATCH_ROWS = 65_536
@@ -37,6 +41,7 @@ SegmentKind = Literal["events", "ads"]
 _TIMES = dict.fromkeys(["timestamp", "received_at", "logged_at"], "DELTA_BINARY_PACKED")
 _DISTINCT = ("event_id", "user_id", "ad_id", "decision_id", *_TIMES)
 _MANIFESTS, _RECEIPTS = "imports/segments", "imports/receipts"
+_FIRST_SIZE = b"adloom.first_size"  # in a file that erasure has replaced: the size that its manifest has
 _EVENT_ORDER = [("timestamp", "ascending"), ("event_id", "ascending")]
 
 
@@ -93,8 +98,8 @@ def stored_schema(kind: SegmentKind, attributes: Attributes) -> pa.Schema:
 class Segments:
     """The imported segments. `numbers` is a set of them as `live` once gave it, or None for those now."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, erasures: ErasureList | None = None) -> None:
+        self._storage, self.erasures = storage, erasures or ErasureList(storage)
         self._manifests = NumberedRecords(storage, _MANIFESTS, Segment, FORMAT)
         self._checked = 0  # how many manifests
 
@@ -149,8 +154,9 @@ class Segments:
         if not segments:
             return
         ads, schema = self.ad_history(attributes, numbers), event_schema(attributes)
+        erased = self.erasures.recent()
         for table in _rebatched(self._merged(segments, schema, since or 0)):
-            yield ads.join(table.combine_chunks())
+            yield ads.join(scrubbed("events", table, erased).combine_chunks())
 
     def ads(self, attributes: Attributes, numbers: Sequence[int] | None = None) -> pa.Table:
         """Every imported version of every ad, oldest first; on equal times the later import is later."""
@@ -171,7 +177,26 @@ class Segments:
                 if checked.has_checksums:
                     checked.check_all()
                 for batch in pq.ParquetFile(file).iter_batches(BATCH_ROWS, columns=columns):
-                    yield pa.Table.from_batches([batch])
+                    yield pa.Table.from_batches([batch]).replace_schema_metadata(None)
+
+    def event_files(self) -> list[str]:
+        """Those of superseded segments too, and of imports that are under way or were killed."""
+        return self._storage.list("imports/events")
+
+    def scrub(self, path: str) -> bool:
+        """Replace a file of events that has erased users by one with the same rows. Says whether it had."""
+
+        def rewrite(erased: "ErasedUsers") -> bool:
+            with self._open(Part(path, 0, 0, 0), in_memory=True) as (file, checked):
+                checked.check_all()
+                rows, size = pq.ParquetFile(file).read().replace_schema_metadata(None), _first_size(file)
+            if (events := scrubbed("events", rows, erased)) is rows:
+                return False
+            events = events.sort_by(_EVENT_ORDER).replace_schema_metadata({_FIRST_SIZE: str(size)})
+            self._storage.write(path, *_as_parquet(events.schema, [events]))
+            return True
+
+        return self.erasures.scrub(rewrite)
 
     def check(self, part: Part, every_byte: bool = True) -> None:
         """Raise if the part is missing or damaged. Without `every_byte`, only its end is read."""
@@ -187,7 +212,9 @@ class Segments:
                 pa.BufferReader(self._storage.read(part.path)) if in_memory else self._storage.open(part.path)
             )
             with file, closing(CheckedFile(file, part.path)) as checked:
-                if part.size is not None and (checked.size() != part.size or not checked.has_checksums):
+                if part.size is not None and not (
+                    checked.has_checksums and (checked.size() == part.size or _first_size(file) == part.size)
+                ):
                     raise damaged(part.path, "it is not the file that was imported")
                 yield file, checked
         except FileNotFoundError:
@@ -208,6 +235,8 @@ class Segments:
         try:
             for _, rows in itertools.groupby(_by_file(tables), lambda numbered: numbered[0]):
                 parts.append(self._write(kind, number, (table for _, table in rows)))
+            for part in parts if kind == "events" and self.erasures.read() else ():
+                self.scrub(part.path)
             segment = Segment(FORMAT, number, kind, now_ms(), list(sources), parts, list(supersedes))
             if not self._manifests.create(number, segment := segment.sealed()):
                 raise AdloomError("another import finished first, so nothing was imported; run it again.")
@@ -221,21 +250,17 @@ class Segments:
         return segment
 
     def _write(self, kind: SegmentKind, number: int, tables: Iterator[pa.Table]) -> Part:
-        first = next(tables)
-        # A dictionary of values that hardly repeat is built only to be given up.
-        repeating = [name for name in first.column_names if name not in _DISTINCT]
-        sink, rows = pa.BufferOutputStream(), 0
-        with pq.ParquetWriter(
-            sink, first.schema, compression="zstd", use_dictionary=repeating, column_encoding=_TIMES
-        ) as writer:
-            for table in _rebatched(itertools.chain([first], tables)):
-                writer.write_table(table)
-                rows += len(table)
-        start, end = first["timestamp"][0].as_py(), table["timestamp"][-1].as_py()
+        first, spans = next(tables), list[tuple[int, int]]()
+
+        def counted(table: pa.Table) -> pa.Table:
+            spans.append((len(table), table["timestamp"][-1].as_py()))
+            return table
+
+        pieces = _as_parquet(first.schema, map(counted, _rebatched(itertools.chain([first], tables))))
+        start = first["timestamp"][0].as_py()
         path = f"imports/{kind}/date={format_time(start)[:10]}/{number:08d}-{uuid.uuid4().hex[:12]}.parquet"
-        pieces = with_checksums(sink.getvalue(), "")
         self._storage.write(path, *pieces)
-        return Part(path, rows, start, end, sum(map(len, pieces)))
+        return Part(path, sum(rows for rows, _ in spans), start, spans[-1][1], sum(map(len, pieces)))
 
     def _merged(self, segments: list[Segment], schema: pa.Schema, since: int) -> Iterator[pa.Table]:
         # Day by day, so that only the segments that share a day are open together.
@@ -245,6 +270,21 @@ class Segments:
                 days.setdefault(part.start // DAY_MS, {}).setdefault(segment.number, []).append(part)
         for day in sorted(days):
             yield from _merge([(conform(t, schema) for t in self.read(run)) for run in days[day].values()])
+
+
+def _as_parquet(schema: pa.Schema, tables: Iterable[pa.Table]) -> list[bytes | memoryview]:
+    # A dictionary of values that hardly repeat is built only to be given up.
+    repeating, sink = [name for name in schema.names if name not in _DISTINCT], pa.BufferOutputStream()
+    with pq.ParquetWriter(
+        sink, schema, compression="zstd", use_dictionary=repeating, column_encoding=_TIMES
+    ) as writer:
+        for table in tables:
+            writer.write_table(table, 2 * BATCH_ROWS)
+    return with_checksums(sink.getvalue(), "")
+
+
+def _first_size(file: pa.NativeFile) -> int:
+    return int((pq.read_schema(file).metadata or {}).get(_FIRST_SIZE, file.size()))
 
 
 def _merge(runs: list[Iterator[pa.Table]]) -> Iterator[pa.Table]:

@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import logging
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -128,12 +129,23 @@ class ModelStore:
         features = card.config["features"]
         return {"version": version, "path": _card(version), "checksum": checksum, "features": features}
 
+    def edit_weights(self, version: str, edit: Callable[[bytes], bytes | None]) -> bool:
+        """Replace the weights by `edit` of them, if that gives any. Only erasure does.
+
+        The card cannot change, so a file beside them first vouches for their new checksum.
+        """
+        path = _weights(version)
+        if (weights := edit(self._read(path, self.card(version).weights_sha256))) is not None:
+            self._storage.write(_edit(path, _sha256(weights)), b"\n")
+            self._storage.write(path, weights)
+        return weights is not None
+
     def _read(self, path: str, checksum: str | None) -> bytes:
         try:
             data = self._storage.read(path)
         except FileNotFoundError:
             raise _damaged(path, "it is missing") from None
-        if checksum not in (None, _sha256(data)):
+        if checksum not in (None, found := _sha256(data)) and not self._storage.exists(_edit(path, found)):
             raise _damaged(path, "its checksum is wrong")
         return data
 
@@ -155,6 +167,10 @@ def _card(version: str) -> str:
 
 def _weights(version: str) -> str:
     return f"models/{version}/weights.safetensors"
+
+
+def _edit(path: str, checksum: str) -> str:
+    return f"{path}.edited-{checksum}"
 
 
 def _sha256(data: bytes) -> str:

@@ -2,13 +2,18 @@
 
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from adloom.schemas.errors import AdloomError
 from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import ErasureList, scrubbed
+
+if TYPE_CHECKING:
+    from adloom.schemas.erasure.users import ErasedUsers
 
 FOLDER = "shadows"
 SCORE_SCHEMA = pa.schema(
@@ -29,7 +34,7 @@ class ScoreWriter:
     """It replaces its newest file until that is full, so that a trickle of rows makes few files."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        self._storage, self._erasures = storage, ErasureList(storage)
         self._path, self._held = "", SCORE_SCHEMA.empty_table()
 
     def write(self, rows: Sequence[tuple[Any, ...]]) -> None:
@@ -40,13 +45,28 @@ class ScoreWriter:
             path, held = f"{folder}{uuid.uuid4().hex}.parquet", held[:0]
         columns = zip(zip(*rows, strict=True), SCORE_SCHEMA.types, strict=True)
         new = [pa.array(column, type_, from_pandas=True) for column, type_ in columns]  # NaN becomes null
-        table, sink = (
-            pa.concat_tables([held, pa.table(new, SCORE_SCHEMA)]).combine_chunks(),
-            pa.BufferOutputStream(),
-        )
-        pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-        self._storage.write(path, sink.getvalue())
+        table, erased = pa.concat_tables([held, pa.table(new, SCORE_SCHEMA)]), self._erasures.recent()
+        _write(self._storage, path, table := scrubbed(FOLDER, table, erased).combine_chunks())
         self._path, self._held = path, table
+        with suppress(OSError):  # the rows are stored, and the next write looks again
+            if self._erasures.read() is not erased:
+                scrub_scores(self._storage, path, self._erasures)
+
+
+def scrub_scores(storage: Storage, path: str, erasures: ErasureList) -> bool:
+    """Replace the request ids that hold an erased user's, as in results. Says whether there were any."""
+
+    def rewrite(erased: "ErasedUsers") -> bool:
+        if (table := scrubbed(FOLDER, before := read_scores(storage, path), erased)) is not before:
+            _write(storage, path, table)
+        return table is not before
+
+    return erasures.scrub(rewrite)
+
+
+def _write(storage: Storage, path: str, table: pa.Table) -> None:
+    pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd", write_page_checksum=True)
+    storage.write(path, sink.getvalue())
 
 
 def read_scores(storage: Storage, path: str) -> pa.Table:

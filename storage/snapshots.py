@@ -21,11 +21,14 @@ from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.messages import Positions
 from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
 from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import count_erasures
 
 FORMAT = 1
 _RECENT, _BASE = "snapshots/recent", "snapshots/base"
 _KEEP = 3
 _HEADER = "header"
+
+UNUSABLE = (AdloomError, OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile)
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     log_uuid: str
     positions: Positions
     timestamp: int
+    erasures: int = 0  # how many of them it is clean of
 
 
 @dataclass(frozen=True)
@@ -49,16 +53,17 @@ class Snapshot:
 
     @property
     def is_base(self) -> bool:
-        return self.path.startswith(_BASE)
+        return is_base(self.path)
 
 
 def write_snapshot(storage: Storage, header: Header, arrays: Mapping[str, NDArray[Any]]) -> str:
-    """Store a snapshot, then prune all but the newest few."""
-    encoded = np.frombuffer(msgspec.json.encode(header), np.uint8)
-    parts = _npz_parts({_HEADER: encoded, **arrays})
+    """Store a snapshot, then prune all but the newest few. One that an erasure has overtaken is not kept."""
     path = f"{_RECENT}/{header.timestamp:015d}-{uuid.uuid4().hex[:8]}.npz"
     storage.delete_abandoned()
-    storage.write(path, *parts)
+    replace_snapshot(storage, Snapshot(path, header, dict(arrays)))
+    if header.erasures < count_erasures(storage):
+        storage.delete(path)
+        return path
     # Those of a clock that was fast would pass for the newest until their time came.
     recent = storage.list(_RECENT)
     ahead = [each for each in recent if _is_after(each, header.timestamp)]
@@ -67,22 +72,28 @@ def write_snapshot(storage: Storage, header: Header, arrays: Mapping[str, NDArra
     return path
 
 
+def replace_snapshot(storage: Storage, snapshot: Snapshot) -> None:
+    encoded = np.frombuffer(msgspec.json.encode(snapshot.header), np.uint8)
+    storage.write(snapshot.path, *_npz_parts({_HEADER: encoded, **snapshot.arrays}))
+
+
+def snapshot_paths(storage: Storage) -> list[str]:
+    """Newest first, and the base last."""
+    return [*reversed(storage.list(_RECENT)), *reversed(storage.list(_BASE))]
+
+
+def is_base(path: str) -> bool:
+    return path.startswith(_BASE)
+
+
 def read_snapshots(storage: Storage) -> Iterator[Snapshot]:
     """The snapshots that are whole, newest first and the base last."""
-    for path in [*reversed(storage.list(_RECENT)), *reversed(storage.list(_BASE))]:
+    for path in snapshot_paths(storage):
         try:
-            snapshot = _read(storage, path)
+            snapshot = read_snapshot(storage, path)
         except FileNotFoundError:
             continue  # pruned by another worker
-        except (
-            AdloomError,
-            OSError,
-            EOFError,
-            KeyError,
-            ValueError,
-            RuntimeError,
-            zipfile.BadZipFile,
-        ) as error:
+        except UNUSABLE as error:
             log.warning("Snapshot %s is unusable and is passed over: %s", path, error)
             continue
         yield snapshot
@@ -97,11 +108,14 @@ def keep_base(storage: Storage) -> Positions | None:
     for snapshot in read_snapshots(storage):
         if snapshot.is_base:
             return snapshot.header.positions
-        if _is_after(snapshot.path, now_ms()):
+        if _is_after(snapshot.path, now_ms()) or snapshot.header.erasures < count_erasures(storage):
             continue
         with suppress(FileNotFoundError):
             path = snapshot.path.replace(_RECENT, _BASE)
             storage.write(path, storage.read(snapshot.path))
+            if snapshot.header.erasures < count_erasures(storage):  # `forget` may have listed before the copy
+                storage.delete(path)
+                continue
             for old in storage.list(_BASE):
                 if old < path:
                     storage.delete(old)
@@ -137,7 +151,7 @@ def _npz_parts(arrays: Mapping[str, NDArray[Any]]) -> list[memoryview]:
     return parts.written
 
 
-def _read(storage: Storage, path: str) -> Snapshot:
+def read_snapshot(storage: Storage, path: str) -> Snapshot:
     # The zip format checks each array's CRC as it is read.
     with storage.open(path) as file, np.load(file, allow_pickle=False) as archive:
         fields = msgspec.json.decode(archive[_HEADER].tobytes(), type=dict)

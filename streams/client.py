@@ -13,6 +13,7 @@ import pyarrow as pa
 from confluent_kafka.admin import TopicDescription
 
 from adloom.schemas.errors import AdloomError, UsageError, quoted
+from adloom.schemas.requests import without_user
 from adloom.schemas.settings import Settings, load_settings
 from adloom.streams.kafka.reader import Offsets, Reader, place
 from adloom.streams.kafka.sender import Sender
@@ -147,6 +148,8 @@ class Client(MessageSink):
 def encode_messages(kind: str, messages: Messages) -> Iterator[tuple[str | None, bytes]]:
     """Each message's Kafka key and JSON."""
     for number, message in enumerate(_rows(messages)):
+        if kind == "requests" and isinstance(message, Mapping) and "personalize" in message:
+            message = without_user(message)
         value, key = _encode(message, f"{kind}[{number}]"), message.get(KEY_FIELDS[kind])
         yield None if key is None else str(key), value
 

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 # Each package's subpackages, of which each imports only from those before it.
 LAYERS = {
     "": "kernels schemas models operators storage streams offline cli",
-    "schemas": "settings mapping codecs decisions",
+    "schemas": "settings mapping codecs decisions erasure",
     "schemas.codecs": "plain",
     "models": "inputs nn training runtime",
     "models.runtime": "compiled",
@@ -21,7 +21,7 @@ LAYERS = {
     "operators.features": "kernels",
     "storage": "archive",
     "streams": "kafka local intake worker playback testing",
-    "offline": "importing features analysis training simulator",
+    "offline": "importing features analysis training erasure simulator",
     "offline.importing": "files",
     "offline.analysis": "sql report",
 }

@@ -9,7 +9,9 @@ import pyarrow.compute as pc
 from adloom.offline.analysis.verdicts import Stage, Verdict, judge
 from adloom.operators.answers import Stamp
 from adloom.operators.pipeline import answer
+from adloom.schemas.erasure.record import is_stand_in
 from adloom.schemas.errors import AdloomError, quoted
+from adloom.schemas.mentions import digest_of
 from adloom.schemas.messages import RankedAd, ReleaseNumbers, Result
 from adloom.schemas.settings import Settings
 from adloom.storage.archive import Archive
@@ -17,6 +19,8 @@ from adloom.storage.data_dir import Storage
 from adloom.streams.playback.rebuild import checked_request, rebuild
 
 log = logging.getLogger(__name__)
+
+ERASED_USER = Verdict("erased", "the request's user was erased, so it cannot be answered again.", {})
 
 
 class Explanation(msgspec.Struct):
@@ -41,7 +45,9 @@ class Explanation(msgspec.Struct):
 def explain_request(settings: Settings, request_id: str, ad_id: str) -> Explanation:
     result = find_result(Archive(Storage(settings)), request_id)
     reproduced = True
-    if result.status != "ok":
+    if is_stand_in(result.user_id):
+        verdict = ERASED_USER
+    elif result.status != "ok":
         reason = f"no ad was scored, as the request ended as {result.status}: {result.error}"
         verdict = Verdict("unanswered", reason, {"status": result.status})
     else:
@@ -73,7 +79,7 @@ def find_result(archive: Archive, request_id: str) -> Result:
         (row["timestamp"], partition, row["offset"])
         for partition in archive.ends("results")
         for table in archive.read("results", partition, columns=["request_id", "timestamp", "offset"])
-        for row in table.filter(pc.field("request_id") == request_id).to_pylist()
+        for row in table.filter(pc.field("request_id").isin([request_id, digest_of(request_id)])).to_pylist()
     ]
     if not places:
         raise AdloomError(

@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from adloom.kernels.hashing import hash_strings
-from adloom.offline.analysis.explain import archived_result
+from adloom.offline.analysis.explain import ERASED_USER, archived_result
 from adloom.offline.analysis.periods import parse_since
 from adloom.offline.analysis.verdicts import ELIGIBLE_STAGES, STAGES, Stage, Verdict, judge
+from adloom.schemas.erasure.record import is_stand_in
 from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.messages import Result
 from adloom.schemas.settings import Settings
@@ -42,10 +43,13 @@ def explain_ad(settings: Settings, ad_id: str, since: str = "1d", sample: int = 
     times, results = _recent(Archive(Storage(settings)), since, sample)
     rebuilder, verdicts = Rebuilder(settings), list[Verdict]()
     for result in results:
+        if is_stand_in(result.user_id):
+            verdicts.append(ERASED_USER)
+            continue
         state = rebuilder.state_at(result)
         verdicts.append(judge(state, checked_request(result, state.settings), result.timestamp, ad_id))
     counts = Counter(verdict.stage for verdict in verdicts)
-    if set(counts) == {"unknown"}:
+    if set(counts) - {"erased"} == {"unknown"}:
         raise AdloomError(f"no worker held the ad {quoted(ad_id)} in those requests; check the id.")
     examples = {
         verdict.stage: {"request_id": result.request_id, "reason": verdict.reason}

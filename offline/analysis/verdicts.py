@@ -19,6 +19,7 @@ from adloom.schemas.requests import CheckedRequest
 
 Stage = Literal[
     "unanswered",
+    "erased",
     "unknown",
     "paused",
     "schedule",

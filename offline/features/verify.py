@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +14,11 @@ from msgspec import Struct
 from adloom.offline.features.point_in_time import features_at
 from adloom.offline.sorting import sorted_tables
 from adloom.operators.features.graph import Graph
+from adloom.operators.features.scopes import Scope, scopes
 from adloom.schemas.attributes import CANDIDATE_PREFIX, CONTEXT_PREFIX, FEATURE_PREFIX
+from adloom.schemas.erasure.record import is_stand_in
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.mentions import STAND_IN
 from adloom.schemas.messages import Positions, ReleaseNumbers
 from adloom.schemas.requests import check_request
 from adloom.schemas.settings import Settings
@@ -31,6 +34,7 @@ from adloom.storage.releases import Releases
 TOLERANCE = 1e-9
 
 _SERVED_BATCH = 2048
+_PURGE_MS = 3_600_000  # from an erasure until workers have folded again what holds user ids
 _SERVED = pa.schema(
     {
         "positions": POSITIONS_TYPE,
@@ -38,6 +42,7 @@ _SERVED = pa.schema(
         "releases": RESULT_SCHEMA.field("releases").type,
         "failed": pa.list_(pa.string()),
         "served": pa.string(),
+        "names_erased": pa.bool_(),  # the request had an erased user's id in its context
     }
 )
 
@@ -52,13 +57,17 @@ class Mismatch(Struct):
 
 
 class FeatureCheck(Struct):
-    """One feature's counts. `failed` values were served as null by a failed node, and are not compared."""
+    """One feature's counts. `failed` values were served as null by a failed node, and are not compared.
+
+    `erased` values differ since they were made of the id of a user who was erased later.
+    """
 
     name: str
     checked: int = 0
     mismatches: int = 0
     failed: int = 0
     example: Mismatch | None = None
+    erased: int = 0
 
 
 class VerifyReport(Struct):
@@ -68,6 +77,7 @@ class VerifyReport(Struct):
     pending: int = 0  # requests that saw more of the log than is archived yet
     mismatches: int = 0
     features: list[FeatureCheck] = []
+    erased: int = 0  # requests whose users were erased, with their values
 
 
 def verify_features(
@@ -94,9 +104,17 @@ def verify_features(
     graphs = {g.id: replace(g, name=g.id) for graphs in named.values() for g in graphs.values()}
     queries = _queries(settings, sorted_tables(served(), "timestamp"), archive.positions(), report)
     checks: dict[str, FeatureCheck] = {}
+    erased = archive.erasures.read()
+    erased_at = max(each.time for each in erased.erasures) + _PURGE_MS if erased else 0
+    of_users = {id_ for id_, graph in graphs.items() if Scope.MIXED in scopes([graph]).values()}
     for table in features_at(settings, list(graphs.values()), queries, fill_ads=True):
         for row in table.to_pylist():
-            _compare(row, named[_numbers(row["releases"])], checks)
+            _compare(
+                row,
+                named[_numbers(row["releases"])],
+                checks,
+                of_users if row["timestamp"] < erased_at else (),
+            )
         if progress:
             progress(report.requests)
     report.features = [checks[name] for name in sorted(checks)]
@@ -149,7 +167,9 @@ def _queries(
         for batch in conform(table, RESULT_SCHEMA).to_batches(_SERVED_BATCH):
             queries: list[dict[str, Any]] = []
             for result in batch.to_pylist():
-                if is_within(msgspec.convert(result["positions"], Positions), archived):
+                if is_stand_in(result["user_id"]):
+                    report.erased += 1
+                elif is_within(msgspec.convert(result["positions"], Positions), archived):
                     report.requests += 1
                     queries += _result_queries(result, settings)
                 else:
@@ -162,13 +182,16 @@ def _result_queries(result: dict[str, Any], settings: Settings) -> Iterator[dict
     query = {CONTEXT_PREFIX + name: value for name, value in request.attributes.items()}
     query |= {name: result[name] for name in ("timestamp", "user_id", "positions", "request_id", "releases")}
     query |= {"query": request.query, "failed": result["failed_features"] or []}
+    query["names_erased"] = STAND_IN in result["request"]
     for ad in result["ads"]:
         said = (request.candidate_attributes or {}).get(ad["ad_id"], {})
         own = {CANDIDATE_PREFIX + name: value for name, value in said.items()}
         yield query | own | {"ad_id": ad["ad_id"], "served": ad["features"]}
 
 
-def _compare(row: dict[str, Any], named: dict[str, Graph], checks: dict[str, FeatureCheck]) -> None:
+def _compare(
+    row: dict[str, Any], named: dict[str, Graph], checks: dict[str, FeatureCheck], of_erased: Container[str]
+) -> None:
     for name, served in msgspec.json.decode(row["served"] or "{}").items():
         check = checks.get(name) or checks.setdefault(name, FeatureCheck(name))
         if name in row["failed"]:
@@ -176,6 +199,10 @@ def _compare(row: dict[str, Any], named: dict[str, Graph], checks: dict[str, Fea
             continue
         check.checked += 1
         recomputed = row[FEATURE_PREFIX + named[name].id] if name in named else None
-        if name not in named or not agree(served, recomputed):
+        if name in named and agree(served, recomputed):
+            continue
+        if name in named and (named[name].id in of_erased or row["names_erased"]):
+            check.erased += 1
+        else:
             check.mismatches += 1
             check.example = check.example or Mismatch(row["request_id"], row["ad_id"], served, recomputed)

@@ -16,6 +16,7 @@ from adloom.offline.importing.files.messages import mapped_files
 from adloom.offline.importing.files.sources import Paths
 from adloom.offline.importing.merging import HELD_EVENT_COLUMNS, hold_latest_ads
 from adloom.offline.importing.new_rows import NewRows
+from adloom.offline.importing.refused import REFUSED, scrub_refused
 from adloom.offline.importing.report import ImportReport
 from adloom.offline.importing.scratch import ScratchViews
 from adloom.offline.importing.staging import Stager, read_ahead, source_of
@@ -26,6 +27,7 @@ from adloom.schemas.settings.mapping import MappingLike
 from adloom.schemas.tables import conform
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import scrubbed
 from adloom.storage.history import History
 from adloom.storage.imports import Segment, SegmentKind, Segments, Source, stored_schema
 
@@ -148,6 +150,7 @@ class _Import:
         def rows(segments: list[Segment], schema: pa.Schema) -> Iterator[pa.Table]:
             parts = [part for segment in segments for part in segment.parts]
             for table in self._segments.read(parts, None if schema is whole else [*schema.names, "source"]):
+                table = scrubbed(self._kind, table, self._segments.erasures.recent())
                 table = table.filter(pc.invert(pc.is_in(table["source"], pa.array(replaced, pa.string()))))
                 places = pc.index_in(table["source"], pa.array(digests))
                 yield conform(table.drop_columns("source").append_column("source", places), schema)
@@ -167,11 +170,11 @@ class _Import:
             hold_latest_ads(self._scratch.database, [segment.number for segment in stale])
 
     def _save_refused(self) -> str:
-        folder = self._storage.locate("imports/refused")
-        path = f"{folder}/{self._kind}-{now_ms()}.jsonl"
+        path = f"{REFUSED}/{self._kind}-{now_ms()}.jsonl"
         if self._storage.is_local:
-            self._storage.fs.create_dir(folder)
+            self._storage.fs.create_dir(self._storage.locate(REFUSED))
         self._refused.seek(0)
-        with self._storage.fs.open_output_stream(path) as saved:
+        with self._storage.fs.open_output_stream(self._storage.locate(path)) as saved:
             shutil.copyfileobj(self._refused, saved)
-        return path
+        scrub_refused(self._storage, path, self._segments.erasures)
+        return self._storage.locate(path)

@@ -20,11 +20,13 @@ from adloom.offline.importing.files.sources import SourceFile
 from adloom.offline.importing.identity import content_ids
 from adloom.offline.importing.merging import SAME_AS_TIMESTAMP
 from adloom.offline.importing.report import ImportReport
+from adloom.schemas.decisions import Signer
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import format_time
 from adloom.storage.archive import Archive
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import ErasureList, scrubbed
 from adloom.storage.imports import SegmentKind, Source, stored_schema
 
 _Item = TypeVar("_Item")
@@ -63,6 +65,7 @@ class Stager:
         self._kind, self._report, self._refused = kind, report, refused
         self._checker = RowChecker(kind, settings.attributes)
         self._now = now_ms()
+        self._erased = ErasureList(Storage(settings), Signer.from_settings(settings)).read()
         self._filled: dict[str, bool] = {}
         self._first_live = _first_live_time(Storage(settings)) if kind == "events" else None
         own = [
@@ -91,7 +94,7 @@ class Stager:
                     {name: file.ids(batch.others[column].take(kept)) for name, column in ties.items()},
                 )
                 unused = [column for column in unused if column not in map(ties.get, used)]
-            yield pa.table(columns, schema=self.schema)
+            yield scrubbed(self._kind, pa.table(columns, schema=self.schema), self._erased)
             report.rows_read += len(batch.rows.lines)
             self._note_empty(batch)
         report.ignored_columns += [column for column in unused if column not in report.ignored_columns]
@@ -149,7 +152,8 @@ class Stager:
     def _refuse(self, file: MappedFile, batch: MappedBatch, reasons: dict[int, str]) -> None:
         for index in sorted(reasons):
             refused = file.refused(batch.rows, index, reasons[index])
-            self._refused.write(msgspec.json.encode(refused._asdict()) + b"\n")
+            saved = refused.without(self._erased) if self._erased else refused
+            self._refused.write(msgspec.json.encode(saved._asdict()) + b"\n")
             if len(self._report.first_refusals) < _SHOWN_REFUSALS:
                 self._report.first_refusals.append(str(refused))
         self._report.rows_refused += len(reasons)

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from adloom.offline.analysis.outcomes import create_outcome_macros
 from adloom.offline.duck import open_duckdb, sql_name
 from adloom.schemas.attributes import CANDIDATE_PREFIX
+from adloom.schemas.erasure.record import STAND_IN_PATTERN
 from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
@@ -42,6 +43,7 @@ _LEFT_OUT = {
         "FROM conversions WHERE impression IS NULL"
     ),
 }
+_NOT_ERASED = pc.field("user_id").is_null() | ~pc.match_substring_regex(pc.field("user_id"), STAND_IN_PATTERN)
 _RESULT_COLUMNS = ["timestamp", "user_id", "positions", "request", "ads", "arm"]
 
 
@@ -168,6 +170,7 @@ class Labels:
             count = 0
             for batch in history.events():
                 table = without_tests(batch.table.select(columns))
+                table = table.filter(_NOT_ERASED) if history.erasures.recent() else table
                 table = table if until is None else table.filter(pc.field("logged_at") <= until)
                 is_labelled = pc.is_in(table["type"], types)
                 for each in pc.value_counts(table["type"].filter(pc.invert(is_labelled))).to_pylist():

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from adloom.kernels.hashing import as_strings, string_buffers
+from adloom.operators.features.erasure import GroupKeys, KeySearch, entangled, erase
 from adloom.operators.features.frame import Frame
 from adloom.operators.features.graph import Graph
 from adloom.operators.features.group import StoreGroup
@@ -32,6 +33,7 @@ from adloom.operators.features.store import FOREVER, window_of
 from adloom.operators.features.values import Values
 from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tasks import Task, run_now
+from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.rows import ArrowRows, Rows
 from adloom.schemas.settings.features import FeatureSettings
 from adloom.schemas.tables import is_test
@@ -146,13 +148,7 @@ class FeatureEngine:
         for id_, reads in plan.reads.items():
             if windows := [w for w in map(window_of, reads) if id_ not in held or held[id_].lacks(w)]:
                 cold[id_] = max(windows)
-        if not cold:
-            return None
-        engine = FeatureEngine((), self._settings)
-        engine._state = PlanState(
-            plan.only(cold), self._settings.memory_limit_mb, (), KeyTable(), self._state.horizon
-        )
-        return engine
+        return self._empty(plan, cold)
 
     def adopting(self, backfilled: "FeatureEngine") -> Task[None]:
         """Copy a backfill's strings so far in short steps, which leaves `switch` little to do."""
@@ -176,6 +172,34 @@ class FeatureEngine:
             run_now(self.adopting(backfilled))
             groups, horizon = groups + new.groups, max(horizon, new.horizon)
         self._state = PlanState(_planned(graphs), state.limit_mb, groups, texts, horizon)
+
+    def erasing(self, erased: ErasedUsers, found: GroupKeys) -> Task[None]:
+        """Edit these users out, in short steps between which the engine may be used in any way."""
+        state = None
+        while state is not self._state:  # a switch starts it again
+            for _ in erase(state := self._state, erased, found):
+                yield None
+                if state is not self._state:
+                    break
+
+    def entangled(self, since: int | None, users: Words) -> tuple["FeatureEngine | None", KeySearch]:
+        """What `erasing` needs help with, where events from before `since` have expired.
+
+        That is an engine of the stores to fold again, for `take_over`, and a search of the others' keys.
+        """
+        state = self._state
+        kept, expired = entangled(state, since)
+        fresh = self._empty(state.plan, {id_: state.stores[id_].span for id_ in kept})
+        return fresh, KeySearch(state, expired, users)
+
+    def take_over(self, refolded: "FeatureEngine") -> None:
+        """`switch`, to the same features."""
+        self.switch(self._state.plan, refolded)
+
+    def drop_like(self, other: "FeatureEngine") -> None:
+        """Free the stores that another engine has too, which `missing` then names."""
+        for id_ in other._state.stores:
+            self._state.drop(id_)
 
     def bytes_in_use(self) -> dict[str, int]:
         """By stateful node, the bytes that its keys and cells take, apart from when its arrays last grew."""
@@ -209,6 +233,13 @@ class FeatureEngine:
         self._load_events(no_time).select(TIME.id, TIME.id)
         StoreGroup.warm()
         KeyTable.warm()
+
+    def _empty(self, plan: Plan, spans: Mapping[str, int]) -> "FeatureEngine | None":
+        if not spans:
+            return None
+        engine, limit_mb = FeatureEngine((), self._settings), self._settings.memory_limit_mb
+        engine._state = PlanState(plan.only(spans), limit_mb, (), KeyTable(), self._state.horizon)
+        return engine
 
     def _values(
         self, query: Query, words: Words, items: Words, unreadable: dict[str, str], sources: list[Rows]

@@ -12,6 +12,7 @@ from adloom.operators.features.kernels.rows import (
     ROW_KEYS,
     ROW_LIMIT,
     add_keys,
+    find_keys,
 )
 from adloom.operators.features.kernels.sweep import sweep_cells, sweep_keys
 from adloom.operators.features.kernels.words import Words, address
@@ -46,6 +47,7 @@ class StoreGroup:
         """Compile or load the kernels that growth and eviction need."""
         group = StoreGroup()
         group.add(np.ones(1, np.int64))
+        group.remove(np.ones(1, np.int64))
         group._sweep_keys()
         sweep_cells(np.zeros(HEADER_WORDS, np.int64), 0, 0, 0, group.keys)
 
@@ -90,6 +92,19 @@ class StoreGroup:
         add_keys(self._header, np.array(keys, np.int64), rows, np.empty(KEY_RUN, np.int64))
         self._allow(0)
         return rows
+
+    def remove(self, keys: Words) -> None:
+        """Empty these keys' entries. `compact` then frees their cells and their rows."""
+        rows = np.empty(len(keys), np.int64)
+        find_keys(self._header, np.array(keys, np.int64), rows)
+        for store in self.stores.values():
+            store.empty(np.unique(rows[rows > 0]))
+
+    def compact(self) -> None:
+        """Have the next steps of `tidy` leave no trace of what was freed. None may be under way."""
+        self._swept = 1
+        for store in self.stores.values():
+            store.sweep_due = store.span > 0
 
     def tidy(self) -> None:
         """Take a step in freeing the expired cells of each store, and then the keys that have none."""

@@ -104,6 +104,15 @@ class PlanState:
         self._expire()
         self.texts.collect_if_due()
 
+    def drop(self, id_: str) -> None:
+        """Make a store one that awaits its backfill."""
+        self.give_up(id_, _NOT_BACKFILLED)
+        self.stores[id_].too_long = HIGHEST
+
+    def tidy_up(self, group: StoreGroup) -> None:
+        """Have `tidy` go over a group."""
+        self._untidy.append(group)
+
     def tidy(self) -> bool:
         """Take one short step in freeing what has expired. False, with nothing changed, if none is left."""
         while self._untidy and (self._untidy[-1].is_tidy or not self._untidy[-1].stores):

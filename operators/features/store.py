@@ -1,11 +1,13 @@
 """The state of one stateful node: its column and its heap, their growth and their expiry."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from adloom.kernels.arrays import string_array
 from adloom.operators.features.graph import Node, ReadParams
 from adloom.operators.features.kernels import layout
 from adloom.operators.features.kernels.layout import (
@@ -70,6 +72,10 @@ def cell_places(references: Words, width: int) -> Words:
     return places
 
 
+# Given some keys' cells and a number for the key of each: the cells to store in their place, if any.
+CellEdit = Callable[[Words, Words], Words | None]
+
+
 class Store:
     """The state store of one aggregate: each key's tiles, at the key's row in a `StoreGroup`."""
 
@@ -82,6 +88,7 @@ class Store:
 
     def __init__(self, node: Node, span: int) -> None:
         (kind, _, size), (hop, unit) = node.params, tiling(node)
+        self.has_ids = kind in ("last", "first", "newest")  # of events
         self.span = span  # the longest window that the state can answer; 0 once it is stopped
         self.too_long = HIGHEST  # the shortest window that it has given up
         self.problem: str | None = None  # and why
@@ -162,10 +169,50 @@ class Store:
         lengths = np.where(entries[:, 0] < 0, entries[:, 0] & layout.LENGTH, 1)
         entries = entries[: lengths.cumsum().searchsorted(most) + 1]
         references, values = entries[entries[:, 0] < 0, 0], [entries[entries[:, 0] > 0, 1]]
-        is_current = references >> 26 & 1 == self._header[SIDE]
-        for heap, held in ((self._heap, is_current), (self._old_heap, ~is_current)):
-            values.append(heap[cell_places(references[held], 3) + 1])
+        values += (heap[cell_places(own, 3) + 1] for heap, own in self._by_heap(references))
         return np.concatenate(values), min(end, len(self._column)) - len(entries)
+
+    def empty(self, rows: Words) -> None:
+        """Drop all cells of these distinct rows. The next sweep leaves their blocks behind."""
+        self._header[KEYS] -= np.count_nonzero(self._column[rows, 0])
+        self._column[rows] = 0
+
+    def wipe_unused(self, rows: slice) -> None:
+        """An entry that is no cell still has the other words of one that it was."""
+        entries = self._column[rows]
+        entries[:, 1:] *= entries[:, :1] > 0
+
+    def edit(
+        self, end: int, most: int, edit: CellEdit | None, unwanted: Callable[[pa.Array], Words] | None
+    ) -> int:
+        """Edit the cells that `values` would read, and overwrite their `unwanted` event ids with stars."""
+        entries = self._column[:end][-most:]
+        lengths = np.where(entries[:, 0] < 0, entries[:, 0] & layout.LENGTH, 1)
+        entries, width = entries[-1 - lengths[::-1].cumsum().searchsorted(most) :], entries.shape[1]
+        references = entries[entries[:, 0] < 0, 0]
+        inline = np.flatnonzero(entries[:, 0] > 0)
+        runs = [(entries.reshape(-1), width * inline, inline)]
+        for heap, own in self._by_heap(references):
+            runs.append((heap, cell_places(own, width), np.arange(len(own)).repeat(own & layout.LENGTH)))
+        for words, starts, keys in (run for run in runs if len(run[1])):
+            places = starts[:, None] + np.arange(width)
+            if unwanted:
+                self._overwrite_ids(words[starts + 2], unwanted)
+            if edit and (cells := edit(words[places], keys)) is not None:
+                words[places] = cells
+        return min(end, len(self._column)) - len(entries)
+
+    def _overwrite_ids(self, references: Words, unwanted: Callable[[pa.Array], Words]) -> None:
+        for heap, own in self._by_heap(references):
+            text, lengths = heap.view(np.uint8), own & layout.LENGTH
+            starts, bounds = 8 * (own >> 32 & MAX_HEAP_WORDS - 1), np.append(0, lengths.cumsum())
+            ids = text[(starts - bounds[:-1]).repeat(lengths) + np.arange(bounds[-1])]
+            for at in unwanted(string_array(bounds, ids, None)).tolist():
+                text[starts[at] : starts[at] + lengths[at]] = ord("*")
+
+    def _by_heap(self, references: Words) -> list[tuple[Words, Words]]:
+        is_current = references >> 26 & 1 == self._header[SIDE]
+        return [(self._heap, references[is_current]), (self._old_heap, references[~is_current])]
 
     def snapshot(self, rows: int) -> dict[str, NDArray[Any]]:
         """Copies of the arrays, with an entry for each key. No sweep may be under way."""

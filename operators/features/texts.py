@@ -31,7 +31,11 @@ class KeptTexts:
         return len(self.tables) == 1
 
     def collect_if_due(self) -> None:
-        if self.is_tidy and len(self.tables[0]) > 2 * self._kept + _MIN_TEXTS:
+        if len(self.tables[0]) > 2 * self._kept + _MIN_TEXTS:
+            self.collect()
+
+    def collect(self) -> None:
+        if self.is_tidy:
             self.tables, self._unvisited = [self.tables[0], KeyTable()], list(self._stores)
             self._adopted = None, 0
 

@@ -16,6 +16,7 @@ from adloom.operators.market.days import QUARTER_MS, local_day
 from adloom.operators.market.pacing import EvenBudget, Pacer
 from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tasks import Task, elsewhere
+from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.settings.auction import AuctionSettings
 from adloom.schemas.times import DAY_MS
 
@@ -159,6 +160,9 @@ class Campaigns:
             for name in self._spent.get(day, ())
         )
         return sum(sum(self._days[day].values()) for day in today) // NANOS, over // NANOS
+
+    def erase(self, erased: ErasedUsers) -> None:
+        self._charges.erase(erased)
 
     def evict(self, now: int) -> None:
         oldest = (now - 2 * DAY_MS) // QUARTER_MS

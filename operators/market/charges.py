@@ -12,11 +12,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from adloom.kernels.arrays import Mask
-from adloom.kernels.hashing import as_strings
+from adloom.kernels.hashing import as_strings, string_buffers
 from adloom.operators.market.days import QUARTER_MS
 from adloom.operators.market.repeats import RepeatedClicks
 from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, key_of, keys_of, numbers_of
+from adloom.schemas.erasure.record import KEY_DIGITS, KEY_MARK
+from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.settings.auction import AuctionSettings
 from adloom.schemas.times import UNIT_MS, parse_duration
 
@@ -80,6 +82,9 @@ class Charges:
         # A click is compared with its decision's others, which may be a lifetime later.
         self._repeats.evict(past - 2 * self._lifetime_ms)
 
+    def erase(self, erased: ErasedUsers) -> None:
+        self._repeats.erase(erased)
+
     def snapshot(self) -> dict[str, NDArray[Any]]:
         arrays = {"charges_apart": np.ones(1, np.int64)}
         for name, table in self._tables().items():
@@ -109,7 +114,10 @@ class Charges:
         names = as_strings(events["decision_campaign_id"]).take(rows).fill_null(NO_CAMPAIGN)
         distinct = names.unique()
         self._names.update(zip(keys_of(distinct).tolist(), distinct.to_pylist(), strict=True))
-        keys, times = keys_of(events["decision_id"], rows), numbers_of(events["decision_time"])[rows]
+        keys, times = (
+            _decision_keys(as_strings(events["decision_id"]).take(rows)),
+            numbers_of(events["decision_time"])[rows],
+        )
         return np.stack([keys, times, prices * np.where(per_click[rows], NANOS, 1), keys_of(names)])
 
     def _is_due(self, key: int) -> bool:
@@ -123,6 +131,14 @@ class Charges:
         _, times, nanos, campaigns = sales
         names = map(self._names.__getitem__, campaigns.tolist())
         return list(zip(names, (times // QUARTER_MS).tolist(), (nanos * signs).tolist(), strict=True))
+
+
+def _decision_keys(ids: pa.Array) -> NDArray[np.int64]:
+    """An erased id ends with its original's key, so a void or a second click still finds its charge."""
+    keys, (bounds, text) = keys_of(ids), string_buffers(ids)
+    for row in np.flatnonzero(text[bounds[1:] - 1] == ord(KEY_MARK)).tolist():
+        keys.view(np.uint64)[row] = int(ids[row].as_py()[-1 - KEY_DIGITS : -1], 16)
+    return keys
 
 
 def _added(table: SortedRuns, sales: IntRows) -> IntRows:

@@ -14,6 +14,7 @@ from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, first_above, key_of, keys_of, numbers_of
 from adloom.operators.tasks import Task, elsewhere
+from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.times import UNIT_MS
 
 # An impression outlives its use by `memory_ms`, within these, so that a cap still on its way finds it.
@@ -90,6 +91,10 @@ class FrequencyCaps:
             return keep
 
         self._impressions.sweep(wanted)
+
+    def erasing(self, erased: ErasedUsers) -> Task[None]:
+        for _ in self._impressions.removing(lambda rows: erased.find(rows[0])):
+            yield None
 
     def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
         count, parts = len(self._ads), []

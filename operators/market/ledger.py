@@ -13,6 +13,7 @@ from adloom.operators.market.pacing import Pacer
 from adloom.operators.market.repeats import RepeatedClicks
 from adloom.operators.tables.sorted_runs import SortedRuns
 from adloom.operators.tasks import Task
+from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.auction import AuctionSettings
 from adloom.schemas.tables import without_tests
@@ -80,6 +81,15 @@ class Ledger:
         # A partition that is behind may still repeat an old decision.
         if caught_up:
             self.campaigns.evict(now)
+
+    def use_stand_ins(self, erased: ErasedUsers) -> None:
+        """From here on, these users' events must come with their stand-ins. No charge changes."""
+        self.campaigns.erase(erased)
+
+    def erasing(self, erased: ErasedUsers) -> Task[None]:
+        """`use_stand_ins`, and then forget their impressions in short steps."""
+        self.use_stand_ins(erased)
+        yield from self.caps.erasing(erased)
 
     def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
         """The state as arrays. Until the task ends the ledger may be read, and not changed."""

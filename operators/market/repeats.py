@@ -8,13 +8,14 @@ from adloom.kernels.arrays import Mask
 from adloom.kernels.hashing import as_strings
 from adloom.kernels.jit import compiled
 from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, keys_of, numbers_of
+from adloom.schemas.erasure.users import ErasedUsers
 
 # Clicks of one millisecond go by their decisions' times, and then by these characters of their ids.
 TIE_CHARACTERS = slice(7, 15)
 
-# A remembered click: its user and ad as one key, its decision's four numbers, and its order and window.
-_PAIR, _DECISION, _DECIDED, _, _, _TIE, _CLICKED, _UNTIL = range(8)
-_SALE = slice(_DECISION, _TIE)
+# A remembered click: its user and ad as one key, its decision's four numbers, its user, its order and window.
+_PAIR, _DECISION, _DECIDED, _, _, _USER, _TIE, _CLICKED, _UNTIL = range(9)
+_SALE = slice(_DECISION, _USER)
 _ODD = 0x1E3779B97F4A7C15
 
 
@@ -32,13 +33,15 @@ class RepeatedClicks:
         self, events: pa.Table, rows: NDArray[np.int64], sales: IntRows
     ) -> tuple[IntRows, NDArray[np.int64]]:
         """The decisions that these clicks make due, with 1, or no longer due, with -1."""
-        pairs = keys_of(events["decision_user_id"], rows) * _ODD + keys_of(events["decision_ad_id"], rows)
+        users = keys_of(events["decision_user_id"], rows)
+        pairs = users * _ODD + keys_of(events["decision_ad_id"], rows)
         ids = as_strings(events["decision_id"]).take(rows).to_pylist()
         ties = [int.from_bytes(each[TIE_CHARACTERS].encode()) for each in ids]
         # A sender's clock is believed between the decision and the click's arrival.
         sent, arrived = (numbers_of(events[name])[rows] for name in ("timestamp", "received_at"))
         clicked = np.maximum(np.minimum(sent, arrived), sales[1])
-        new = np.vstack([pairs, sales, ties, clicked, clicked + numbers_of(events["repeat_window_ms"])[rows]])
+        until = clicked + numbers_of(events["repeat_window_ms"])[rows]
+        new = np.vstack([pairs, sales, users, ties, clicked, until])
 
         distinct = np.unique(pairs)
         known = distinct[self.clicks.holds(distinct, np.zeros_like(distinct))]
@@ -47,6 +50,14 @@ class RepeatedClicks:
         before, after = _due(old), _due(np.hstack([old, new]))
         gained, lost = after[:, ~np.isin(after[0], before[0])], before[:, ~np.isin(before[0], after[0])]
         return np.hstack([gained, lost]), np.repeat([1, -1], [gained.shape[1], lost.shape[1]])
+
+    def erase(self, erased: ErasedUsers) -> None:
+        """Give their clicks to their stand-ins, so that a click still on its way is still a repeat."""
+        for theirs in list(self.clicks.removing(lambda rows: erased.find(rows[_USER]))):
+            stand_ins = erased.stand_ins_of(theirs[_USER])
+            theirs[_PAIR] += (stand_ins - theirs[_USER]) * _ODD
+            theirs[_USER] = stand_ins
+            self.clicks.add(theirs)
 
     def evict(self, earliest: int) -> None:
         """Forget the clicks whose windows closed before then."""

@@ -1,6 +1,6 @@
 """A multimap of 64-bit integers that grows by batches, with no Python object for each row."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -124,6 +124,26 @@ class SortedRuns:
         for run in remnants:
             if run.shape[1]:
                 self._push(run)
+
+    def removing(self, find: Callable[[IntRows], NDArray[np.int64]]) -> Iterator[IntRows]:
+        """Take out the rows at the places that `find` gives for each run, and yield them a step at a time.
+
+        Between the steps, rows that `find` does not want may be added and any may be swept.
+        """
+        clean: dict[int, IntRows] = {}  # held, so that no new run has one's address
+        while left := [at for at, run in enumerate(self._runs) if id(run) not in clean]:
+            removed, budget = [self._empty], _LARGEST_RUN
+            while left and budget > 0:
+                run = self._runs[at := left.pop()]
+                budget -= run.shape[1]
+                if len(places := find(run)):
+                    removed.append(run[:, places])
+                    run = np.ascontiguousarray(np.delete(run, places, axis=1))
+                    self._replace(at, at + 1, [run] if run.shape[1] else [])
+                clean[id(run)] = run
+            yield np.concatenate(removed, axis=1)
+            if not left:  # runs that came since are made of clean ones
+                return
 
     def rows(self) -> IntRows:
         return np.concatenate([self._empty, *self._runs], axis=1)

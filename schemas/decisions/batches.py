@@ -31,6 +31,7 @@ from adloom.schemas.decisions.payload import (
     TERMS_BYTES,
     TEST,
     TIME_BYTES,
+    UNPERSONALIZED,
     UTF8,
     UUID_BYTES,
 )
@@ -78,13 +79,14 @@ def read_payloads(data: NDArray[np.uint8], starts: Places, stops: Places) -> Ope
     texts = np.empty((len(_IDS), 2 * len(data)), np.uint8)  # `data` is as long as the ids were in base64url
     _unpack(data, starts, stops, found, numbers, held, ends, texts)
 
-    time, price, position, bid_type, test, steps, ppm, window = numbers
+    time, price, position, bid_type, flags, steps, ppm, window = numbers
     fields = {
         "time": number_array(pa.int64(), time, found),
         "price_micros": number_array(pa.int64(), price, found),
         "position": number_array(pa.int32(), position.astype(np.int32), found),
         "bid_type": pa.array(BID_TYPES).take(number_array(pa.int64(), bid_type, found)),
-        "test": pa.array(test != 0),
+        "test": pa.array(flags & 1 << TEST != 0),
+        "personalize": pa.array(flags & 1 << UNPERSONALIZED == 0),
         "pace_steps": number_array(pa.int16(), steps.astype(np.int16), found),
         "paced_ppm": number_array(pa.int32(), ppm.astype(np.int32), found),
         "repeat_window_ms": number_array(pa.int64(), window, found),
@@ -156,7 +158,7 @@ def _unpack(
         if whole and known and time < MAX_TIME_MS and price <= MAX_MICROS and position <= MAX_POSITION:
             found[row] = True
             numbers[0, row], numbers[1, row] = time, price
-            numbers[2, row], numbers[3, row], numbers[4, row] = position, bid_type, flags >> TEST & 1
+            numbers[2, row], numbers[3, row], numbers[4, row] = position, bid_type, flags
             numbers[5, row] = np.int64(terms) & MAX_PACE_STEPS
             numbers[6, row] = np.int64(terms) >> PACED_PPM & MAX_PPM
             numbers[7, row] = terms >> np.uint64(REPEAT_WINDOW)

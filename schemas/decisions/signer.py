@@ -9,12 +9,15 @@ import pyarrow.compute as pc
 
 from adloom.kernels.arrays import Mask, null_mask, number_array
 from adloom.kernels.hashing import as_strings
+from adloom.schemas.attributes import CONTEXT_PREFIX
 from adloom.schemas.decisions.batches import MAX_DECISION_ID_LENGTH, Opened
 from adloom.schemas.decisions.context import codec_of
 from adloom.schemas.decisions.keys import read_keys
 from adloom.schemas.decisions.payload import Decision
 from adloom.schemas.decisions.version1 import Version1
 from adloom.schemas.decisions.version2 import Version2
+from adloom.schemas.edits import Row, edited, in_json
+from adloom.schemas.mentions import anonymized, digest_of
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import DAY_MS, parse_duration
 
@@ -76,6 +79,8 @@ class Signer:
             return events
         ids = as_strings(events["decision_id"])
         found, fields = self._open_all(ids)
+        if fields["personalize"].false_count:
+            events = _without_users(events, pc.invert(fields["personalize"]))
         verdicts = np.full(len(events), _UNSIGNED, np.int8)
         if self.has_key:
             age = events["received_at"].to_numpy() - fields["time"].fill_null(0).to_numpy()
@@ -100,13 +105,17 @@ class Signer:
         columns |= codec_of(events.schema).inherited(events, fields["context"])
         return pa.table([columns.get(name, events[name]) for name in events.schema.names], events.schema)
 
+    def open_sealed(self, ids: pa.Array) -> Opened:
+        """The fields of those ids that are of version 2 and genuine."""
+        return self._version2.open_all(ids)
+
     def _open(self, decision_id: str) -> Decision | None:
         if len(decision_id) > MAX_DECISION_ID_LENGTH or not decision_id.isascii():
             return None
         return (self._version1 if decision_id.startswith("1.") else self._version2).open(decision_id)
 
     def _open_all(self, ids: pa.Array) -> Opened:
-        found, fields = opened = self._version2.open_all(ids)
+        found, fields = opened = self.open_sealed(ids)
         left = np.flatnonzero(~found & ~null_mask(ids))
         others = {row: self._open(id_) for row, id_ in zip(left, ids.take(left).to_pylist(), strict=True)}
         if not (decisions := {row: decision for row, decision in others.items() if decision}):
@@ -117,6 +126,21 @@ class Signer:
             more = pa.array([getattr(decision, name) for decision in decisions.values()], field.type)
             fields[name] = pa.concat_arrays([field, more]).take(order)
         return Opened(found | (order >= len(ids)), fields)
+
+
+def _without_users(events: pa.Table, chosen: pa.Array) -> pa.Table:
+    """For decisions under `personalize: false`: a sender may name the user all the same."""
+    if not len(rows := np.flatnonzero(pc.and_(chosen, events["user_id"].is_valid()).to_numpy())):
+        return events
+    own = [n for n in events.schema.names if n.startswith(CONTEXT_PREFIX) or n in ("query", "context_extra")]
+    return edited(events, [rows], ["user_id", "event_id", *own], [], _anonymize)
+
+
+def _anonymize(event: Row) -> None:
+    user_id, event_id, extra = event.pop("user_id"), event.pop("event_id"), event.pop("context_extra")
+    event |= {name: anonymized(value, user_id) for name, value in event.items()}
+    event["event_id"] = event_id if anonymized(event_id, user_id) == event_id else digest_of(event_id)
+    event["context_extra"] = in_json(extra, lambda value: anonymized(value, user_id))
 
 
 def _voids_a_click(events: pa.Table, ids: pa.Array, bid_types: pa.Array) -> Mask:

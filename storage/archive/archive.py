@@ -4,8 +4,8 @@ import heapq
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from itertools import chain, groupby, islice, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -20,10 +20,22 @@ from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.messages import Positions
 from adloom.schemas.tables import DEAD_LETTER_SCHEMA, RESULT_SCHEMA, RETRIEVAL_SCHEMA
 from adloom.storage.archive.checksums import CheckedFile, damaged, with_checksums
-from adloom.storage.archive.files import ROOT, ArchiveFile, choose_cover, file_path, parse_path, utc_date
+from adloom.storage.archive.files import (
+    ROOT,
+    ArchiveFile,
+    choose_cover,
+    dataset_of,
+    file_path,
+    parse_path,
+    utc_date,
+)
 from adloom.storage.archive.gaps import Gap, find_gaps, note, noted
 from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import ErasureList, scrubbed
 from adloom.storage.snapshots import has_base
+
+if TYPE_CHECKING:
+    from adloom.schemas.erasure.users import ErasedUsers
 
 FORMAT = 1
 CATALOG_DATASETS = ("ads", "campaigns")
@@ -98,10 +110,10 @@ class Listing(NamedTuple):
 
 
 class Archive:
-    """The archive's Parquet files, by dataset and partition."""
+    """The archive's Parquet files, by dataset and partition. Erased users are never written to one."""
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+    def __init__(self, storage: Storage, erasures: ErasureList | None = None) -> None:
+        self.storage, self.erasures = storage, erasures or ErasureList(storage)
 
     def identity(self) -> LogIdentity | None:
         """The log that this is the archive of, or None before intake has run."""
@@ -206,8 +218,11 @@ class Archive:
         end: int | None = None,
         columns: Sequence[str] | None = None,
     ) -> Iterator[pa.Table]:
-        """The rows of offsets `start` up to `end`, in order. Asking for a gap in the log is an error."""
-        files = self.files(dataset, partition)
+        """The rows of offsets `start` up to `end`, in order. Asking for a gap in the log is an error.
+
+        Whole rows come without erased users, even from a file that `forget` has yet to reach.
+        """
+        files, erased = self.files(dataset, partition), self.erasures.recent() if columns is None else None
         if dataset in LOG_DATASETS:
             _check_covered(dataset, partition, files, start, end)
         at = start or 0
@@ -217,7 +232,8 @@ class Archive:
             try:
                 for file in files:
                     if max(at, file.start) < min(end, file.end):
-                        yield from self.read_file(file, at, end, columns)
+                        for table in self.read_file(file, at, end, columns):
+                            yield scrubbed(dataset, table, erased)
                         at = file.end
                 return
             except FileNotFoundError:  # merged into another since the listing
@@ -265,6 +281,30 @@ class Archive:
         self, path: str, schema: pa.Schema, tables: Iterable[pa.Table], brief: bool = False
     ) -> None:
         """A `brief` file is one that a merge will replace, so the ids in it are not compressed yet."""
+        erased = self.erasures.recent()
+        self._store(path, schema, (scrubbed(dataset_of(path), table, erased) for table in tables), brief)
+        if self.erasures.read() is not erased and (file := parse_path(path)):
+            self.scrub(file)
+
+    def scrub(self, file: ArchiveFile) -> bool:
+        """Replace a file that has erased users by one with the same rows and name. Says whether it had."""
+        dataset = dataset_of(file.path)
+
+        def rewrite(erased: "ErasedUsers") -> bool:
+            pairs = ((table, scrubbed(dataset, table, erased)) for table in self.read_file(file))
+            changes = ((at, after) for at, (before, after) in enumerate(pairs) if after is not before)
+            if (first := next(changes, None)) is None:
+                return False
+            clean, rest = islice(self.read_file(file), first[0]), (after for _, after in pairs)
+            self._store(file.path, self.schema(file), chain(clean, [first[1]], rest))
+            return True
+
+        try:
+            return self.erasures.scrub(rewrite)
+        except FileNotFoundError:  # it expired, or was merged into a file that its writer scrubs
+            return False
+
+    def _store(self, path: str, schema: pa.Schema, tables: Iterable[pa.Table], brief: bool = False) -> None:
         sink = pa.BufferOutputStream()
         with pq.ParquetWriter(sink, schema, **_parquet_options(schema, brief)) as writer:
             for table in _row_groups(tables):

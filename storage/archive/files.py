@@ -12,7 +12,7 @@ _NAME = re.compile(r"date=(\d{4}-\d\d-\d\d)/(\d+)-(\d+)-(\d+)\.parquet$")
 
 @dataclass(frozen=True)
 class ArchiveFile:
-    """One immutable file: all rows of offsets `start` up to `end` (exclusive) of one partition."""
+    """One file: all rows of offsets `start` up to `end` (exclusive) of one partition."""
 
     path: str
     partition: int
@@ -30,6 +30,10 @@ def utc_date(time_ms: int) -> str:
 
 def file_path(dataset: str, date: str, partition: int, start: int, end: int) -> str:
     return f"{ROOT}/{dataset}/date={date}/{partition:04}-{start:012}-{end:012}.parquet"
+
+
+def dataset_of(path: str) -> str:
+    return path.split("/")[1]
 
 
 def parse_path(path: str, size: int = 0) -> ArchiveFile | None:

@@ -79,6 +79,9 @@ class Compactor:
                     for merged in () if stop.is_set() else compact(self._archive, dataset, cover, now):
                         files[merged.path] = merged
                 spare += superseded(files.values())
+        with _tried_again_later():
+            if self._archive.erasures.recent():
+                self._archive.erasures.delete_old_keys(now)
         stop.wait(grace_s)
         for file in spare:
             self._archive.storage.delete(file.path)

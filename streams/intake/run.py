@@ -22,6 +22,7 @@ from adloom.schemas.settings import Settings
 from adloom.storage.archive import Archive
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import ErasureList
 from adloom.streams.intake.archive_step import ArchiveStep
 from adloom.streams.intake.catalog_copy import CatalogCopy
 from adloom.streams.intake.catalog_step import CatalogStep
@@ -79,7 +80,8 @@ def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event
     identity = join_log(settings)
     _keep_freed_memory()
     _load_kernels(settings.attributes)
-    archive = Archive(Storage(settings))
+    storage = Storage(settings)
+    archive = Archive(storage, ErasureList(storage, Signer.from_settings(settings)))
     # The archive stops last, so that it holds all that the other steps logged.
     stop_log, stop_archive = threading.Event(), threading.Event()
     with (

@@ -208,6 +208,14 @@ class TopicAdmin:
                 )
         return risks
 
+    def retentions(self, names: Collection[str]) -> dict[str, tuple[int, int] | None]:
+        """Each topic's `retention.ms` and `segment.ms`, or None where its records never expire by age."""
+        found: dict[str, tuple[int, int] | None] = {}
+        for name, config in self._configs([] if self.in_memory else self.describe(names)).items():
+            kept_ms = int(config["retention.ms"]) if "delete" in config["cleanup.policy"] else -1
+            found[name] = None if kept_ms < 0 else (kept_ms, int(config.get("segment.ms", 0)))
+        return found
+
     def _describe_in_memory(self, name: str) -> TopicDescription:
         # The in-memory cluster takes no admin requests, but makes any topic that it is asked about.
         topic = self.admin.list_topics(name, timeout=REQUEST_TIMEOUT_S).topics[name]

@@ -15,9 +15,12 @@ from typing import IO
 import msgspec
 from confluent_kafka import OFFSET_BEGINNING, Message
 
+from adloom.schemas.decisions import Signer
 from adloom.schemas.errors import AdloomError, UsageError
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_time
+from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import ErasureList
 from adloom.streams.kafka.connection import check_connection
 from adloom.streams.kafka.reader import (
     Reader,
@@ -55,8 +58,12 @@ def record(
     span: Span | None = None,
     progress: OnCount | None = None,
 ) -> dict[str, int]:
-    """Write what the topics hold now to `file`, whole or not at all; gives the count of each topic."""
+    """Write what the topics hold now to `file`, whole or not at all; gives the count of each topic.
+
+    Events and requests that name an erased user are left out.
+    """
     check_connection(settings.kafka)
+    erased = ErasureList(Storage(settings), Signer.from_settings(settings)).read()
     counts = {topic: 0 for topic in INPUT_TOPICS if topic in topics}
     draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
     with ExitStack() as stack:
@@ -65,6 +72,8 @@ def record(
         spools: dict[tuple[int, str, int], IO[bytes]] = {}
         for rank, topic in enumerate(counts):
             for message, arrived_at, key, value in _inputs(settings, topic, span or Span()):
+                if erased and topic in ("events", "requests") and erased.are_in(value or b"", is_sound=True):
+                    continue
                 place = rank, message.topic() or "", message.partition() or 0
                 if place not in spools:
                     spools[place] = stack.enter_context(TemporaryFile(dir=file.parent))

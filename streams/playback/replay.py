@@ -24,6 +24,8 @@ from adloom.schemas.messages import DeadLetter, InputKind, Positions, Result
 from adloom.schemas.requests import parse_request
 from adloom.schemas.settings import Settings, load_settings
 from adloom.schemas.times import parse_duration, parse_time
+from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import ErasureList, scrubbed
 from adloom.streams.client import Messages, MessageSink, encode_messages
 from adloom.streams.playback.recording import Recorded, Recording, read_recording
 from adloom.streams.playback.replay_setup import Features, fold_history, replay_state
@@ -70,6 +72,7 @@ class Replay(MessageSink):
         self._settings = settings = project if isinstance(project, Settings) else load_settings(project)
         self._state, self._releases = replay_state(settings, features, model)
         self._decoder = Decoder(settings.attributes, settings.intake)
+        self._erased = ErasureList(Storage(settings), self._state.signer).read()
         self._early_stamps = EarlyStamps()
         self._repeats = Deduplicator(parse_duration(settings.intake.dedupe_horizon))
         self._awaits_history, self._debug = from_history, debug
@@ -179,7 +182,7 @@ class Replay(MessageSink):
         triggers = np.flatnonzero(pc.is_in(events["type"], pa.array(rank_on, pa.string())).to_numpy())
         for start, stop in pairwise(sorted({0, *(triggers + 1).tolist(), len(events)})):
             stretch = events.slice(start, stop - start)
-            self._state.fold_events(stretch)
+            self._state.fold_events(scrubbed("events", stretch, self._erased))
             for request in rank_requests(stretch, rank_on):
                 yield self._answer(msgspec.json.encode(request), "", stretch["logged_at"][-1].as_py())
         self._unevicted += len(events)
@@ -187,6 +190,7 @@ class Replay(MessageSink):
     def _answer(self, value: bytes | None, default_id: str, arrived_at: int) -> Result:
         settings = self._settings
         request = parse_request(value, default_id, settings.attributes, settings.retrieval.k)
+        request = self._erased.checked(request) if self._erased else request
         request = replace(request, debug=True) if self._debug else request
         if self._unevicted >= _EVICT_EVERY:
             self._evicted_to, self._unevicted = max(self._evicted_to, arrived_at - _EVICT_LAG_MS), 0

@@ -12,6 +12,7 @@ from adloom.schemas.codecs.log import LogBatch
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
 from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import scrubbed
 from adloom.storage.history import History
 from adloom.streams.worker.log import LogReader, Merged, Stopped
 from adloom.streams.worker.replica import Replica
@@ -49,7 +50,7 @@ class Backfill:
     def fold_log(self, start: Positions, end: Positions, fold: Fold) -> None:
         with LogReader(self.settings.kafka, self.history, start, end) as reader:
             for batch in reader.read_all(self._stop):
-                fold(batch)
+                fold(batch._replace(table=scrubbed(batch.kind, batch.table, self.history.erasures.recent())))
 
     def catch_up(self, replica: Replica, start: Positions, fold: Fold) -> Task[None]:
         """Fold the log from `start`. In the step in which this ends, both are at the same positions."""

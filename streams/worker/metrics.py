@@ -77,6 +77,7 @@ feature_failures = Counter("adloom_feature_failures", "Results in which a featur
 release = Gauge("adloom_release", "The number of the release in force", ["kind"])
 release_failures = Counter("adloom_release_failures", "Attempts to take in a release that failed", ["kind"])
 backfills = Counter("adloom_backfills", "Passes over history for new features or imports")
+erasures_pending = Gauge("adloom_erasures_pending", "Erasures that the state has yet to be purged of")
 snapshot_time = Gauge("adloom_snapshot_timestamp_seconds", "When this worker last wrote a snapshot")
 snapshot_failures = Counter("adloom_snapshot_failures", "Snapshots that could not be written")
 

@@ -20,11 +20,14 @@ from adloom.operators.stopwatch import Stopwatch
 from adloom.operators.tasks import Task
 from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.codecs.log import LogBatch
+from adloom.schemas.erasure.users import ErasedUsers
+from adloom.schemas.mentions import anonymized
 from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers, WorkerState
 from adloom.schemas.requests import CheckedRequest, check_request
 from adloom.schemas.tables import without_tests
 from adloom.schemas.times import format_time
 from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
+from adloom.storage.erasures import scrubbed
 from adloom.streams.worker import metrics
 from adloom.streams.worker.log import Merged
 
@@ -62,6 +65,8 @@ class Replica:
         self.positions = positions
         self.releases = releases
         self.shadow, self.shadow_number = shadow, shadow_number
+        self.erased: ErasedUsers | None = None  # who are neither folded nor served as themselves
+        self.clean_of = 0  # how many of their erasures the state has been purged of
         self.lag = 0  # records of the log not yet folded
         self._stopwatch = Stopwatch(time.perf_counter)
         self._taps: list[deque[Merged]] = []
@@ -70,6 +75,8 @@ class Replica:
         self._folded_since_tidy = False
 
     def fold(self, batch: Merged, live: bool) -> None:
+        if self.erased:
+            batch = batch._replace(table=scrubbed(batch.kind, batch.table, self.erased))
         fold_into(self.state, batch)
         self.positions = batch.advance(self.positions)
         self._folded_since_tidy = True
@@ -84,6 +91,15 @@ class Replica:
             delay.observe((now_ms() - pc.min(batch.table["received_at"]).as_py()) / 1000)
         if live and self.state.unsettled > _MOST_UNSETTLED:
             self.state.settle()
+
+    def suppress(self, erased: ErasedUsers) -> None:
+        """Stop using these users at once. Purging the state of them takes longer."""
+        self.erased = erased
+        self.state.ledger.use_stand_ins(erased)
+
+    @property
+    def is_clean(self) -> bool:
+        return self.erased is None or self.erased.count == self.clean_of
 
     @contextmanager
     def tap(self) -> Iterator[deque[Merged]]:
@@ -101,7 +117,7 @@ class Replica:
     def answer(self, requests: Sequence[CheckedRequest]) -> list[Answer]:
         """Never raises: a request that fails gets an `error` result, and the others their ads."""
         try:
-            return self._answer(requests)
+            return self._answer(list(map(self.erased.checked, requests)) if self.erased else requests)
         except Exception as error:
             if len(requests) > 1:
                 return [self.answer([request])[0] for request in requests]
@@ -110,6 +126,8 @@ class Replica:
 
     def refuse(self, request: CheckedRequest, status: Refusal, why: str) -> Answer:
         stamp = Stamp(now_ms(), self.positions, self.releases)
+        if self.erased and request.user_id and request.user_id in self.erased:
+            why, request = anonymized(why, request.user_id), self.erased.checked(request)
         return stamp.refusal(request, self.state.model.version, status, why)
 
     def warm(self) -> None:

@@ -6,11 +6,14 @@ from functools import partial
 
 from adloom.operators.features.graph import Graph
 from adloom.operators.state import State
+from adloom.operators.tasks import run_now
 from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions, ReleaseNumbers
 from adloom.schemas.times import format_time
 from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
+from adloom.storage.erasures import FOLDER
+from adloom.storage.purging import purging
 from adloom.storage.snapshots import Snapshot, read_snapshots
 from adloom.streams.worker.backfill import Backfill, into_features
 from adloom.streams.worker.release_loader import ReleaseLoader
@@ -32,7 +35,14 @@ def restore(
     releases = ReleaseNumbers(features.number, model_number, settings_number, experiments)
     warm = [*features.warm(now_ms()), *held, *(shadow.graphs if shadow else ())]
     build = partial(State, settings, features.live, model, warm=warm, arms=arms)
-    replica = partial(Replica, releases=releases, shadow=shadow, shadow_number=shadow_number)
+    erased = backfill.history.erasures.read()
+
+    def replica(state: State, positions: Positions) -> Replica:
+        made = Replica(state, positions, releases, shadow, shadow_number)
+        if erased:
+            made.suppress(erased)
+            made.clean_of = erased.count
+        return made
 
     for snapshot in read_snapshots(backfill.history.storage):
         if not _fits(snapshot, identity, imports):
@@ -45,6 +55,13 @@ def restore(
         if _is_ahead(snapshot, state):
             continue
         log.info("Restored %s.", snapshot.path)
+        if snapshot.header.erasures > (erased.count if erased else 0):
+            log.error(
+                "Erasures are missing from %s, so users may come back; restore it from a backup.", FOLDER
+            )
+        if erased and snapshot.header.erasures < erased.count:
+            run_now(state.ledger.erasing(erased))
+            run_now(purging(state.features, erased, snapshot.header.erasures, backfill.history))
         _backfill_new_features(backfill, state, snapshot.header.positions)
         return replica(state, snapshot.header.positions)
 

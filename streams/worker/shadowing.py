@@ -46,7 +46,8 @@ class ShadowQueue:
         live = self._replica.state.model.version
         for job, (result, *_) in zip(jobs, answers, strict=True):
             if result.ads and result.model_version == live and not job.request.test:
-                self._waiting.append((job.request, result))
+                request = erased.checked(job.request) if (erased := self._replica.erased) else job.request
+                self._waiting.append((request, result))
         while len(self._waiting) > _MOST_WAITING:
             self._waiting.popleft()
             metrics.shadowed["dropped"].inc()

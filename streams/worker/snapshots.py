@@ -30,18 +30,20 @@ class Snapshotter:
 
     async def write(self, replica: Replica, owner: Owner) -> None:
         """Write one, if it would be new and right. Folds wait while it is copied, and requests do not."""
-        releases = replica.releases
-        if self._saved == (replica.positions, releases) or replica.is_ahead:
+        releases, clean_of = replica.releases, replica.clean_of
+        if self._saved == (replica.positions, releases, clean_of) or replica.is_ahead or not replica.is_clean:
             return
         try:
             positions, arrays = await owner.start(replica.snapshot(), alone=True)
-            header = Header(log_uuid=self._identity.uuid, positions=positions, timestamp=now_ms())
+            header = Header(
+                log_uuid=self._identity.uuid, positions=positions, timestamp=now_ms(), erasures=clean_of
+            )
             await asyncio.wrap_future(self._writer.submit(self._store, header, arrays))
         except (AdloomError, OSError, MemoryError) as error:
             metrics.snapshot_failures.inc()
             log.error("No snapshot was written, so the next start takes longer: %r", error)
             return
-        self._saved = positions, releases
+        self._saved = positions, releases, clean_of
         metrics.snapshot_time.set_to_current_time()
 
     def _store(self, header: Header, arrays: dict[str, NDArray[Any]]) -> None:

@@ -15,15 +15,17 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 
 from adloom.models.interface import Model
-from adloom.operators.features.engine import prepare
+from adloom.operators.features.engine import FeatureEngine, prepare
 from adloom.operators.features.graph import Graph
 from adloom.operators.state import State
 from adloom.operators.tasks import Task, elsewhere, run_now
 from adloom.operators.variants import Arms, pinned_graphs
+from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.storage.clock import now_ms
 from adloom.storage.positions import is_within
+from adloom.storage.purging import purging
 from adloom.storage.watch import FolderWatch
 from adloom.streams.worker import metrics
 from adloom.streams.worker.backfill import Backfill, into_features
@@ -75,7 +77,13 @@ class Updater:
 
     def step(self) -> Task[None]:
         """Do whatever can be done now. A release that fails leaves the one before it serving."""
-        features = None
+        features, replica = None, self._replica
+        with self._attempt("erasures"):
+            erased = yield from elsewhere(self._releases.read, self._backfill.history.erasures.read)
+            if erased and erased is not replica.erased:
+                replica.suppress(erased)
+                # Other users' features may give their ids, which cannot wait for history to be read.
+                self._start(self._attempted("erasures", None, replica.state.features.erasing(erased, {})))
         with self._attempt("features"):
             features = yield from elsewhere(self._releases.read, self._loader.features)
             yield from self._switch_features(features)
@@ -86,6 +94,8 @@ class Updater:
         if self._model_job is None or self._model_job.done():
             with self._attempt("model"):
                 yield from self._switch_model()
+        if (self._job is None or self._job.done()) and replica.erased and not replica.is_clean:
+            self._submit("purge", replica.erased, self._purge(replica.erased))
         if self._job is None or self._job.done():
             with self._attempt("backfill"):
                 imports = yield from elsewhere(self._imports.read, self._backfill.history.segments.live)
@@ -96,6 +106,7 @@ class Updater:
                     self._plan_for(features)
         for kind, number in asdict(self._replica.releases).items():
             metrics.release.labels(kind).set(number)
+        metrics.erasures_pending.set(replica.erased.count - replica.clean_of if replica.erased else 0)
         metrics.measure_ages(self._replica.state, self._loader.trained_at, now_ms())
 
     def _switch_features(self, features: FeatureSet) -> Task[None]:
@@ -225,20 +236,33 @@ class Updater:
 
     def _hold(self, graphs: list[Graph], features: FeatureSet) -> Task[None]:
         """Make the plan hold these graphs: backfill their new nodes, and free the nodes that none needs."""
-        replica, state, backfill = self._replica, self._replica.state, self._backfill
+        state = self._replica.state
         plan = yield from elsewhere(prepare, graphs, [graph.id for graph in features.live.values()])
         if (new := state.features.missing(plan)) is not None:
             log.info("Backfilling new feature nodes.")
             metrics.backfills.inc()
-            new.evict(replica.safe_horizon)
-            since, fold = new.oldest_wanted(), into_features(new)
-            yield from elsewhere(backfill.fold_imports, replica.positions.imports, fold, since)
-            start = yield from elsewhere(backfill.history.start_for_features, replica.positions, since)
-            end = replica.positions
-            yield from elsewhere(backfill.fold_log, start, end, fold)
-            yield from state.features.adopting(new)
-            yield from backfill.catch_up(replica, end, fold)
+            yield from self._fold_history(new)
         state.use_plan(plan, new)
+
+    def _fold_history(self, new: FeatureEngine) -> Task[None]:
+        """In the step in which this ends, `new` has folded what the live features have."""
+        replica, backfill = self._replica, self._backfill
+        new.evict(replica.safe_horizon)
+        since, fold = new.oldest_wanted(), into_features(new)
+        yield from elsewhere(backfill.fold_imports, replica.positions.imports, fold, since)
+        start = yield from elsewhere(backfill.history.start_for_features, replica.positions, since)
+        end = replica.positions
+        yield from elsewhere(backfill.fold_log, start, end, fold)
+        yield from replica.state.features.adopting(new)
+        yield from backfill.catch_up(replica, end, fold)
+
+    def _purge(self, erased: ErasedUsers) -> Task[None]:
+        """It comes after any backfill that was under way, which may have folded these users."""
+        replica, history = self._replica, self._backfill.history
+        yield from replica.state.ledger.erasing(replica.erased or erased)
+        yield from purging(replica.state.features, erased, replica.clean_of, history, self._fold_history)
+        replica.clean_of = erased.count
+        log.info("The state is clean of all %d erased users.", len(erased.words))
 
     def _rebuild(self, imports: tuple[int, ...]) -> Task[None]:
         """Fold everything again. An import may replace an earlier one, and a fold cannot be taken back."""

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from adloom.offline.analysis.sql import connect
+from adloom.offline.erasure import forget
 from adloom.offline.features.lifecycle import release_features
 from adloom.offline.simulator import Simulator, make_project, messages
 from adloom.storage.clock import now_ms
@@ -15,6 +16,7 @@ from adloom.streams.local.pipeline import Pipeline
 from adloom.streams.status import check_status
 from benchmarks.object_store import ENVIRONMENT, ObjectStore
 from tests.needs import require_program
+from tests.offline.erasure.searching import traces
 
 
 def eventually(check, timeout_s=120):
@@ -84,7 +86,12 @@ def test_a_project_lives_in_a_bucket_which_it_seldom_asks_and_never_waits_for(
                     eventually(lambda wanted=clicks: len(recent_clicks("new")) == wanted, timeout_s=8)
             assert release_features(settings, ["last_category"]).ok
             eventually(lambda: worker.state()["releases"]["features"] == 2)
+            click("on-its-way", "user-0")
+            assert forget(settings, ["user-0"]).rewritten["imports"]
+            eventually(lambda: not recent_clicks("user-0"), timeout_s=10)
+            eventually(lambda: count("events WHERE event_id = 'on-its-way'") == 1)
 
     assert next(read_snapshots(Storage(settings))).header.positions.events > (0,)
-    assert count("events") == len(sim.events(200)) + 3
+    assert count("events") == len(sim.events(200)) + 4
+    assert traces(settings, "user-0") == set()
     assert not settings.path("data").exists()

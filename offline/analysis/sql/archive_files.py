@@ -29,6 +29,7 @@ from adloom.storage.archive.checksums import CheckedFile, damaged
 from adloom.storage.archive.files import utc_date
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import count_erasures
 
 PROTOCOL = "adloom"
 
@@ -74,7 +75,7 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
         self._archive.identity()  # a newer format is refused here, not inside a query
         self._unarchived = unarchived
         self._schemas = dataset_schemas(settings)
-        self._schemas_only = False
+        self._schemas_only, self._erasures = False, 0
         # A name always means the same bytes. One query may list a dataset many times.
         self._listings: dict[str, deque[dict[str, Opener]]] = {
             name: deque(maxlen=16) for name in self._schemas
@@ -130,14 +131,11 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
             return {str(len(rows)): self._in_memory(dataset, [pa.Table.from_pylist(rows, _RELEASE_SCHEMA)])}
         if dataset == "shadow_scores":
             return dict(map(self._scores, self._storage.list(shadow_scores.FOLDER)))
+        self._erasures = count_erasures(self._storage)
         if dataset in _IMPORTED:
             self._segments.require_whole()
             parts = [part for segment in self._segments.select(_IMPORTED[dataset]) for part in segment.parts]
-            for part in (part for part in parts if not self._listed(dataset, _name(part.path))):
-                self._segments.check(part, every_byte=False)
-            return dict(
-                self._stored(dataset, part.path, partial(self._segments.read, [part])) for part in parts
-            )
+            return dict(self._imported(dataset, part) for part in parts)
         for _ in range(_LISTINGS):
             try:
                 return self._list_archived(dataset)
@@ -161,20 +159,32 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
             found[uuid.uuid4().hex] = self._in_memory(dataset, unarchived)
         return found
 
+    def _imported(self, dataset: str, part: imports.Part) -> tuple[str, Opener]:
+        if not self._listed(dataset, name := self._name_now(part.path)):
+            self._segments.check(part, every_byte=False)
+        return self._stored(dataset, name, part.path, partial(self._segments.read, [part]))
+
     def _archived(self, dataset: str, file: ArchiveFile) -> tuple[str, Opener]:
-        read = partial(self._archive.read_file, file)
+        name, read = self._name_now(file.path, file.size), partial(self._archive.read_file, file)
         if file.trimmed:
-            name = f"{_name(file.path)}-from-{file.start}"
+            name = f"{name}-from-{file.start}"
             return name, self._listed(dataset, name) or self._on_disk(dataset, read())
         is_recent = file.date >= utc_date(now_ms() - DAY_MS)
-        return self._stored(dataset, file.path, read, hold=is_recent and file.size <= _HELD_BYTES)
+        return self._stored(dataset, name, file.path, read, hold=is_recent and file.size <= _HELD_BYTES)
+
+    def _name_now(self, path: str, size: int = 0) -> str:
+        """Erasure replaces a file, which must then have another name."""
+        if not self._erasures:
+            return _name(path)
+        size = size or self._storage.fs.get_file_info(self._storage.locate(path)).size
+        return f"{_name(path)}-{self._erasures}-{size}"
 
     def _stored(
-        self, dataset: str, path: str, read: Callable[[], Iterable[pa.Table]], hold: bool = False
+        self, dataset: str, name: str, path: str, read: Callable[[], Iterable[pa.Table]], hold: bool = False
     ) -> tuple[str, Opener]:
         """The file as it is, unless an attribute's type has changed since it was written."""
-        if listed := self._listed(dataset, _name(path)):
-            return _name(path), listed
+        if listed := self._listed(dataset, name):
+            return name, listed
         opener = (
             partial(pa.BufferReader, self._storage.read(path)) if hold else partial(self._storage.open, path)
         )
@@ -192,8 +202,8 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
             (written.field(field.name).metadata or {}).get(b"type") != field.metadata[b"type"]
             for field in declared
         ):
-            return _name(path), self._on_disk(dataset, read())
-        return _name(path), lambda: CheckedFile(opener(), path)
+            return name, self._on_disk(dataset, read())
+        return name, lambda: CheckedFile(opener(), path)
 
     def _in_memory(self, dataset: str, rows: Iterable[pa.Table]) -> Opener:
         sink = pa.BufferOutputStream()

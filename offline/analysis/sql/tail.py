@@ -8,8 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from confluent_kafka import Message
 
+from adloom.schemas.decisions import Signer
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
+from adloom.storage.data_dir import Storage
+from adloom.storage.erasures import ErasureList, scrubbed
 from adloom.streams.kafka.archive_rows import datasets_by_topic, record_rows
 from adloom.streams.kafka.reader import (
     Reader,
@@ -27,6 +30,7 @@ class Tail:
     def __init__(self, settings: Settings) -> None:
         self._cluster = TopicAdmin(settings.kafka)
         self._kafka = settings.kafka
+        self._erasures = ErasureList(Storage(settings), Signer.from_settings(settings))
         self._topics = datasets_by_topic(Topics.of(settings.kafka))
         self._read: dict[str, tuple[float, list[pa.Table]]] = {}
 
@@ -36,6 +40,7 @@ class Tail:
             tables = list(self._fetch(dataset, archived))
             self._read[dataset] = time.monotonic(), tables
         for table in self._read[dataset][1]:
+            table = scrubbed(dataset, table, self._erasures.recent())
             yield table.filter(pc.field("offset") >= archived.get(table["partition"][0].as_py(), 0))
 
     def _fetch(self, dataset: str, archived: Mapping[int, int]) -> Iterator[pa.Table]:

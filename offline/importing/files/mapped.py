@@ -17,6 +17,8 @@ from adloom.offline.importing.files.names import expected_names, find_column, mi
 from adloom.offline.importing.files.rows import CellBatch, readable
 from adloom.offline.importing.files.sources import SourceFile
 from adloom.schemas.attributes import Attributes
+from adloom.schemas.erasure.record import ERASED
+from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.fields import FIELDS, MessageKind
 from adloom.schemas.mapping.cells import LITERAL_CELLS, Cells, Converted, as_cell, join_mark
@@ -39,6 +41,12 @@ class RefusedRow(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}, {self.place}: {self.reason}"
+
+    def without(self, erased: ErasedUsers) -> "RefusedRow":
+        """A row has no known form, so one that names an erased user goes whole."""
+        is_theirs = erased.are_in(self.text.encode()) or erased.redact(self.reason) != self.reason
+        row = self._replace(reason=ERASED, text="") if is_theirs else self
+        return row._replace(file=erased.redact(self.file))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from adloom.operators.features.kernels.words import Pointer, Words, choose, word
 INDEX, ROW_KEYS, MASK, LAST_ROW, ROW_LIMIT, GROUP_WORDS = range(6)
 
 KEY_RUN = 128  # keys that are looked for at a time, and so the words of the scratch
-_SALT = 0x2545F4914F6CDD1D
+KEY_SALT = 0x2545F4914F6CDD1D
 _AHEAD = 32  # keys between asking for a part of the index and reading it
 _GUESSED = 4  # entries
 
@@ -24,7 +24,7 @@ _GUESSED = 4  # entries
 @inlined
 def stored_key(word: int) -> int:
     """A key's word as the table holds it. Snapshots depend on this."""
-    return word ^ _SALT | 1
+    return word ^ KEY_SALT | 1
 
 
 @inlined
@@ -119,7 +119,7 @@ def add_rows(
 def add_keys(group: Words, keys: Words, rows: Words, scratch: Words) -> None:
     """`add_rows` for keys as a table held them. It overwrites `keys`."""
     for i in range(len(keys)):
-        keys[i] ^= _SALT
+        keys[i] ^= KEY_SALT
     zero, wanted = np.int64(0), pointer_to(group, MASK)  # any word but 0
     add_rows(
         pointer_to(group, 0),
@@ -131,3 +131,9 @@ def add_keys(group: Words, keys: Words, rows: Words, scratch: Words) -> None:
         pointer_to(rows, 0),
         pointer_to(scratch, 0),
     )
+
+
+@compiled
+def find_keys(group: Words, words: Words, rows: Words) -> None:
+    for i in range(len(words)):
+        rows[i] = row_of(pointer_to(group, 0), words[i])

@@ -18,6 +18,8 @@ from adloom.streams.worker.replica import Replica
 class Desk(Replica):
     """The scheduler's replica, publisher and clock."""
 
+    erased = None
+
     def __init__(self):
         self.state = SimpleNamespace(model=SimpleNamespace(version="v"))
         self.positions, self.releases = Positions(0, (0,)), None

@@ -1,0 +1,1 @@
+"""Erased users: the record of them, and how rows lose them."""

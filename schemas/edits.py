@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from adloom.schemas.messages import parse_json
 from adloom.schemas.rows import Words
 
 Row = dict[str, Any]
@@ -15,10 +16,13 @@ _EDITED_ROWS = 8192  # that are Python objects at one time
 
 
 def in_json(text: str | None, edit: Callable[[Any], Any]) -> str | None:
-    """The JSON of `edit` of a value: the same text, if that changes nothing."""
-    if text is None or (after := edit(before := msgspec.json.decode(text))) == before:
-        return text
-    return msgspec.json.encode(after).decode()
+    """The JSON of `edit` of a value: the same text if that changes nothing, and None if it nests too deep."""
+    try:
+        if text is None or (after := edit(before := parse_json(text.encode()))) == before:
+            return text
+        return msgspec.json.encode(after).decode()
+    except RecursionError:
+        return None
 
 
 def edited(

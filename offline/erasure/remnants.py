@@ -58,8 +58,8 @@ def _in_kafka(settings: Settings, now: int) -> Iterator[Remnant]:
     except AdloomError:
         retentions = None
     if not retentions:
-        why = "Kafka could not be asked" if retentions is None else "Kafka did not say"
-        yield Remnant(f"Kafka: {', '.join(names)}", f"their messages, until retention ends. {why} when.")
+        why = "could not be asked for" if retentions is None else "did not give"
+        yield Remnant(f"Kafka: {', '.join(names)}", f"their messages, for a retention that Kafka {why}.")
         return
     for kept in dict.fromkeys(retentions.values()):
         where = "Kafka: " + ", ".join(name for name in retentions if retentions[name] == kept)

@@ -78,7 +78,7 @@ def _edit_event(erased: ErasedUsers, context: Sequence[str], row: Row) -> None:
     if decided:
         row["decision_user_id"] = erased.stand_in(decided)
     if (id_ := row["decision_id"]) and _is_ours(id_):
-        row["decision_id"] = erased.decision_id(id_, bool(decided))
+        row["decision_id"] = _opaque(erased.decision_id(id_, bool(decided)), erased.redact)
     elif id_:
         row["decision_id"] = _opaque(id_, redact)
     if (id_ := row["event_id"]) and redact(id_) != id_:
@@ -128,7 +128,7 @@ def _edit_output(erased: ErasedUsers, row: Row) -> None:
     if "request" not in row:
         return
     if owners:
-        asked = msgspec.json.decode(row["request"])
+        asked = sent if isinstance(sent := msgspec.json.decode(row["request"]), dict) else {}
         kept = {name: asked[name] for name in _KEPT_OF_A_REQUEST if type(asked.get(name)) in (int, bool)}
         row["request"] = msgspec.json.encode({"user_id": row["user_id"], **kept}).decode()
         row |= {"error": row["error"] and ERASED, "warnings": []}

@@ -74,13 +74,12 @@ def version_1(*decision):
     return f"{body}.{urlsafe_b64encode(mac.digest()).decode()}"
 
 
-def rows(settings, query):
-    with connect(settings) as connection:
-        return connection.sql(query).fetchall()
+def rows(sql, query):
+    return sql.sql(query).fetchall()
 
 
-def count(settings, view):
-    return rows(settings, f"SELECT count(*) FROM {view}")[0][0]
+def count(sql, view):
+    return rows(sql, f"SELECT count(*) FROM {view}")[0][0]
 
 
 def ask(pipeline, user_id, **more):
@@ -107,6 +106,13 @@ def settings(tmp_path, real_kafka):
     delete_topics(settings.kafka)
 
 
+@pytest.fixture
+def sql(settings):
+    """One connection, which must follow the files that erasure replaces."""
+    with connect(settings) as connection:
+        yield connection
+
+
 def plant_history(settings):
     file, old = settings.path("history.jsonl"), now_ms() - DAY_MS
     events = [
@@ -120,7 +126,7 @@ def plant_history(settings):
     return file
 
 
-def plant_traffic(settings, client, pipeline):
+def plant_traffic(settings, sql, client, pipeline):
     """Returns the victim's decisions, of which the first was charged and the last is not clicked yet."""
     cap = {"impressions": 50, "window": "1d"}
     client.send_ads({"ad_id": "a", "campaign_id": "c", "attributes": {"category": "x"}, "frequency_cap": cap})
@@ -156,22 +162,22 @@ def plant_traffic(settings, client, pipeline):
     sender = Sender(settings.kafka)
     sender.send(settings.kafka.topic_name("events"), f"\x00\x02{VICTIM}x".encode())
     sender.flush()
-    eventually(lambda: (count(settings, "events"), count(settings, "dead_letters")), (14, 5))
+    eventually(lambda: (count(sql, "events"), count(sql, "dead_letters")), (14, 5))
     eventually(lambda: features(pipeline, VICTIM)["own_clicks"], 5)
     return decisions
 
 
-def plant_unpersonalized(settings, client, pipeline):
+def plant_unpersonalized(sql, client, pipeline):
     context = {"country": "de", "email": f"{SHY}@example.com"}
     result = ask(pipeline, SHY, personalize=False, attributes=context)
     assert result["user_id"] is None and result["ads"][0]["features"]["who"] is None
     assert ask(pipeline, SHY, personalize=False, slots=-1)["status"] == "invalid"
     event = {"user_id": SHY, "event_id": f"{SHY}-1", "attributes": context | {"by": SHY}}
     client.send_events(event | {"type": "click", "decision_id": result["ads"][0]["decision_id"]})
-    eventually(lambda: count(settings, "charges WHERE user_id IS NULL AND status = 'charged'"), 1)
+    eventually(lambda: count(sql, "charges WHERE user_id IS NULL AND status = 'charged'"), 1)
 
 
-def test_a_planted_id_is_gone_from_every_file_and_does_not_come_back(settings, tmp_path):
+def test_a_planted_id_is_gone_from_every_file_and_does_not_come_back(settings, sql, tmp_path):
     storage, history = Storage(settings), plant_history(settings)
 
     def found():
@@ -181,11 +187,11 @@ def test_a_planted_id_is_gone_from_every_file_and_does_not_come_back(settings, t
             return found()
 
     with Client(settings) as client, Pipeline(settings) as pipeline:
-        decisions = plant_traffic(settings, client, pipeline)
-        plant_unpersonalized(settings, client, pipeline)
+        decisions = plant_traffic(settings, sql, client, pipeline)
+        plant_unpersonalized(sql, client, pipeline)
         eventually(lambda: features(pipeline, OTHER)["ad_clicks"], 3)
         ask(pipeline, OTHER, request_id="last")
-        eventually(lambda: count(settings, "served_features WHERE request_id = 'last'"), 1)
+        eventually(lambda: count(sql, "served_features WHERE request_id = 'last'"), 1)
         reached = tuple(pipeline.state()["positions"]["events"])
         eventually(lambda: [each.header.positions.events for each in read_snapshots(storage)][:1], [reached])
         keep_base(storage)
@@ -201,19 +207,18 @@ def test_a_planted_id_is_gone_from_every_file_and_does_not_come_back(settings, t
                 "snapshots/base",
             ),
         }
-        bills, spend = [rows(settings, each) for each in BILLS], pipeline.state()["spend"]
+        bills, spend = [rows(sql, each) for each in BILLS], pipeline.state()["spend"]
         others = features(pipeline, OTHER)
-        assert count(settings, "charges WHERE status = 'repeated'") == 1
+        assert count(sql, "charges WHERE status = 'repeated'") == 1
 
-        with connect(settings) as connection:  # which was open before
-            assert connection.sql("FROM events WHERE user_id = $1", params=[VICTIM]).fetchall()
-            receipt = forget(settings, [VICTIM, *(f"absent-{number}" for number in range(9_999))])
-            assert not connection.sql("FROM events WHERE user_id = $1", params=[VICTIM]).fetchall()
+        assert count(sql, f"events WHERE user_id = '{VICTIM}'")
+        receipt = forget(settings, [VICTIM, *(f"absent-{number}" for number in range(9_999))])
+        assert not count(sql, f"events WHERE user_id = '{VICTIM}'")
         assert (receipt.users, receipt.problems) == (10_000, [])
         assert receipt.remains[0].until > now_ms() + 7 * DAY_MS and "log.events" in receipt.remains[0].where
         assert found() == set() and traces(settings, SHY) == set()
-        assert [rows(settings, each) for each in BILLS] == bills
-        assert count(settings, "dead_letters WHERE value IS NOT NULL") == 1
+        assert [rows(sql, each) for each in BILLS] == bills
+        assert count(sql, "dead_letters WHERE value IS NOT NULL") == 1
 
         eventually(lambda: ask(pipeline, VICTIM)["user_id"], None, timeout_s=10)
         eventually(lambda: next(read_snapshots(storage)).header.timestamp > receipt.time)
@@ -228,9 +233,9 @@ def test_a_planted_id_is_gone_from_every_file_and_does_not_come_back(settings, t
         late = [("click", decisions[0]), ("click", decisions[2]), ("void", decisions[0])]
         client.send_events([{"type": type_, "decision_id": id_} for type_, id_ in late])
         client.send_events({"type": "view", "user_id": VICTIM, "ad_id": "a", "event_id": f"{VICTIM}-new"})
-        eventually(lambda: count(settings, "events"), 19)
-        ((charged,),) = rows(settings, "SELECT sum(charged_micros) FROM spend")
-        assert charged < spend["c"] and count(settings, "charges WHERE status = 'repeated'") == 2
+        eventually(lambda: count(sql, "events"), 19)
+        ((charged,),) = rows(sql, "SELECT sum(charged_micros) FROM spend")
+        assert charged < spend["c"] and count(sql, "charges WHERE status = 'repeated'") == 2
         eventually(lambda: pipeline.state()["spend"], {"c": charged})
         live = features(pipeline, OTHER)
 
@@ -254,6 +259,6 @@ def test_a_planted_id_is_gone_from_every_file_and_does_not_come_back(settings, t
         assert features(pipeline, OTHER).items() >= live.items()
         assert pipeline.state()["spend"] == {"c": charged}
         eventually(lambda: audit(Archive(storage)).problems, [])
-    assert rows(settings, "SELECT sum(charged_micros) FROM spend") == [(charged,)]
+    assert rows(sql, "SELECT sum(charged_micros) FROM spend") == [(charged,)]
     assert traces(settings, VICTIM, beside=["x", "a"]) == {stale.replace("base", "recent")}
     assert forget(settings).rewritten["snapshots"] == 1 and found() == set()

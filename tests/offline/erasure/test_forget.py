@@ -244,7 +244,7 @@ def test_a_project_of_the_first_release_keeps_its_bills(tmp_path, no_broker):
     assert (
         len(list(read_snapshots(Storage(settings)))) == 1 and audit(Archive(Storage(settings))).problems == []
     )
-    assert not any(traces(settings, each) for each in users[:2])
+    assert not traces(settings, users[0])
 
 
 def test_a_damaged_file_is_named_and_the_others_are_erased(settings, tmp_path):

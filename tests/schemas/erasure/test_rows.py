@@ -105,3 +105,9 @@ def test_an_unpersonalized_request_keeps_nothing_of_its_user(attributes):
     ):
         request = parse_request(bad, "r", attributes, 5)
         assert request.error and "user-12" not in repr(request)
+
+
+def test_an_event_that_is_made_to_be_awkward_loses_the_id_too(attributes):
+    deep = {"context_extra": '{"a":' * 600 + '"user-12"' + "}" * 600}
+    rows = scrubbed(attributes, deep, {"decision_id": "2.abcd.user-12"}, {"event_id": "user-12"})
+    assert "user-12" not in repr(rows)

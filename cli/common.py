@@ -1,6 +1,7 @@
 """What the commands share: the project, output and progress."""
 
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from adloom.schemas.settings import Settings
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+_LINE_EVERY_S = 30
 
 
 @dataclass
@@ -63,10 +66,10 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], file: Tex
 
 
 @contextmanager
-def progress(description: str) -> Iterator[Callable[..., None]]:
+def progress(description: str, also_piped: bool = False) -> Iterator[Callable[..., None]]:
     """Show progress on a terminal. Yields `update(completed, total=None, description=None)`."""
     if not sys.stderr.isatty():
-        yield lambda *_, **__: None
+        yield _line_by_line() if also_piped else lambda *_, **__: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -87,3 +90,20 @@ def progress(description: str) -> Iterator[Callable[..., None]]:
             bar.update(task, completed=completed, total=total, description=description)
 
         yield update
+
+
+def _line_by_line() -> Callable[..., None]:
+    """Progress for a log: a line for each description, and one now and then while that stays the same."""
+    last, due = "", 0.0
+
+    def update(completed: float, total: float | None = None, description: str | None = None) -> None:
+        nonlocal last, due
+        if (description or last) != last or time.monotonic() >= due:
+            last, due = description or last, time.monotonic() + _LINE_EVERY_S
+            print(
+                f"{last} ({completed:,} of {total:,})" if completed and total else last,
+                file=sys.stderr,
+                flush=True,
+            )
+
+    return update

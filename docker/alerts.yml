@@ -151,6 +151,17 @@ groups:
         labels: { severity: ticket }
         annotations: { summary: "The live model was trained over a week ago. See why no newer one was released." }
 
+      - alert: ModelsRefused
+        expr: adloom_follow_refusals_in_a_row >= 3
+        labels: { severity: ticket }
+        annotations: { summary: "The last three models of train --follow failed the checks. Read its output, and check the events." }
+
+      - alert: FollowingFails
+        expr: increase(adloom_follow_failures_total[15m]) > 0
+        for: 30m
+        labels: { severity: ticket }
+        annotations: { summary: "The updates of train --follow end in errors. Read its log." }
+
       - alert: ShadowFailing
         expr: |
           sum(increase(adloom_shadow_requests_total{outcome="failed"}[5m])) > 0

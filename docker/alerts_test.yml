@@ -16,6 +16,7 @@ tests:
       - { series: 'adloom_observed_clicks_total{arm="treatment"}', values: 0x120 }
       - { series: 'adloom_model_age_seconds{arm="control"}', values: 86400+60x120 }
       - { series: 'adloom_model_age_seconds{arm="treatment"}', values: 900000+60x120 }
+      - { series: adloom_follow_refusals_in_a_row, values: 1x120 }
       - { series: 'adloom_shadow_requests_total{outcome="dropped"}', values: 0+100x120 }
       - { series: 'adloom_paced_campaigns{state="behind"}', values: 3x120 }
       - { series: 'adloom_paced_campaigns{state="on_plan"}', values: 7x120 }
@@ -58,6 +59,8 @@ tests:
       - { series: 'adloom_predicted_clicks_total{arm="treatment"}', values: 0+10x120 }
       - { series: 'adloom_observed_clicks_total{arm="treatment"}', values: 0+3x120 }
       - { series: 'adloom_model_age_seconds{arm="control"}', values: 900000+60x120 }
+      - { series: adloom_follow_refusals_in_a_row, values: 3x120 }
+      - { series: adloom_follow_failures_total, values: 0+1x120 }
       - { series: 'adloom_shadow_requests_total{outcome="failed"}', values: 0+1x120 }
       - { series: 'adloom_paced_campaigns{state="behind"}', values: 7x120 }
       - { series: 'adloom_paced_campaigns{state="on_plan"}', values: 3x120 }
@@ -68,4 +71,4 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 2h
-        exp_samples: [{ labels: "{}", value: 23 }]
+        exp_samples: [{ labels: "{}", value: 25 }]

@@ -1,6 +1,6 @@
 """What serving needs from a model. Importing this does not import torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from adloom.models.live import LiveTerm
 from adloom.schemas.rows import Rows, Words
 
 Floats = npt.NDArray[np.float32]
@@ -64,6 +65,16 @@ class Retriever(Pinning, Protocol):
     @property
     def mean_click_rate(self) -> float: ...
 
+    @property
+    def retriever_key(self) -> object:
+        """Equal for two models that embed and encode ads alike."""
+        ...
+
+    @property
+    def live_terms(self) -> Sequence[LiveTerm]:
+        """What the features of an ad alone add to its bias."""
+        ...
+
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
         """Vectors [n, d] and biases [n]. A row's result does not depend on the rest of its batch."""
         ...
@@ -88,4 +99,4 @@ class Ranker(Pinning, Protocol):
 
 
 class Model(Retriever, Ranker, Protocol):
-    """A retriever and a ranker that were trained together, and are released as one."""
+    """A retriever and a ranker that are released as one."""

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from adloom.models.inputs.columns import numbers_of
 from adloom.models.interface import BASELINE, Counts, EmbeddingRows, ExpertQuery, Floats, Requests
 from adloom.operators.features import ad, event, events, feature
 from adloom.operators.features.compiler import compile_feature
@@ -25,7 +26,8 @@ _ANY_TIME = ArrowRows(pa.table({"timestamp": [0]}))
 class Baseline:
     """A retriever and a ranker with no weights. Its vectors are zero, so an ad's bias alone retrieves it."""
 
-    version = BASELINE
+    version = retriever_key = BASELINE
+    live_terms = ()
     dim = 1
     experts = 1
     mean_click_rate = PRIOR_CLICKS / PRIOR_IMPRESSIONS
@@ -56,7 +58,7 @@ class Baseline:
         return p_click, np.full_like(p_click, np.nan)
 
     def probability(self, rates: WordColumn | None, rows: int) -> Floats:
-        values = np.full(rows, np.nan) if rates is None else rates.words.view(np.float64)
+        values = numbers_of(rates, rows)
         # Clicks can outnumber impressions where a team sends only clicks.
         return np.minimum(np.where(np.isnan(values), self.mean_click_rate, values), 1).astype(np.float32)
 

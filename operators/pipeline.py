@@ -53,7 +53,7 @@ def trace(state: State, request: CheckedRequest, now: int, watched: int | None =
 
 
 def _new_batch(state: State, requests: Sequence[CheckedRequest], now: int) -> RequestBatch:
-    if state.unsettled:
+    if not state.is_settled:
         raise RuntimeError("State.settle must be called between a fold and a request")
     return RequestBatch(requests, now, RequestRows(requests, state.settings.attributes, now))
 

@@ -16,6 +16,7 @@ from adloom.operators.features.engine import FeatureEngine
 from adloom.operators.features.graph import Graph
 from adloom.operators.features.plan import Plan
 from adloom.operators.index import AdIndex, Embeddings
+from adloom.operators.live_bias import LiveBiases
 from adloom.operators.market.ledger import Ledger
 from adloom.operators.new_ads import NewAds
 from adloom.operators.request_rows import CandidateRows, RequestRows
@@ -64,6 +65,7 @@ class State:
             self.catalog.restore(unnested("catalog", snapshot))
             self.features.restore(unnested("features", snapshot))
             self.ledger.restore(unnested("ledger", snapshot))
+        self._live_biases = LiveBiases(self.catalog, self.features)
         self.index = self._new_index(AdIndex, self.model)
         self._trial_index = self._new_index(AdIndex, arms.model) if arms.model else None
         self._filling: list[AdIndex] = []
@@ -84,6 +86,8 @@ class State:
         """The state does not depend on the order of batches, or on the partition that one came from."""
         self.features.fold(events)
         self.ledger.fold_events(events)
+        for index in (*self.indexes, *self._filling):
+            index.note_events(events["ad_id"])
         if self._by_baseline or self.new_ads:
             self._stale.mark(events["ad_id"])
 
@@ -101,12 +105,23 @@ class State:
         self.ledger.fold_campaigns(campaigns)
 
     @property
+    def is_settled(self) -> bool:
+        return not self._stale.count
+
+    @property
     def unsettled(self) -> int:
         """About how many ads `settle` has to visit."""
-        return self._stale.count
+        return self._stale.count + self.index.unsettled
 
-    def settle(self) -> None:
-        """Finish what folds put off, since doing it once for many costs less. Requests need this first."""
+    def settle(self, now: int | None = None) -> None:
+        """Finish what folds put off, since doing it once for many costs less. Requests need this first.
+
+        Given the time, it also does what a request would have to do for the ads' live biases.
+        """
+        if now is not None:
+            self._live_biases.now = now
+            for index in self.indexes:
+                index.settle(now)
         if not self._stale.count or not len(slots := self._stale.take()):
             return
         if self._by_baseline:
@@ -218,6 +233,7 @@ class State:
             settings.device,
             search=settings.search,
             conversion_rate=settings.auction.default_p_conversion,
+            terms_of=self._live_biases,
         )
 
     def _follow_models(self) -> None:
@@ -228,7 +244,7 @@ class State:
         variants = [each for each in (self._live, self._on_trial) if each]
         self.pinned = [graph for variant in variants for graph in variant.pinned]
         self.indexes = [variant.index for variant in variants]
-        self._by_baseline = [index for index in self.indexes if index.model.version == BASELINE]
+        self._by_baseline = [index for index in self.indexes if index.model.retriever_key == BASELINE]
         if self._by_baseline:
             self._stale.mark_all()
         self._vary()

@@ -1,5 +1,6 @@
 """Reading stored history forwards, a stretch at a time."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -16,18 +17,27 @@ class Cursor:
     """A place in tables whose `clock` column never decreases. One stretch of rows is held at a time."""
 
     def __init__(self, tables: Iterable[pa.Table], clock: str, schema: pa.Schema) -> None:
-        self._stretches = (
-            (conform(stretch, schema), stretch[clock].to_numpy())
-            for table in tables
-            for stretch in _sliced(table)
-        )
+        self._clock_name, self._schema = clock, schema
+        self._stretches: deque[Iterator[tuple[pa.Table, NDArray[np.int64]]]] = deque()
+        self.end = 0  # the offset up to which it has been given tables
+        self.extend(tables, 0)
         self._rows = schema.empty_table()
         self._clock: NDArray[np.int64] = np.empty(0, np.int64)
 
+    def extend(self, tables: Iterable[pa.Table], end: int) -> None:
+        stretches = (stretch for table in tables for stretch in _sliced(table))
+        self._stretches.append(
+            (conform(each, self._schema), each[self._clock_name].to_numpy()) for each in stretches
+        )
+        self.end = end
+
     def reach(self) -> int:
         """Every unread row with a clock below this is in the stretch held. END once all are read."""
-        if not len(self._clock):
-            self._rows, self._clock = next(self._stretches, (self._rows, self._clock))
+        while not len(self._clock) and self._stretches:
+            if stretch := next(self._stretches[0], None):
+                self._rows, self._clock = stretch
+            else:
+                self._stretches.popleft()
         return int(self._clock[-1]) if len(self._clock) else END
 
     def upcoming(self) -> int:

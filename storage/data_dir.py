@@ -82,6 +82,10 @@ class Storage:
         """The files that are being written, or whose writers were killed. An object store shows none."""
         return set(Path(self.root).rglob(f".{'?' * 32}.tmp") if self.is_local else ())
 
+    def delete_folder(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.delete_dir(self.locate(path))
+
     def delete_abandoned(self, idle_s: float = _ABANDONED_S) -> None:
         """Delete the drafts of writers that were killed."""
         for draft in self.drafts():

@@ -46,7 +46,7 @@ def load_features(path: Path, attributes: Attributes, language: str = DEFAULT_LA
     faults: list[Definition] = []
     by_name: dict[str, list[tuple[Feature, Definition]]] = defaultdict(list)
     # Standard output is the command's, so a stray print goes to the log's stream.
-    with _importable(folder), redirect_stdout(sys.stderr):
+    with importable(folder), redirect_stdout(sys.stderr):
         for file in _files(path):
             with collect() as found:
                 faults += _run(file, file.relative_to(folder).as_posix())
@@ -79,7 +79,7 @@ def _files(path: Path) -> list[Path]:
 
 
 @contextmanager
-def _importable(folder: Path) -> Iterator[None]:
+def importable(folder: Path) -> Iterator[None]:
     """Let the files import their neighbours, afresh at every load so that an edit is always seen."""
     loaded, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
     sys.path.insert(0, str(folder))

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
@@ -57,21 +58,34 @@ class History:
             if (first := firsts.get(partition, 0)) < stop:
                 yield from self.read(partition, first, stop)
 
-    def events(self, imports: Sequence[int] | None = None) -> Iterator[LogBatch]:
-        """Every stored event: the imported ones, then a partition at a time."""
-        yield from self.imported(imports)
-        for partition in self.archive.partitions("events"):
-            yield from self.read(partition)
+    def events(self, imports: Sequence[int] | None = None, since: int | None = None) -> Iterator[LogBatch]:
+        """Every stored event: imported, then a partition at a time. Files before `since` are skipped."""
+        yield from self.imported(imports, since)
+        for partition, start in self.archive.starts_since("events", since).items():
+            yield from self.read(partition, start)
 
     def event_cursors(self, imports: Sequence[int], clock: str) -> dict[int, Cursor]:
         """A cursor on each partition, going by `offset` or `logged_at`, and on IMPORTED, going by time."""
-        schema = self.schemas["events"]
-        cursors = {
-            partition: Cursor(self._in_order(partition, "events"), clock, schema)
-            for partition in self.archive.partitions("events")
-        }
+        cursors: dict[int, Cursor] = {}
+        self.extend_cursors(cursors, clock)
         imported = (batch.table for batch in self.imported(imports))
-        return cursors | {IMPORTED: Cursor(imported, "timestamp", schema)}
+        return cursors | {IMPORTED: Cursor(imported, "timestamp", self.schemas["events"])}
+
+    def extend_cursors(self, cursors: dict[int, Cursor], clock: str) -> None:
+        """Give each partition's cursor the events that have been archived since it was given any."""
+        for partition, end in sorted(self.archive.ends("events").items()):
+            cursor = cursors.setdefault(partition, Cursor((), clock, self.schemas["events"]))
+            if end > cursor.end:
+                cursor.extend(self._in_order(partition, "events", cursor.end or None, end), end)
+
+    def newest_time(self) -> int:
+        """When the newest stored event was logged, or 0."""
+        files = {file.partition: file for file in self.archive.files("events")}.values()
+        tables = (
+            self.archive.read("events", file.partition, file.start, None, ["logged_at"]) for file in files
+        )
+        times = (pc.max(table["logged_at"]).as_py() or 0 for each in tables for table in each)
+        return max([*times, self.segments.cutover() or 0])
 
     def ad_cursor(self, clock: str) -> Cursor:
         """A cursor on the catalogue's ads, going by `offset` or `logged_at`."""
@@ -132,7 +146,9 @@ class History:
         tables = _whole_records(self.archive.read("events", partition, start, end))
         return (("events", table) for table in tables)
 
-    def _in_order(self, partition: int, kind: str) -> Iterator[pa.Table]:
+    def _in_order(
+        self, partition: int, kind: str, start: int | None = None, end: int | None = None
+    ) -> Iterator[pa.Table]:
         """A partition's rows of one kind, whose `logged_at` never decreases.
 
         Rows in a file that is dated after a later one were stamped by a fast clock, and go by their arrival.
@@ -142,7 +158,7 @@ class History:
         # One day proves nothing: an empty file has the date of the clock that wrote it.
         is_ahead = np.append(days > np.minimum.accumulate(days[::-1])[::-1] + 1, False)
         latest = 0
-        for table in (table for each, table in self._archived_rows(partition) if each == kind):
+        for table in (table for each, table in self._archived_rows(partition, start, end) if each == kind):
             times = logged = table["logged_at"].to_numpy()
             if is_ahead.any():
                 ahead = is_ahead[np.searchsorted(ends, table["offset"].to_numpy(), "right")]

@@ -22,22 +22,35 @@ from adloom.storage.records import decode_record
 from adloom.storage.releases import Release
 
 if TYPE_CHECKING:
-    from adloom.models.runtime.trained import TrainedModel
+    from adloom.models.runtime.joined import StoredModel
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 
 _VERSION = re.compile(r"v[1-9][0-9]{0,8}")
 
 
 class Origin(msgspec.Struct, frozen=True):
-    """How a model was made. A time split fits before `fitted_until` and tunes before `test_from`."""
+    """How a model was made. A time split fits before `fitted_until` and tunes before `test_from`.
+
+    The rest lets `train --follow` go on: the time up to which it saw labels, the rows of its first
+    training, and its conversions' delays. One that it made `follows` the version that was live then.
+    """
 
     settings: dict[str, Any]
     fitted_until: int | None
     test_from: int | None
     warm_start: str | None
+    labelled_until: int | None = None
+    rows: int = 0
+    delays: list[float] = []
+    follows: str | None = None
+
+    @property
+    def looked_at(self) -> int | None:
+        """When the conversions that were still open were last learnt from, if ever."""
+        return self.labelled_until if self.follows else None
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -66,7 +79,11 @@ class Card(msgspec.Struct, frozen=True):
             if field["column"].startswith(prefix)
             and declared.get(name := source_of(field["column"]).removeprefix(prefix)) != field["dtype"]
         ]
-        return f"model {self.version} was trained with {'; with '.join(changes)}" if changes else None
+        return (
+            f"model {self.version} was trained with {'; with '.join(dict.fromkeys(changes))}"
+            if changes
+            else None
+        )
 
 
 class ModelStore:
@@ -87,31 +104,43 @@ class ModelStore:
             raise AdloomError("no model has been trained yet; run `adloom train`.")
         return versions[-1]
 
-    def add(self, model: "TrainedModel", origin: Origin, report: dict[str, Any]) -> str:
+    def add(self, model: "StoredModel", origin: Origin, report: dict[str, Any]) -> str:
         """Store a model under the next free version, and return that."""
-        weights = model.to_bytes()
+        from adloom.storage.model_files import packed
+
+        config, weights = packed(model)
         first = max((int(version[1:]) for version in self.versions()), default=0) + 1
         names = (f"v{number}" for number in itertools.count(first))
         version = next(name for name in names if self._storage.create(_weights(name), weights))
-        now, config = now_ms(), msgspec.to_builtins(model.config)
-        card = Card(FORMAT, version, now, _sha256(weights), origin, report, config)
+        card = Card(FORMAT, version, now_ms(), _sha256(weights), origin, report, config)
         self._storage.write(_card(version), msgspec.json.encode(card))
         return version
 
+    def remove(self, version: str) -> None:
+        """The card goes first, and with it the model. Weights that a killed process left with none go too."""
+        self._storage.delete(_card(version))
+        whole = self.versions()
+        for folder in {path.split("/")[1] for path in self._storage.list("models")}.difference(whole) | {
+            version
+        }:
+            if _VERSION.fullmatch(folder) and int(folder[1:]) <= int(version[1:]):
+                self._storage.delete_folder(f"models/{folder}")
+
     def card(self, version: str, checksum: str | None = None) -> Card:
         if not _VERSION.fullmatch(version) or not self._storage.exists(_card(version)):
-            raise AdloomError(f"there is no model {quoted(version)} in data_dir; see `adloom models list`.")
+            gone = " `train --follow` removes its own after training.follow.keep." if checksum else ""
+            raise AdloomError(
+                f"there is no model {quoted(version)} in data_dir; see `adloom models list`.{gone}"
+            )
         return decode_record(_card(version), self._read(_card(version), checksum), Card, FORMAT)
 
-    def load(self, version: str, device: str = "cpu", checksum: str | None = None) -> "TrainedModel":
-        from adloom.models.runtime.trained import ModelConfig, TrainedModel
+    def load(self, version: str, device: str = "cpu", checksum: str | None = None) -> "StoredModel":
+        from adloom.storage.model_files import unpacked
 
         card = self.card(version, checksum)
         weights = self._read(_weights(version), card.weights_sha256)
         try:
-            return TrainedModel.from_bytes(
-                version, msgspec.convert(card.config, ModelConfig), weights, device
-            )
+            return unpacked(version, card.config, weights, device)
         except (ValueError, KeyError) as error:
             raise _damaged(_card(version), quoted(error)) from None
 
@@ -128,6 +157,9 @@ class ModelStore:
         checksum = _sha256(self._storage.read(_card(version)))
         features = card.config["features"]
         return {"version": version, "path": _card(version), "checksum": checksum, "features": features}
+
+    def count_edits(self) -> int:
+        return sum(_edit("", "") in path for path in self._storage.list("models"))
 
     def edit_weights(self, version: str, edit: Callable[[bytes], bytes | None]) -> bool:
         """Replace the weights by `edit` of them, if that gives any. Only erasure does.

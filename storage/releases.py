@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 import msgspec
 from msgspec import Struct
 
+from adloom.models.interface import BASELINE
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
@@ -67,6 +68,16 @@ class Releases:
     def latest(self, kind: ReleaseKind) -> Release | None:
         releases = self.history(kind)
         return releases[-1] if releases else None
+
+    def model_stack(self) -> list[str]:
+        """The versions that rollbacks would go through, from the baseline to the live one."""
+        stack = [BASELINE]
+        for release in self.history("model"):
+            if release.action == "rollback":
+                stack.pop()
+            else:
+                stack.append(release.body["version"])
+        return stack
 
     def get(self, kind: ReleaseKind, number: int) -> Release:
         return self._records[kind].get(number)

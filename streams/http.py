@@ -7,7 +7,9 @@ import ipaddress
 import logging
 import os
 import socket
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +71,25 @@ async def listen(runner: web.AppRunner, http: HttpSettings) -> None:
         copy = socket.socket(fileno=os.dup(listening.fileno()))
         await web.SockSite(runner, copy, backlog=_BACKLOG).start()
     _drop_silent(runner, set())
+
+
+@contextmanager
+def serving_probes(http: HttpSettings) -> Iterator[None]:
+    """The health checks and metrics from a thread, for a process that has no event loop."""
+    http, app, loop = choose_address(http), web.Application(), asyncio.new_event_loop()
+    add_common_routes(app, http, Probes(lambda: True))
+    runner = web.AppRunner(app, access_log=None)
+    loop.run_until_complete(listen(runner, http))
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    log.info("Metrics are on %s/metrics", url(http))
+    try:
+        yield
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
 
 
 def _drop_silent(runner: web.AppRunner, before: set[web.RequestHandler]) -> None:

@@ -23,6 +23,7 @@ LAYERS = {
     "streams": "kafka local intake worker playback testing",
     "offline": "importing features analysis training erasure simulator",
     "offline.importing": "files",
+    "offline.training": "following",
     "offline.analysis": "sql report",
 }
 FILES = [file for package in LAYERS[""].split() for file in sorted((ROOT / package).rglob("*.py"))]

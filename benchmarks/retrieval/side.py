@@ -22,6 +22,7 @@ def indexed(side: str, vectors: np.ndarray, biases: np.ndarray, experts: int) ->
         return vectors[numbers], biases[numbers]
 
     model = SimpleNamespace(dim=vectors.shape[1], experts=experts, mean_click_rate=0.02, embed_ads=embed_ads)
+    model.retriever_key, model.live_terms = "vectors", ()
     model.encode_ads = lambda ads: np.zeros((len(ads), 0), np.int32)
     catalog = importlib.import_module(_CATALOGS[side]).Catalog(Attributes())
     catalog.apply(pa.table({"ad_id": pa.array(np.arange(len(vectors))).cast(pa.string())}))

@@ -12,6 +12,11 @@ def ad_ctr_7d():
 
 
 @feature
+def ad_clicks_1h():  # a number of the ad alone also moves it in retrieval, so one that is trending is found
+    return clicks.by(ad.id).count(window="1h")
+
+
+@feature
 def user_clicks_1h():
     return clicks.by(user.id).count(window="1h")
 

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from adloom.kernels.hashing import hash_string
+from adloom.kernels.hashing import hash_string, hash_strings
 from adloom.kernels.jit import compiled
 from adloom.models.inputs.fields import Field
 from adloom.models.interface import Floats
@@ -31,10 +31,16 @@ class ColumnReader:
     def __init__(self, fields: Sequence[Field]) -> None:
         self.fields = fields
         self._widths = {True: 0, False: 0}
-        self._steps = []
+        self._steps, self._bands = [], []
         for field in fields:
             start = self._widths[field.has_ids]
-            self._steps.append((field.column, field.has_ids, seed_of(field.namespace), start, field.width))
+            if field.edges:
+                number = ColumnReader([Field(field.column, field.side, "number")])
+                self._bands.append((number, np.array(field.edges, np.float32), band_keys(field), start))
+            else:
+                self._steps.append(
+                    (field.column, field.has_ids, seed_of(field.namespace), start, field.width)
+                )
             self._widths[field.has_ids] += field.width
 
     def read(self, rows: Rows | pa.Table) -> Read:
@@ -48,7 +54,23 @@ class ColumnReader:
             if column and (kind := _KINDS.get(column.type)) is not None and (kind == _KEY) == has_ids:
                 items = column.words if column.items is None else column.items
                 _fill(column.words, items, column.items is not None, kind, keys, floats, start, width)
+        for number, edges, own, start in self._bands:
+            values = number.read(rows).floats[:, 0]
+            keys[:, start] = np.where(np.isnan(values), 0, own[edges.searchsorted(values, "right")])
         return Read(keys, floats)
+
+
+def band_keys(field: Field) -> Keys:
+    names = pa.array([f"{field.namespace} {band}" for band in range(len(field.edges) + 1)])
+    return hash_strings(names).view(np.int64)
+
+
+def numbers_of(column: WordColumn | None, rows: int) -> npt.NDArray[np.float64]:
+    """A column of ints or floats, with NaN for null."""
+    if column is None:
+        return np.full(rows, np.nan)
+    words = column.words
+    return np.where(words == NULL, np.nan, words.view(np.float64) if column.type == "float" else words)
 
 
 @cache

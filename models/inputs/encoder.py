@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from adloom.models.inputs.columns import Keys
 from adloom.models.inputs.fields import SIDES, Field, Side, select, width_of
 from adloom.models.inputs.reader import InputReader
 from adloom.models.interface import Requests
@@ -115,6 +116,15 @@ class Encoder(nn.Module):
         self.register_buffer("popularity", torch.zeros(ads + 1))
         self.register_buffer("newcomers", self.known_ads[:0], persistent=False)
         self.register_buffer("newcomer_keys", self.keys[:0], persistent=False)
+
+    @classmethod
+    def of(cls, fields: Sequence[Field], ads: Keys, others: Keys) -> "Encoder":
+        """One that knows these keys, in this order. Its scales and the ads' other ids are still to fill."""
+        encoder = cls(fields, len(ads) + len(others), len(ads))
+        encoder.keys, order = torch.from_numpy(np.concatenate([[0], ads, others])).sort()
+        encoder.rows = order.int()
+        encoder.known_ads[:, 0] = torch.arange(len(ads) + 1)
+        return encoder
 
     def scaler(self, side: Side) -> Scaler:
         scaler = self._scalers[SIDES.index(side)]

@@ -1,6 +1,6 @@
 """One pass over the training rows, in bounded memory, that yields the encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import torch
 
-from adloom.models.inputs.columns import ColumnReader, Keys
+from adloom.models.inputs.columns import ColumnReader, Keys, band_keys
 from adloom.models.inputs.encoder import BINS, Encoder, Scaler
 from adloom.models.inputs.fields import AD_IDS, SIDES, Field, longest_list, select
 from adloom.schemas.rows import ArrowRows
@@ -16,6 +16,7 @@ from adloom.schemas.rows import ArrowRows
 MAX_WIDTH = {"id": 32, "history": 64, "number": 8}
 MIN_COUNT = 2
 SAMPLE_ROWS = 20_000
+BANDS = 8
 # An outlier is this many spreads from the median. Only a number's outer bins feel one, so it has more room.
 _NUMBER_SPREADS, _VECTOR_SPREADS = 1000, 10
 
@@ -40,6 +41,13 @@ class FrequentKeys:
         kept = np.argsort(-self.counts, kind="stable")[:limit]
         return self.keys[kept[self.counts[kept] >= min_count]]
 
+    def take(self, limit: int, min_count: int) -> Keys:
+        """`most_frequent`, which are then forgotten."""
+        taken = self.most_frequent(limit, min_count)
+        others = ~np.isin(self.keys, taken)
+        self.keys, self.counts = self.keys[others], self.counts[others]
+        return taken
+
 
 class EncoderBuilder:
     """Finds the lists' widths, the `max_ids` most frequent ids, and the spread of every number."""
@@ -61,13 +69,11 @@ class EncoderBuilder:
 
     def encoder(self, scales_of: Encoder | None = None) -> Encoder:
         """The encoder, with `known_ads` still to fill. A warm start keeps the earlier widths and scales."""
-        fields = scales_of.fields if scales_of else self._fields
-        others = self._others.most_frequent(self._max_ids // 2, MIN_COUNT)
-        ads = self._ads.most_frequent(self._max_ids - len(others), 1)
-        encoder = Encoder(fields, len(ads) + len(others), len(ads))
-        encoder.keys, order = torch.from_numpy(np.concatenate([[0], ads, others])).sort()
-        encoder.rows = order.int()
-        encoder.known_ads[:, 0] = torch.arange(len(ads) + 1)
+        fields = scales_of.fields if scales_of else [*self._fields, *self._banded()]
+        bands = [key for field in fields if field.edges for key in band_keys(field)]
+        others = self._others.most_frequent(max(self._max_ids // 2 - len(bands), 0), MIN_COUNT)
+        others = np.concatenate([np.array(bands, np.int64), others])
+        encoder = Encoder.of(fields, self._ads.most_frequent(max(self._max_ids - len(others), 1), 1), others)
         for side in SIDES:
             scaler = encoder.scaler(side)
             if scales_of:
@@ -76,6 +82,17 @@ class EncoderBuilder:
                 _fit_numbers(scaler, ColumnReader(select(fields, side, "number")).read(self._sample).floats)
                 _fit_vectors(scaler, ColumnReader(select(fields, side, "vector")).read(self._sample).floats)
         return encoder
+
+    def _banded(self) -> Iterator[Field]:
+        """An id field for each number of an ad, since an ad in a history brings only its ids."""
+        for field in select(self._fields, "ad", "number"):
+            values = ColumnReader([field]).read(self._sample).floats[:, 0]
+            if len(np.unique(values := values[np.isfinite(values)])) > 1:
+                edges = np.quantile(values, np.arange(1, BANDS) / BANDS, method="nearest")
+                edges = np.unique(np.maximum(edges, values[values > values.min()].min()))
+                yield Field(
+                    field.column, "ad", "id", 1, f"{field.column} band", field.dtype, tuple(edges.tolist())
+                )
 
     def _draw(self, table: pa.Table) -> None:
         """Keep the rows with the lowest random lots: a uniform sample of all rows so far."""

@@ -19,7 +19,10 @@ AD_IDS = "ad_id"
 
 
 class Field(msgspec.Struct, frozen=True):
-    """One column. A list keeps its first `width` values; fields of one `namespace` share embeddings."""
+    """One column. A list keeps its first `width` values; fields of one `namespace` share embeddings.
+
+    An id field with `edges` is of a number, whose id is the band between them that it falls in.
+    """
 
     column: str
     side: Side
@@ -27,6 +30,7 @@ class Field(msgspec.Struct, frozen=True):
     width: int = 1
     namespace: str = ""
     dtype: str = ""  # as declared
+    edges: tuple[float, ...] = ()
 
     @property
     def has_ids(self) -> bool:

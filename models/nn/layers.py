@@ -11,6 +11,18 @@ from adloom.models.inputs.encoder import Encoder
 from adloom.models.inputs.fields import Field, select
 
 
+class EmbeddingNetwork(nn.Module):
+    """A network with an embedding table. `squares` has Adagrad's sums, so that learning can go on later."""
+
+    kind: str  # its section of the settings
+    squares: Tensor
+
+    def __init__(self, encoder: Encoder, dim: int, spread: float) -> None:
+        super().__init__()
+        self.table = nn.Parameter(spread * torch.randn(encoder.ids + 1, dim))
+        self.register_buffer("squares", torch.zeros(encoder.ids + 1))
+
+
 class Mlp(nn.Module):
     """Linear layers with ReLU between them. Pruning shrinks the hidden widths."""
 
@@ -36,6 +48,7 @@ class FieldPool(nn.Module):
     def __init__(self, fields: Sequence[Field]) -> None:
         super().__init__()
         self.fields = len(fields)
+        self.sparse = False  # whether a parameter's gradient has only the rows that were used
         self.widths = np.array([field.width for field in fields], np.int64)
         owners = [index for index, field in enumerate(fields) for _ in range(field.width)]
         self.register_buffer("field_of_column", torch.tensor(owners, dtype=torch.int64), persistent=False)
@@ -44,12 +57,23 @@ class FieldPool(nn.Module):
         shape = (len(ids_nw), self.fields, table.shape[1])
         if not self.fields:
             return table.new_zeros(shape)
+        ids, tokens = self._known(ids_nw)
+        return self._bags(table, ids, tokens, tokens, shape[0] * shape[1]).view(shape)
+
+    def summed(self, table: Tensor, ids_nw: Tensor) -> Tensor:
+        """The sum of each row's tokens, [n, d]."""
+        ids, tokens = self._known(ids_nw)
+        return self._bags(table, ids, tokens, tokens // self.fields, len(ids_nw))
+
+    def _known(self, ids_nw: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids that are not 0, and the number of each one's token."""
         rows, columns = ids_nw.nonzero(as_tuple=True)
-        sizes = torch.bincount(
-            rows * self.fields + self.field_of_column[columns], minlength=shape[0] * shape[1]
-        )
-        sums = F.embedding_bag(ids_nw[rows, columns].long(), table, sizes.cumsum(0) - sizes, mode="sum")
-        return (sums / sizes.clamp(min=1).unsqueeze(1)).view(shape)
+        return ids_nw[rows, columns].long(), rows * self.fields + self.field_of_column[columns]
+
+    def _bags(self, table: Tensor, ids: Tensor, tokens: Tensor, bags: Tensor, count: int) -> Tensor:
+        sizes, weights = torch.bincount(bags, minlength=count), 1 / torch.bincount(tokens)[tokens]
+        starts, sparse = sizes.cumsum(0) - sizes, self.sparse and table.is_leaf
+        return F.embedding_bag(ids, table, starts, mode="sum", sparse=sparse, per_sample_weights=weights)
 
 
 class HistoryEmbedding(nn.Module):
@@ -79,7 +103,7 @@ class HistoryEmbedding(nn.Module):
         """
         # Each distinct ad is embedded once. The padding makes place 0 mean "none" here too.
         distinct, places = F.pad(history_bw, (1, 0)).unique(return_inverse=True)
-        items = self.pool_ad(table, (self.ads if ads is None else ads)[distinct]).sum(1)
+        items = self.pool_ad.summed(table, (self.ads if ads is None else ads)[distinct])
         recent = places[:, self.recent_columns + 1]
         newest = items.index_select(0, recent.flatten()).view(*recent.shape, table.shape[1])
         return newest, recent > 0, self.pool_lists(items, places[:, 1:])

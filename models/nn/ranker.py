@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from adloom.models.inputs.encoder import Encoder, Inputs
 from adloom.models.inputs.fields import Side, select
-from adloom.models.nn.layers import FieldPool, HistoryEmbedding, Mlp
+from adloom.models.nn.layers import EmbeddingNetwork, FieldPool, HistoryEmbedding, Mlp
 from adloom.models.nn.wukong import CrossLayerAttention, Layer
 from adloom.schemas.settings.training import RankerSettings
 
@@ -52,31 +52,25 @@ class HistoryAttention(nn.Module):
         return means, torch.stack([attended, attended * ads_bnd], 2)
 
 
-class RankerNetwork(nn.Module):
-    """The ranking network, from a request and its candidates to logits of click and conversion."""
+class BaseRanker(EmbeddingNetwork):
+    """A ranking network, from a request and its candidates to logits of click and conversion.
+
+    This part makes the tokens, and a subclass lets them interact.
+    """
+
+    kind = "ranker"
 
     def __init__(self, encoder: Encoder, settings: RankerSettings) -> None:
-        super().__init__()
-        dim, tokens = settings.dim, settings.tokens
-        self.settings = settings
-        self.table = nn.Parameter(0.01 * torch.randn(encoder.ids + 1, dim))
+        super().__init__(encoder, settings.dim, 0.01)
+        dim, self.settings = settings.dim, settings
         self.request, self.ad, self.pair = (Tokens(encoder, side, dim) for side in ("request", "ad", "pair"))
         # A constant token, so that a project with no request inputs has a request group too.
         self.anchor = nn.Parameter(0.1 * torch.randn(1, 1, dim))
         lists = len(select(encoder.fields, "request", "history"))
         self.attention = HistoryAttention(encoder, settings) if lists else None
-        first = (1 + self.request.count + lists, self.ad.count + self.pair.count + (2 if lists else 0))
-        counts = [first] + [(tokens, tokens)] * (settings.layers - 1)
-        self.layers = nn.ModuleList(Layer(*count, settings) for count in counts)
-        self.over_request = CrossLayerAttention(tokens, dim)
-        self.over_candidates = CrossLayerAttention(tokens, dim)
-        self.request_summary = nn.Linear(tokens * dim, tokens * dim)
-        self.heads = Mlp(tokens * dim, settings.hidden, 2)
+        self.request_tokens = 1 + self.request.count + lists
+        self.candidate_tokens = self.ad.count + self.pair.count + (2 if lists else 0)
         self.position_effect = nn.Parameter(torch.zeros(POSITIONS + 1))
-
-    @property
-    def stack(self) -> list[Layer]:
-        return [layer for layer in self.layers if isinstance(layer, Layer)]
 
     def forward(
         self,
@@ -90,18 +84,13 @@ class RankerNetwork(nn.Module):
 
         `position` (-1 where unknown) is given in training only, to take its effect out of the rest.
         """
-        request_brd, candidates_bncd = self._tokens(request, ads, pairs, history_ads)
-        request_outputs, candidate_outputs = [], []
-        for layer in self.layers:
-            request_brd, candidates_bncd = layer(request_brd, candidates_bncd)
-            request_outputs.append(request_brd)
-            candidate_outputs.append(candidates_bncd)
-        shared = self.request_summary(self.over_request(request_outputs).flatten(1))
-        summary = self.over_candidates(candidate_outputs).flatten(2) + shared.unsqueeze(1)
-        logits: Tensor = self.heads(summary).flatten(0, 1)
+        logits = self.interact(*self._tokens(request, ads, pairs, history_ads))
         if position is None:
             return logits
         return logits + F.pad(self.position_effect[(position + 1).clamp(0, POSITIONS)].unsqueeze(1), (0, 1))
+
+    def interact(self, request_brd: Tensor, candidates_bncd: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def _tokens(
         self, request: Inputs, ads: Inputs, pairs: Inputs, history_ads: Tensor | None
@@ -116,3 +105,32 @@ class RankerNetwork(nn.Module):
             request_tokens.append(lists)
             candidate_tokens.append(attended)
         return torch.cat(request_tokens, 1), torch.cat(candidate_tokens, 2)
+
+
+class RankerNetwork(BaseRanker):
+    """Wukong Turbo."""
+
+    def __init__(self, encoder: Encoder, settings: RankerSettings) -> None:
+        super().__init__(encoder, settings)
+        dim, tokens = settings.dim, settings.tokens
+        counts = [(self.request_tokens, self.candidate_tokens)] + [(tokens, tokens)] * (settings.layers - 1)
+        self.layers = nn.ModuleList(Layer(*count, settings) for count in counts)
+        self.over_request = CrossLayerAttention(tokens, dim)
+        self.over_candidates = CrossLayerAttention(tokens, dim)
+        self.request_summary = nn.Linear(tokens * dim, tokens * dim)
+        self.heads = Mlp(tokens * dim, settings.hidden, 2)
+
+    @property
+    def stack(self) -> list[Layer]:
+        return [layer for layer in self.layers if isinstance(layer, Layer)]
+
+    def interact(self, request_brd: Tensor, candidates_bncd: Tensor) -> Tensor:
+        request_outputs, candidate_outputs = [], []
+        for layer in self.layers:
+            request_brd, candidates_bncd = layer(request_brd, candidates_bncd)
+            request_outputs.append(request_brd)
+            candidate_outputs.append(candidates_bncd)
+        shared = self.request_summary(self.over_request(request_outputs).flatten(1))
+        summary = self.over_candidates(candidate_outputs).flatten(2) + shared.unsqueeze(1)
+        logits: Tensor = self.heads(summary).flatten(0, 1)
+        return logits

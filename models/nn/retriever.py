@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from adloom.models.inputs.encoder import Encoder, Inputs
 from adloom.models.inputs.fields import select
-from adloom.models.nn.layers import FieldPool, HistoryEmbedding, Mlp
+from adloom.models.nn.layers import EmbeddingNetwork, FieldPool, HistoryEmbedding, Mlp
 from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.settings.training import RetrieverSettings
 
@@ -65,9 +65,9 @@ class RecentTower(nn.Module):
 
     def forward(self, items_bld: Tensor, present_bl: Tensor) -> Tensor:
         newest = items_bld[:, self.newest].sum(1)
-        scores = (items_bld * self.query(newest).unsqueeze(1)).sum(-1) + self.recency
+        scores = (self.query(newest).unsqueeze(1) @ items_bld.mT).squeeze(1) + self.recency
         weights: Tensor = scores.masked_fill(~present_bl, ABSENT).softmax(-1)
-        return (weights.unsqueeze(-1) * items_bld).sum(1)
+        return (weights.unsqueeze(1) @ items_bld).squeeze(1)
 
 
 class Expert(nn.Module):
@@ -107,17 +107,18 @@ class ContextMap(nn.Module):
         return UserVectors(rows_bed * (1 + m) + (rows_bed @ self.p * s) @ self.q.T, (rows_bed * beta).sum(-1))
 
 
-class RetrieverNetwork(nn.Module):
+class RetrieverNetwork(EmbeddingNetwork):
     """The retrieval network: towers that encode requests and ads apart."""
 
+    kind = "retriever"
     from_features: Tensor
     popularity: Tensor
 
     def __init__(self, encoder: Encoder, settings: RetrieverSettings) -> None:
-        super().__init__()
+        super().__init__(encoder, settings.dim, 0.02)
         dim = settings.dim
         self.settings = settings
-        self.table = nn.Parameter(0.02 * torch.randn(encoder.ids + 1, dim))
+        self.score_scale = self.bias_scale = 1.0  # fitted afterwards, with the live terms
 
         self.ad_scaler = encoder.scaler("ad")
         self.pool_ad = FieldPool(select(encoder.fields, "ad", "id"))
@@ -159,11 +160,11 @@ class RetrieverNetwork(nn.Module):
         if self.training:  # Hide the ad's own id, so that the attributes alone can place an unseen ad.
             ids = ids.clone()
             ids[:, 0] *= torch.rand(len(ids), device=ids.device) >= self.settings.id_dropout
-        hidden = self.pool_ad(self.table, ids).sum(1)
+        hidden = self.pool_ad.summed(self.table, ids)
         if self.ad_dense is not None:
             hidden = hidden + self.ad_dense(self.ad_scaler.dense(ads))
         biases = self.ad_bias(hidden).squeeze(-1) + self.popularity[ids[:, 0]]
-        return AdVectors(F.normalize(hidden, dim=-1), biases)
+        return AdVectors(F.normalize(hidden, dim=-1), biases * self.bias_scale)
 
     def encode_requests(self, request: Inputs, history_ads: Tensor | None = None) -> UserVectors:
         towers = self._towers(request, history_ads)
@@ -176,7 +177,7 @@ class RetrieverNetwork(nn.Module):
             priors = priors - 30 * (torch.rand_like(priors) < self.settings.gate_dropout)
         logits = values / self.settings.temperature
         gates = keys / self.settings.dim**0.5 + self.sharpness * logits
-        weights, offsets = self.context(towers["cohort"], torch.cat([logits, gates], 1))
+        weights, offsets = self.context(towers["cohort"], torch.cat([logits * self.score_scale, gates], 1))
         return UserVectors(weights, offsets + F.pad(priors, (len(self.experts), 0)))
 
     def _towers(self, request: Inputs, history_ads: Tensor | None = None) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from adloom.models.inputs.encoder import Encoder, Inputs
 from adloom.models.interface import Counts, EmbeddingRows, ExpertQuery, Floats, Requests
-from adloom.models.nn.ranker import RankerNetwork
+from adloom.models.nn.ranker import BaseRanker
 from adloom.models.nn.retriever import RetrieverNetwork, score_all, score_pairs
 from adloom.schemas.rows import Rows
 
@@ -21,11 +21,12 @@ _AD_BLOCK = 256
 @dataclass(frozen=True)
 class TorchNetworks:
     encoder: Encoder
-    retriever: RetrieverNetwork
-    ranker: RankerNetwork | None
+    retriever: RetrieverNetwork | None
+    ranker: BaseRanker | None
 
     @torch.inference_mode()
     def embed_ads(self, ads: Rows | pa.Table) -> tuple[Floats, Floats]:
+        assert self.retriever
         count = len(ads)
         inputs = self.encoder.encode(ads, "ad")
         padded = Inputs(*(F.pad(part, (0, 0, 0, _AD_BLOCK - count % _AD_BLOCK)) for part in inputs))
@@ -43,6 +44,7 @@ class TorchNetworks:
 
     @torch.inference_mode()
     def queries(self, requests: tuple[Inputs, Tensor]) -> list[ExpertQuery]:
+        assert self.retriever
         asked, history_ads = requests
         each = (self.retriever.encode_requests(one, history_ads) for one in _parts(asked, 1))
         return [ExpertQuery(_floats(weights[0]), _floats(offsets[0])) for weights, offsets in each]
@@ -62,6 +64,7 @@ class TorchNetworks:
         if self.ranker is not None:
             logits: Tensor = self.ranker(asked, ads, pairs, history_ads=history_ads)
             return logits
+        assert self.retriever
         queries, vectors = self.retriever.encode_requests(asked, history_ads), self.retriever.embed_ads(ads)
         return (
             score_all(queries, vectors).T

@@ -8,6 +8,8 @@ import numpy.typing as npt
 
 Array = npt.NDArray[Any]
 
+_EARLIER_CLICKS = 100.0  # an earlier calibration weighs as about so many
+
 
 class RankingMetrics(msgspec.Struct, frozen=True):
     """The quality of predicted probabilities.
@@ -21,6 +23,7 @@ class RankingMetrics(msgspec.Struct, frozen=True):
     auc: float | None = None
     normalized_entropy: float | None = None
     calibration: float | None = None
+    log_loss: float | None = None
 
 
 class Calibration(msgspec.Struct, frozen=True):
@@ -35,13 +38,14 @@ def ranking_metrics(probabilities: Array, labels: Array) -> RankingMetrics:
     rows, positives = len(labels), int(labels.sum())
     if positives in (0, rows):
         return RankingMetrics(rows, positives)
-    entropy = log_loss(np.full(rows, positives / rows), labels)
+    entropy, loss = log_loss(np.full(rows, positives / rows), labels), log_loss(probabilities, labels)
     return RankingMetrics(
         rows,
         positives,
         auc(probabilities, labels),
-        log_loss(probabilities, labels) / entropy,
+        loss / entropy,
         float(probabilities.sum(dtype=np.float64) / positives),
+        loss,
     )
 
 
@@ -54,15 +58,23 @@ def auc(scores: Array, labels: Array) -> float:
 
 
 def log_loss(probabilities: Array, labels: Array) -> float:
+    return float(log_losses(probabilities, labels).mean())
+
+
+def log_losses(probabilities: Array, labels: Array) -> Array:
     given = np.where(labels, probabilities, 1 - probabilities.astype(np.float64))
-    return float(-np.log(given.clip(1e-7)).mean())
+    losses: Array = -np.log(given.clip(1e-7))
+    return losses
 
 
-def calibrate(logits: Array, labels: Array) -> Calibration:
-    """Platt scaling, by Newton's method. A weak pull towards no change keeps a few labels from ruling it."""
+def calibrate(logits: Array, labels: Array, earlier: Calibration | None = None) -> Calibration:
+    """Platt scaling, by Newton's method. A weak pull towards no change keeps a few labels from ruling it.
+
+    Given an `earlier` one, only its shift moves.
+    """
     design = np.stack([logits.astype(np.float64), np.ones(len(logits))], 1)
-    start = np.array([1.0, 0.0])
-    pull = np.diag([10.0, 1.0])
+    start = np.array([earlier.scale, earlier.shift] if earlier else [1.0, 0.0])
+    pull = np.diag([1e12, _EARLIER_CLICKS] if earlier else [10.0, 1.0])
     fitted = start
     for _ in range(100):
         p = 0.5 + 0.5 * np.tanh(design @ fitted / 2)

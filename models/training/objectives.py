@@ -9,7 +9,7 @@ from torch import Tensor
 
 from adloom.models.inputs.encoder import Inputs
 from adloom.models.inputs.fields import SIDES
-from adloom.models.nn.ranker import RankerNetwork
+from adloom.models.nn.ranker import BaseRanker
 from adloom.models.nn.retriever import AdVectors, RetrieverNetwork, score_all, score_pairs
 from adloom.models.training.fitting import TensorBatch
 from adloom.models.training.metrics import Calibration, calibrate
@@ -32,24 +32,29 @@ class RankingObjective:
         # Keeping a share of the negatives multiplies the odds; adding that here keeps it out of the weights.
         self._sampling_shift = -math.log(keep_negatives)
 
-    def loss(self, network: RankerNetwork, batch: TensorBatch) -> Tensor:
+    def loss(self, network: BaseRanker, batch: TensorBatch) -> Tensor:
         clicks, conversions = network(*_sides(batch), batch["position"]).unbind(1)
-        click_loss = F.binary_cross_entropy_with_logits(clicks + self._sampling_shift, batch["clicked"])
+        click_losses = F.binary_cross_entropy_with_logits(
+            clicks + self._sampling_shift, batch["clicked"], reduction="none"
+        )
+        return self._total(click_losses, conversions, batch)
+
+    def _total(self, click_losses: Tensor, conversions: Tensor, batch: TensorBatch) -> Tensor:
         converted = batch["converted"]
         conversion_loss = F.binary_cross_entropy_with_logits(
             conversions, converted.nan_to_num(), weight=converted.isfinite().float()
         )
-        return click_loss + CONVERSION_WEIGHT * conversion_loss
+        return click_losses.mean() + CONVERSION_WEIGHT * conversion_loss
 
-    def score(self, network: RankerNetwork) -> float:
-        """Minus the click log loss as it will be served: with no position, and calibrated."""
+    def validation_loss(self, network: BaseRanker) -> float:
+        """The click log loss as it will be served: with no position, and calibrated."""
         logits, clicked = self.logits(network)[:, 0], self._validation["clicked"]
         if not logits.isfinite().all():
             return math.nan
         fitted = calibrate(logits.numpy(), clicked.numpy())
-        return -float(F.binary_cross_entropy_with_logits(fitted.scale * logits + fitted.shift, clicked))
+        return float(F.binary_cross_entropy_with_logits(fitted.scale * logits + fitted.shift, clicked))
 
-    def calibrations(self, network: RankerNetwork) -> tuple[Calibration, Calibration]:
+    def calibrations(self, network: BaseRanker) -> tuple[Calibration, Calibration]:
         """For clicks and for conversions."""
         clicks, conversions = self.logits(network).numpy().T
         converted = self._validation["converted"]
@@ -60,19 +65,38 @@ class RankingObjective:
         )
 
     @torch.no_grad()
-    def logits(self, network: RankerNetwork, limit: int | None = None) -> Tensor:
+    def logits(self, network: BaseRanker, limit: int | None = None) -> Tensor:
         rows = {name: values[:limit] for name, values in self._validation.items()}
         return torch.cat([network(*_sides(part)) for part in chunks(rows, network.table.device)]).cpu()
+
+
+class DelayedObjective(RankingObjective):
+    """Log loss where conversions may be yet to come (Chapelle, KDD 2014), since the last look at them.
+
+    `converted` says whether one came between the two looks. `pending_then` and `pending_now` are the shares
+    of conversions that come later than each. A row's click counts only while it `is_new`. Over all of its
+    looks, a row's losses add up to that of its final labels.
+    """
+
+    def __init__(self, rows: TensorBatch, keep_negatives: float, conversion: Calibration) -> None:
+        super().__init__(rows, keep_negatives)
+        self._conversion = conversion
+
+    def _total(self, click_losses: Tensor, conversions: Tensor, batch: TensorBatch) -> Tensor:
+        logits = self._conversion.scale * conversions + self._conversion.shift
+        then, now = (F.softplus(logits + batch[name].log()) for name in ("pending_then", "pending_now"))
+        losses = (then - torch.where(batch["converted"] > 0, logits, now)) * batch["conversion_weight"]
+        return (click_losses * batch["is_new"] + CONVERSION_WEIGHT * losses).mean()
 
 
 class Distillation(RankingObjective):
     """Log loss against another ranker's probabilities. One more pass over the labels would overfit."""
 
-    def __init__(self, validation: TensorBatch, teacher: RankerNetwork) -> None:
+    def __init__(self, validation: TensorBatch, teacher: BaseRanker) -> None:
         super().__init__(validation, keep_negatives=1)
         self._teacher = teacher
 
-    def loss(self, network: RankerNetwork, batch: TensorBatch) -> Tensor:
+    def loss(self, network: BaseRanker, batch: TensorBatch) -> Tensor:
         with torch.no_grad():
             clicks, conversions = self._teacher(*_sides(batch), batch["position"]).sigmoid().unbind(1)
         known = batch["converted"].isfinite()
@@ -100,10 +124,10 @@ class RetrievalObjective:
         information = _entropy(shares.mean(0)) - _entropy(shares).mean()
         return cross_entropy.mean() - settings.balance * information
 
-    def score(self, network: RetrieverNetwork) -> float:
+    def validation_loss(self, network: RetrieverNetwork) -> float:
         drawn = self._draw(VALIDATION_NEGATIVES, torch.Generator().manual_seed(0))
         parts = chunks(self._validation, network.table.device)
-        return -float(torch.cat([self._cross_entropy(network, part, *drawn)[0] for part in parts]).mean())
+        return float(torch.cat([self._cross_entropy(network, part, *drawn)[0] for part in parts]).mean())
 
     @torch.no_grad()
     def mean_clicked_score(self, network: RetrieverNetwork) -> float:

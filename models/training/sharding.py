@@ -72,18 +72,19 @@ class ProcessGroup:
             if any(parameter not in small for parameter in unit.parameters()):
                 fully_shard(unit, mesh=mesh, ignored_params=small)
 
-    def reduce_and_clip(self, parameters: Sequence[Tensor], max_norm: float) -> None:
-        """Average the replicated gradients, which FSDP2 leaves alone, and clip by the norm of all."""
+    def reduce_and_clip(self, parameters: Sequence[Tensor], max_norm: float, unclipped: Tensor) -> None:
+        """Average the replicated gradients, which FSDP2 leaves alone, and clip those of `parameters`."""
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         shards = [local(gradient) for gradient in gradients if is_sharded(gradient)]
         replicas = [gradient for gradient in gradients if not is_sharded(gradient)]
         square = self._square_norm(shards)
         if self.size > 1:
             # The shards' norm rides along with the small gradients, and so costs no collective of its own.
-            flat = torch.cat([*(gradient.flatten() / self.size for gradient in replicas), square])
+            reduced = replicas + ([] if unclipped.grad is None or is_sharded(unclipped) else [unclipped.grad])
+            flat = torch.cat([*(gradient.flatten() / self.size for gradient in reduced), square])
             dist.all_reduce(flat)
-            *parts, square = flat.split([*(gradient.numel() for gradient in replicas), 1])
-            for gradient, part in zip(replicas, parts, strict=True):
+            *parts, square = flat.split([*(gradient.numel() for gradient in reduced), 1])
+            for gradient, part in zip(reduced, parts, strict=True):
                 gradient.copy_(part.view(gradient.shape))
         norm = (square + self._square_norm(replicas)).sqrt()
         if norm > max_norm:

@@ -19,6 +19,7 @@ from adloom.schemas.words import source_of
 from adloom.storage.models import Card, ModelStore
 
 _KEYS, _ROWS = "encoder.keys", "encoder.rows"
+_BY_ROW = ("retriever.table", "retriever.squares", "ranker.table", "ranker.squares")
 
 
 def scrub_vocabulary(store: ModelStore, version: str, user_ids: Collection[str]) -> bool:
@@ -46,11 +47,20 @@ def _keys_of(card: Card, user_ids: Collection[str]) -> Words:
 def _without(unwanted: Words, weights: bytes) -> bytes | None:
     """Each such key gives way to a random one, since the card fixes their number, and its rows are zeroed."""
     tensors = {name: tensor.copy() for name, tensor in safetensors.numpy.load(weights).items()}
-    keys, rows = tensors[_KEYS], tensors[_ROWS]
-    if not len(found := np.flatnonzero(np.isin(keys, unwanted))):
-        return None
-    for name in (name for name in tensors if name.endswith(".table") and len(tensors[name]) == len(keys)):
+    prefixes = [
+        name.removesuffix(_KEYS) for name in tensors if name.endswith(_KEYS)
+    ]  # a joined model has two
+    return (
+        safetensors.numpy.save(tensors) if sum(_blank(unwanted, tensors, each) for each in prefixes) else None
+    )
+
+
+def _blank(unwanted: Words, tensors: dict[str, np.ndarray], prefix: str) -> int:
+    keys, rows = tensors[prefix + _KEYS], tensors[prefix + _ROWS]
+    found = np.flatnonzero(np.isin(keys, unwanted))
+    for name in tensors.keys() & {prefix + each for each in _BY_ROW}:
         tensors[name][rows[found]] = 0
     keys[found] = np.frombuffer(os.urandom(8 * len(found)), np.int64)
     order = keys.argsort()
-    return safetensors.numpy.save(tensors | {_KEYS: keys[order], _ROWS: rows[order]})
+    tensors |= {prefix + _KEYS: keys[order], prefix + _ROWS: rows[order]}
+    return len(found)

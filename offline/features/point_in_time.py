@@ -45,44 +45,52 @@ def features_at(
     delay_ms: int = 0,
     fill_ads: bool = False,
 ) -> Iterator[pa.Table]:
-    """Each table of queries with a `feature__NAME` column added for each graph.
-
-    `timestamp` must never decrease. A query sees the live events logged before it, and the imported ones
-    more than `delay_ms` before it. One with `positions` sees exactly what a result with those saw instead.
-    `fill_ads` sets the ad's columns from `ad_id`, as the ad was then.
-    """
-    timelines = _Timelines(settings, graphs, delay_ms, fill_ads)
-    latest = -END
-    for table in queries:
-        if table["timestamp"].null_count:
-            raise AdloomError("a query has no timestamp; give each the time that its features are wanted at.")
-        times = table["timestamp"].to_numpy()
-        if np.any(times[:1] < latest) or np.any(times[1:] < times[:-1]):
-            raise AdloomError("the queries are not in time order; sort them by timestamp.")
-        if latest == -END and len(times):
-            timelines.warn_of_expired_events(int(times[0]))
-        latest = int(times.max(initial=latest))
-        found = timelines.answer(table)
-        yield _beside(table.drop_columns([n for n in found.schema.names if n in table.schema.names]), found)
+    """`PointInTime.at` of each table."""
+    return map(PointInTime(settings, graphs, delay_ms, fill_ads).at, queries)
 
 
 def _beside(left: pa.Table, right: pa.Table) -> pa.Table:
     return pa.Table.from_arrays(left.columns + right.columns, schema=pa.schema([*left.schema, *right.schema]))
 
 
-class _Timelines:
-    """The passes over history that answer queries: one by time, and one for each worker's positions."""
+class PointInTime:
+    """The passes over history that answer queries: one by time, and one for each worker's positions.
 
-    def __init__(self, settings: Settings, graphs: Sequence[Graph], delay_ms: int, fill_ads: bool) -> None:
+    A query sees the live events logged before it, and the imported ones more than `delay_ms` before it. One
+    with `positions` sees exactly what a result with those saw instead. `fill_ads` sets the ad's columns from
+    `ad_id`, as the ad was then.
+    """
+
+    def __init__(
+        self, settings: Settings, graphs: Sequence[Graph], delay_ms: int = 0, fill_ads: bool = False
+    ) -> None:
         self.settings, self.graphs, self.delay_ms, self.fill_ads = settings, graphs, delay_ms, fill_ads
         self.history = History(Storage(settings), settings.attributes)
         self._by_positions: FoldCache[_Timeline] = FoldCache(_MAX_TIMELINES)
+        self._latest, self._refreshes = -END, 0
+
+    def at(self, table: pa.Table) -> pa.Table:
+        """The queries with a `feature__NAME` column for each graph. `timestamp` must never decrease."""
+        if table["timestamp"].null_count:
+            raise AdloomError("a query has no timestamp; give each the time that its features are wanted at.")
+        times = table["timestamp"].to_numpy()
+        if np.any(times[:1] < self._latest) or np.any(times[1:] < times[:-1]):
+            raise AdloomError("the queries are not in time order; sort them by timestamp.")
+        if self._latest == -END and len(times):
+            self._warn_of_expired_events(int(times[0]))
+        self._latest = int(times.max(initial=self._latest))
+        found = self._answer(table)
+        return _beside(table.drop_columns([n for n in found.schema.names if n in table.schema.names]), found)
+
+    def refresh(self) -> None:
+        """Let later queries see the events that have been archived since."""
+        self._refreshes += 1
 
     @cached_property
     def _by_time(self) -> "_Timeline":
         return _Timeline(self, self.history.segments.live(), "logged_at")
 
-    def warn_of_expired_events(self, first_query: int) -> None:
+    def _warn_of_expired_events(self, first_query: int) -> None:
         """Workers keep counting the events that retention has deleted. A fold of the archive cannot."""
         oldest = {file.partition: file for file in reversed(self.history.archive.files("events"))}
         date = max((file.date for file in oldest.values() if file.start), default=None)
@@ -98,18 +106,20 @@ class _Timelines:
                 ", ".join(short),
             )
 
-    def answer(self, table: pa.Table) -> pa.Table:
+    def _answer(self, table: pa.Table) -> pa.Table:
         queries = conform(table, query_schema(self.settings.attributes))
         if "positions" not in table.schema.names or table["positions"].null_count == len(table):
             return self._at_times(queries)
         return self._at_either(queries, table["positions"].to_pylist())
 
     def _at_times(self, queries: pa.Table) -> pa.Table:
+        self._by_time.reach_on(self._refreshes)
         times = queries["timestamp"].to_numpy()
         limits = dict.fromkeys(self._by_time.events, times) | {IMPORTED: times - self.delay_ms}
         return self._by_time.answer(queries, limits, times)
 
     def _at_positions(self, timeline: "_Timeline", queries: pa.Table, positions: list[Positions]) -> pa.Table:
+        timeline.reach_on(self._refreshes)
         limits = {IMPORTED: np.full(len(queries), END)}
         for p in timeline.events.keys() - {IMPORTED}:
             limits[p] = np.array([at.events[p] if p < len(at.events) else 0 for at in positions])
@@ -146,12 +156,18 @@ class _Timelines:
 class _Timeline:
     """One forward pass over history, whose log is read by `clock`: `logged_at` or `offset`."""
 
-    def __init__(self, shared: _Timelines, imports: Sequence[int], clock: str) -> None:
+    def __init__(self, shared: PointInTime, imports: Sequence[int], clock: str) -> None:
         self._shared = shared
         self.events = shared.history.event_cursors(imports, clock)
         self._imports, self._clock = imports, clock
         self._columns = {FEATURE_PREFIX + graph.name: graph.id for graph in shared.graphs}
         self._warned: set[str] = set()
+        self._refreshes = 0
+
+    def reach_on(self, refreshes: int) -> None:
+        if refreshes != self._refreshes:
+            self._shared.history.extend_cursors(self.events, self._clock)
+            self._refreshes = refreshes
 
     @cached_property
     def _engine(self) -> FeatureEngine:

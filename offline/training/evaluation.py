@@ -1,21 +1,26 @@
-"""Evaluation of models on held-out rows, beside the baseline and popularity."""
+"""Evaluation of models on held-out rows, beside the baseline, popularity and trending."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import msgspec
+import pyarrow as pa
 import torch
 
 from adloom.models.interface import BASELINE, Model
-from adloom.models.runtime.trained import TrainedModel
-from adloom.models.training.metrics import RankingMetrics
+from adloom.models.runtime.joined import ranking_half
+from adloom.models.training.fitting import Curve
+from adloom.models.training.metrics import Array, RankingMetrics, log_losses, ranking_metrics
 from adloom.offline.training.labels import Labels, Split
-from adloom.offline.training.rows import FeatureRows, Progress, no_progress
+from adloom.offline.training.moments import TRENDING, MomentReader, Moments
+from adloom.offline.training.rows import FeatureRows, Progress, feature_rows, no_progress
 from adloom.offline.training.scoring import Evaluator, Scores
 from adloom.operators.baseline import Baseline
 from adloom.operators.features.graph import Graph
+from adloom.operators.live_bias import live_graphs
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.storage.data_dir import Storage
@@ -23,46 +28,69 @@ from adloom.storage.models import ModelStore
 
 
 class Report(Scores, frozen=True):
-    """A model's scores on the test rows, with those of its two rivals. `rows` counts each part.
+    """A model's scores on the test rows, with those of its rivals. `rows` counts each part.
 
-    A run that prunes the ranker gives its scores before that in `unpruned`. Where the model serves a
-    `p_conversion` that has no figure, `conversion_note` says why. `left_out` counts, by the reason, the
-    events that gave no row or no label.
+    `trending` is at its best window. A run that prunes the ranker gives its scores before that in `unpruned`.
+    Where the model serves a `p_conversion` that has no figure, `conversion_note` says why. `left_out` counts,
+    by the reason, the events that gave no row or no label. `curves` and `warnings` are those of its training.
+    One that was made by following has in `before` its parent's scores on the rows that it then learnt.
     """
 
     version: str
     rows: dict[str, int]
     baseline: Scores
     popularity: Scores
+    trending: Scores
+    trending_window: str
     unpruned: RankingMetrics | None = None
     conversion_note: str | None = None
     left_out: dict[str, int] = msgspec.field(default_factory=dict)
+    curves: dict[str, Curve] = msgspec.field(default_factory=dict)
+    warnings: list[str] = msgspec.field(default_factory=list)
+    before: RankingMetrics | None = None
+
+    def stored(self) -> dict[str, Any]:
+        return {name: value for name, value in msgspec.to_builtins(self).items() if name != "version"}
 
 
 class HeldOut:
-    """Test rows on which any model whose features they have can be scored."""
+    """Test rows on which any model can be scored whose features they and their moments have."""
 
-    def __init__(self, labels: Labels, rows: FeatureRows, conversion_window: str) -> None:
-        self._rows, self._conversion_window = rows, conversion_window
+    def __init__(self, labels: Labels, rows: FeatureRows, ads: pa.Table, moments: Moments) -> None:
+        self._rows, self._conversion_window = rows, labels.training.conversion_window
         self._counts = {part.name.lower(): labels.count(part=part) for part in Split}
         self._left_out = labels.left_out()
-        self.ads = labels.ads()
-        self._evaluator = Evaluator(self.ads, labels.count("clicked", Split.TEST))
+        self._evaluator = Evaluator(ads, moments)
 
     def scores(self, model: Model) -> Scores:
         return self._evaluator.model(model, self._rows.tables(Split.TEST, graphs_of([model])))
 
+    def click_losses(self, model: Model) -> Array:
+        """The log loss of each impression."""
+        return log_losses(*self._evaluator.p_clicks(model, self._rows.tables(Split.TEST, graphs_of([model]))))
+
+    def before_learning(self, model: Model) -> RankingMetrics | None:
+        """The model's scores on the training rows that are new to it."""
+        tables = (rows.filter(rows["is_new"]) for rows in self._rows.tables(Split.TRAIN, graphs_of([model])))
+        p_click, clicked = self._evaluator.p_clicks(model, tables)
+        return ranking_metrics(p_click, clicked) if len(clicked) else None
+
     def report(self, model: Model) -> Report:
-        scores = self.scores(model)
-        serves_conversions = isinstance(model, TrainedModel) and model.config.conversion is not None
+        scores, ranker = self.scores(model), ranking_half(model)
+        trending = {w: self._evaluator.trending(self._rows.tables(Split.TEST, []), w) for w in TRENDING}
+        best = max(trending, key=lambda window: [*reversed(trending[window].retrieval.recall.values())])
         return Report(
             **msgspec.structs.asdict(scores),
-            conversion_note=self._why_no_figure(scores.conversion) if serves_conversions else None,
+            conversion_note=self._why_no_figure(scores.conversion)
+            if ranker and ranker.config.conversion
+            else None,
             version=model.version,
             rows=self._counts,
             left_out=self._left_out,
             baseline=self.scores(Baseline()),
             popularity=self._evaluator.popularity(self._rows.tables(Split.TEST, [])),
+            trending=trending[best],
+            trending_window=best,
         )
 
     def _why_no_figure(self, conversion: RankingMetrics | None) -> str | None:
@@ -79,9 +107,12 @@ class HeldOut:
 
 def evaluate(settings: Settings, version: str | None = None, progress: Progress = no_progress) -> Report:
     """Score a model (by default the newest) on the rows from its test period on, newer ones included."""
-    version = version or ModelStore(Storage(settings)).newest()
+    store = ModelStore(Storage(settings))
+    version = version or store.newest()
     with held_out(settings, [version], progress) as (rows, (model,)):
-        return rows.report(model)
+        report, stored = rows.report(model), {} if version == BASELINE else store.card(version).report
+    curves = msgspec.convert(stored.get("curves", {}), dict[str, Curve])
+    return msgspec.structs.replace(report, curves=curves, warnings=stored.get("warnings", []))
 
 
 @contextmanager
@@ -114,8 +145,12 @@ def held_out(
                 "the held-out rows have no clicks to evaluate on; collect or import more events."
                 + labels.left_out_note()
             )
-        rows = FeatureRows(settings, labels, graphs_of([*models, Baseline()]), folder, Split.TEST, progress)
-        yield HeldOut(labels, rows, settings.training.conversion_window), models
+        rows, ads = (
+            feature_rows(settings, labels, graphs_of(models), folder, Split.TEST, progress),
+            labels.ads(),
+        )
+        moments = MomentReader(settings, live_graphs_of(models)).read(rows.click_times(Split.TEST), ads)
+        yield HeldOut(labels, rows, ads, moments), models
 
 
 @contextmanager
@@ -137,6 +172,10 @@ def torch_threads(count: int) -> Iterator[None]:
 
 def graphs_of(models: Sequence[Model]) -> list[Graph]:
     return [Graph.from_json(graph) for model in models for graph in model.features]
+
+
+def live_graphs_of(models: Sequence[Model]) -> list[Graph]:
+    return [graph for model in models for graph in live_graphs(model)]
 
 
 def device_of(settings: Settings) -> str:

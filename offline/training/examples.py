@@ -63,8 +63,8 @@ def encode(
     random = torch.Generator().manual_seed(settings.seed)
     for part in parts:
         for table in rows.tables(part, graphs):
-            batch = _tensors(table, encoder)
-            clicked, shown = batch["clicked"] > 0, _floats(table["shown"]) > 0
+            batch = tensors(table, encoder)
+            clicked, shown = batch["clicked"] > 0, floats(table["shown"]) > 0
             wanted = torch.ones_like(shown)
             if part is Split.TRAIN:
                 ads.add(Inputs.of(batch, "ad"), clicked)
@@ -105,11 +105,11 @@ class _AdPool:
         return (self._clicks + 1).sqrt() * (self.latest.ids[:, 0] > 0)
 
 
-def _tensors(table: pa.Table, encoder: Encoder) -> TensorBatch:
+def tensors(table: pa.Table, encoder: Encoder) -> TensorBatch:
     batch = {name: part for side in SIDES for name, part in encoder.encode(table, side).named(side).items()}
-    labels = {name: _floats(table[name]) for name in ("clicked", "converted")}
+    labels = {name: floats(table[name]) for name in ("clicked", "converted")}
     return batch | labels | {"position": torch.tensor(table["position"].fill_null(-1).to_numpy()).long()}
 
 
-def _floats(column: pa.ChunkedArray) -> Tensor:
+def floats(column: pa.ChunkedArray) -> Tensor:
     return torch.tensor(column.cast(pa.float32()).to_numpy())

@@ -1,13 +1,14 @@
 """Impressions joined to their decisions and outcomes, and split. DuckDB does it, spilling to disk."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from enum import IntEnum
 from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -22,6 +23,7 @@ from adloom.schemas.settings import Settings
 from adloom.schemas.tables import RESULT_SCHEMA, conform, event_schema, query_schema, without_tests
 from adloom.schemas.times import DAY_MS, parse_duration
 from adloom.storage.archive import Archive
+from adloom.storage.cursors import END
 from adloom.storage.data_dir import Storage
 from adloom.storage.history import History
 
@@ -57,38 +59,50 @@ class Labels:
     """The labelled rows of what was logged up to `until` (by default, all).
 
     A row is a query with `position`, `positions`, `shown`, `clicked`, `converted` (null where unknown),
-    `arm` and `part`. A time split may be given its `test_from`.
+    `conversion_delay` (of one that has come), `arm`, `row_id` and `part`. A time split may be given its
+    `test_from`. With `since` and `before` there are only the rows between them, and older files are not read.
     """
 
     def __init__(
-        self, settings: Settings, folder: Path, until: int | None = None, test_from: int | None = None
+        self,
+        settings: Settings,
+        folder: Path,
+        until: int | None = None,
+        test_from: int | None = None,
+        since: int = 0,
+        before: int = END,
     ) -> None:
-        self._settings, self._training = settings, settings.training
+        self._settings, self.training = settings, settings.training
+        first = since and since - parse_duration(self.training.click_window)  # for their clicks' impressions
         self._db = open_duckdb(
             memory_limit=MEMORY_LIMIT, threads=THREADS, temp_directory=str(folder / "spill")
         )
         self._other_types: Counter[str] = Counter()
         self._adless = 0
         history = History(Storage(settings), settings.attributes)
-        self._view("logged", folder, *self._events(history, until))
-        create_outcome_macros(self._db, self._training)
+        self._view("logged", folder, *self._events(history, first, until))
+        create_outcome_macros(self._db, self.training)
         self._db.execute("""
             CREATE VIEW events AS
             SELECT * EXCLUDE (decision_status)
                 REPLACE (adloom_decision(decision_id, decision_status) AS decision_id)
             FROM logged""")
-        self._view("results", folder, *_results(history.archive))
+        self._view("results", folder, *_results(history.archive, first))
         newest = self._one("SELECT max(logged_at) FROM events")
-        if newest is None:
+        if newest is None and not since:
             raise AdloomError(
                 "the archive has no impressions or clicks of ads; import some with `adloom import events`, "
                 "or let `adloom run` collect them."
             )
-        self.until: int = newest
-        self._label()
+        self.until: int = until or newest or 0
+        lookback = self.training.lookback
+        self._label(since or (self.until - parse_duration(lookback) if lookback else 0), before)
         self.validation_from: int | None = None
         self.test_from = test_from
-        self._split()
+        if since and test_from:
+            self.split_at(test_from)
+        else:
+            self._split()
 
     def close(self) -> None:
         self._db.close()
@@ -118,26 +132,42 @@ class Labels:
         late = self._one(f"SELECT count(*) FROM events WHERE logged_at - timestamp > {DAY_MS}") or 0
         return late / (self._one("SELECT count(*) FROM events") or 1)
 
-    def tables(self, first: Split = Split.TRAIN) -> Iterator[pa.Table]:
+    def columns(self, names: Sequence[str], condition: str) -> pa.Table:
+        return self._db.sql(f"SELECT {', '.join(names)} FROM rows WHERE {condition}").to_arrow_table()
+
+    def conversion_delays(self, condition: str) -> npt.NDArray[np.int64]:
+        return np.asarray(self.columns(["conversion_delay"], condition)[0].to_numpy(), np.int64)
+
+    def time_of_newest(self, condition: str, count: int) -> int | None:
+        """The time from which so many rows meet the condition."""
+        order = f"ORDER BY timestamp DESC LIMIT 1 OFFSET {max(count - 1, 0)}"
+        return self._one(f"SELECT timestamp FROM rows WHERE {condition} {order}")
+
+    def split_at(self, test_from: int, validation_from: int | None = None) -> None:
+        self.test_from, self.validation_from = test_from, validation_from or test_from
+        part = f"if(timestamp >= {self.test_from}, 2, if(timestamp >= {self.validation_from}, 1, 0))"
+        self._db.execute(f"CREATE OR REPLACE VIEW rows AS SELECT *, {part} AS part FROM labelled")
+
+    def tables(self, first: Split = Split.TRAIN, condition: str = "true") -> Iterator[pa.Table]:
         """The rows of part `first` and those after it, in time order.
 
         Without `repeat_clicks`, a test click lists in `clicked_before` the ads that its user had clicked.
         """
-        query = """
+        query = f"""
             SELECT rows.* EXCLUDE (n), earlier.ads AS clicked_before FROM rows LEFT JOIN (
                 SELECT test.n, list(other.ad_id) AS ads FROM rows AS test JOIN rows AS other USING (user_id)
                 WHERE NOT $repeats AND test.part = 2 AND test.clicked AND other.clicked
                     AND other.timestamp < test.timestamp
                 GROUP BY ALL
             ) AS earlier USING (n)
-            WHERE part >= $first ORDER BY timestamp, n"""
+            WHERE part >= $first AND {condition} ORDER BY timestamp, n"""
         with closing(self._db.cursor()) as cursor:
-            given = {"repeats": self._training.repeat_clicks, "first": first.value}
+            given = {"repeats": self.training.repeat_clicks, "first": first.value}
             for batch in cursor.sql(query, params=given).to_arrow_reader(BATCH_ROWS):
                 yield self._as_queries(pa.Table.from_batches([batch]))
 
     def ads(self) -> pa.Table:
-        """Each ad of the rows as it last was, with its `rows`, `impressions` and `clicks` before the test."""
+        """Each ad as it last was, with `first_row_at`, and its `rows` and `clicks` before the test."""
         names = [
             "campaign_id",
             "advertiser_id",
@@ -146,13 +176,15 @@ class Labels:
         query = f"""
             SELECT * EXCLUDE (n) FROM (
                 SELECT ad_id, arg_max(n, (timestamp, n)) AS n, count(*) FILTER (part < 2) AS rows,
-                    count(*) FILTER (part < 2 AND shown) AS impressions,
+                    min(timestamp) AS first_row_at,
                     count(*) FILTER (part < 2 AND clicked) AS clicks
                 FROM rows GROUP BY ad_id
             ) JOIN (SELECT n, {", ".join(map(sql_name, names))} FROM labelled) USING (n) ORDER BY ad_id"""
         return self._db.sql(query).to_arrow_table()
 
-    def _events(self, history: History, until: int | None) -> tuple[pa.Schema, Iterator[pa.Table]]:
+    def _events(
+        self, history: History, since: int, until: int | None
+    ) -> tuple[pa.Schema, Iterator[pa.Table]]:
         attributes = self._settings.attributes
         schema = event_schema(attributes)
         columns = [
@@ -164,14 +196,15 @@ class Labels:
             "decision_status",
             "event_id",
         ]
-        types = pa.array(["impression", "click", *self._training.conversion_types])
+        types = pa.array(["impression", "click", *self.training.conversion_types])
 
         def numbered() -> Iterator[pa.Table]:
             count = 0
-            for batch in history.events():
+            for batch in history.events(since=since):
                 table = without_tests(batch.table.select(columns))
                 table = table.filter(_NOT_ERASED) if history.erasures.recent() else table
                 table = table if until is None else table.filter(pc.field("logged_at") <= until)
+                table = table.filter(pc.field("logged_at") >= since) if since else table
                 is_labelled = pc.is_in(table["type"], types)
                 for each in pc.value_counts(table["type"].filter(pc.invert(is_labelled))).to_pylist():
                     self._other_types[each["values"]] += each["counts"]
@@ -189,11 +222,12 @@ class Labels:
                 writer.write_table(table)
         self._db.read_parquet(str(path)).create_view(name)
 
-    def _label(self) -> None:
-        training = self._training
+    def _label(self, since: int, before: int) -> None:
+        training = self.training
         variables = {
             "until": self.until,
-            "since": self.until - parse_duration(training.lookback) if training.lookback else 0,
+            "since": since,
+            "before": before,
             "click_window": parse_duration(training.click_window),
             "conversion_window": parse_duration(training.conversion_window),
             "candidate_attributes": len(self._settings.attributes.candidate),
@@ -207,7 +241,7 @@ class Labels:
         self._db.execute(files("adloom.offline.training").joinpath("labels.sql").read_text())
 
     def _split(self) -> None:
-        training = self._training
+        training = self.training
         if training.split == "user":
             # A user with too few rows to leave one for training is not held out.
             self._db.execute("""
@@ -216,13 +250,32 @@ class Labels:
                 FROM labelled WINDOW everything AS (PARTITION BY user_id)""")
             self._db.execute("CREATE VIEW rows AS FROM labelled JOIN parts USING (n)")
             return
-        self.validation_from = self._time_at(1 - training.test_share - training.validation_share)
-        self.test_from = self.test_from or self._time_at(1 - training.test_share)
-        part = f"if(timestamp >= {self.test_from}, 2, if(timestamp >= {self.validation_from}, 1, 0))"
-        self._db.execute(f"CREATE VIEW rows AS SELECT *, {part} AS part FROM labelled")
+        test_from = self.test_from or training.test_from
+        if test_from:  # Validation is then the same share of the rows before it as it would be otherwise.
+            share = (
+                self._one(f"SELECT count(*) FROM labelled WHERE timestamp < {test_from}") or 0
+            ) / self._size
+            validation_from = self._time_at(
+                share * (1 - training.validation_share / (1 - training.test_share))
+            )
+        elif training.validation_from:
+            later = (
+                self._one(f"SELECT count(*) FROM labelled WHERE timestamp >= {training.validation_from}") or 0
+            )
+            test_from = self._time_at(
+                1 - later / self._size / (1 + training.validation_share / training.test_share)
+            )
+        else:
+            validation_from = self._time_at(1 - training.test_share - training.validation_share)
+            test_from = self._time_at(1 - training.test_share)
+        self.split_at(test_from, training.validation_from or validation_from)
+
+    @property
+    def _size(self) -> int:
+        return self._one("SELECT count(*) FROM labelled") or 1
 
     def _time_at(self, share: float) -> int:
-        place = int(round((self._one("SELECT count(*) FROM labelled") or 0) * share, 6))
+        place = int(round(self._size * share, 6))
         return (
             self._one(f"SELECT timestamp FROM labelled ORDER BY timestamp LIMIT 1 OFFSET {place}")
             or self.until
@@ -249,10 +302,13 @@ class Labels:
         return int(rows[0][0]) if rows and rows[0][0] is not None else None
 
 
-def _results(archive: Archive) -> tuple[pa.Schema, Iterator[pa.Table]]:
+def _results(archive: Archive, since: int) -> tuple[pa.Schema, Iterator[pa.Table]]:
     schema = pa.schema([RESULT_SCHEMA.field(name) for name in _RESULT_COLUMNS])
     covered = archive.positions()
-    tables = (table for p in archive.partitions("results") for table in archive.read("results", p))
+    starts = archive.starts_since("results", since)
+    tables = (
+        table for partition, start in starts.items() for table in archive.read("results", partition, start)
+    )
     return schema, (_within(conform(table, schema), covered) for table in tables)
 
 

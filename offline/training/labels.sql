@@ -14,13 +14,16 @@ SELECT
     clicked.n IS NOT NULL AS clicked,
     CASE WHEN clicked.n IS NOT NULL AND shown.timestamp + getvariable('conversion_window') <= getvariable('until')
         THEN converted.n IS NOT NULL
-    END AS converted
+    END AS converted,
+    converted.timestamp - shown.timestamp AS conversion_delay
 FROM shown
 LEFT JOIN clicked ON clicked.n = shown.n
-LEFT JOIN (SELECT DISTINCT impression AS n FROM conversions) AS converted ON converted.n = shown.n
+LEFT JOIN (
+    SELECT impression AS n, min(timestamp) AS timestamp FROM conversions JOIN events USING (n) GROUP BY impression
+) AS converted ON converted.n = shown.n
 WHERE shown.timestamp + getvariable('click_window') <= getvariable('until')
 UNION ALL
-SELECT n, false, true, NULL
+SELECT n, false, true, NULL, NULL
 FROM clicks JOIN (SELECT n, ad_id FROM events) USING (n)
 QUALIFY impression IS NULL
     AND (decision_id IS NULL OR row_number() OVER (PARTITION BY decision_id, ad_id ORDER BY n) = 1);
@@ -35,6 +38,7 @@ SELECT * FROM (
         if(decisions.decision_id IS NULL, events.query, decisions.request ->> '$.query') AS query,
         events.* EXCLUDE (timestamp, user_id, position, query, type, logged_at, decision_id, event_id),
         labels.* EXCLUDE (n),
+        hash(events.event_id, events.timestamp, events.ad_id) AS row_id,
         decisions.positions,
         decisions.arm,
         if(decisions.decision_id IS NULL, NULL, coalesce(decisions.request ->> '$.attributes', '{}')) AS context_extra,
@@ -47,4 +51,4 @@ SELECT * FROM (
     LEFT JOIN (FROM decisions QUALIFY row_number() OVER (PARTITION BY decision_id ORDER BY timestamp) = 1) AS decisions
         ON decisions.decision_id = events.decision_id
 )
-WHERE timestamp >= getvariable('since');
+WHERE timestamp >= getvariable('since') AND timestamp < getvariable('before');

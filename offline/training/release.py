@@ -37,7 +37,7 @@ def release_model(
         return live
     if not force:
         check_release(settings, version, progress)
-    return _publish(releases, body, "release", after=live)
+    return publish_model(releases, body, "release", after=live)
 
 
 def check_release(settings: Settings, version: str, progress: Progress = no_progress) -> None:
@@ -69,7 +69,7 @@ def release_with_features(
     features = release_features(settings)
     if not force and (errors := [change.error for change in features.features if change.error]):
         raise AdloomError(f"model {version} is not live, as a feature's release failed: {errors[0]}")
-    _publish(releases, body, "release", after=live)
+    publish_model(releases, body, "release", after=live)
     return features
 
 
@@ -86,9 +86,7 @@ def rollback_model(settings: Settings) -> Release:
     storage = Storage(settings)
     releases = Releases(storage)
     history = releases.history("model")
-    stack = [BASELINE]
-    for release in history:
-        stack = stack[:-1] if release.action == "rollback" else [*stack, release.body["version"]]
+    stack = releases.model_stack()
     if len(stack) == 1:
         raise AdloomError(
             "the baseline is live and nothing came before it, so there is nothing to roll back. "
@@ -101,10 +99,10 @@ def rollback_model(settings: Settings) -> Release:
             f"{error} To go elsewhere now, run `adloom models release VERSION --force`; "
             "`baseline` is a version too."
         ) from None
-    return _publish(releases, body, "rollback", after=history[-1])
+    return publish_model(releases, body, "rollback", after=history[-1])
 
 
-def _publish(releases: Releases, body: dict[str, Any], action: str, after: Release | None) -> Release:
+def publish_model(releases: Releases, body: dict[str, Any], action: str, after: Release | None) -> Release:
     def unchanged() -> None:
         if releases.latest("model") != after:
             raise AdloomError("another model was released meanwhile; see `adloom models list` and try again.")
@@ -169,12 +167,12 @@ def as_by_chance(scores: Scores) -> str | None:
     return figure
 
 
-def regression(new: Scores, old: Scores) -> str | None:
-    """The figure in which `new` is worse by more than chance, if any."""
+def regression(new: Scores, old: Scores, noise: float = 0) -> str | None:
+    """The figure in which `new` is worse by more than chance, if any. `noise` is in normalized entropy."""
     ours, theirs = (scores.ranking.normalized_entropy if scores.ranking else None for scores in (new, old))
     if theirs is not None and ours is None:
         return "it has no ranker"
-    if ours is not None and theirs is not None and not ours <= theirs + ENTROPY_TOLERANCE:
+    if ours is not None and theirs is not None and not ours <= theirs + ENTROPY_TOLERANCE + noise:
         return f"normalized entropy {ours:.4f} against {theirs:.4f}"
     for k in map(str, CUTOFFS):
         recall, live = new.retrieval.recall[k], old.retrieval.recall[k]

@@ -1,14 +1,17 @@
 """Labelled rows with their point-in-time features, kept in local files for the passes that follow."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.offline.features.point_in_time import features_at
+from adloom.offline.features.point_in_time import PointInTime
 from adloom.offline.training.labels import Labels, Split
+from adloom.operators.baseline import Baseline
 from adloom.operators.features.graph import Graph
 from adloom.schemas.attributes import FEATURE_PREFIX
 from adloom.schemas.settings import Settings
@@ -23,27 +26,18 @@ def no_progress(completed: float, total: float, description: str) -> None:
 
 
 class FeatureRows:
-    """Labelled rows from the part `first` on, with the values of `graphs`, which may repeat a name."""
+    """Labelled rows in time order, with the columns that a `row_features` has added."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        labels: Labels,
-        graphs: Sequence[Graph],
-        folder: Path,
-        first: Split = Split.TRAIN,
-        progress: Progress = no_progress,
-    ) -> None:
+    def __init__(self, tables: Iterable[pa.Table], folder: Path) -> None:
         self._paths: dict[Split, list[Path]] = {part: [] for part in Split}
-        distinct = {_label(graph): replace(graph, name=_label(graph)) for graph in graphs}
-        delay_ms = parse_duration(settings.training.delay)
-        done, total = 0, labels.count(f"part >= {first.value}")
-        for table in features_at(settings, list(distinct.values()), labels.tables(first), delay_ms):
+        self._click_times = {part: [np.zeros(0, np.int64)] for part in Split}
+        self.counts = dict.fromkeys(Split, 0)
+        for number, table in enumerate(tables):
             for part in Split:
                 if rows := table.filter(pc.equal(table["part"], part.value)):
-                    self._paths[part].append(_write(rows, folder / f"{part.name}-{done}.arrow"))
-            done += len(table)
-            progress(done, total, "Computing features")
+                    self._paths[part].append(_write(rows, folder / f"{part.name}-{number}.arrow"))
+                    self._click_times[part].append(rows["timestamp"].filter(rows["clicked"]).to_numpy())
+                    self.counts[part] += len(rows)
 
     def tables(self, part: Split, graphs: Sequence[Graph]) -> Iterator[pa.Table]:
         """In time order, with a `feature__NAME` column for each of these graphs."""
@@ -52,6 +46,35 @@ class FeatureRows:
             with pa.OSFile(str(path)) as file:
                 table = pa.ipc.open_stream(file).read_all()
             yield table.rename_columns(names)
+
+    def click_times(self, part: Split) -> npt.NDArray[np.int64]:
+        return np.concatenate(self._click_times[part])
+
+
+def row_features(settings: Settings, graphs: Iterable[Graph]) -> PointInTime:
+    """For the baseline's feature and these, which may repeat a name."""
+    distinct = {_label(graph): replace(graph, name=_label(graph)) for graph in (*graphs, Baseline().graph)}
+    return PointInTime(settings, list(distinct.values()), parse_duration(settings.training.delay))
+
+
+def feature_rows(
+    settings: Settings,
+    labels: Labels,
+    graphs: Sequence[Graph],
+    folder: Path,
+    first: Split = Split.TRAIN,
+    progress: Progress = no_progress,
+) -> FeatureRows:
+    """The rows from the part `first` on."""
+    features, total = row_features(settings, graphs), labels.count(f"part >= {first.value}")
+
+    def tables() -> Iterator[pa.Table]:
+        done = 0
+        for table in labels.tables(first):
+            yield features.at(table)
+            progress(done := done + len(table), total, "Computing features")
+
+    return FeatureRows(tables(), folder)
 
 
 def _label(graph: Graph) -> str:

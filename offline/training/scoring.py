@@ -1,7 +1,7 @@
 """One model's scores on the test rows: its probabilities, and where it puts the clicked ads."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -13,28 +13,32 @@ import torch
 from torch import Tensor
 
 from adloom.models.interface import Describe, Model, Requests
+from adloom.models.live import live_bias
 from adloom.models.nn.retriever import AdVectors, score_all, score_pairs
+from adloom.models.runtime.joined import ranking_half, retrieving_half
 from adloom.models.runtime.trained import TrainedModel
 from adloom.models.training.metrics import RankingMetrics, ranking_metrics
-from adloom.operators.baseline import PRIOR_CLICKS, PRIOR_IMPRESSIONS
+from adloom.offline.training.moments import TRENDING, Moments
+from adloom.operators.baseline import Baseline
+from adloom.operators.live_bias import live_graphs
 from adloom.operators.tables.keys import KeyTable
 from adloom.schemas.rows import ArrowRows, Rows
 
 CUTOFFS = (10, 50, 200)
 
-# Recall scores every ad for a click, so a large catalogue is tried on an even sample of the clicks.
-_MAX_SCORES = 400_000_000
-_MIN_CLICKS = 2000
 _SCORES_AT_ONCE = 500_000
 _ROWS_AT_ONCE = 1024
 
 Array = npt.NDArray[Any]
-# From some clicks' rows and their ads' places in the catalogue to every ad's score for each.
-Scorer = Callable[[pa.Table, Tensor], Tensor]
+# From some clicks' rows, their ads' places in the catalogue and their moments to every ad's score for each.
+Scorer = Callable[[pa.Table, Tensor, Tensor], Tensor]
 
 
 class RetrievalMetrics(msgspec.Struct, frozen=True):
-    """Retrieval quality. `recall[k]` is the share of clicks whose ad is in the top k of all `ads`."""
+    """Retrieval quality. `recall[k]` is the share of clicks whose ad is in the top k of its moment's ads.
+
+    `ads` is their mean number.
+    """
 
     clicks: int
     ads: int
@@ -61,51 +65,74 @@ class Scores(Slice, frozen=True):
 
 
 class Evaluator:
-    """An evaluator on one catalogue: `ads` as `Labels.ads` gives them, with `clicks` test clicks."""
+    """An evaluator on `ads` as `Labels.ads` gives them, at the `moments` of the rows' clicks."""
 
-    def __init__(self, ads: pa.Table, clicks: int) -> None:
-        self._ads = ads
+    def __init__(self, ads: pa.Table, moments: Moments) -> None:
+        self._ads, self.moments = ads, moments
         self._slots = KeyTable()
         self._slots.insert(ads["ad_id"])  # each ad's slot is its row
         self._is_new = ads["rows"].to_numpy() == 0
-        self._stride = max(math.ceil(clicks / max(_MAX_SCORES // len(ads), _MIN_CLICKS)), 1)
+        self._absent = torch.from_numpy(~moments.present)
 
     def popularity(self, tables: Iterable[pa.Table]) -> Scores:
-        return self._evaluate(tables, None, _fixed(self._ads["clicks"].to_numpy()))
+        clicks = np.broadcast_to(self._ads["clicks"].to_numpy(), self.moments.present.shape)
+        return self._evaluate(tables, None, _fixed(clicks))
+
+    def trending(self, tables: Iterable[pa.Table], window: str) -> Scores:
+        """The most clicked within the window. Ties go to the more popular."""
+        ever = self._ads["clicks"].to_numpy()
+        return self._evaluate(
+            tables, None, _fixed(self.moments.values[TRENDING[window].id] + ever / (ever.max() + 1))
+        )
 
     @torch.inference_mode()
     def model(self, model: Model, tables: Iterable[pa.Table]) -> Scores:
-        if not isinstance(model, TrainedModel):
-            clicks, impressions = self._ads["clicks"].to_numpy(), self._ads["impressions"].to_numpy()
-            return self._evaluate(
-                tables, model, _fixed((clicks + PRIOR_CLICKS) / (impressions + PRIOR_IMPRESSIONS))
-            )
-        experts = _Experts(model, self._ads, self._describe)
-        scores = self._evaluate(tables, model if model.ranker else None, experts)
-        return msgspec.structs.replace(scores, gate_shares=experts.shares())
+        ranker = model if isinstance(model, Baseline) else ranking_half(model)
+        if (retriever := retrieving_half(model)) is None:
+            return self._evaluate(tables, ranker, _fixed(self.moments.values[Baseline().graph.id]))
+        experts = self.experts(retriever)
+        return msgspec.structs.replace(self._evaluate(tables, ranker, experts), gate_shares=experts.shares())
+
+    def experts(self, model: TrainedModel) -> "Experts":
+        return Experts(model, self._ads, self._describe, self.moments)
+
+    def p_clicks(self, model: Model, tables: Iterable[pa.Table]) -> tuple[Array, Array]:
+        """Of each impression, with whether it was clicked."""
+        parts = (self._predictions(model, table) for table in tables)
+        p_click, clicked, *_ = np.concatenate([np.empty((0, 5), np.float32), *parts]).T
+        return p_click, clicked
+
+    def clicks(self, table: pa.Table, before: int) -> Iterator[tuple[pa.Table, Tensor, Tensor]]:
+        """A `Scorer`'s arguments for those of a table's clicks that have a moment. So many came `before`."""
+        clicks = table.filter(table["clicked"])
+        own = self.moments.of_click[before : before + len(clicks)]
+        clicks, moments = clicks.filter(own >= 0), torch.from_numpy(own[own >= 0])
+        size = max(_SCORES_AT_ONCE // len(self._ads), 16)
+        for start in range(0, len(clicks), size):
+            rows = clicks.slice(start, size)
+            yield rows, torch.from_numpy(self._places(rows["ad_id"])), moments[start : start + size]
 
     def _evaluate(self, tables: Iterable[pa.Table], ranker: Model | None, scorer: Scorer) -> Scores:
-        predictions, ranks = [np.empty((0, 5), np.float32)], [np.empty((0, 2))]
+        predictions, ranks, before = [np.empty((0, 5), np.float32)], [np.empty((0, 3))], 0
         for table in tables:
-            if ranker is not None:
-                predictions += [
-                    self._predict(ranker, rows) for rows in _cut(table.filter(table["shown"]), _ROWS_AT_ONCE)
-                ]
-            clicks = table.filter(table["clicked"])
-            clicks = clicks.take(np.arange(0, len(clicks), self._stride))
-            ranks += [
-                self._rank(scorer, rows) for rows in _cut(clicks, max(_SCORES_AT_ONCE // len(self._ads), 16))
-            ]
+            predictions += [self._predictions(ranker, table)] if ranker else []
+            ranks += [self._rank(scorer, *each) for each in self.clicks(table, before)]
+            before += table["clicked"].to_numpy().sum()
         p_click, clicked, p_conversion, converted, new_row = np.concatenate(predictions).T
-        rank, new_click = np.concatenate(ranks).T
-        known, new = np.isfinite(converted + p_conversion), new_row > 0
+        rank, ads, new_click = np.concatenate(ranks).T
+        known, new, on_new = np.isfinite(converted + p_conversion), new_row > 0, new_click > 0
         return Scores(
             ranking=_ranking(p_click, clicked),
-            retrieval=self._retrieval(rank),
+            retrieval=self._retrieval(rank, ads),
             conversion=_ranking(p_conversion[known], converted[known]),
-            new_ads=Slice(_ranking(p_click[new], clicked[new]), self._retrieval(rank[new_click > 0])),
+            new_ads=Slice(_ranking(p_click[new], clicked[new]), self._retrieval(rank[on_new], ads[on_new])),
             gate_shares={},
         )
+
+    def _predictions(self, model: Model, table: pa.Table) -> Array:
+        shown = table.filter(table["shown"])
+        parts = (shown.slice(start, _ROWS_AT_ONCE) for start in range(0, len(shown), _ROWS_AT_ONCE))
+        return np.concatenate([np.empty((0, 5), np.float32), *(self._predict(model, rows) for rows in parts)])
 
     def _predict(self, model: Model, rows: pa.Table) -> Array:
         pairs, counts = ArrowRows(rows), np.ones(len(rows), np.int64)
@@ -115,16 +142,16 @@ class Evaluator:
             [p_click, clicked, p_conversion, converted, self._is_new[self._places(rows["ad_id"])]], 1
         )
 
-    def _rank(self, scorer: Scorer, clicks: pa.Table) -> Array:
-        """Each clicked ad's place from 0, where ties count half, and whether the ad is new."""
-        targets = torch.from_numpy(self._places(clicks["ad_id"]))
-        scores = scorer(clicks, targets).cpu()
+    def _rank(self, scorer: Scorer, clicks: pa.Table, targets: Tensor, moments: Tensor) -> Array:
+        """Each clicked ad's place from 0, where ties count half; the number of ads; whether it is new."""
+        scores, absent = scorer(clicks, targets, moments).cpu(), self._absent[moments]
         own = scores.gather(1, targets.unsqueeze(1))
+        ads = len(self._ads) - absent.scatter_(1, targets.unsqueeze(1), False).sum(1)
         before = clicks["clicked_before"].combine_chunks()
         scores[pc.list_parent_indices(before).to_numpy().copy(), self._places(before.flatten())] = -math.inf
-        scores.scatter_(1, targets.unsqueeze(1), -math.inf)
-        rank = ((scores - own).sign_().sum(1) + len(self._ads)) / 2
-        return np.stack([rank.numpy(), self._is_new[targets.numpy()]], 1)
+        scores.masked_fill_(absent, -math.inf).scatter_(1, targets.unsqueeze(1), -math.inf)
+        rank = (scores.sub_(own).sign_().sum(1) + len(self._ads)) / 2
+        return np.stack([rank.numpy(), ads.numpy(), self._is_new[targets.numpy()]], 1)
 
     def _describe(self, hashes: Array) -> Rows:
         slots = self._slots.lookup_hashes(hashes)
@@ -133,45 +160,46 @@ class Evaluator:
     def _places(self, ad_ids: pa.Array | pa.ChunkedArray) -> Array:
         return self._slots.lookup(ad_ids)
 
-    def _retrieval(self, rank: Array) -> RetrievalMetrics:
+    def _retrieval(self, rank: Array, ads: Array) -> RetrievalMetrics:
         if not len(rank):
             return RetrievalMetrics(0, len(self._ads), {}, None)
         recall = {str(k): float((rank < k).mean()) for k in CUTOFFS}
         return RetrievalMetrics(
-            len(rank), len(self._ads), recall, float(((rank < 10) / np.log2(rank + 2)).mean())
+            len(rank), round(ads.mean()), recall, float(((rank < 10) / np.log2(rank + 2)).mean())
         )
 
 
-class _Experts:
+class Experts:
     """The retriever as a `Scorer`, which notes the gate's weights as it goes."""
 
-    def __init__(self, model: TrainedModel, ads: pa.Table, describe: Describe) -> None:
-        self._model, self._describe = model, describe
-        self._ads = AdVectors(
-            *(torch.from_numpy(part).to(model.retriever.table.device) for part in model.embed_ads(ads))
+    def __init__(self, model: TrainedModel, ads: pa.Table, describe: Describe, moments: Moments) -> None:
+        assert model.retriever
+        self._model, self._network, self._describe = model, model.retriever, describe
+        self.ads = AdVectors(
+            *(torch.from_numpy(part).to(self._network.table.device) for part in model.embed_ads(ads))
         )
-        self._shares = torch.zeros(model.experts)
+        self._shares, self._live = torch.zeros(model.experts), None
+        if terms := model.live_terms:
+            values = [moments.values[graph.id] for graph in live_graphs(model)]
+            self._live = torch.from_numpy(live_bias(terms, values))
 
-    def __call__(self, clicks: pa.Table, targets: Tensor) -> Tensor:
+    def __call__(self, clicks: pa.Table, targets: Tensor, moments: Tensor) -> Tensor:
         requests = self._model.reference.encode(Requests(ArrowRows(clicks), self._describe))
-        queries = self._model.retriever.encode_requests(*requests)
-        clicked = AdVectors(self._ads.vectors[targets], self._ads.biases[targets])
+        queries = self._network.encode_requests(*requests)
+        clicked = AdVectors(self.ads.vectors[targets], self.ads.biases[targets])
         self._shares += score_pairs(queries, clicked)[1].sum(0).cpu()
-        return score_all(queries, self._ads)
+        scores = score_all(queries, self.ads).cpu()
+        return scores if self._live is None else scores + self._live[moments]
 
     def shares(self) -> dict[str, float]:
         shares = (self._shares / self._shares.sum().clamp(min=1)).tolist()
-        return {f"{i + 1} {name}": shares[i] for i, name in enumerate(self._model.retriever.expert_names)}
+        return {f"{i + 1} {name}": shares[i] for i, name in enumerate(self._model.expert_names)}
 
 
-def _fixed(scores: Array) -> Scorer:
-    row = torch.tensor(scores, dtype=torch.float32)
-    return lambda clicks, _: row.repeat(len(clicks), 1)
+def _fixed(scores_by_moment: Array) -> Scorer:
+    table = torch.tensor(scores_by_moment, dtype=torch.float32).nan_to_num_()
+    return lambda clicks, targets, moments: table[moments]
 
 
 def _ranking(probabilities: Array, labels: Array) -> RankingMetrics | None:
     return ranking_metrics(probabilities, labels) if len(labels) else None
-
-
-def _cut(table: pa.Table, rows: int) -> list[pa.Table]:
-    return [table.slice(start, rows) for start in range(0, len(table), rows)]

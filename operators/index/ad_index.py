@@ -1,7 +1,7 @@
 """The index: follows the catalogue, and finds each request's best eligible ads."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 from weakref import WeakSet
@@ -9,12 +9,12 @@ from weakref import WeakSet
 import numpy as np
 import pyarrow as pa
 
-from adloom.models.interface import ExpertQuery, Retriever
+from adloom.models.interface import BASELINE, ExpertQuery, Retriever
 from adloom.operators.index.cpu import CpuScanner
 from adloom.operators.index.device import resolve_device
 from adloom.operators.index.discounts import Discounts, changes
 from adloom.operators.index.eligibility import Eligibility
-from adloom.operators.index.embeddings import Embeddings, embed
+from adloom.operators.index.embeddings import Embeddings, LiveTerms, embed
 from adloom.operators.index.filters import Filter, Reason, Subject
 from adloom.operators.index.layout import TILE, Ads, Found, from_bitmap, round_up
 from adloom.operators.index.placement import copy_open, copy_terms
@@ -81,6 +81,7 @@ class AdIndex:
         filters: Sequence[Filter] = (),
         search: SearchSettings | None = None,
         conversion_rate: float = 1.0,
+        terms_of: Callable[[Retriever], LiveTerms | None] = lambda model: None,
     ) -> None:
         """`filters` apply besides those of targeting, schedule, budget, caps and the request's own.
 
@@ -93,7 +94,8 @@ class AdIndex:
         self._eligibility = Eligibility(catalog, self._threads, search or SearchSettings(), filters)
         self._scanner = self._new_scanner()
         self._waiting: WeakSet[Embeddings] = WeakSet()
-        self._live = Embeddings(model)
+        self._terms_of = terms_of
+        self._live = Embeddings(model, terms_of(model))
         self._embed = partial(embed, bid_weight=settings.bid_weight, conversion_rate=conversion_rate)
         self._discounts: Discounts | None = None  # those that `_live` has
         self._clustering = False
@@ -127,6 +129,22 @@ class AdIndex:
         for embeddings in self._waiting:
             embeddings.stale.append(change.slots)
         self._write(change.slots, change.removed)
+        for terms in self._all_terms():
+            terms.stale.mark_slots(change.slots)
+
+    def note_events(self, ad_ids: pa.ChunkedArray) -> None:
+        """These ads' features have changed."""
+        for terms in self._all_terms():
+            terms.stale.mark(ad_ids)
+
+    @property
+    def unsettled(self) -> int:
+        return self._live.terms.stale.count if self._live.terms else 0
+
+    def settle(self, now: int) -> None:
+        """Give the ads their live terms of this time, as a search does first."""
+        if (terms := self._live.terms) and len(slots := terms.due(now)):
+            run_now(self._follow_terms(self._live, slots, now))
 
     def set_bias(self, slots: np.ndarray, biases: np.ndarray) -> None:
         """Replace the model's part of these ads' biases; the bid's part stays. Slot -1 is skipped."""
@@ -141,7 +159,7 @@ class AdIndex:
         while first < len(searches):
             self._follow(searches[first])
             stop, most = first + 1, min(first + _MOST_REQUESTS, len(searches))
-            while stop < most and self._stands(searches[stop]):
+            while stop < most and self._stands(searches[stop], searches[first]):
                 stop += 1
             found += self._search_together(searches[first:stop])
             first = stop
@@ -206,7 +224,9 @@ class AdIndex:
 
     def prepare(self, model: Retriever) -> Task[Embeddings]:
         """Embed and cluster the catalogue for another model, to `switch` to. Edits may go on meanwhile."""
-        prepared = Embeddings(model)
+        prepared = Embeddings(model, self._terms_of(model))
+        if model.retriever_key == self.model.retriever_key != BASELINE:
+            return prepared  # only its ranker is new
         self._waiting.add(prepared)
         prepared.stale.append(np.arange(self._catalog.capacity))
         yield from self._catch_up(prepared)
@@ -218,6 +238,10 @@ class AdIndex:
 
     def switch(self, prepared: Embeddings) -> None:
         """Serve the prepared model, after embedding the few ads written since."""
+        if prepared not in self._waiting:
+            assert prepared.model.retriever_key == self.model.retriever_key
+            self._live.model = prepared.model
+            return
         self._waiting.remove(prepared)
         run_now(self._catch_up(prepared))
         self._live, self._discounts = prepared, None
@@ -241,7 +265,7 @@ class AdIndex:
         """Compile or load the kernels, so that no request waits for that."""
         rows = 2 * self.model.experts
         query = ExpertQuery(np.zeros((rows, self.model.dim), np.float32), np.zeros(rows, np.float32))
-        search = Search(query, 0, self._settings.k, exclude=[0])
+        search = Search(query, self._live.terms.now if self._live.terms else 0, self._settings.k, exclude=[0])
         self._follow(search)
         self._scanner.search(self._live, [search])
         self._scanner.search_among(self._live, [Among(query, 1, np.zeros_like(self._eligibility.open), 0)])
@@ -297,10 +321,24 @@ class AdIndex:
         yield from elsewhere(self._scanner.warm, embeddings.model.dim, embeddings.model.experts, True)
         yield from embeddings.cluster(self._rows_of(embeddings))
 
-    def _stands(self, search: Search) -> bool:
+    def _all_terms(self) -> list[LiveTerms]:
+        held = (self._live, *self._waiting) if self._waiting else (self._live,)
+        return [embeddings.terms for embeddings in held if embeddings.terms]
+
+    def _follow_terms(self, embeddings: Embeddings, slots: np.ndarray, now: int) -> Task[None]:
+        embeddings.reserve(self._capacity)
+        for batch in _batches(slots):
+            if len(changed := embeddings.follow_terms(batch, now)):
+                self._scanner.place(embeddings, changed)
+            yield None
+
+    def _stands(self, search: Search, first: Search) -> bool:
+        if self._live.terms and search.now != first.now:
+            return False
         return search.discounts is self._discounts and self._eligibility.stands(search)
 
     def _follow(self, search: Search) -> None:
+        self.settle(search.now)
         if search.discounts is not self._discounts:
             self._discounts = search.discounts
             self._discount(None)
@@ -355,6 +393,8 @@ class AdIndex:
                 self._scanner.place(prepared, batch)
         prepared.reserve(self._capacity)
         self._scanner.place(prepared, np.zeros(0, np.int64))
+        if (terms := prepared.terms) and terms.now:
+            yield from self._follow_terms(prepared, terms.due(terms.now), terms.now)
 
 
 def _batches(slots: np.ndarray) -> Iterator[np.ndarray]:

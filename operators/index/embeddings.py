@@ -1,6 +1,6 @@
 """One model's quantized vectors for the whole catalogue."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +15,12 @@ from adloom.operators.index.quantize import finite, quantize
 from adloom.operators.index.query_sample import QuerySample
 from adloom.operators.tables.catalog import EncodedAds
 from adloom.operators.tables.columns import grown
+from adloom.operators.tables.stale_ads import StaleAds
 from adloom.operators.tasks import Task, elsewhere
 
 _SAMPLE = 16_384  # ads that the metric is fitted to
 _REBIASED_PER_STRAY = 4  # a changed bias spoils a block only if it rises above the others
+_LIVE_SLACK = 0.25  # a decaying count moves every bias a little all the time
 
 
 class Embedded(NamedTuple):
@@ -36,11 +38,27 @@ def embed(model: Retriever, ads: pa.Table, bid_weight: float, conversion_rate: f
     return Embedded(Ads(*quantize(vectors), biases, ties), bids, model.encode_ads(ads))
 
 
+class LiveTerms(Protocol):
+    """A part of the ads' biases that moves with their events and with time."""
+
+    stale: StaleAds
+
+    @property
+    def now(self) -> int:
+        """The latest time that is known, or 0."""
+        ...
+
+    def due(self, now: int) -> np.ndarray: ...
+
+    def of(self, slots: np.ndarray, now: int) -> np.ndarray: ...
+
+
 class Embeddings:
     """The vectors, in the order of their placement. Callers name ads by slot."""
 
-    def __init__(self, model: Retriever) -> None:
-        self.model = model
+    def __init__(self, model: Retriever, terms: LiveTerms | None = None) -> None:
+        self.model, self.terms = model, terms
+        self._own = self._lifts = np.zeros(0, np.float32)  # with terms: the two parts of the model's bias
         self.ads = Ads.empty(model.dim)
         self.placement = Placement.empty(model.dim)
         self.clustered = False  # whether any block has a ball
@@ -55,9 +73,8 @@ class Embeddings:
 
     @property
     def nbytes(self) -> int:
-        held = sum(
-            part.nbytes for part in (*self.ads, self._bids, self.discounts, self._whole, self.placement)
-        )
+        biases = self._bids, self.discounts, self._whole, self._own, self._lifts
+        held = sum(part.nbytes for part in (*self.ads, *biases, self.placement))
         return held + (self.encoded.ids.nbytes if self.encoded else 0)
 
     @property
@@ -70,6 +87,8 @@ class Embeddings:
             self.ads = Ads(*(grown(column, capacity, TILE) for column in self.ads))
             self._bids = grown(self._bids, capacity, TILE)
             self.placement = self.placement.grown(len(self._bids))
+            if self.terms:
+                self._own, self._lifts = (grown(each, len(self._bids)) for each in (self._own, self._lifts))
             if len(self._whole):
                 self.discounts, self._whole = (
                     grown(each, len(self._bids)) for each in (self.discounts, self._whole)
@@ -86,16 +105,30 @@ class Embeddings:
         self._bids[slots] = embedded.bids
         if embedded.ids.size:
             ids = grown(self.encoded.ids if self.encoded else embedded.ids[:0], len(self._bids) + 1)
-            ids[slots + 1], self.encoded = embedded.ids, EncodedAds(self.model, ids)
+            ids[slots + 1], self.encoded = embedded.ids, EncodedAds(self.model.retriever_key, ids)
         cover(self.placement, self.ads, rows)
-        self.set_bias(slots, new.biases)
+        if self.terms:
+            self._own[slots] = new.biases
+        self.set_bias(slots, new.biases + self._lifts[slots] if self.terms else new.biases)
 
-    def set_bias(self, slots: np.ndarray, biases: np.ndarray) -> None:
+    def set_bias(self, slots: np.ndarray, biases: np.ndarray, slack: float = 0) -> None:
+        """A change within `slack` does not count as wear."""
         rows, biases = self.placement.rows[slots], finite(biases) + self._bids[slots]
         if len(self._whole):
             self._whole[slots], biases = biases, biases - self.discounts[slots]
-        rebias(self.placement, self.ads.biases, rows, biases)
+        rebias(self.placement, self.ads.biases, rows, biases, float(slack))
         lift(self.placement, self.ads.biases, rows)
+
+    def follow_terms(self, slots: np.ndarray, now: int) -> np.ndarray:
+        """Give some ads their live terms of that time. Returns the slots whose bias changed."""
+        assert self.terms
+        lifts = self.terms.of(slots, now)
+        if not (is_new := lifts != self._lifts[slots]).all():
+            slots, lifts = slots[is_new], lifts[is_new]
+        if len(slots):
+            self._lifts[slots] = lifts
+            self.set_bias(slots, self._own[slots] + lifts, _LIVE_SLACK)
+        return slots
 
     def discount(self, slots: np.ndarray, amounts: np.ndarray) -> None:
         """Replace what comes off some ads' biases. It changes too often to count as wear."""

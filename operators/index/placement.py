@@ -133,12 +133,12 @@ def lift(placement: Placement, biases: np.ndarray, rows: np.ndarray) -> None:
 
 
 @compiled
-def rebias(placement: Placement, biases: np.ndarray, rows: np.ndarray, new: np.ndarray) -> None:
+def rebias(placement: Placement, biases: np.ndarray, rows: np.ndarray, new: np.ndarray, slack: float) -> None:
     """Write some rows' biases. `lift` must follow."""
     for at, row in enumerate(rows):
-        if biases[row] != new[at]:
-            biases[row] = new[at]
+        if abs(biases[row] - new[at]) > slack:
             set_bit(placement.rebiased, row, True)
+        biases[row] = new[at]
 
 
 @compiled

@@ -36,7 +36,7 @@ class CatalogChange(NamedTuple):
 class EncodedAds(NamedTuple):
     """A model's `encode_ads` of every ad. Slot s is at row s + 1."""
 
-    model: object
+    key: object  # its `retriever_key`
     ids: np.ndarray
 
 
@@ -252,9 +252,9 @@ class AdRows(Rows):
                 column = self._words[name, seed] = to_words(analyzed, seed)
         return column
 
-    def encoded_by(self, model: object) -> np.ndarray | None:
+    def encoded_by(self, key: object) -> np.ndarray | None:
         encoded = self._encoded
-        return encoded.ids.take(self._rows, 0) if encoded and encoded.model is model else None
+        return encoded.ids.take(self._rows, 0) if encoded and encoded.key == key else None
 
     def joined_ids(self, rows: slice) -> Joined:
         return self._ids.joined(self.slots[rows])

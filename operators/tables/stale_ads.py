@@ -24,6 +24,9 @@ class StaleAds:
         if self._ids is not None:
             self._ids += ad_ids.chunks
 
+    def mark_slots(self, slots: np.ndarray) -> None:
+        self.mark(pa.chunked_array([self._catalog.rows(slots).column("ad_id")]))
+
     def mark_all(self) -> None:
         self.count, self._ids = len(self._catalog) + 1, None
 

@@ -1,11 +1,12 @@
 """What every section of adloom.toml shares."""
 
+from datetime import date
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.times import parse_duration
+from adloom.schemas.times import parse_duration, parse_time
 
 
 class Section(BaseModel):
@@ -22,5 +23,14 @@ def _check_duration(text: str) -> str:
     return text
 
 
+def _time(value: object) -> int:
+    try:
+        return parse_time(value.isoformat() if isinstance(value, date) else value)
+    except AdloomError as error:
+        raise ValueError(str(error)) from None
+
+
+# Epoch milliseconds, from those, from text or from one of TOML's own dates.
+Time = Annotated[int, BeforeValidator(_time)]
 # Kept as the user's text, such as "5m"; `parse_duration` gives milliseconds.
 Duration = Annotated[str, AfterValidator(_check_duration)]

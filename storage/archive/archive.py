@@ -199,6 +199,13 @@ class Archive:
         """The next offset of each partition that has files."""
         return {file.partition: file.end for file in self.files(dataset)}
 
+    def starts_since(self, dataset: str, time: int | None) -> dict[int, int | None]:
+        """Where the rows of that time's day and later begin, in each partition that has any."""
+        if not time:
+            return dict.fromkeys(self.partitions(dataset))
+        recent = [file for file in self.files(dataset) if file.date >= utc_date(time)]
+        return dict(sorted({file.partition: file.start for file in reversed(recent)}.items()))
+
     def has_expired(self, dataset: str) -> bool:
         """Whether any partition has lost its beginning."""
         return any({file.partition: file.start for file in reversed(self.files(dataset))}.values())

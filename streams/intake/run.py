@@ -1,8 +1,6 @@
 """Running intake's steps side by side until told to stop."""
 
-import ctypes
 import gc
-import platform
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,6 +17,7 @@ from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.codecs.plain.events import PlainEvents
 from adloom.schemas.decisions import Decision, Signer
 from adloom.schemas.settings import Settings
+from adloom.storage.allocator import keep_freed_memory
 from adloom.storage.archive import Archive
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
@@ -50,15 +49,6 @@ def rare_collections(batch_size: int) -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each batch's buffers to the kernel, only to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
-        ctypes.CDLL(None).mallopt(top_pad, 64 << 20)  # a thread's spare heap stays mapped too
-        ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
-
-
 def _load_kernels(attributes: Attributes) -> None:
     """Take one made-up event through the steps, so that no partition is held while Numba compiles."""
     KeyTable.warm()
@@ -78,7 +68,7 @@ def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event
     `ready` is set once every step has joined its group and taken over its partitions.
     """
     identity = join_log(settings)
-    _keep_freed_memory()
+    keep_freed_memory()
     _load_kernels(settings.attributes)
     storage = Storage(settings)
     archive = Archive(storage, ErasureList(storage, Signer.from_settings(settings)))

@@ -90,7 +90,7 @@ class Replica:
             delay = metrics.event_delay if batch.kind == "events" else metrics.ad_delay
             delay.observe((now_ms() - pc.min(batch.table["received_at"]).as_py()) / 1000)
         if live and self.state.unsettled > _MOST_UNSETTLED:
-            self.state.settle()
+            self.state.settle(self._clock())
 
     def suppress(self, erased: ErasedUsers) -> None:
         """Stop using these users at once. Purging the state of them takes longer."""
@@ -135,12 +135,12 @@ class Replica:
         state, settings = self.state, self.state.settings
         _rehearse_folds(state)
         state.features.warm()
+        state.settle(self._clock())
         for index in state.indexes:
             index.warm()
         state.ledger.warm()
         warm_rivals(state.catalog)
         Lottery.warm()
-        state.settle()
         fields = {"user_id": "warm-up", "debug": True}
         request = check_request(fields, "warm-up", settings.attributes, settings.retrieval.k)
         answer(state, [request], Stamp(now_ms()))
@@ -173,6 +173,7 @@ class Replica:
 
     def maintain(self) -> Task[None]:
         """Count what the indexes have read, and do the background work that they are due."""
+        self.state.settle(self._clock())
         for index in self.state.indexes:
             searched, read = index.take_counts()
             metrics.ads_searched.inc(searched)
@@ -190,8 +191,8 @@ class Replica:
 
     def _answer(self, requests: Sequence[CheckedRequest]) -> list[Answer]:
         self._stopwatch.start()
-        self.state.settle()
         stamp = Stamp(self._clock(), self.positions, self.releases)
+        self.state.settle(stamp.now)
         answers = answer(self.state, requests, stamp, self._stopwatch)
         metrics.count_stages(self._stopwatch.seconds, len(requests))
         return answers

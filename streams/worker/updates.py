@@ -334,4 +334,4 @@ def _make_ready(state: State, model: Model, arms: Arms) -> None:
         state.use_model(model, run_now(state.index.prepare(model)))
     if state.arms is not arms:
         state.use_arms(arms, run_now(state.prepare_arms(arms)))
-    state.settle()
+    state.settle(now_ms())

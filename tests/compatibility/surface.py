@@ -27,6 +27,8 @@ ROUTES = {
 # Readers rely on these, so here a new field may be required, and a required one must stay so.
 OUTPUTS = ("message > results", "message > retrievals", "message > dead-letters")
 MAY_GROW = ("names", "choices", "types", "passed")
+# A newly trained model gets the better defaults. A stored one has its own settings with it.
+TUNED = ("setting > training > retriever > ", "setting > training > ranker > ")
 LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
 UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems")
 PASSED = {
@@ -73,6 +75,7 @@ def breaks(pinned, today):
                 f"{key}: {fact} was {pinned[key].get(fact)!r} and is {facts.get(fact)!r}"
                 for fact in sorted(pinned[key].keys() | facts.keys())
                 if not _is_kept(fact, pinned[key], facts, is_output)
+                and not (fact == "default" and key.startswith(TUNED))
             ]
         elif facts.get("required") and not is_output and _had_members(key.rpartition(" > ")[0], pinned):
             found.append(f"{key} is new and required")

@@ -13,7 +13,7 @@ PUBLIC = {
     ),
     "streams": "Client Replay replay",
     "offline": "connect",
-    "offline.training": "evaluate release_model rollback_model train",
+    "offline.training": "evaluate follow release_model rollback_model train",
     "offline.experiments": (
         "list_experiments promote_experiment release_shadow release_share report_experiment "
         "start_experiment stop_experiment"

@@ -12,18 +12,19 @@ from adloom.schemas.rows import Rows
 
 
 class CompiledNetworks:
-    def __init__(self, networks: TorchNetworks, model: object = None) -> None:
-        """`model` is the one for which an index keeps `encode_ads`."""
+    def __init__(self, networks: TorchNetworks, key: object = None) -> None:
+        """An index keeps `encode_ads` under `key`."""
         self._reader, self._vocabulary = networks.encoder.reader, Vocabulary(networks.encoder)
-        self._model = model
-        self._retriever = CompiledRetriever(networks.retriever)
+        self._key = key
+        self._retriever = CompiledRetriever(networks.retriever) if networks.retriever else None
         self._ranker = CompiledRanker(networks.ranker) if networks.ranker else None
 
     def embed_ads(self, ads: Rows | pa.Table) -> tuple[Floats, Floats]:
+        assert self._retriever
         return self._retriever.embed_ads(self._vocabulary.encode(self._reader.read(ads, "ad")))
 
     def encode_ads(self, ads: Rows | pa.Table) -> EmbeddingRows:
-        kept = ads.encoded_by(self._model) if isinstance(ads, Rows) else None
+        kept = ads.encoded_by(self._key) if isinstance(ads, Rows) else None
         return self._vocabulary.look_up(self._reader.ad_keys(ads)) if kept is None else kept
 
     def encode(self, requests: Requests) -> EncodedRequests:
@@ -32,6 +33,7 @@ class CompiledNetworks:
         return self._vocabulary.encode_requests(own, listed, ads)
 
     def queries(self, requests: EncodedRequests) -> list[ExpertQuery]:
+        assert self._retriever
         return self._retriever.queries(requests)
 
     def logits(self, requests: EncodedRequests, candidates: Rows, counts: Counts) -> Floats:

@@ -1,9 +1,11 @@
 """`RankerNetwork` on a tape, for one request and one candidate."""
 
 import numpy as np
+import torch
 
 from adloom.models.interface import Counts, Floats
-from adloom.models.nn.ranker import HistoryAttention, RankerNetwork, Tokens
+from adloom.models.nn.own import OwnRanker
+from adloom.models.nn.ranker import BaseRanker, HistoryAttention, RankerNetwork, Tokens
 from adloom.models.nn.wukong import Block, CrossLayerAttention, TokenMix
 from adloom.models.runtime.compiled.embedding import Encoded, EncodedRequests, TapeInputs
 from adloom.models.runtime.compiled.layers import history_inputs, linear, mlp, scaled_inputs, weighted_sum
@@ -11,18 +13,33 @@ from adloom.models.runtime.compiled.tape import Registers, Tape
 
 
 class CompiledRanker:
-    def __init__(self, ranker: RankerNetwork) -> None:
+    """A user's own module is not compiled. It gets its tokens from the tape."""
+
+    def __init__(self, ranker: BaseRanker) -> None:
         history = None if ranker.attention is None else ranker.attention.history
         self._requests = TapeInputs(ranker.table, ranker.request.pool, history=history)
         self._candidates = TapeInputs(ranker.table, ranker.ad.pool, ranker.pair.pool)
-        self._program = Tape.record(lambda tape: _logits(tape, ranker))
+        self._own = ranker if isinstance(ranker, OwnRanker) else None
+        if isinstance(ranker, RankerNetwork):
+            self._program = Tape.record(lambda tape: _wukong(tape, ranker, *_all_tokens(tape, ranker)))
+        else:
+            self._program = Tape.record(lambda tape: np.concatenate(_all_tokens(tape, ranker)).ravel())
 
     def __call__(self, requests: EncodedRequests, candidates: Encoded, counts: Counts) -> Floats:
         """Click and conversion logits [n, 2]."""
-        return self._program(self._requests(requests), self._candidates(candidates), counts)
+        outputs = self._program(self._requests(requests), self._candidates(candidates), counts)
+        return _by_module(self._own, outputs, counts) if self._own else outputs
 
 
-def _logits(tape: Tape, ranker: RankerNetwork) -> Registers:
+@torch.inference_mode()
+def _by_module(ranker: OwnRanker, outputs: Floats, counts: Counts) -> Floats:
+    tokens = torch.from_numpy(outputs).unflatten(1, (-1, ranker.settings.dim))
+    # A request at a time, since a matrix product may round a row differently in another place.
+    parts = [tokens] if (counts == 1).all() else tokens.split(counts[counts > 0].tolist())
+    return torch.cat([ranker.own(*part.tensor_split([ranker.request_tokens], 1)) for part in parts]).numpy()
+
+
+def _all_tokens(tape: Tape, ranker: BaseRanker) -> tuple[Registers, Registers]:
     dim = ranker.settings.dim
     asked = tape.input(ranker.request.pool.fields, dim)
     ad, pair = (tape.input(side.pool.fields, dim, of_candidate=True) for side in (ranker.ad, ranker.pair))
@@ -31,6 +48,10 @@ def _logits(tape: Tape, ranker: RankerNetwork) -> Registers:
     if ranker.attention is not None:
         lists, attended = _attend(tape, ranker.attention, tape.add(*ad))
         request, candidate = np.concatenate([request, lists]), np.concatenate([candidate, attended])
+    return request, candidate
+
+
+def _wukong(tape: Tape, ranker: RankerNetwork, request: Registers, candidate: Registers) -> Registers:
     requests, candidates = [], []
     for layer in ranker.stack:
         request = _block(tape, layer.request, request)

@@ -15,13 +15,13 @@ class CompiledRetriever:
         history = None if retriever.recent is None else retriever.history
         self._requests = TapeInputs(retriever.table, retriever.pool_request, history=history)
         self._ads, self._rows = TapeInputs(retriever.table, retriever.pool_ad), 2 * retriever.settings.experts
-        self._popularity = retriever.popularity.numpy()
+        self._popularity, self._bias_scale = retriever.popularity.numpy(), np.float32(retriever.bias_scale)
         self._user_towers = Tape.record(lambda tape: _query(tape, retriever))
         self._ad_tower = Tape.record(lambda tape: _ad(tape, retriever))
 
     def embed_ads(self, ads: Encoded) -> tuple[Floats, Floats]:
         outputs = self._ad_tower(np.zeros((1, 0), np.float32), self._ads(ads), np.array([len(ads.ids)]))
-        return outputs[:, 1:].copy(), outputs[:, 0] + self._popularity[ads.ids[:, 0]]
+        return outputs[:, 1:].copy(), (outputs[:, 0] + self._popularity[ads.ids[:, 0]]) * self._bias_scale
 
     def queries(self, request: EncodedRequests) -> list[ExpertQuery]:
         rows, queries = self._rows, self._user_towers.of_requests(self._requests(request))
@@ -51,6 +51,7 @@ def _query(tape: Tape, retriever: RetrieverNetwork) -> Registers:
         tape.multiply(keys, tape.constant(settings.dim**-0.5)),
         tape.multiply(logits, tape.constant(retriever.sharpness)),
     )
+    logits = tape.multiply(logits, tape.constant(retriever.score_scale))
     weights, offsets = _in_context(tape, retriever.context, towers["cohort"], np.concatenate([logits, gates]))
     of_logits, of_gates = np.split(offsets, 2)
     return np.concatenate([of_logits, tape.add(of_gates, priors), weights.ravel()])

@@ -39,6 +39,13 @@ def value_axis(largest: float, label: Callable[[float], str]) -> Axis:
     return Axis(0, ticks[-1], {tick: label(tick) for tick in ticks})
 
 
+def range_axis(least: float, largest: float) -> Axis:
+    """Between two round numbers that hold both."""
+    step = [*value_axis(largest - least, str).ticks][1]
+    ticks = [index * step for index in range(math.floor(least / step), math.floor(largest / step) + 2)]
+    return Axis(ticks[0], ticks[-1], {tick: f"{tick:.5g}" for tick in ticks})
+
+
 def time_step(span_ms: int, most: int) -> int:
     """The shortest round duration that cuts a span into at most so many parts."""
     least = span_ms / most

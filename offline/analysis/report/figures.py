@@ -1,5 +1,7 @@
 """The report's figures, from the same views that `adloom sql` has."""
 
+from contextlib import suppress
+
 import duckdb
 from msgspec import Struct
 
@@ -10,6 +12,8 @@ from adloom.offline.analysis.report.money import Money, Row, read_money
 from adloom.schemas.errors import AdloomError, quoted
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
+from adloom.storage.data_dir import Storage
+from adloom.storage.models import ModelStore
 
 _MOST_BUCKETS = 90
 
@@ -118,6 +122,7 @@ class Figures(Struct):
     releases: list[Row]
     empty_queries: list[Row]
     money: Money
+    curves: list[Row]
 
 
 class AdvertiserFigures(Struct):
@@ -159,7 +164,17 @@ def read_figures(
         releases=rows(_RELEASES),
         empty_queries=rows(_EMPTY_QUERIES),
         money=read_money(connection, start, end, step),
+        curves=_curves(ModelStore(Storage(settings))),
     )
+
+
+def _curves(store: ModelStore) -> list[Row]:
+    """The validation curves of the newest model that has any."""
+    for version in reversed(store.versions()):
+        with suppress(AdloomError):  # `models list` tells of a damaged one
+            if curves := store.card(version).report.get("curves"):
+                return [{"version": version, "model": name, **curve} for name, curve in curves.items()]
+    return []
 
 
 def read_advertiser_figures(

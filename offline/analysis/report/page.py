@@ -1,10 +1,10 @@
 """The marketplace's figures as a page."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from adloom.offline.analysis.report.charts import Bar, Plot, table, time_axis, value_axis
+from adloom.offline.analysis.report.charts import Bar, Plot, range_axis, table, time_axis, value_axis
 from adloom.offline.analysis.report.figures import Figures
 from adloom.offline.analysis.report.layout import amount, minute, page, percent, ratio, section, short, tiles
 from adloom.offline.analysis.report.money import Row
@@ -29,6 +29,7 @@ def render(figures: Figures, name: str) -> str:
         _traffic(figures),
         _funnel(figures.funnel),
         _calibration(figures),
+        *_curves(figures),
         _rates("position", figures.by_position, "The first ten positions."),
         _rates(owner, by_owner, "The ten with most impressions."),
         _latency(figures),
@@ -151,6 +152,21 @@ def _calibration(figures: Figures) -> str:
     if (share := figures.totals["open_share"]) >= 0.05:
         note += f" {share:.0%} of these impressions may still be clicked."
     return section("Calibration", note, plot.html())
+
+
+def _curves(figures: Figures) -> Iterator[str]:
+    for row in figures.curves:
+        epochs, losses, title = (
+            row["epochs"],
+            row["losses"],
+            f"Training the {row['model']} of {row['version']}",
+        )
+        plot = Plot(title, 520, 190, value_axis(epochs[-1], short), range_axis(min(losses), max(losses)))
+        plot.line("validation loss", list(zip(epochs, losses, strict=True)))
+        end = (
+            "It was still improving at the limit of epochs." if row["cut_short"] else "It stopped improving."
+        )
+        yield section(title, f"By epoch. The best was {min(losses):.4f}. {end}", plot.html())
 
 
 def _interval(row: Row) -> tuple[float, float]:

@@ -45,7 +45,7 @@ def test_a_block_is_the_papers_formula_over_both_groups(shaken):
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_stack_has_bias_terms_only_when_asked(encoder, bias):
-    layers = RankerNetwork(encoder, RankerSettings(bias=bias)).layers
+    layers = RankerNetwork(encoder, RankerSettings(tokens=12, bias=bias)).layers
     assert any(name.endswith("bias") for name, _ in layers.named_parameters()) == bias
 
 
@@ -75,7 +75,7 @@ def test_position_shifts_the_click_logit_alone(encoder, sides, batch, shaken):
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_pruning_shrinks_matrices_and_loses_nothing_where_units_repeat(encoder, sides, shaken, bias):
-    settings = RankerSettings(hidden=64, request_hidden=64, dim=8, bias=bias)
+    settings = RankerSettings(tokens=12, hidden=64, request_hidden=64, dim=8, bias=bias)
     ranker = shaken(RankerNetwork(encoder, settings))
     for module in ranker.modules():
         if isinstance(module, torch.nn.Linear) and module.out_features == 64:

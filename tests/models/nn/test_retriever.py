@@ -11,6 +11,7 @@ from adloom.models.training.metrics import Calibration
 from adloom.models.training.objectives import RetrievalObjective
 from adloom.offline.training.warm_start import inherit
 from adloom.schemas.settings.training import RetrieverSettings
+from adloom.storage.model_files import packed, unpacked
 from tests.models.asking import query, rank
 
 
@@ -89,7 +90,7 @@ def test_a_request_with_nothing_known_gets_finite_scores(rows, model):
 
 
 def test_a_stored_model_gives_the_same_bits(rows, model):
-    loaded = TrainedModel.from_bytes("v1", model.config, model.to_bytes(), "cpu")
+    loaded = unpacked("v1", *packed(model), "cpu")
     assert np.array_equal(loaded.embed_ads(rows)[0], model.embed_ads(rows)[0])
     assert np.array_equal(query(loaded, rows[:1]).weights, query(model, rows[:1]).weights)
 

@@ -24,6 +24,6 @@ with join_process_group("cpu", 0) as group:
             for step in steps:
                 fitter.learn(step)
             state = fitter.state()
-        outcomes[above] = {"state": state, "sharded": sum(map(is_sharded, fitter._weights))}
+        outcomes[above] = {"state": state, "sharded": sum(map(is_sharded, fitter._learner.parameters()))}
     if group.leads:
         torch.save(outcomes, folder / "outcomes.pt")

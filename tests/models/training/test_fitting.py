@@ -46,7 +46,7 @@ def test_a_resumed_run_ends_with_the_same_bits(encoder, batch, tmp_path):
     assert second.step == 15
     second.run(nothing, nothing)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
-    assert RankingObjective(batch, 1).score(whole) > -0.2
+    assert RankingObjective(batch, 1).validation_loss(whole) < 0.2
 
 
 def test_down_sampling_is_corrected_before_any_calibration(encoder, batch, tmp_path):

@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import closing
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -16,10 +18,18 @@ from adloom.models.training import fitting
 from adloom.offline.features.lifecycle import release_features
 from adloom.offline.importing import import_files
 from adloom.offline.simulator import Simulator, make_project, messages
-from adloom.offline.training import evaluate, release_model, rollback_model, train
+from adloom.offline.training import evaluate, follow, release_model, rollback_model, train
+from adloom.offline.training.labels import Labels, Split
 from adloom.offline.training.release import as_by_chance, release_with_features
+from adloom.operators.answers import Stamp
+from adloom.operators.pipeline import answer
+from adloom.operators.state import State
+from adloom.operators.tasks import run_now
+from adloom.operators.variants import pinned_graphs
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.requests import check_request
 from adloom.schemas.settings import load_settings
+from adloom.schemas.times import format_time
 from adloom.storage.data_dir import Storage
 from adloom.storage.models import ModelStore, load_model
 from adloom.storage.releases import Releases
@@ -45,6 +55,7 @@ epochs = 2
 batch_size = 256
 learning_rate = 0.01
 """
+EXAMPLE_RANKER = Path(__file__).parents[3] / "examples/own_ranker/my_ranker.py"
 BRIEF = {"training.retriever.epochs": 1, "training.ranker.epochs": 1}
 
 
@@ -246,7 +257,7 @@ def test_train_and_release_stops_at_a_broken_feature_before_it_trains(root):
 
 def test_a_newer_format_and_an_unknown_version_are_refused(root):
     card = root / "data" / "models" / "v1" / "model.json"
-    card.write_text(json.dumps(json.loads(card.read_text()) | {"format": 2}))
+    card.write_text(json.dumps(json.loads(card.read_text()) | {"format": 3}))
     with pytest.raises(AdloomError, match="upgrade adloom"):
         evaluate(load_settings(root))
     with pytest.raises(AdloomError, match="adloom models list"):
@@ -257,7 +268,7 @@ def test_an_interrupted_run_resumes_to_the_same_model(root, report):
     settings, steps = load_settings(root, {"training.checkpoint_every": "0s"}), []
 
     def interrupt(step, total, description):
-        if description == "Training the ranker" and step == 60:
+        if description.startswith("Training the ranker") and step == 60:
             raise KeyboardInterrupt
 
     with pytest.raises(AdloomError, match="without --resume"):
@@ -330,6 +341,128 @@ def test_the_commands(root):
     assert run("models", "release", "v1", "--force", "--json") == {"version": "v1", "release": 2}
     assert "v2 is live" in run("models", "rollback")
     assert "v2 is live" in run("models", "list")
+
+
+def test_training_says_when_a_limit_stopped_it_and_the_report_draws_the_curves(root, report):
+    assert (
+        report.curves["ranker"].cut_short and "training.ranker.epochs (2) stopped it" in report.warnings[-1]
+    )
+    edit(root / "adloom.toml", "epochs = 2\n", "")
+    outcome = invoke(root, "train", "--only", "ranker", "--json")
+    curve, warnings = (trained := json.loads(outcome.stdout))["curves"]["ranker"], trained["warnings"]
+    assert not curve["cut_short"] and not warnings and min(curve["losses"]) < curve["losses"][-1]
+    assert "Training the ranker, validation loss" in outcome.stderr
+    invoke(root, "report", "--output", str(root / "report.html"))
+    assert "Training the ranker of v2" in (root / "report.html").read_text()
+
+
+@pytest.mark.parametrize("given", [["test_from"], ["validation_from"], ["validation_from", "test_from"]])
+def test_a_split_at_a_date(root, given):
+    days = {"validation_from": "2025-12-30", "test_from": "2025-12-31"}
+    settings = load_settings(root, {f"training.{name}": days[name] for name in given})
+    with closing(Labels(settings, root)) as labels:
+        assert [format_time(getattr(labels, name))[:13] for name in given] == [f"{days[n]}T00" for n in given]
+        train_rows, validation, test = (labels.count(part=part) for part in Split)
+    if given == ["test_from"]:
+        assert validation / train_rows == pytest.approx(1 / 7, rel=0.01)
+    elif given == ["validation_from"]:
+        assert test / validation == pytest.approx(2, rel=0.01)
+
+
+def test_an_input_that_gives_the_label_away_is_named(root):
+    edit(root / "adloom.toml", 'device = "string"', 'device = "string"\ndwell = "float"\nmood = "string"')
+    rows, random = [], np.random.default_rng(0)
+    for number, clicked in enumerate((random.random(3000) < 0.05).tolist()):
+        mood = "glad" if clicked and number % 5 else "calm"
+        attributes = {"dwell": random.random() + clicked, "mood": mood, "age": int(random.integers(80))}
+        ids = {
+            "user_id": f"u{number}",
+            "ad_id": f"ad-{number % 50}",
+            "timestamp": SIM.start + 60_000 * number,
+        }
+        rows += [
+            {"type": type_, "attributes": attributes, **ids}
+            for type_ in ["impression", "click"][: 1 + clicked]
+        ]
+    shutil.rmtree(root / "data")
+    (root / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    import_files(settings := load_settings(root, BRIEF), "events", [root / "rows.jsonl"])
+    leaks = [each.split()[0] for each in train(settings, only="ranker").warnings if "label away" in each]
+    assert sorted(leaks) == ["context.dwell", "context.mood"]
+
+
+def test_one_model_is_trained_alone_and_a_new_ranker_embeds_no_ad(root, report):
+    settings = load_settings(root, BRIEF)
+    with (root / "features.py").open("a") as file:
+        file.write('feature(clicks.by(user.id).count(), name="user_clicks")\n')
+    ranked = train(settings, only="ranker")
+    assert ranked.retrieval == report.retrieval and ranked.ranking != report.ranking
+    retrieved = train(settings, only="retriever")
+    assert retrieved.ranking == ranked.ranking and retrieved.retrieval != report.retrieval
+    assert evaluate(settings) == retrieved
+
+    old, new = map(ModelStore(Storage(settings)).load, ["v1", "v2"])
+    states = State(settings, model=old, warm=pinned_graphs(new)), State(settings, model=new)
+    for state in states:
+        state.fold_ads(SIM.ads())
+        state.fold_events(SIM.events(2000))
+    new.embed_ads = None
+    states[0].use_model(new, run_now(states[0].index.prepare(new)))
+    requests = [check_request(each, "", settings.attributes, 200) for each in SIM.requests(5)]
+    switched, fresh = ([each.result for each in answer(state, requests, Stamp(SIM.end))] for state in states)
+    assert switched == fresh and fresh[0].model_version == "v2" and fresh[0].ads
+
+    edit(root / "features.py", '"1h"', '"2h"')
+    with pytest.raises(AdloomError, match="'user_clicks_1h' has changed since the retriever of v3"):
+        train(settings, only="ranker")
+
+
+def with_module(root, text=None):
+    (root / "my_ranker.py").write_text(text or EXAMPLE_RANKER.read_text())
+    return load_settings(root, {"training.ranker.module": "my_ranker.py:Ranker"})
+
+
+def test_ones_own_ranker_trains_goes_on_learning_and_serves_without_its_file(root, report):
+    settings = with_module(root)
+    trained = train(settings, only="ranker")
+    assert trained.ranking.auc > report.baseline.ranking.auc + 0.02
+    release_features(settings)
+    release_model(settings, force=True)
+    assert list(follow(settings, once=True))
+    (root / "my_ranker.py").unlink()
+    assert evaluate(load_settings(root), "v2").ranking == trained.ranking
+    state = State(settings, model=live(settings))
+    state.fold_ads(SIM.ads())
+    requests = [check_request(each, "", settings.attributes, 200) for each in SIM.requests(4)]
+    together = [each.result for each in answer(state, requests, Stamp(SIM.end))]
+    assert together == [answer(state, [request], Stamp(SIM.end))[0].result for request in requests]
+    assert all(0 < ad.p_click < 1 for result in together for ad in result.ads)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "why"),
+    [
+        ("class Ranker", "class Other", "has no torch.nn.Module called Ranker"),
+        ("import torch\n", "import nothing_at_all\n", "at line 3: ModuleNotFoundError"),
+        ("width + 64, 2)", "width + 64, 1)", r"logits \[n, 2\]"),
+        (
+            "        for cross in",
+            "        first = first - first.mean(0) * 9\n        for cross in",
+            "that row alone",
+        ),
+        (
+            "        for cross in",
+            "        first = first + torch.rand(1)\n        for cross in",
+            "random numbers",
+        ),
+    ],
+)
+def test_a_module_that_cannot_serve_is_refused_before_any_training(root, old, new, why):
+    def progress(completed, total, description):
+        assert not description.startswith("Training")
+
+    with pytest.raises(AdloomError, match=f"training.ranker.module.*{why}"):
+        train(with_module(root, EXAMPLE_RANKER.read_text().replace(old, new)), progress=progress)
 
 
 def test_torchrun_trains_one_model_on_two_processes(root, report):

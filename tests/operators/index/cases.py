@@ -68,6 +68,11 @@ class HashModel:
     dim: int = 8
     experts: int = 2
     mean_click_rate: float = 0.02
+    live_terms = ()
+
+    @property
+    def retriever_key(self):
+        return id(self)
 
     def encode_ads(self, ads):
         return np.zeros((len(ads), 0), np.int32)

@@ -37,6 +37,11 @@ class TopicModel:
     experts: int = 3
     noise: float = 0.03
     mean_click_rate: float = 0.02
+    live_terms = ()
+
+    @property
+    def retriever_key(self):
+        return id(self)
 
     def encode_ads(self, ads):
         return np.zeros((len(ads), 0), np.int32)

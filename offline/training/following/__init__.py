@@ -1,0 +1,1 @@
+"""`adloom train --follow`: learning from new rows as their labels close."""

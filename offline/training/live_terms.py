@@ -1,0 +1,59 @@
+"""Giving a trained retriever its live terms."""
+
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from adloom.models.runtime.trained import TrainedModel
+from adloom.models.training.live_terms import Choices, fit_live_terms
+from adloom.offline.training.moments import TRENDING, Moments
+from adloom.offline.training.scoring import Evaluator
+from adloom.operators.features.graph import Graph
+
+_RIVALS = 48
+_MOST_CLICKS = 4096
+
+
+@torch.inference_mode()
+def with_live_terms(
+    model: TrainedModel, graphs: Sequence[Graph], evaluator: Evaluator, tables: Iterable[pa.Table]
+) -> TrainedModel:
+    """Fit terms for `graphs` on the evaluator's clicks. The model must have none yet."""
+    experts, moments = evaluator.experts(model), evaluator.moments
+    biases, chances = experts.ads.biases.cpu(), _chances(moments)
+    values = [torch.from_numpy(moments.values[graph.id]) for graph in graphs]
+    random, share = torch.Generator().manual_seed(0), _MOST_CLICKS / (moments.of_click >= 0).sum()
+    parts, before = [], 0
+    for table in tables:
+        for clicks, targets, at in evaluator.clicks(table, before):
+            if (kept := torch.rand(len(at), generator=random) < share).any():
+                clicks, targets, at = clicks.filter(kept.numpy()), targets[kept], at[kept]
+                ads = torch.cat(
+                    [targets[:, None], torch.multinomial(chances[at], _RIVALS, True, generator=random)], 1
+                )
+                scores = experts(clicks, targets, at).gather(1, ads) - biases[ads]
+                parts.append([scores, biases[ads], *(each[at[:, None], ads] for each in (chances, *values))])
+        before += table["clicked"].to_numpy().sum()
+    scores, own, drawn, *found = map(torch.cat, zip(*parts, strict=True))
+    # A clicked ad that was not there yet was never drawn. It counts as the rarest that was.
+    drawn = drawn.clamp(min=float(chances[chances > 0].min()))
+    fit = fit_live_terms(
+        Choices(scores, own, drawn.log(), {g.name: each for g, each in zip(graphs, found, strict=True)})
+    )
+    config = replace(model.config, live_terms=tuple(fit.terms), scales=(fit.score_scale, fit.bias_scale))
+    return TrainedModel(model.version, config, model.encoder, model.retriever, model.ranker)
+
+
+def _chances(moments: Moments) -> Tensor:
+    """Of being drawn as a rival. Most go to the ads that were being clicked, which are the real ones."""
+    present = torch.from_numpy(moments.present).float()
+    present[present.sum(1) == 0] = 1
+    counts = [
+        torch.from_numpy(moments.values[TRENDING[window].id]).nan_to_num() * present
+        for window in ("1h", "1d")
+    ]
+    mixed = torch.stack([each / each.sum(1, keepdim=True).clamp(min=1) for each in (*counts, present)]).sum(0)
+    return mixed / mixed.sum(1, keepdim=True)

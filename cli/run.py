@@ -18,15 +18,17 @@ def run(
     skip_lost_input: Annotated[
         bool, typer.Option("--skip-lost-input", help="Go on past input that expired or was lost unread.")
     ] = False,
+    shard: Annotated[
+        int | None, typer.Option(help="With worker.shards: whose users this worker holds, from 0.")
+    ] = None,
 ) -> None:
     """Run the pipeline until SIGTERM or Ctrl-C. The first run releases the project's features."""
     with suppress(KeyboardInterrupt):  # a stop during start-up is no failure
         from adloom.offline.features.lifecycle import release_first_features
         from adloom.streams.service import serve
 
-        settings = project(
-            {"http.host": host, "http.port": port, "intake.skip_lost_input": skip_lost_input or None}
-        )
+        flags = {"http.host": host, "http.port": port, "worker.shard": shard}
+        settings = project(flags | {"intake.skip_lost_input": skip_lost_input or None})
         if role != "intake":
             release_first_features(settings)
         serve(settings, role)

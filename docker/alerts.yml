@@ -7,6 +7,18 @@ groups:
         labels: { severity: page }
         annotations: { summary: "No worker takes requests. Read their logs and run adloom status." }
 
+      - alert: ShardWithoutWorker
+        expr: max by (shard) (adloom_shard_workers) == 0
+        for: 1m
+        labels: { severity: page }
+        annotations: { summary: "Shard {{ $labels.shard }} has no worker, so its users get degraded results. Start one." }
+
+      - alert: ResultsDegraded
+        expr: sum(rate(adloom_degraded_results_total[5m])) > 0.01 * sum(rate(adloom_results_total[5m]))
+        for: 10m
+        labels: { severity: ticket }
+        annotations: { summary: "Over 1% of results lack their user's state. Workers' logs say whom they cannot reach." }
+
       - alert: NoIntake
         expr: absent(up{job="intake"} == 1)
         for: 2m

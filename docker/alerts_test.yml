@@ -7,6 +7,9 @@ tests:
     input_series:
       - { series: 'up{job="intake"}', values: 1x120 }
       - { series: adloom_worker_ready, values: 1x120 }
+      - { series: 'adloom_shard_workers{shard="0",instance="a"}', values: 2x120 }
+      - { series: 'adloom_shard_workers{shard="0",instance="cut-off"}', values: 0x120 }
+      - { series: adloom_degraded_results_total, values: 0+1x120 }
       - { series: 'adloom_intake_turn_timestamp_seconds{step="log"}', values: 0+60x120 }
       - { series: 'adloom_results_total{status="ok"}', values: 0+1000x120 }
       - { series: 'adloom_results_total{status="expired"}', values: 0+1x120 }
@@ -33,6 +36,9 @@ tests:
     input_series:
       - { series: 'up{job="intake"}', values: 0x120 }
       - { series: adloom_worker_ready, values: 0x120 }
+      - { series: 'adloom_shard_workers{shard="0"}', values: 2x120 }
+      - { series: 'adloom_shard_workers{shard="1"}', values: 0x120 }
+      - { series: adloom_degraded_results_total, values: 0+50x120 }
       - { series: 'adloom_results_total{status="expired"}', values: 0+100x120 }
       - { series: 'adloom_request_seconds_bucket{le="0.5"}', values: 0x120 }
       - { series: 'adloom_request_seconds_bucket{le="+Inf"}', values: 0+100x120 }
@@ -71,4 +77,4 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 2h
-        exp_samples: [{ labels: "{}", value: 25 }]
+        exp_samples: [{ labels: "{}", value: 27 }]

@@ -68,6 +68,7 @@ class Stamp:
             counts=counts,
             ads=ads,
             warnings=list(request.warnings),
+            degraded=request.degraded,
         )
 
     def refusal(self, request: CheckedRequest, version: str, status: Refusal, why: str) -> Answer:

@@ -90,7 +90,7 @@ def _searches(state: State, variant: Variant, batch: RequestBatch) -> None:
             candidates=None if request.candidates is None else lookup(request.candidates),
             exclude=lookup(request.exclude) if request.exclude else (),
             blocked_campaigns=blocked.campaigns,
-            capped=lookup(blocked.ads) if blocked.ads else (),
+            capped=state.capped_slots() if request.degraded else lookup(blocked.ads) if blocked.ads else (),
             words=words_of(request.query, state.settings.search.language) if request.query else (),
             filter=request.filter,
             discounts=discounts,

@@ -43,8 +43,10 @@ class RequestRows(Rows):
     def _values(self, name: str) -> _Values:
         if name == "timestamp":
             return parse_type("int"), [self._now] * len(self._requests)
-        if name in ("user_id", "query"):
-            return parse_type("string"), [getattr(request, name) for request in self._requests]
+        if name == "user_id":
+            return parse_type("string"), [None if each.degraded else each.user_id for each in self._requests]
+        if name == "query":
+            return parse_type("string"), [request.query for request in self._requests]
         attribute = name.removeprefix(CONTEXT_PREFIX)
         if attribute == name or attribute not in self._declared:
             return None

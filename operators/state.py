@@ -29,6 +29,7 @@ from adloom.operators.variants import NO_ARMS, Arms, Variant, pinned_graphs
 from adloom.schemas.decisions import Signer
 from adloom.schemas.decisions.context import ContextCodec
 from adloom.schemas.settings import Settings
+from adloom.schemas.shards import WHOLE, Shard
 
 Arrays = Mapping[str, NDArray[Any]]
 Index = TypeVar("Index", bound=AdIndex)
@@ -46,6 +47,7 @@ class State:
         warm: Iterable[Graph] = (),
         snapshot: Arrays | None = None,
         arms: Arms = NO_ARMS,
+        shard: Shard = WHOLE,
     ) -> None:
         self.settings = settings
         self.signer = signer or Signer.from_settings(settings)
@@ -59,8 +61,9 @@ class State:
 
         self.catalog = Catalog(settings.attributes)
         self.new_ads = NewAds(settings.exploration, self.catalog) if settings.exploration.share else None
-        self.features = FeatureEngine(self.with_those_in_use(warm), settings.feature_store)
-        self.ledger = Ledger(settings.auction)
+        self.features = FeatureEngine(self.with_those_in_use(warm), settings.feature_store, shard)
+        self.ledger = Ledger(settings.auction, shard)
+        self._capped: NDArray[np.int64] | None = None
         if snapshot is not None:
             self.catalog.restore(unnested("catalog", snapshot))
             self.features.restore(unnested("features", snapshot))
@@ -96,6 +99,7 @@ class State:
         for index in (*self.indexes, *self._filling):
             index.update(change)
         self.ledger.fold_ads(ads, change.accepted)
+        self._capped = None
         if self.new_ads:
             self.new_ads.written(change.slots)
         if self._by_baseline or self.new_ads:
@@ -204,6 +208,17 @@ class State:
         self._vary() if has_same_models else self._follow_models()
 
     # Reading
+
+    @property
+    def shard(self) -> Shard:
+        """The users whose features and caps it holds."""
+        return self.features.shard
+
+    def capped_slots(self) -> NDArray[np.int64]:
+        """Of every ad that has a frequency cap."""
+        if self._capped is None:
+            self._capped = self.catalog.lookup(self.ledger.caps.capped_ads())
+        return self._capped
 
     def variant_for(self, user_id: str | None) -> Variant:
         if not (treatments := self.arms.treatments):

@@ -190,6 +190,7 @@ class Result(Struct, omit_defaults=True):
     warnings: list[str] = []
     arm: Literal["control", "treatment"] | None = None
     treatments: list[str] = []
+    degraded: bool = False  # its user's shard had no worker
 
 
 class RetrievedAd(Struct, gc=False):

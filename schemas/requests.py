@@ -23,6 +23,7 @@ _FIELDS = frozenset(Request.__struct_fields__)
 _MAX_WARNINGS = 10  # of each kind
 _MAX_DEPTH = 32
 _ECHO_BYTES = 1024
+_DEGRADED = "no worker of the user's shard answered, so this result lacks their features and all capped ads."
 _REFUSES_CONSENT = re.compile(rb"personalize\W*false", re.IGNORECASE)  # in a request that cannot be parsed
 
 
@@ -47,6 +48,7 @@ class CheckedRequest(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     test: bool = False
     personalize: bool = True
+    degraded: bool = False  # it is answered without its user's state
 
 
 def parse_request(
@@ -109,6 +111,28 @@ def check_request(value: Any, default_id: str, attributes: Attributes, max_slots
         personalize=request.personalize is not False,
         warnings=warnings,
     )
+
+
+class _Whose(msgspec.Struct):
+    user_id: Any = None
+    personalize: Any = None
+
+
+def user_of(data: bytes | None) -> str | None:
+    """The user whose state a request reads, found for less than it costs to check the request."""
+    try:
+        try:
+            whose = msgspec.json.decode(data or b"", type=_Whose)
+        except msgspec.DecodeError:
+            whose = msgspec.convert(_decode(data or b""), _Whose)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+    return _id(whose.user_id) if whose.personalize is None or whose.personalize is True else None
+
+
+def degraded(request: CheckedRequest) -> CheckedRequest:
+    """The request as a worker answers it that does not hold its user."""
+    return msgspec.structs.replace(request, degraded=True, warnings=(*request.warnings, _DEGRADED))
 
 
 def without_user(request: Mapping[str, Any]) -> dict[str, Any]:

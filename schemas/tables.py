@@ -179,6 +179,7 @@ RESULT_SCHEMA = pa.schema(
         ("warnings", pa.list_(_TEXT)),
         ("arm", _TEXT),
         ("treatments", pa.list_(_TEXT)),
+        ("degraded", pa.bool_()),
     ]
 )
 

@@ -1,13 +1,16 @@
 """Snapshots: serving state and the positions that it covers, as one checksummed .npz file.
 
-A snapshot is a cache, except for the base: events may expire behind it, so it is never pruned.
+A snapshot is a cache, except for the base: events may expire behind it, so it is never pruned. Each shard
+has its own, in a folder of its own.
 """
 
 import io
 import logging
+import re
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +22,14 @@ from numpy.typing import NDArray
 
 from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.messages import Positions
+from adloom.schemas.shards import WHOLE, Shard
 from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
 from adloom.storage.data_dir import Storage
 from adloom.storage.erasures import count_erasures
 
 FORMAT = 1
-_RECENT, _BASE = "snapshots/recent", "snapshots/base"
+_RECENT, _BASE = "/recent", "/base"
+_PATH = re.compile(r"snapshots(?:/shards/(\d+)-of-(\d+))?/(?:recent|base)/[^/]+")
 _KEEP = 3
 _HEADER = "header"
 
@@ -55,17 +60,24 @@ class Snapshot:
     def is_base(self) -> bool:
         return is_base(self.path)
 
+    @property
+    def shard(self) -> Shard:
+        return shard_of(self.path)
 
-def write_snapshot(storage: Storage, header: Header, arrays: Mapping[str, NDArray[Any]]) -> str:
+
+def write_snapshot(
+    storage: Storage, header: Header, arrays: Mapping[str, NDArray[Any]], shard: Shard = WHOLE
+) -> str:
     """Store a snapshot, then prune all but the newest few. One that an erasure has overtaken is not kept."""
-    path = f"{_RECENT}/{header.timestamp:015d}-{uuid.uuid4().hex[:8]}.npz"
+    folder = folder_of(shard) + _RECENT
+    path = f"{folder}/{header.timestamp:015d}-{uuid.uuid4().hex[:8]}.npz"
     storage.delete_abandoned()
     replace_snapshot(storage, Snapshot(path, header, dict(arrays)))
     if header.erasures < count_erasures(storage):
         storage.delete(path)
         return path
     # Those of a clock that was fast would pass for the newest until their time came.
-    recent = storage.list(_RECENT)
+    recent = storage.list(folder)
     ahead = [each for each in recent if _is_after(each, header.timestamp)]
     for old in ahead + recent[: len(recent) - len(ahead)][:-_KEEP]:
         storage.delete(old)
@@ -77,18 +89,37 @@ def replace_snapshot(storage: Storage, snapshot: Snapshot) -> None:
     storage.write(snapshot.path, *_npz_parts({_HEADER: encoded, **snapshot.arrays}))
 
 
-def snapshot_paths(storage: Storage) -> list[str]:
-    """Newest first, and the base last."""
-    return [*reversed(storage.list(_RECENT)), *reversed(storage.list(_BASE))]
+def folder_of(shard: Shard) -> str:
+    return "snapshots" if shard == WHOLE else f"snapshots/shards/{shard.number}-of-{shard.of}"
+
+
+def shard_of(path: str) -> Shard:
+    found = _PATH.fullmatch(path)
+    return Shard(int(found[1]), int(found[2])) if found and found[1] else WHOLE
 
 
 def is_base(path: str) -> bool:
-    return path.startswith(_BASE)
+    return f"{_BASE}/" in path
 
 
-def read_snapshots(storage: Storage) -> Iterator[Snapshot]:
-    """The snapshots that are whole, newest first and the base last."""
-    for path in snapshot_paths(storage):
+def snapshot_paths(storage: Storage) -> list[str]:
+    """Those of every shard: newest first, and the bases last."""
+    paths = filter(_PATH.fullmatch, storage.list("snapshots"))
+    return sorted(paths, key=lambda path: (not is_base(path), _name(path)), reverse=True)
+
+
+def shard_counts(storage: Storage) -> list[int]:
+    """The numbers of shards under which every shard has a snapshot, the most recent first."""
+    newest: defaultdict[int, dict[Shard, str]] = defaultdict(dict)
+    for path in sorted(snapshot_paths(storage), key=_name):
+        newest[(shard := shard_of(path)).of][shard] = _name(path)
+    whole = [count for count, names in newest.items() if len(names) == count]
+    return sorted(whole, key=lambda count: min(newest[count].values()), reverse=True)
+
+
+def read_snapshots(storage: Storage, wanted: Callable[[Shard], bool] = WHOLE.__eq__) -> Iterator[Snapshot]:
+    """The whole snapshots of the wanted shards, newest first and the bases last."""
+    for path in (path for path in snapshot_paths(storage) if wanted(shard_of(path))):
         try:
             snapshot = read_snapshot(storage, path)
         except FileNotFoundError:
@@ -99,15 +130,40 @@ def read_snapshots(storage: Storage) -> Iterator[Snapshot]:
         yield snapshot
 
 
+def read_headers(storage: Storage, shards: int) -> Iterator[Header]:
+    """Of all snapshots that were written under that number of shards, and that can be opened."""
+    for path in (path for path in snapshot_paths(storage) if shard_of(path).of == shards):
+        with suppress(*UNUSABLE), storage.open(path) as file, np.load(file, allow_pickle=False) as archive:
+            yield _header(path, archive)
+
+
 def has_base(storage: Storage) -> bool:
-    return bool(storage.list(_BASE))
+    return any(map(is_base, snapshot_paths(storage)))
 
 
 def keep_base(storage: Storage) -> Positions | None:
-    """Make the newest whole snapshot the base, and give the positions behind which events may expire."""
-    for snapshot in read_snapshots(storage):
+    """Make each shard's newest whole snapshot its base. Gives the positions behind which events may expire.
+
+    Older snapshots under other numbers of shards are deleted, since they would need those events.
+    """
+    if not (counts := shard_counts(storage)):
+        return None
+    bases = [base for shard in Shard.all(counts[0]) if (base := _keep_base_of(storage, shard))]
+    if len(bases) < counts[0] or len({(base.log_uuid, base.positions.imports) for base in bases}) > 1:
+        return None
+    oldest = f"{min(base.timestamp for base in bases):015d}"
+    for path in snapshot_paths(storage):
+        if shard_of(path).of != counts[0] and _name(path) < oldest:
+            storage.delete(path)
+    reached = [base.positions for base in bases]
+    events = tuple(map(min, zip(*(each.events for each in reached), strict=True)))
+    return Positions(min(each.catalog for each in reached), events, reached[0].imports)
+
+
+def _keep_base_of(storage: Storage, shard: Shard) -> Header | None:
+    for snapshot in read_snapshots(storage, shard.__eq__):
         if snapshot.is_base:
-            return snapshot.header.positions
+            return snapshot.header
         if _is_after(snapshot.path, now_ms()) or snapshot.header.erasures < count_erasures(storage):
             continue
         with suppress(FileNotFoundError):
@@ -116,16 +172,21 @@ def keep_base(storage: Storage) -> Positions | None:
             if snapshot.header.erasures < count_erasures(storage):  # `forget` may have listed before the copy
                 storage.delete(path)
                 continue
-            for old in storage.list(_BASE):
+            for old in storage.list(folder_of(shard) + _BASE):
                 if old < path:
                     storage.delete(old)
-            return snapshot.header.positions
+            return snapshot.header
     return None
 
 
+def _name(path: str) -> str:
+    """It starts with the snapshot's time."""
+    return path.rpartition("/")[2]
+
+
 def _is_after(path: str, time: int) -> bool:
-    """Whether a recent snapshot is dated later than two right clocks could differ."""
-    return path > f"{_RECENT}/{time + CLOCK_SKEW_MS:015d}"
+    """Whether a snapshot is dated later than two right clocks could differ."""
+    return _name(path) > f"{time + CLOCK_SKEW_MS:015d}"
 
 
 class _Parts(io.RawIOBase):
@@ -154,7 +215,11 @@ def _npz_parts(arrays: Mapping[str, NDArray[Any]]) -> list[memoryview]:
 def read_snapshot(storage: Storage, path: str) -> Snapshot:
     # The zip format checks each array's CRC as it is read.
     with storage.open(path) as file, np.load(file, allow_pickle=False) as archive:
-        fields = msgspec.json.decode(archive[_HEADER].tobytes(), type=dict)
-        check_format(path, fields.get("format"), FORMAT)
-        arrays = {name: archive[name] for name in archive.files if name != _HEADER}
-    return Snapshot(path, msgspec.convert(fields, Header), arrays)
+        header = _header(path, archive)
+        return Snapshot(path, header, {name: archive[name] for name in archive.files if name != _HEADER})
+
+
+def _header(path: str, archive: Mapping[str, NDArray[Any]]) -> Header:
+    fields = msgspec.json.decode(archive[_HEADER].tobytes(), type=dict)
+    check_format(path, fields.get("format"), FORMAT)
+    return msgspec.convert(fields, Header)

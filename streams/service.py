@@ -12,9 +12,11 @@ from contextlib import ExitStack
 import uvloop
 from aiohttp import web
 
-from adloom.schemas.errors import AdloomError
+from adloom.schemas.errors import AdloomError, UsageError
 from adloom.schemas.settings import Settings
 from adloom.streams.http import Probes, add_common_routes, choose_address, listen, url
+from adloom.streams.kafka.shard_groups import require_groups
+from adloom.streams.kafka.topics import TopicAdmin
 from adloom.streams.local.pipeline import Pipeline, Role
 from adloom.streams.settings_warnings import settings_warnings
 from adloom.streams.startup import join_log
@@ -64,6 +66,12 @@ def _run_worker(settings: Settings, stop: threading.Event, announce: bool, with_
     from adloom.streams.worker.tracking import check_tracking
 
     check_tracking(settings)
+    if (shards := settings.worker.shards) > 1:
+        if settings.worker.shard is None:
+            raise UsageError(
+                f"worker.shards is {shards}, so give this worker a --shard from 0 to {shards - 1}."
+            )
+        require_groups(TopicAdmin(settings.kafka))
     identity = join_log(settings)
     for warning in settings_warnings(settings):
         log.warning("%s", warning)

@@ -4,12 +4,13 @@ import uuid
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, Producer
+from confluent_kafka import KafkaException, Producer
 from confluent_kafka.admin import AclOperation, OffsetSpec, TopicDescription
 from msgspec import Struct
 
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
+from adloom.schemas.shards import Shard
 from adloom.schemas.times import parse_duration
 from adloom.storage.archive import Archive
 from adloom.storage.audit import audit
@@ -17,10 +18,10 @@ from adloom.storage.data_dir import Storage
 from adloom.storage.experiments import running_experiments
 from adloom.storage.releases import Releases
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, producer_config
-from adloom.streams.kafka.errors import await_leaders
 from adloom.streams.kafka.identity import read_identity
 from adloom.streams.kafka.lost_input import lost_input
 from adloom.streams.kafka.reader import Offsets
+from adloom.streams.kafka.shard_groups import group_of, members_of_shards
 from adloom.streams.kafka.topic_ids import followed_ids, ids_of, remade, remade_error
 from adloom.streams.kafka.topics import TopicAdmin
 from adloom.streams.settings_warnings import settings_warnings
@@ -47,8 +48,8 @@ _GROUPS = {
         100_000,
         "check that intake can write to data_dir",
     ),
-    "workers": _Group(("requests",), 1_000, "add workers"),
 }
+_WORKERS = _Group(("requests",), 1_000, "add workers")
 
 
 class Check(Struct):
@@ -240,7 +241,7 @@ class _Inspection:
         # Starts, positions and ends only grow, so asked in this order they are in order while intake runs.
         starts, committed = self.cluster.offsets(read, OffsetSpec.earliest()), Offsets()
         for group in set(groups.values()):
-            held = self._committed(kafka.prefix + group)
+            held = self.cluster.committed(group)
             committed |= {key: at for key, at in held.items() if key in starts and groups[key[0]] == group}
         for topic in remade(followed := followed_ids(kafka), ids_of(read)):
             yield Check("positions", "failed", str(remade_error(topic)))
@@ -250,10 +251,10 @@ class _Inspection:
 
     def _lag(self) -> Iterator[Check]:
         starts, ends = self.cluster.offsets(self.found, OffsetSpec.earliest()), self.cluster.ends(self.found)
-        members = {}
-        for name, group in _GROUPS.items():
+        members, shards = {}, Shard.all(self.settings.worker.shards)
+        for name, group in (_GROUPS | dict.fromkeys(map(group_of, shards), _WORKERS)).items():
             group_id = self.settings.kafka.prefix + name
-            members[name], committed = self.cluster.members(name), self._committed(group_id)
+            members[name], committed = self.cluster.members(name), self.cluster.committed(name)
             for topic in filter(self.found.__contains__, map(self.topics.named, group.topics)):
                 places = [place for place in ends if place[0] == topic]
                 if name == "catalog" and members[name]:  # Kafka expires its offsets while no ad changes
@@ -263,16 +264,22 @@ class _Inspection:
                 if members[name] and lag > group.far_behind:
                     yield Check("lag", "warning", f"{group_id} is {lag:,} behind in {topic}: {group.hint}.")
         for role, name in (("intake", "intake"), ("worker", "workers")):
-            if members[name]:
+            if name not in members:
+                yield from self._shards(shards)
+            elif members[name]:
                 yield Check(role, "ok", f"{members[name]} running.")
             else:
                 yield Check(role, "warning", f"None is running: start `adloom run --role {role}`.")
 
-    def _committed(self, group_id: str) -> Offsets:
-        def ask() -> Offsets:
-            asked = self.cluster.admin.list_consumer_group_offsets(
-                [ConsumerGroupTopicPartitions(group_id)], request_timeout=REQUEST_TIMEOUT_S
-            )
-            return {(at.topic, at.partition): at.offset for at in asked[group_id].result().topic_partitions}
-
-        return await_leaders(f"read the consumer group {group_id}", ask)
+    def _shards(self, shards: list[Shard]) -> Iterator[Check]:
+        """Some shards running without the others is a fault, where none running is a stop."""
+        found = members_of_shards(self.cluster, len(shards))
+        is_serving = any(members.urls for members in found)
+        for shard, (urls, _) in zip(shards, found, strict=True):
+            name, start = f"shard {shard.number}", f"start `adloom run --role worker --shard {shard.number}`"
+            if urls:
+                yield Check(name, "ok", f"{len(urls)} running: {', '.join(urls)}.")
+            elif is_serving:
+                yield Check(name, "failed", f"It has no worker, so its users get degraded results: {start}.")
+            else:
+                yield Check(name, "warning", f"None is running: {start}.")

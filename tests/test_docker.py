@@ -42,14 +42,28 @@ def compose():
     unavailable("Docker Compose is not installed.")
 
 
-def test_compose_gives_adloom_valid_settings(compose, tmp_path, monkeypatch, caplog):
+def services_of(compose, tmp_path, *files):
     variables = {
         "PROJECT": str(tmp_path),
         "ADLOOM_HTTP_TOKEN": "t" * 32,
         "ADLOOM_AUCTION_KEY": "k" * 43,
         "DOCKER_HOST": f"unix://{tmp_path}/no-engine",  # the check must not depend on one
     }
-    services = json.loads(run(*compose, "config", "--format", "json", **variables))["services"]
+    flags = [f"--file={file}" for file in files]
+    return json.loads(run(*compose, *flags, "config", "--format", "json", **variables))["services"]
+
+
+def test_compose_gives_each_shard_two_workers_that_prometheus_finds(compose, tmp_path):
+    services = services_of(compose, tmp_path, "compose.yaml", "compose.shards.yaml")
+    first, second = services["worker"], services["worker-1"]
+    assert [each["command"][-2:] for each in (first, second)] == [["--shard", "0"], ["--shard", "1"]]
+    assert second["networks"]["default"]["aliases"] == ["worker"]
+    assert first["environment"]["ADLOOM_WORKER_SHARDS"] == "2" and first["deploy"]["replicas"] == 2
+    assert {key for key in first | second if first.get(key) != second.get(key)} == {"command", "networks"}
+
+
+def test_compose_gives_adloom_valid_settings(compose, tmp_path, monkeypatch, caplog):
+    services = services_of(compose, tmp_path, "compose.yaml")
     assert services["kafka"]["image"] == f"apache/kafka:{KAFKA_VERSION}"
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {
         "127.0.0.1"

@@ -95,6 +95,7 @@ def find_result(archive: Archive, request_id: str) -> Result:
 def archived_result(row: dict[str, Any]) -> Result:
     row["request"] = msgspec.json.decode(row["request"])
     row |= {name: row.get(name) or [] for name in ("failed_features", "warnings", "treatments")}
+    row["degraded"] = bool(row.get("degraded"))
     row["releases"] = {kind: number or 0 for kind, number in row["releases"].items()}
     row["ads"] = [ad | {"features": None} for ad in row["ads"]]
     return msgspec.convert(row, Result)

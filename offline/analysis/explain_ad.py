@@ -11,14 +11,14 @@ import pyarrow.compute as pc
 from adloom.kernels.hashing import hash_strings
 from adloom.offline.analysis.explain import ERASED_USER, archived_result
 from adloom.offline.analysis.periods import parse_since
-from adloom.offline.analysis.verdicts import ELIGIBLE_STAGES, STAGES, Stage, Verdict, judge
+from adloom.offline.analysis.verdicts import ELIGIBLE_STAGES, STAGES, Stage, judge
 from adloom.schemas.erasure.record import is_stand_in
 from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.messages import Result
 from adloom.schemas.settings import Settings
 from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
-from adloom.streams.playback.rebuild import Rebuilder, checked_request
+from adloom.streams.playback.rebuild import Rebuilder, checked_request, shard_for
 
 
 class AdExplanation(msgspec.Struct):
@@ -41,13 +41,11 @@ def explain_ad(settings: Settings, ad_id: str, since: str = "1d", sample: int = 
     if sample < 1:
         raise UsageError("--sample must be at least 1.")
     times, results = _recent(Archive(Storage(settings)), since, sample)
-    rebuilder, verdicts = Rebuilder(settings), list[Verdict]()
-    for result in results:
-        if is_stand_in(result.user_id):
-            verdicts.append(ERASED_USER)
-            continue
-        state = rebuilder.state_at(result)
-        verdicts.append(judge(state, checked_request(result, state.settings), result.timestamp, ad_id))
+    rebuilder, verdicts = Rebuilder(settings), [ERASED_USER] * len(results)
+    for place, result in sorted(enumerate(results), key=lambda each: shard_for(each[1], settings)):
+        if not is_stand_in(result.user_id):
+            state = rebuilder.state_at(result)
+            verdicts[place] = judge(state, checked_request(result, state.settings), result.timestamp, ad_id)
     counts = Counter(verdict.stage for verdict in verdicts)
     if set(counts) - {"erased"} == {"unknown"}:
         raise AdloomError(f"no worker held the ad {quoted(ad_id)} in those requests; check the id.")

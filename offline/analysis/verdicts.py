@@ -54,7 +54,11 @@ def judge(state: State, request: CheckedRequest, now: int, ad_id: str) -> Verdic
     if slot < 0:
         return Verdict("unknown", "unknown then: it had not reached the worker yet, or had been deleted.", {})
     case = _Case(state, trace(state, request, now, slot), slot)
-    return case.ruled_out() or case.in_the_running()
+    verdict = case.ruled_out() or case.in_the_running()
+    if verdict.stage == "cap" and request.degraded:
+        reason = "it has a frequency cap, which could not be checked, as the user's shard had no worker."
+        return verdict._replace(reason=reason)
+    return verdict
 
 
 class _Case:

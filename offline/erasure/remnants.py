@@ -1,9 +1,10 @@
 """What an erasure leaves, for its receipt."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from adloom.offline.erasure.receipt import Remnant
-from adloom.operators.features.graph import Graph, ancestry
+from adloom.operators.features.erasure import MOST_GUESSES
+from adloom.operators.features.graph import Graph, Node, ancestry
 from adloom.operators.features.scopes import USER_ID
 from adloom.schemas.attributes import CONTEXT_PREFIX
 from adloom.schemas.erasure.record import Erasure
@@ -31,11 +32,19 @@ def remnants(
         what = "the key that ties their ids to their stand-ins. Intake or `forget` then deletes it."
         yield Remnant(FOLDER, what, key_until)
     yield Remnant(FOLDER, "a hash of each id, which keeps them out. A guessed id can be tested against it.")
-    if history.retained_since() is not None and (names := _unsearchable(graphs)):
+    has_expired = history.retained_since() is not None
+    if has_expired and (names := _by_user_and(graphs, lambda node: not node.reads_ad)):
         yield Remnant(
             "snapshots",
             f"in {', '.join(names)}, entries that no request can reach, under hashes of their id with a "
             "context that no kept event has, where a window reaches back to expired events.",
+        )
+    if has_expired and (names := _by_user_and(graphs, lambda node: True)):
+        yield Remnant(
+            "snapshots",
+            f"in {', '.join(names)}, all their entries, hashed and beyond any request's reach, if a window "
+            f"reaches back to expired events and the users erased together have over {MOST_GUESSES:,} "
+            "possible keys there. The search is then left out, and `forget` or a worker logs a warning.",
         )
     if versions := ModelStore(history.storage).versions():
         yield Remnant(
@@ -70,13 +79,13 @@ def _in_kafka(settings: Settings, now: int) -> Iterator[Remnant]:
             yield Remnant(where, what, now + sum(kept))
 
 
-def _unsearchable(graphs: Sequence[Graph]) -> list[str]:
-    """The features by the user and by more than the ad and the time, whose values only events can show."""
+def _by_user_and(graphs: Sequence[Graph], counts: Callable[[Node], bool]) -> list[str]:
+    """The features whose key has the user, and another column that `counts`."""
     names = set()
     for graph in graphs:
         nodes = {node.id: node for node in graph.nodes}
         for state in (node for node in graph.nodes if node.op == "state"):
             sources = [node for node in ancestry(state.inputs[1:2], nodes) if node.op == "input"]
-            if USER_ID in sources and sum(not node.reads_ad for node in sources) > 1:
+            if USER_ID in sources and sum(map(counts, sources)) > 1:
                 names.add(graph.name)
     return sorted(names)

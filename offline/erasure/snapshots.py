@@ -49,7 +49,8 @@ def _without(
     settings: Settings, history: History, graphs: Sequence[Graph], snapshot: Snapshot, erased: ErasedUsers
 ) -> Snapshot:
     header, arrays = snapshot.header, snapshot.arrays
-    features, ledger = FeatureEngine(graphs, settings.feature_store), Ledger(settings.auction)
+    features = FeatureEngine(graphs, settings.feature_store, snapshot.shard)
+    ledger = Ledger(settings.auction, snapshot.shard)
     features.restore(unnested("features", arrays))
     ledger.restore(unnested("ledger", arrays))
     run_now(ledger.erasing(erased))

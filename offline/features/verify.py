@@ -182,6 +182,7 @@ def _result_queries(result: dict[str, Any], settings: Settings) -> Iterator[dict
     query = {CONTEXT_PREFIX + name: value for name, value in request.attributes.items()}
     query |= {name: result[name] for name in ("timestamp", "user_id", "positions", "request_id", "releases")}
     query |= {"query": request.query, "failed": result["failed_features"] or []}
+    query["user_id"] = None if result["degraded"] else result["user_id"]
     query["names_erased"] = STAND_IN in result["request"]
     for ad in result["ads"]:
         said = (request.candidate_attributes or {}).get(ad["ad_id"], {})

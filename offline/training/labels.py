@@ -46,7 +46,7 @@ _LEFT_OUT = {
     ),
 }
 _NOT_ERASED = pc.field("user_id").is_null() | ~pc.match_substring_regex(pc.field("user_id"), STAND_IN_PATTERN)
-_RESULT_COLUMNS = ["timestamp", "user_id", "positions", "request", "ads", "arm"]
+_RESULT_COLUMNS = ["timestamp", "user_id", "positions", "request", "ads", "arm", "degraded"]
 
 
 class Split(IntEnum):

@@ -33,7 +33,8 @@ CREATE TABLE labelled AS
 SELECT * FROM (
     SELECT
         coalesce(decisions.timestamp, least(events.timestamp, events.logged_at)) AS timestamp,
-        if(decisions.decision_id IS NULL, events.user_id, decisions.user_id) AS user_id,
+        -- A degraded result was scored as one with no user.
+        if(decisions.decision_id IS NULL, events.user_id, if(decisions.degraded, NULL, decisions.user_id)) AS user_id,
         coalesce(events.position, decisions.rank) AS position,
         if(decisions.decision_id IS NULL, events.query, decisions.request ->> '$.query') AS query,
         events.* EXCLUDE (timestamp, user_id, position, query, type, logged_at, decision_id, event_id),

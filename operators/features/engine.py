@@ -13,6 +13,7 @@ from adloom.operators.features.erasure import GroupKeys, KeySearch, entangled, e
 from adloom.operators.features.frame import Frame
 from adloom.operators.features.graph import Graph
 from adloom.operators.features.group import StoreGroup
+from adloom.operators.features.inheritance import Inheritance, Strays
 from adloom.operators.features.kernels.advance import (
     CURSOR_WORDS,
     JOB,
@@ -32,10 +33,12 @@ from adloom.operators.features.state import PlanState
 from adloom.operators.features.store import FOREVER, window_of
 from adloom.operators.features.values import Values
 from adloom.operators.tables.keys import KeyTable
-from adloom.operators.tasks import Task, run_now
+from adloom.operators.tables.users import held_rows
+from adloom.operators.tasks import Task, elsewhere, run_now
 from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.rows import ArrowRows, Rows
 from adloom.schemas.settings.features import FeatureSettings
+from adloom.schemas.shards import WHOLE, Shard
 from adloom.schemas.tables import is_test
 
 _PIECE_WORDS = 1 << 21  # long tables go through in pieces, so memory does not grow with them
@@ -45,10 +48,13 @@ _NO_FRAME, _NO_IDS = np.zeros(FRAME_WORDS, np.int64), np.zeros(2, np.int64)
 
 
 class FeatureEngine:
-    """A set of live features and their state. They go by id, so two versions of a name can be live."""
+    """A set of live features and their state. They go by id, so two versions of a name can be live.
 
-    def __init__(self, graphs: Iterable[Graph], settings: FeatureSettings) -> None:
-        self._settings = settings
+    Aggregates that have the user in their key count only the users of `shard`.
+    """
+
+    def __init__(self, graphs: Iterable[Graph], settings: FeatureSettings, shard: Shard = WHOLE) -> None:
+        self.shard, self._settings, self._strays = shard, settings, Strays()
         self._state = PlanState(Plan(graphs), settings.memory_limit_mb, (), KeyTable(), LOWEST)
 
     @property
@@ -57,15 +63,23 @@ class FeatureEngine:
 
     @property
     def nbytes(self) -> int:
-        return self._state.nbytes
+        return self._state.nbytes + self._strays.nbytes
+
+    @property
+    def personal_nbytes(self) -> int:
+        """The part of `nbytes` that is under users' keys."""
+        groups = {self._state.group_of[id_] for id_ in self._state.plan.personal.states}
+        return sum(group.nbytes for group in groups) + self._strays.nbytes
 
     def fold(self, events: pa.Table) -> None:
         """Count the events. Neither their order nor how they are batched matters."""
         plan = self._state.plan
-        size = _piece_rows(len(plan.events.slots))
-        for start in range(0, len(events) if plan.spans else 0, size):
-            piece = events if len(events) <= size else events.slice(start, size)
-            self._step(plan.jobs, _NO_READS, piece, _NO_FRAME, _NO_WORDS)
+        if self.shard == WHOLE:
+            return self._fold(plan, events)
+        self._fold(plan.common, events)
+        if plan.personal.spans:
+            read = [name for name in events.schema.names if name in plan.personal.columns]
+            self._fold(plan.personal, events.select(read).take(held_rows(events, self.shard)))
 
     def serve(self, requests: Rows, ids: Sequence[str]) -> Values:
         """The features of each request, with no ad."""
@@ -103,7 +117,7 @@ class FeatureEngine:
                 frame.load_table(queries[asked])
             if folded.stop > folded.start:
                 jobs, seen_here = query.folding_jobs, seen[asked] - folded.start
-                self._step(jobs, query.reads, events[folded], frame.words, seen_here)
+                self._step(self._state.plan, jobs, query.reads, events[folded], frame.words, seen_here)
             else:
                 self._look_up(query, frame)
             if frame.rows:
@@ -201,6 +215,20 @@ class FeatureEngine:
         for id_ in other._state.stores:
             self._state.drop(id_)
 
+    def inheriting(self, shard: Shard, extent: int, since: int | None) -> Inheritance:
+        """Begin to become another shard. Others `bequeath` to this, and `inherit` ends it.
+
+        `missing` then names the stores that are better folded again.
+        """
+        self.shard = shard
+        return Inheritance(self._state, self._strays, shard, extent, since)
+
+    def bequeath(self, inheritance: Inheritance) -> None:
+        inheritance.add(self._state, self._strays)
+
+    def inherit(self, inheritance: Inheritance) -> None:
+        self._strays = inheritance.finish()
+
     def bytes_in_use(self) -> dict[str, int]:
         """By stateful node, the bytes that its keys and cells take, apart from when its arrays last grew."""
         return {id_: store.bytes_in_use for id_, store in self._state.stores.items()}
@@ -218,26 +246,29 @@ class FeatureEngine:
 
     def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
         """Copies of the state's arrays. Until the task ends: queries, but no fold, eviction or switch."""
-        return self._state.snapshot()
+        arrays = yield from self._state.snapshot()
+        if self._strays.nbytes:
+            arrays |= yield from elsewhere(self._strays.snapshot, self._state.groups)
+        return arrays
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Replace the state with a snapshot's. `missing` then says what the snapshot lacked."""
-        self._state = self._state.restored(arrays)
+        self._state, self._strays = self._state.restored(arrays), Strays(arrays)
 
     def warm(self) -> None:
         """Compile or load every kernel, so that no request or event waits for that."""
         row = ArrowRows(pa.table({"timestamp": [0]}))
         self.serve_candidates(row, row, np.ones(1, np.int64), list(self.graphs))
         no_time = pa.table({"timestamp": pa.nulls(1, pa.int64())})  # such an event counts nowhere
-        self._step(self._state.plan.jobs, _NO_READS, no_time, _NO_FRAME, _NO_WORDS)
-        self._load_events(no_time).select(TIME.id, TIME.id)
+        self._step(plan := self._state.plan, plan.jobs, _NO_READS, no_time, _NO_FRAME, _NO_WORDS)
+        self._load_events(plan, no_time).select(TIME.id, TIME.id)
         StoreGroup.warm()
         KeyTable.warm()
 
     def _empty(self, plan: Plan, spans: Mapping[str, int]) -> "FeatureEngine | None":
         if not spans:
             return None
-        engine, limit_mb = FeatureEngine((), self._settings), self._settings.memory_limit_mb
+        engine, limit_mb = FeatureEngine((), self._settings, self.shard), self._settings.memory_limit_mb
         engine._state = PlanState(plan.only(spans), limit_mb, (), KeyTable(), self._state.horizon)
         return engine
 
@@ -261,22 +292,31 @@ class FeatureEngine:
             scratch = np.empty(KEY_RUN + asked.rows, np.int64)
             look_up(self._state.addresses, query.reading_jobs, query.reads, asked.words, scratch)
 
-    def _step(self, jobs: Words, reads: Words, events: pa.Table, asked: Words, seen: Words) -> None:
-        """Fold the events, and make the reads of the frame `asked`."""
+    def _fold(self, plan: Plan, events: pa.Table) -> None:
+        size = _piece_rows(len(plan.events.slots))
+        for start in range(0, len(events) if plan.spans else 0, size):
+            piece = events if len(events) <= size else events.slice(start, size)
+            self._step(plan, plan.jobs, _NO_READS, piece, _NO_FRAME, _NO_WORDS)
+
+    def _step(
+        self, plan: Plan, jobs: Words, reads: Words, events: pa.Table, asked: Words, seen: Words
+    ) -> None:
+        """Fold the events into the stores of the plan, or of a part of it, and make the reads of `asked`."""
         state = self._state
-        folded = self._load_events(events)
-        ids, id_addresses = _event_ids(events) if state.plan.keeps_ids else (None, _NO_IDS)
+        folded = self._load_events(plan, events)
+        self._strays.claim(plan, folded)
+        ids, id_addresses = _event_ids(events) if plan.keeps_ids else (None, _NO_IDS)
         scratch = np.empty(scratch_words(folded.rows, len(folded.items), len(seen)), np.int64)
-        tables = state.addresses, jobs, reads, folded.words, id_addresses, asked, seen
+        tables = state.addresses_of(plan), jobs, reads, folded.words, id_addresses, asked, seen
         cursor = np.zeros(CURSOR_WORDS, np.int64)
         while not advance(*tables, scratch, cursor):
-            if not state.make_room(state.plan.states[cursor[JOB]], int(cursor[UNPLACED])):
+            if not state.make_room(plan.states[cursor[JOB]], int(cursor[UNPLACED])):
                 cursor[PLACED] = 0  # the store has left its group
         del ids  # held until here, since the kernel has only their addresses
         state.hold_to_limit()
 
-    def _load_events(self, events: pa.Table) -> Frame:
-        state, plan = self._state, self._state.plan
+    def _load_events(self, plan: Plan, events: pa.Table) -> Frame:
+        state = self._state
         if (tests := is_test(events)) is not None:  # with no time they count nowhere, and keep their rows
             times = pc.if_else(tests, None, events["timestamp"])
             events = events.set_column(events.schema.get_field_index("timestamp"), "timestamp", times)
@@ -295,11 +335,13 @@ class FeatureEngine:
         return frame
 
 
-def prepare(graphs: Iterable[Graph], *id_lists: Sequence[str]) -> Plan:
+def prepare(graphs: Iterable[Graph], *id_lists: Sequence[str], shard: Shard = WHOLE) -> Plan:
     """A plan, built ahead of `missing`, `switch` and each list of ids' first query. It reads no state."""
     plan = Plan(graphs)
     for ids in ((), *id_lists):
         _ = plan.query(ids).split
+    if shard != WHOLE:
+        _ = plan.common.jobs, plan.personal.jobs
     return plan
 
 

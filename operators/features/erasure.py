@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import product
-from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -20,11 +19,12 @@ from adloom.operators.features.frame import Frame
 from adloom.operators.features.graph import Node, ancestry, is_list
 from adloom.operators.features.kernels.layout import SKETCH
 from adloom.operators.features.kernels.rows import KEY_SALT
-from adloom.operators.features.kernels.words import HIGHEST, LOWEST, NULL, Words
+from adloom.operators.features.kernels.words import HIGHEST, NULL, Words
 from adloom.operators.features.program import Program
 from adloom.operators.features.scopes import USER_ID, Nodes, Scope, key_parts, scope_of, text_columns
 from adloom.operators.features.state import PlanState
-from adloom.operators.features.store import FOREVER, CellEdit, tiling
+from adloom.operators.features.store import CellEdit, tiling
+from adloom.operators.tables.users import mixed
 from adloom.schemas.attributes import CONTEXT_PREFIX
 from adloom.schemas.erasure.search import HashSet
 from adloom.schemas.erasure.users import ErasedUsers
@@ -32,8 +32,10 @@ from adloom.schemas.times import UNIT_MS
 
 GroupKeys = Mapping[tuple[str, ...], Words]  # by the `inputs` of their group
 
+MOST_GUESSES = 10**11  # in the search of one group, which is left out if it would need more
+
 _STEP, _WIPED = 4096, 1 << 17  # cells and rows in a step
-_GUESSES, _MOST_GUESSES = 1 << 18, 10**11  # at a time, and for one group
+_GUESSES = 1 << 18  # at a time
 _SKETCH_BITS = 40  # of a hash, too low to move an estimate
 _EVERY_HOUR = pa.table({"timestamp": np.arange(7 * 24) * UNIT_MS["h"]})
 
@@ -85,9 +87,7 @@ def entangled(state: PlanState, since: int | None) -> tuple[list[str], list[str]
         if store.keys and (
             scope is Scope.MIXED or (scope is Scope.USER and key_parts(nodes[id_], nodes)[1:])
         ):
-            is_bounded = store.span != FOREVER and state.horizon != LOWEST
-            is_kept = since is None or (is_bounded and state.horizon - store.span - store.hop >= since)
-            (kept if is_kept else expired).append(id_)
+            (kept if state.can_be_refolded(id_, since) else expired).append(id_)
     return kept, expired
 
 
@@ -135,7 +135,7 @@ class KeySearch:
         keys = {}
         for inputs, (parts, held) in self._groups.items():
             values, wanted = [self._values[part] for part in parts], HashSet(held)
-            if math.prod(map(len, values)) > _MOST_GUESSES:
+            if math.prod(map(len, values)) > MOST_GUESSES:
                 log.warning("An aggregate has too many possible keys to find those of erased users among.")
                 continue
             guesses = _keys_of(np.zeros(1, np.int64), values)
@@ -143,14 +143,6 @@ class KeySearch:
                 [held[:0], *(each[wanted.find(each ^ KEY_SALT | 1)] for each in guesses)]
             )
         return keys
-
-
-def mixed(words: Words) -> Words:
-    """The kernels' `mix`, of an array."""
-    bits = words.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return cast(Words, (bits ^ bits >> np.uint64(31)).view(np.int64))
 
 
 def _keys_of(begun: Words, parts: list[Words]) -> Iterator[Words]:

@@ -12,9 +12,11 @@ from adloom.operators.features.graph import SOURCES, Graph, Node, ReadParams, is
 from adloom.operators.features.kernels.jobs import AGE, END_READ, LIST, MEAN, PLAIN, QUERY_KEY, READ_WORDS
 from adloom.operators.features.kernels.words import Words
 from adloom.operators.features.program import GIVEN, TIME, Program, dependants, list_size
+from adloom.operators.features.scopes import is_personal
 from adloom.operators.features.store import TIMED, tiling, window_of
 from adloom.operators.tables.keys import KeyTable
 from adloom.schemas.rows import Rows, WordType
+from adloom.schemas.words import source_of
 
 _MAX_QUERIES = 16  # lists of ids whose tables are kept
 _SELECTING = (
@@ -69,6 +71,23 @@ class Plan:
         part.nodes, part.reads, part.spans = self.nodes, self.reads, dict(spans)
         part.states = [id_ for id_ in self.states if id_ in spans]
         return part
+
+    @cached_property
+    def personal(self) -> "Plan":
+        """The part that a shard keeps only for its own users."""
+        own = (id_ for id_ in self.states if is_personal(self.nodes[id_], self.nodes))
+        return self.only({id_: self.spans[id_] for id_ in own})
+
+    @cached_property
+    def common(self) -> "Plan":
+        """The part that every shard keeps whole."""
+        return self.only({id_: span for id_, span in self.spans.items() if id_ not in self.personal.spans})
+
+    @cached_property
+    def columns(self) -> set[str]:
+        """Those of events that a fold reads."""
+        read = {source_of(node.params[0]) for node in self.events.sources}
+        return read | {"decision_status", *["event_id"] * self.keeps_ids}
 
     @cached_property
     def events(self) -> Program:

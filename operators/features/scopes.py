@@ -24,8 +24,12 @@ class Scope(Enum):
     """It counts everybody's events, and keeps nothing of whose they were."""
 
 
+def is_personal(state: Node, nodes: Nodes) -> bool:
+    return USER_ID in key_parts(state, nodes)
+
+
 def scope_of(state: Node, nodes: Nodes) -> Scope:
-    if USER_ID in key_parts(state, nodes):
+    if is_personal(state, nodes):
         return Scope.USER
     return Scope.MIXED if USER_ID in ancestry(state.inputs[1:], nodes) else Scope.GLOBAL
 

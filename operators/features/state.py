@@ -11,7 +11,7 @@ from adloom.operators.features.kernels.layout import MAX_HEAP_WORDS
 from adloom.operators.features.kernels.words import HIGHEST, LOWEST, Words
 from adloom.operators.features.migration import from_format_1
 from adloom.operators.features.plan import Plan
-from adloom.operators.features.store import Store, damaged, window_of
+from adloom.operators.features.store import FOREVER, Store, damaged, window_of
 from adloom.operators.features.texts import KeptTexts
 from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tasks import Task, elsewhere
@@ -46,7 +46,8 @@ class PlanState:
             if span < store.too_long:  # nothing asks for what it gave up, so a later release may try again
                 store.too_long = HIGHEST
             self._note_stopped(id_)
-        self.addresses = np.array([self.stores[id_].address for id_ in plan.states], np.int64)
+        self._addresses: dict[Plan, Words] = {}
+        self.addresses = self.addresses_of(plan)
         self.texts = KeptTexts(texts, (self.stores[id_] for id_ in plan.spans if plan.keeps_strings(id_)))
         self._grown: dict[str, None] = {}  # the stores that have yet to be held to the limit
         self._untidy: list[StoreGroup] = []
@@ -59,6 +60,12 @@ class PlanState:
     @property
     def nbytes(self) -> int:
         return sum(group.nbytes for group in self.groups) + self.texts.nbytes
+
+    def addresses_of(self, part: Plan) -> Words:
+        """Of the stores of the plan, or of a part of it."""
+        if part not in self._addresses:
+            self._addresses[part] = np.array([self.stores[id_].address for id_ in part.states], np.int64)
+        return self._addresses[part]
 
     def make_room(self, id_: str, keys: int) -> bool:
         """Make room for a fold that has so many keys left to place or, with 0, cells. False if it gave up."""
@@ -104,10 +111,16 @@ class PlanState:
         self._expire()
         self.texts.collect_if_due()
 
-    def drop(self, id_: str) -> None:
-        """Make a store one that awaits its backfill."""
-        self.give_up(id_, _NOT_BACKFILLED)
+    def drop(self, id_: str, span: int = 0) -> None:
+        """Make a store one that awaits its backfill, for any window longer than `span`."""
+        self.give_up(id_, _NOT_BACKFILLED, span)
         self.stores[id_].too_long = HIGHEST
+
+    def can_be_refolded(self, id_: str, since: int | None) -> bool:
+        """Whether a store needs only the events from the time `since` on. With None, all are kept."""
+        store = self.stores[id_]
+        is_bounded = store.span != FOREVER and self.horizon != LOWEST
+        return since is None or (is_bounded and self.horizon - store.span - store.hop >= since)
 
     def tidy_up(self, group: StoreGroup) -> None:
         """Have `tidy` go over a group."""
@@ -124,6 +137,10 @@ class PlanState:
         else:
             return False
         return True
+
+    def tidy_all(self) -> None:
+        while self.tidy():
+            pass
 
     def snapshot(self) -> Task[dict[str, NDArray[Any]]]:
         while self.tidy():  # so that an eviction under way has nothing left to change
@@ -195,6 +212,10 @@ class PlanState:
             for store in self.stores.values():
                 store.expire(self.horizon)
         self._untidy = [group for group in self.groups if not group.is_tidy]
+
+
+def horizon_of(snapshot: Mapping[str, NDArray[Any]]) -> int:
+    return int(snapshot["format"][1])
 
 
 def _group_for(plan: Plan, id_: str, groups: dict[tuple[str, ...], StoreGroup]) -> StoreGroup:

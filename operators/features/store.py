@@ -177,6 +177,30 @@ class Store:
         self._header[KEYS] -= np.count_nonzero(self._column[rows, 0])
         self._column[rows] = 0
 
+    def absorb(self, other: "Store", theirs: Words, rows: Words) -> None:
+        """Put the entries of another's rows in place of these. Neither may have a sweep under way."""
+        header, entries = self._header, other._column[theirs]
+        top, end = int(header[TOP]), int(header[TOP] + other._header[TOP])
+        if end > MAX_HEAP_WORDS:
+            raise AdloomError(
+                "an aggregate of the former shards is too large for one worker; use more shards."
+            )
+        self._set_room(end)
+        heap, has_block, is_inline = self._heap[top:end], entries[:, 0] < 0, entries[:, 0] > 0
+        heap[:] = other._heap[: end - top]
+
+        def moved(references: Words) -> Words:
+            return references + (top << 32) & ~(1 << 26) | int(header[SIDE]) << 26
+
+        if self.has_ids:
+            places = cell_places(entries[has_block, 0], 3) + 2
+            heap[places], entries[is_inline, 2] = moved(heap[places]), moved(entries[is_inline, 2])
+        entries[has_block, 0] = moved(entries[has_block, 0])
+        self.empty(rows)
+        self._column[rows] = entries
+        header[KEYS] += np.count_nonzero(entries[:, 0])
+        header[TOP], header[OLDEST] = end, min(header[OLDEST], other._header[OLDEST])
+
     def wipe_unused(self, rows: slice) -> None:
         """An entry that is no cell still has the other words of one that it was."""
         entries = self._column[rows]

@@ -13,8 +13,10 @@ from adloom.kernels.jit import compiled
 from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, first_above, key_of, keys_of, numbers_of
+from adloom.operators.tables.users import are_held
 from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.erasure.users import ErasedUsers
+from adloom.schemas.shards import WHOLE, Shard
 from adloom.schemas.times import UNIT_MS
 
 # An impression outlives its use by `memory_ms`, within these, so that a cap still on its way finds it.
@@ -29,8 +31,8 @@ _CAP = np.dtype([(name, np.int64) for name in ("limit", "window", "longest", "si
 class FrequencyCaps:
     """Exact sliding windows over each user's recent impressions. Ids are compared by 64-bit hash."""
 
-    def __init__(self, memory_ms: int) -> None:
-        self._memory_ms = memory_ms
+    def __init__(self, memory_ms: int, shard: Shard = WHOLE) -> None:
+        self._memory_ms, self._shard = memory_ms, shard
         self._slack_ms = min(max(memory_ms, _LEAST_SLACK_MS), _MOST_SLACK_MS)
         self._impressions = SortedRuns(4, ordered=3)  # user, ad, timestamp, time logged
         self._ads = KeyTable()  # those that ever had a cap
@@ -39,6 +41,10 @@ class FrequencyCaps:
     @property
     def nbytes(self) -> int:
         return self._impressions.nbytes + (self._ads.nbytes + self._caps.nbytes if len(self._caps) else 0)
+
+    @property
+    def personal_nbytes(self) -> int:
+        return self._impressions.nbytes
 
     @staticmethod
     def warm() -> None:
@@ -55,6 +61,8 @@ class FrequencyCaps:
         )
         # A null has the key 0.
         shown = (users != 0) & (ads != 0) & (keys_of(events["type"]) == key_of("impression"))
+        if self._shard != WHOLE:
+            shown &= are_held(users, self._shard)
         logged = np.maximum(times, numbers_of(events["logged_at"]))
         self._impressions.add(np.stack([users, ads, times, logged]), shown)
 
@@ -77,8 +85,8 @@ class FrequencyCaps:
         order = slots[:count].argsort()
         return self._ids(slots[order[: _full(order, slots, spans, self._caps)]])
 
-    def capped_ads(self) -> list[str]:
-        return self._ids(np.flatnonzero(self._caps["limit"]))
+    def capped_ads(self) -> pa.Array:
+        return self._ads.take(np.flatnonzero(self._caps["limit"]))
 
     def evict(self, now: int) -> None:
         def wanted(rows: IntRows) -> NDArray[np.bool_]:
@@ -91,6 +99,14 @@ class FrequencyCaps:
             return keep
 
         self._impressions.sweep(wanted)
+
+    def keep(self, shard: Shard) -> None:
+        """Become another shard, with those of its users that this one held."""
+        former, self._impressions, self._shard = self._impressions, SortedRuns(4, ordered=3), shard
+        self._add_held(former)
+
+    def take_from(self, other: "FrequencyCaps") -> None:
+        self._add_held(other._impressions)
 
     def erasing(self, erased: ErasedUsers) -> Task[None]:
         for _ in self._impressions.removing(lambda rows: erased.find(rows[0])):
@@ -112,6 +128,10 @@ class FrequencyCaps:
         self._impressions.restore(unnested("impressions", arrays))
         self._ads, self._caps = KeyTable(), arrays["caps"].copy().view(_CAP)
         self._ads.insert(pa.array(msgspec.json.decode(arrays["capped_ads"].tobytes()), pa.string()))
+
+    def _add_held(self, impressions: SortedRuns) -> None:
+        for run in impressions.snapshot().values():
+            self._impressions.add(run, are_held(run[0], self._shard))
 
     def _ids(self, slots: NDArray[np.int64]) -> list[str]:
         return self._ads.take(slots).to_pylist() if len(slots) else []

@@ -16,6 +16,7 @@ from adloom.operators.tasks import Task
 from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.auction import AuctionSettings
+from adloom.schemas.shards import WHOLE, Shard
 from adloom.schemas.tables import without_tests
 from adloom.schemas.times import parse_duration
 
@@ -28,11 +29,14 @@ class Blocked(NamedTuple):
 
 
 class Ledger:
-    """Campaign budgets and frequency caps. If either fold misses an event, all that it guards is blocked."""
+    """Campaign budgets and frequency caps. If either fold misses an event, all that it guards is blocked.
 
-    def __init__(self, settings: AuctionSettings) -> None:
+    Caps are those of the shard's users. Charges are everybody's, repeats too, since budgets depend on them.
+    """
+
+    def __init__(self, settings: AuctionSettings, shard: Shard = WHOLE) -> None:
         self.campaigns = Campaigns(settings)
-        self.caps = FrequencyCaps(parse_duration(settings.cap_memory))
+        self.caps = FrequencyCaps(parse_duration(settings.cap_memory), shard)
         self.failed: set[str] = set()
 
     @property
@@ -68,7 +72,7 @@ class Ledger:
         """What may not be shown to the user at that time. It only reads."""
         return Blocked(
             self.campaigns.limited() if "budgets" in self.failed else self.campaigns.stopped(now),
-            self.caps.capped_ads() if "caps" in self.failed else self.caps.reached(user_id, now),
+            self.caps.capped_ads().to_pylist() if "caps" in self.failed else self.caps.reached(user_id, now),
         )
 
     def charged_micros(self) -> dict[str, int]:

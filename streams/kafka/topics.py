@@ -2,11 +2,13 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import astuple, dataclass
 from typing import Self
 
 from confluent_kafka import (
+    ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
     Node,
@@ -15,7 +17,14 @@ from confluent_kafka import (
     TopicPartitionInfo,
     Uuid,
 )
-from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, TopicDescription
+from confluent_kafka.admin import (
+    AdminClient,
+    ConfigResource,
+    ConsumerGroupDescription,
+    MemberDescription,
+    OffsetSpec,
+    TopicDescription,
+)
 from confluent_kafka.cimpl import NewTopic
 
 from adloom.schemas.codecs.log import LogIdentity
@@ -141,20 +150,30 @@ class TopicAdmin:
 
     def members(self, group: str) -> int:
         """How many processes are in one of adloom's consumer groups."""
+        return len(self.members_of([group])[0])
+
+    def members_of(self, groups: Sequence[str]) -> list[list[MemberDescription]]:
         if self.in_memory:
-            return 0
+            return [[] for _ in groups]
+        ids = [self.kafka.prefix + group for group in groups]
+
+        def ask() -> list[list[MemberDescription]]:
+            asked = self.admin.describe_consumer_groups(ids, request_timeout=REQUEST_TIMEOUT_S)
+            return [_members(asked[id_]) for id_ in ids]
+
+        return await_leaders(f"describe the group {ids[0]}", ask)
+
+    def committed(self, group: str) -> dict[tuple[str, int], int]:
+        """The offsets of one of adloom's consumer groups."""
         group_id = self.kafka.prefix + group
 
-        def ask() -> int:
-            asked = self.admin.describe_consumer_groups([group_id], request_timeout=REQUEST_TIMEOUT_S)
-            try:
-                return len(asked[group_id].result().members)
-            except KafkaException as exception:
-                if exception.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
-                    return 0
-                raise
+        def ask() -> dict[tuple[str, int], int]:
+            asked = self.admin.list_consumer_group_offsets(
+                [ConsumerGroupTopicPartitions(group_id)], request_timeout=REQUEST_TIMEOUT_S
+            )
+            return {(at.topic, at.partition): at.offset for at in asked[group_id].result().topic_partitions}
 
-        return await_leaders(f"describe the group {group_id}", ask)
+        return await_leaders(f"read the consumer group {group_id}", ask)
 
     def problems(self, found: dict[str, TopicDescription]) -> list[str]:
         """A sentence for each way in which the log's topics could lose or misplace records."""
@@ -279,6 +298,15 @@ class TopicAdmin:
                 (len(found[twin].partitions) for twin in pair if twin in found), self.kafka.partitions
             )
         return self.kafka.partitions
+
+
+def _members(described: Future[ConsumerGroupDescription]) -> list[MemberDescription]:
+    try:
+        return list(described.result().members)
+    except KafkaException as exception:
+        if exception.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
+            return []
+        raise
 
 
 def ensure_topics(settings: Settings) -> LogIdentity:

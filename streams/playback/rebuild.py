@@ -13,8 +13,9 @@ from adloom.operators.state import State
 from adloom.schemas.decisions import Signer
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions, Result
-from adloom.schemas.requests import CheckedRequest, parse_request
+from adloom.schemas.requests import CheckedRequest, degraded, parse_request
 from adloom.schemas.settings import Settings
+from adloom.schemas.shards import Shard
 from adloom.storage.data_dir import Storage
 from adloom.storage.experiments import load_arms
 from adloom.storage.history import History
@@ -34,7 +35,13 @@ def rebuild(settings: Settings, result: Result) -> State:
 def checked_request(result: Result, settings: Settings) -> CheckedRequest:
     """The request that a result answers, as a worker with these settings read it."""
     data = msgspec.json.encode(result.request)
-    return parse_request(data, result.request_id, settings.attributes, settings.retrieval.k)
+    request = parse_request(data, result.request_id, settings.attributes, settings.retrieval.k)
+    return degraded(request) if result.degraded else request
+
+
+def shard_for(result: Result, settings: Settings) -> Shard:
+    """One of today's shards whose state can give the result again."""
+    return Shard.holding(result.user_id or "", settings.worker.shards)
 
 
 class Rebuilder:
@@ -49,7 +56,7 @@ class Rebuilder:
     def state_at(self, result: Result) -> State:
         """The state as it stood then. It is valid until the next call."""
         self._history.require(result.positions)
-        if held := self._states.take(result.positions, lambda fold: _leads_to(fold[1], result)):
+        if held := self._states.take(result.positions, lambda fold: _leads_to(*fold, result)):
             (state, _), start = held
         else:
             state, start = self._first_state(result)
@@ -75,7 +82,7 @@ class Rebuilder:
         build = partial(State, settings, features, model, Signer.from_settings(self._settings), arms=arms)
 
         log = self._history.archive.identity()
-        for snapshot in read_snapshots(self._storage):
+        for snapshot in read_snapshots(self._storage, partial(_serves, result)):
             header = snapshot.header
             earlier = header.timestamp <= result.timestamp and is_within(header.positions, positions)
             if (
@@ -87,16 +94,24 @@ class Rebuilder:
                 with suppress(
                     AdloomError, KeyError, ValueError
                 ):  # a cache, so one that does not fit is no loss
-                    state = build(snapshot=snapshot.arrays)
+                    state = build(snapshot=snapshot.arrays, shard=snapshot.shard)
                     if state.features.missing(state.with_those_in_use(())) is None:
                         return state, header.positions
 
-        state = build()
+        state = build(shard=shard_for(result, self._settings))
         state.features.evict(result.timestamp)
         for batch in History(self._storage, settings.attributes).imported(positions.imports):
             state.fold(batch.kind, batch.table)
         return state, Positions()
 
 
-def _leads_to(last: Result, result: Result) -> bool:
-    return last.releases == result.releases and last.timestamp <= result.timestamp
+def _serves(result: Result, shard: Shard) -> bool:
+    return result.degraded or shard.holds(result.user_id)
+
+
+def _leads_to(state: State, last: Result, result: Result) -> bool:
+    return (
+        last.releases == result.releases
+        and last.timestamp <= result.timestamp
+        and _serves(result, state.shard)
+    )

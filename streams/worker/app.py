@@ -20,7 +20,10 @@ from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 from adloom.storage.data_dir import Storage
+from adloom.storage.snapshots import shard_of, snapshot_paths
 from adloom.streams.http import Probes, add_common_routes, listen, url
+from adloom.streams.kafka.shard_groups import carry_over
+from adloom.streams.kafka.topics import TopicAdmin
 from adloom.streams.worker import metrics
 from adloom.streams.worker.backfill import Backfill
 from adloom.streams.worker.input_routes import InputRoutes
@@ -63,12 +66,13 @@ class Worker:
         self._stop = stop
         self._storage = Storage(settings)
         self._backfill = Backfill(settings, self._storage, stop)
-        self._snapshots = Snapshotter(self._storage, identity)
+        self._snapshots = Snapshotter(self._storage, identity, settings.worker.own_shard)
         self._server: Server | None = None
         self._tracking = TrackingRoutes(settings, self._catalog)
 
     def is_ready(self) -> bool:
-        return self._ready_server() is not None
+        server = self._ready_server()
+        return server is not None and (server.peers is None or server.peers.is_known)
 
     async def run(self, probes: Probes) -> None:
         """Serve until `stop` is set, or until any part fails."""
@@ -158,6 +162,8 @@ class Worker:
         metrics.log_lag.set_function(lambda: replica.lag)
         with suppress(Stopped):  # what was folded until then is still worth a snapshot
             await asyncio.to_thread(self._catch_up, replica)
+        if not self._stop.is_set():
+            await asyncio.to_thread(self._carry_over)
         server = self._server = Server(settings, replica, queue)
         metrics.pending.set_function(lambda: server.pending)
         if not self._stop.is_set():
@@ -166,6 +172,12 @@ class Worker:
             await server.run(self._backfill, loader, self._stop)
         await self._snapshots.write(replica, server.owner)
         log.info("Worker stopped.")
+
+    def _carry_over(self) -> None:
+        """A project that never had shards has no other groups to ask."""
+        settings = self._settings
+        if settings.worker.shards > 1 or any(shard_of(path).of > 1 for path in snapshot_paths(self._storage)):
+            carry_over(settings, TopicAdmin(settings.kafka))
 
     def _catch_up(self, replica: Replica) -> None:
         """Fold the log and load every kernel. It can take minutes, so it is done before the owner starts."""

@@ -1,9 +1,13 @@
-"""The requests topic, read in a group. An offset is stored, in order, only once its result is delivered."""
+"""The requests topic, read in a group. An offset is stored, in order, only once its result is delivered.
+
+Every shard reads all of it and passes over the others' requests, so none takes a second trip through Kafka.
+"""
 
 import logging
 import math
 import threading
 import time
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,15 +15,17 @@ from contextlib import suppress
 from confluent_kafka import KafkaException, Message, TopicPartition
 
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.requests import parse_request
+from adloom.schemas.requests import parse_request, user_of
 from adloom.schemas.settings import Settings
+from adloom.schemas.shards import WHOLE, Shard
 from adloom.storage.clock import now_ms
+from adloom.streams.http import url
 from adloom.streams.kafka.reader import Partition, Reader, place
+from adloom.streams.kafka.shard_groups import client_id, group_of
 from adloom.streams.kafka.topics import Topics
 from adloom.streams.worker import metrics
 from adloom.streams.worker.job import Job, Receipt
 
-GROUP = "workers"
 _HANDOVER_S = 2
 _DRAIN_S = 10
 _NAP_S, _GATHER_S = 0.005, 0.01
@@ -27,13 +33,21 @@ _PAUSE_AFTER_S = 0.5  # a pause drops what was fetched ahead, so a short wait do
 _MOST_TAKEN = 64  # before they are handed to the owner
 # Of a place. If refusals on their way to Kafka filled the room, fresh requests would grow old behind them.
 _REFUSED_SHARE = 1 / 8
+_PASSED_OVER = Receipt(delivered=True)
 
 log = logging.getLogger(__name__)
 
 
 class RequestFeed:
-    def __init__(self, settings: Settings, submit: Callable[[list[Job]], object]) -> None:
-        self._settings = settings
+    """The requests of the worker's shard or, as a fallback, those of the one that it is `covering`."""
+
+    def __init__(
+        self, settings: Settings, submit: Callable[[list[Job]], object], covering: Shard | None = None
+    ) -> None:
+        self._settings, self._is_fallback = settings, covering is not None
+        self._shard = shard = covering or settings.worker.own_shard
+        # All fallbacks together leave HTTP some of its room.
+        self._places = math.ceil(settings.worker.max_pending / (2 * shard.of if covering else 1))
         self._submit = submit
         self._topic = Topics.of(settings.kafka).requests
         # Each partition's offsets from its first undelivered one on, with their jobs' receipts.
@@ -48,9 +62,11 @@ class RequestFeed:
             "enable.auto.commit": True,
             "auto.commit.interval.ms": 500,
             "queued.max.messages.kbytes": 8192,
-            "queued.min.messages": 8,  # with so many at hand, the next fetch waits a little and brings more
+            # With so many of its own at hand, the next fetch waits a little and brings more.
+            "queued.min.messages": 8 * self._shard.of,
+            **self._identity(),
         }
-        with Reader(self._settings.kafka, own, group=GROUP, service=True) as self._reader:
+        with Reader(self._settings.kafka, own, group=group_of(self._shard), service=True) as self._reader:
             self._reader.subscribe([self._topic], lambda _: joined.set(), self._hand_over)
             while not stop.is_set():
                 self._store_delivered()
@@ -61,6 +77,13 @@ class RequestFeed:
                 else:
                     self._wait_for_room()
             self._let_go(list(self._pending), _DRAIN_S)
+
+    def _identity(self) -> dict[str, str | None]:
+        settings = self._settings
+        if self._is_fallback:  # a static member would keep its partitions after it left
+            return {"client.id": client_id(settings.kafka, None), "group.instance.id": None}
+        address = settings.worker.peer_url or url(settings.http)
+        return {} if self._shard == WHOLE else {"client.id": client_id(settings.kafka, address)}
 
     def _wait_for_room(self) -> None:
         """The backlog waits in Kafka, not in memory. A member that stopped polling would stall its group."""
@@ -80,18 +103,31 @@ class RequestFeed:
             self._paused.clear()
 
     def _take_waiting(self, room: int, timeout_s: float = 0.1) -> None:
-        messages = self._reader.poll(min(room, _MOST_TAKEN), timeout_s).messages
-        jobs = list(map(self._job, messages))
-        for message, job in zip(messages, jobs, strict=True):
-            self._undelivered.append(job.receipt)
+        messages, jobs = self._reader.poll(min(room, _MOST_TAKEN), timeout_s).messages, []
+        for message in messages:
+            receipt = _PASSED_OVER
+            if self._is_own(message):
+                jobs.append(self._job(message))
+                self._undelivered.append(receipt := jobs[-1].receipt)
             # A rebalance within the read may have revoked a partition. Its next owner reads these again.
             if place(message) in self._reader.positions:
-                self._pending[message.partition() or 0].append((message.offset() or 0, job.receipt))
+                queue = self._pending[message.partition() or 0]
+                if queue and queue[-1][1] is _PASSED_OVER is receipt:
+                    queue.pop()
+                queue.append((message.offset() or 0, receipt))
         if jobs:
             self._submit(jobs)
         # While the owner has enough to do, requests gather: a read costs as much as several of them.
-        if len(jobs) < _MOST_TAKEN and len(self._undelivered) > _MOST_TAKEN:
+        if len(messages) < _MOST_TAKEN and len(self._undelivered) > _MOST_TAKEN:
             time.sleep(_GATHER_S)
+
+    def _is_own(self, message: Message) -> bool:
+        """Any shard can answer a request with no user, so it goes by lot."""
+        if (shard := self._shard).of == 1:
+            return True
+        if (user_id := user_of(message.value())) is not None:
+            return shard.holds(user_id)
+        return zlib.crc32(b"%d" % (message.offset() or 0)) % shard.of == shard.number
 
     def _room(self) -> int:
         """One slow request holds back its partition's offset, but not the requests after it."""
@@ -101,7 +137,7 @@ class RequestFeed:
             for receipt in self._undelivered
             if not receipt.is_aside
         )
-        return max(self._settings.worker.max_pending - math.ceil(taken), 0)
+        return max(self._places - math.ceil(taken), 0)
 
     def _job(self, message: Message) -> Job:
         settings, default_id = self._settings, f"request-{message.partition()}-{message.offset()}"
@@ -139,7 +175,7 @@ class RequestFeed:
             self._let_go([partition for _, partition in revoked], _HANDOVER_S)
 
     def _report_lag(self) -> None:
-        if (now := time.monotonic()) - self._reported_at >= 1:
+        if not self._is_fallback and (now := time.monotonic()) - self._reported_at >= 1:
             self._reported_at = now
             with suppress(KafkaException, AdloomError):  # a paused reader fetches nothing to learn it from
                 metrics.request_lag.set(self._reader.lag(ask=bool(self._paused)))

@@ -22,6 +22,15 @@ refusals = {
     reason: _refusals.labels(reason)
     for reason in ("deadline", "overload", "queue_full", "not_ready", "too_large", "unfinished")
 }
+degraded = Counter(
+    "adloom_degraded_results", "Results made without their user's state, for want of its shard"
+)
+_passed = Counter("adloom_passed_requests", "Requests over HTTP for another shard's user", ["outcome"])
+passed = {outcome: _passed.labels(outcome) for outcome in ("answered", "unanswered")}
+shard_workers = Gauge(
+    "adloom_shard_workers", "Each shard's workers, as its consumer group has them", ["shard"]
+)
+user_state_bytes = Gauge("adloom_user_state_bytes", "The part of the state that shards divide among them")
 request_seconds = Histogram(
     "adloom_request_seconds", "From a request's arrival to its result", buckets=_SECONDS
 )
@@ -98,6 +107,8 @@ def count_result(result: Result, slots: int) -> None:
         if result.ads and result.ads[-1].explored:
             slots_explored.inc(sum(bool(ad.explored) for ad in result.ads))
         calibration.remember(result)
+    if result.degraded:
+        degraded.inc()
     for name in result.failed_features:
         feature_failures.labels(name).inc()
 

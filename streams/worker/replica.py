@@ -23,7 +23,7 @@ from adloom.schemas.codecs.log import LogBatch
 from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.mentions import anonymized
 from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers, WorkerState
-from adloom.schemas.requests import CheckedRequest, check_request
+from adloom.schemas.requests import CheckedRequest, check_request, degraded
 from adloom.schemas.tables import without_tests
 from adloom.schemas.times import format_time
 from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
@@ -168,6 +168,7 @@ class Replica:
         metrics.state_bytes.labels("features").set(state.features.nbytes)
         metrics.state_bytes.labels("index").set(sum(index.nbytes for index in state.indexes))
         metrics.state_bytes.labels("ledger").set(state.ledger.nbytes)
+        metrics.user_state_bytes.set(state.features.personal_nbytes + state.ledger.caps.personal_nbytes)
         metrics.exploration_share.set(state.settings.exploration.share)
         metrics.measure_delivery(state.ledger.campaigns, self._clock())
 
@@ -191,6 +192,8 @@ class Replica:
 
     def _answer(self, requests: Sequence[CheckedRequest]) -> list[Answer]:
         self._stopwatch.start()
+        if (shard := self.state.shard).of > 1:
+            requests = [each if shard.holds(each.user_id) else degraded(each) for each in requests]
         stamp = Stamp(self._clock(), self.positions, self.releases)
         self.state.settle(stamp.now)
         answers = answer(self.state, requests, stamp, self._stopwatch)

@@ -7,13 +7,15 @@ from collections.abc import Callable
 import msgspec
 from aiohttp import web
 
-from adloom.schemas.requests import MAX_REQUEST_BYTES, parse_request
+from adloom.schemas.requests import MAX_REQUEST_BYTES, parse_request, user_of
 from adloom.schemas.settings import Settings
+from adloom.schemas.shards import Shard
 from adloom.storage.clock import now_ms
 from adloom.streams.http import SLOW_CLIENT_S, error_response, json_response, read_body
 from adloom.streams.worker import metrics
 from adloom.streams.worker.job import Job, Receipt
 from adloom.streams.worker.openapi import openapi
+from adloom.streams.worker.peers import MISDIRECTED, SHARD_HEADER
 from adloom.streams.worker.server import Server
 
 _HTTP_STATUS = {"ok": 200, "invalid": 400, "error": 500, "expired": 503}
@@ -21,6 +23,8 @@ _NOT_READY = "The worker is not ready; wait for /readyz."
 
 
 def worker_routes(settings: Settings, ready_server: Callable[[], Server | None]) -> list[web.RouteDef]:
+    own = settings.worker.own_shard
+
     async def rank(http: web.Request) -> web.Response:
         try:
             body = await read_body(http, MAX_REQUEST_BYTES)
@@ -28,14 +32,21 @@ def worker_routes(settings: Settings, ready_server: Callable[[], Server | None])
             return _refuse("unfinished", 408, f"The body was not all sent within {SLOW_CLIENT_S} seconds.")
         except web.HTTPRequestEntityTooLarge:
             return _refuse("too_large", 413, f"The body is over {MAX_REQUEST_BYTES} bytes; send fewer ids.")
-        if (server := ready_server()) is None:
+        server, arrived_at = ready_server(), now_ms()
+        if (meant := http.headers.get(SHARD_HEADER)) and (server is None or meant != str(own)):
+            return error_response(MISDIRECTED, "This worker does not serve that shard.")
+        if server and server.peers and not meant and (user_id := user_of(body)) and not own.holds(user_id):
+            if passed := await server.peers.ask(Shard.holding(user_id, own.of), body):
+                return web.Response(status=passed[0], body=passed[1], content_type="application/json")
+            server = ready_server()
+        if server is None:
             return _refuse("not_ready", 503, _NOT_READY)
         if server.is_full:
             why = "The worker has too many requests waiting; try again or add workers."
             return _refuse("queue_full", 503, why)
         request = parse_request(body, os.urandom(16).hex(), settings.attributes, settings.retrieval.k)
         reply: asyncio.Future[tuple[str, bytes]] = asyncio.get_running_loop().create_future()
-        job = Job(request, now_ms(), Receipt(len(body)), reply)
+        job = Job(request, arrived_at, Receipt(len(body)), reply)
         if refusal := server.refusal(job):  # not published, since shedding load has to cost little
             refusal.result.latency_ms = 0
             status, result = "expired", msgspec.json.encode(refusal.result)

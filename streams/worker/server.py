@@ -8,6 +8,7 @@ from itertools import islice
 from adloom.operators.answers import Answer
 from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.settings import Settings
+from adloom.schemas.shards import Shard
 from adloom.schemas.times import parse_duration
 from adloom.storage.data_dir import Storage
 from adloom.storage.shadow_scores import ScoreWriter
@@ -16,6 +17,7 @@ from adloom.streams.worker.feed import RequestFeed
 from adloom.streams.worker.job import Job
 from adloom.streams.worker.log import LogReader, Merged
 from adloom.streams.worker.owner import Message, Owner
+from adloom.streams.worker.peers import Peers
 from adloom.streams.worker.publisher import Publisher
 from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.replica import Replica
@@ -40,6 +42,7 @@ class Server:
         self._scheduler = Scheduler(settings.worker, replica, self.publisher, self._answered)
         self.owner = Owner(queue, self._scheduler, self._spare_step)
         self.joined = threading.Event()  # the group that shares the requests topic
+        self.peers = Peers(settings, self.joined) if settings.worker.shards > 1 else None
         self._caught_up = self._drained = False
         self._until_quiet: asyncio.TimerHandle | None = None
 
@@ -80,6 +83,8 @@ class Server:
                     part.result()
             await following
             await self._shadowed.flush()
+            if self.peers:
+                await self.peers.close()
 
     def _answered(self, jobs: Sequence[Job], answers: Sequence[Answer]) -> None:
         self._shadowed.add(jobs, answers)
@@ -102,9 +107,22 @@ class Server:
             if stop.is_set():
                 return
             await asyncio.sleep(0.01)
-        loop, submit = asyncio.get_running_loop(), self.owner.submit
-        feed = RequestFeed(self._settings, lambda jobs: loop.call_soon_threadsafe(submit, *jobs))
-        await asyncio.to_thread(feed.run, stop, self.joined)
+        loop, settings = asyncio.get_running_loop(), self._settings
+
+        def feed(covering: Shard | None, until: threading.Event) -> None:
+            requests = RequestFeed(
+                settings, lambda jobs: loop.call_soon_threadsafe(self.owner.submit, *jobs), covering
+            )
+            requests.run(until, threading.Event() if covering else self.joined)
+
+        parts = [asyncio.create_task(asyncio.to_thread(feed, None, stop))]
+        if self.peers:
+            parts.append(asyncio.create_task(self.peers.watch(feed, stop)))
+        for part in parts:
+            part.add_done_callback(lambda _: stop.set())
+        await asyncio.wait(parts)
+        for part in parts:
+            part.result()
 
     def _follow_log(self, backfill: Backfill) -> Task[None]:
         replica = self.replica

@@ -45,7 +45,7 @@ class ShadowQueue:
             return
         live = self._replica.state.model.version
         for job, (result, *_) in zip(jobs, answers, strict=True):
-            if result.ads and result.model_version == live and not job.request.test:
+            if result.ads and result.model_version == live and not (job.request.test or result.degraded):
                 request = erased.checked(job.request) if (erased := self._replica.erased) else job.request
                 self._waiting.append((request, result))
         while len(self._waiting) > _MOST_WAITING:

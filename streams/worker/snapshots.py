@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.shards import WHOLE, Shard
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
 from adloom.storage.snapshots import Header, write_snapshot
@@ -23,8 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Snapshotter:
-    def __init__(self, storage: Storage, identity: LogIdentity) -> None:
-        self._storage, self._identity = storage, identity
+    def __init__(self, storage: Storage, identity: LogIdentity, shard: Shard = WHOLE) -> None:
+        self._storage, self._identity, self._shard = storage, identity, shard
         self._writer = ThreadPoolExecutor(1, "snapshot", _yield_to_requests)
         self._saved: object = None
 
@@ -48,7 +49,7 @@ class Snapshotter:
 
     def _store(self, header: Header, arrays: dict[str, NDArray[Any]]) -> None:
         try:
-            write_snapshot(self._storage, header, arrays)
+            write_snapshot(self._storage, header, arrays, self._shard)
         finally:
             while arrays:  # freeing holds the interpreter, so requests get their turns between the arrays
                 arrays.popitem()

@@ -125,7 +125,9 @@ class Updater:
         live = {name: graph for name, graph in features.live.items() if name not in awaited}
         live |= {f"{g.name}@{g.id[:8]}": g for g in state.graphs.values() if g.name in awaited}
         if new:
-            plan = yield from elsewhere(prepare, [*held.values(), *new], [g.id for g in live.values()])
+            plan = yield from elsewhere(
+                partial(prepare, shard=state.shard), [*held.values(), *new], [g.id for g in live.values()]
+            )
             if replica.state is not state or state.features.graphs is not held:
                 return  # a backfill got in first, so the next step starts from what it left
             state.use_plan(plan)
@@ -237,7 +239,9 @@ class Updater:
     def _hold(self, graphs: list[Graph], features: FeatureSet) -> Task[None]:
         """Make the plan hold these graphs: backfill their new nodes, and free the nodes that none needs."""
         state = self._replica.state
-        plan = yield from elsewhere(prepare, graphs, [graph.id for graph in features.live.values()])
+        plan = yield from elsewhere(
+            partial(prepare, shard=state.shard), graphs, [graph.id for graph in features.live.values()]
+        )
         if (new := state.features.missing(plan)) is not None:
             log.info("Backfilling new feature nodes.")
             metrics.backfills.inc()
@@ -270,7 +274,9 @@ class Updater:
         metrics.backfills.inc()
         replica, old = self._replica, self._replica.state
         held = list(old.features.graphs.values())
-        state = yield from elsewhere(State, old.settings, old.graphs, old.model, old.signer, held)
+        state = yield from elsewhere(
+            partial(State, shard=old.shard), old.settings, old.graphs, old.model, old.signer, held
+        )
         state.features.evict(max(old.features.horizon, replica.safe_horizon))
         yield from elsewhere(self._backfill.fold_imports, imports, partial(fold_into, state))
         yield from self._replace_state(state, Positions(0, (0,) * len(replica.positions.events), imports))

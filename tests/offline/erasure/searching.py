@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 
 from adloom.kernels.hashing import hash_string
 from adloom.models.inputs.columns import seed_of
-from adloom.operators.features.erasure import mixed
 from adloom.operators.features.kernels.rows import KEY_SALT
+from adloom.operators.tables.users import mixed
 from adloom.schemas.decisions import Signer
 from adloom.schemas.erasure.users import word_of
 from adloom.storage.data_dir import Storage

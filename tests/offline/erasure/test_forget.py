@@ -96,7 +96,9 @@ def test_the_base_is_edited_once_its_events_have_expired(settings, monkeypatch):
     receipt = forget(settings, [VICTIM])
     assert receipt.rewritten == {"events": 2, "snapshots": 2}
     assert traces(settings, VICTIM, BESIDE) == set() and audit(Archive(storage)).problems == []
-    assert [each.what[:17] for each in receipt.remains if each.where == "snapshots"] == ["in own_country, e"]
+    unseen, too_many = (each.what for each in receipt.remains if each.where == "snapshots")
+    assert unseen.startswith("in own_country, entries")
+    assert too_many.startswith("in own_category, own_country, all") and "100,000,000,000" in too_many
 
     graphs, (_, base) = graphs_of(settings), read_snapshots(storage)
     features = State(settings, graphs, snapshot=base.arrays).features

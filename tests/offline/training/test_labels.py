@@ -98,6 +98,12 @@ def test_a_decision_gives_its_time_positions_context_and_labels(label):
     assert (undecided["positions"], undecided["context__country"]) == (None, "US")
 
 
+def test_a_degraded_results_row_has_no_user_as_its_features_had_none(label):
+    events = [shown(5, decision_id="d1"), shown(6, decision_id="d2"), click(7, decision_id="d1"), LATER]
+    rows = label(events, [result(1, "d1") | {"degraded": True}, result(2, "d2")])
+    assert [(row["user_id"], row["clicked"]) for row in rows] == [(None, True), ("u", False)]
+
+
 def test_a_row_has_its_requests_query_and_what_that_said_of_its_ad(label):
     events = [shown(5, decision_id="d1", query="own"), shown(6, query="imported"), LATER]
     candidates = ["a", {"ad_id": "b", "attributes": {"bm25": 1}}, {"ad_id": "a", "attributes": {"bm25": 2.5}}]

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 
 from adloom.operators.features import ad, context, cross, erasure, event, events, hour, user
-from adloom.operators.features.erasure import mixed
 from adloom.operators.features.kernels.rows import KEY_SALT
 from adloom.operators.features.scopes import Scope, gives_user_ids, scopes
+from adloom.operators.tables.users import mixed
 from adloom.operators.tasks import run_now
 from adloom.schemas.erasure.rows import events_without
 from adloom.schemas.erasure.users import ErasedUsers, new_erasure, word_of

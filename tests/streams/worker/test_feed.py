@@ -117,7 +117,7 @@ def test_a_feed_that_stays_full_keeps_its_place_lets_another_join_and_goes_on(
     with feeding(settings) as full:
         eventually(lambda: len(full), 2)
         time.sleep(3)
-        assert (len(full), TopicAdmin(settings.kafka).members(feed.GROUP)) == (2, 1)
+        assert (len(full), TopicAdmin(settings.kafka).members("workers")) == (2, 1)
         with feeding(settings) as other:
             eventually(lambda: deliver(other) > 0)
             eventually(lambda: deliver(full, other), len(keys))

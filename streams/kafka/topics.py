@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import astuple, dataclass
 from typing import Self
 
@@ -36,6 +36,10 @@ from adloom.streams.kafka.config import MAX_RECORD_BYTES, REQUEST_TIMEOUT_S, cli
 from adloom.streams.kafka.connection import is_in_memory
 from adloom.streams.kafka.errors import await_leaders, explain, kafka_errors
 from adloom.streams.kafka.identity import claim_identity
+
+# librdkafka aborts the process if it finds a group's coordinator after the request for it has timed out
+# (github.com/confluentinc/librdkafka/issues/4605). So one that a running worker makes is left, and not ended.
+_LONGEST_TIMEOUT_S = 3600
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +162,9 @@ class TopicAdmin:
         ids = [self.kafka.prefix + group for group in groups]
 
         def ask() -> list[list[MemberDescription]]:
-            asked = self.admin.describe_consumer_groups(ids, request_timeout=REQUEST_TIMEOUT_S)
+            asked = self.admin.describe_consumer_groups(ids, request_timeout=_LONGEST_TIMEOUT_S)
+            if wait(asked.values(), REQUEST_TIMEOUT_S).not_done:
+                raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
             return [_members(asked[id_]) for id_ in ids]
 
         return await_leaders(f"describe the group {ids[0]}", ask)

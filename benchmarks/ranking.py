@@ -25,7 +25,7 @@ from adloom.schemas.settings import load_settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.models import ModelStore
 from benchmarks.harness import note, parser, report, time_in_turns
-from benchmarks.quality import PRUNED_SHARE
+from benchmarks.quality.ranking import OWN_RANKER, PRUNED_SHARE
 from benchmarks.ranking_collectives import collectives
 
 CANDIDATES = 200
@@ -107,7 +107,7 @@ def main() -> None:
             return Case(model, candidates_of(root, sim, model), catalog)
 
         dense, pruned, biased = case(), case(prune=PRUNED_SHARE), case(bias=True)
-        even = case(request_hidden=dense.model.ranker.settings.hidden)
+        own = case(module=f"{OWN_RANKER}:Ranker")
         features = root / "features.py"
         features.write_text(
             features.read_text().replace("last(ad.id, n=20)", f"last(ad.id, n={LONG_HISTORY})")
@@ -127,8 +127,7 @@ def main() -> None:
         "rank_as_pairs": dense.as_pairs,
         "rank_long_history": long.shared,
         "rank_long_history_unshared": long.unshared,
-        "rank_even_widths": even.shared,
-        "rank_even_widths_unshared": even.unshared,
+        "rank_own_module": own.shared,
         "rank_pruned": pruned.shared,
         "rank_with_bias": biased.shared,
     }
@@ -142,9 +141,10 @@ def main() -> None:
         "compiled_vs_torch": seconds["rank_with_torch"] / seconds["rank"],
         **{
             f"shared_vs_unshared{variant}": seconds[f"rank{variant}_unshared"] / seconds[f"rank{variant}"]
-            for variant in ("", "_with_look_up", "_long_history", "_even_widths")
+            for variant in ("", "_with_look_up", "_long_history")
         },
         "shared_vs_pairs": seconds["rank_as_pairs"] / seconds["rank_with_look_up"],
+        "own_module_cost": seconds["rank_own_module"] / seconds["rank"],
         "pruned_vs_dense": seconds["rank"] / seconds["rank_pruned"],
         "no_bias_vs_bias": seconds["rank_with_bias"] / seconds["rank"],
         **{

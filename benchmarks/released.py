@@ -1,10 +1,13 @@
 """The last release's code, for benchmarks that measure against it."""
 
+import os
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from adloom.schemas.settings import Settings
 from adloom.streams.local.broker_jars import cache_root
 
 RELEASE = "c12fbf5"
@@ -23,3 +26,21 @@ def released_path() -> Path:
                 code.extractall(f"{scratch}/code", filter="data")
             Path(scratch, "code").rename(folder)
     return folder
+
+
+def released_environment() -> dict[str, str]:
+    return os.environ | {"PYTHONPATH": str(released_path())}
+
+
+def train_with_release(settings: Settings) -> None:
+    """Have the release train its default models for an epoch, and release them with the features."""
+    program = """
+from adloom.offline.features.lifecycle import release_features
+from adloom.offline.training import release_model, train
+from adloom.schemas.settings import load_settings
+settings = load_settings(".", {"training.retriever.epochs": 1, "training.ranker.epochs": 1})
+release_features(settings)
+train(settings)
+release_model(settings, force=True)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=settings.root, env=released_environment(), check=True)

@@ -13,7 +13,7 @@ from benchmarks.marketplace.days import Run, compare, hourly_shares, simulator
 from benchmarks.marketplace.market import IMPRESSIONS
 from benchmarks.marketplace.overhead import measure_overhead
 from benchmarks.marketplace.real_prices import value_won
-from benchmarks.quality_data import data_folder
+from benchmarks.quality.data import data_folder
 
 _OF_DAYS = "budget_used pacing_error paced_clicks over_delivery new_ads_shown exploration_cost"
 

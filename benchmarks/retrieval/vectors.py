@@ -17,13 +17,11 @@ from adloom.schemas.rows import ArrowRows
 from adloom.schemas.settings import Settings, load_settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.models import ModelStore
-from benchmarks import quality_data
 from benchmarks.harness import note
+from benchmarks.quality import data
 
-PUBLIC = {
-    "kuairand": (quality_data.kuairand, quality_data.KUAIRAND_TRAINING),
-    "beauty": (quality_data.beauty, {}),
-}
+PUBLIC = {"kuairand": data.kuairand, "beauty": data.beauty}
+_DEFAULTS = {"training.retriever.dim": 64, "training.ranker.epochs": 1}
 
 
 def random_vectors(file: Path, ads: int, requests: int, dim: int, experts: int) -> Path:
@@ -40,14 +38,13 @@ def random_vectors(file: Path, ads: int, requests: int, dim: int, experts: int) 
 
 
 def trained_vectors(name: str, folder: Path, requests: int) -> Path:
-    """A public set's items, and the queries of some held-out rows, under the default retriever."""
+    """A public set's items, and the queries of some held-out rows, under a retriever of the default width."""
     file = folder / f"{name}-{requests}.npz"
     if not file.exists():
         note(f"training a model on {name}, once")
         with TemporaryDirectory(dir=folder) as root:
-            load, overrides = PUBLIC[name]
-            load(Path(root), quality_data.data_folder())
-            settings = load_settings(root, overrides | {"training.ranker.epochs": 1})
+            PUBLIC[name](Path(root), data.data_folder())
+            settings = load_settings(root, _DEFAULTS)
             _save(settings, ModelStore(Storage(settings)).load(train(settings).version), requests, file)
     return file
 

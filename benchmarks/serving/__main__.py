@@ -10,12 +10,13 @@ from benchmarks.harness import note, parser, report
 from benchmarks.pipeline.bench import BROKER_TUNING
 from benchmarks.serving.events import measure_events
 from benchmarks.serving.in_process import measure_in_process
+from benchmarks.serving.live import measure_live
 from benchmarks.serving.overload import measure_overload
 from benchmarks.serving.sides import trained_project
 from benchmarks.serving.stalls import measure_stalls
 from benchmarks.serving.workers import measure_requests, start_workers
 
-SECTIONS = ("requests", "overload", "million", "events", "stalls")
+SECTIONS = ("requests", "overload", "million", "events", "stalls", "live")
 
 
 def main() -> None:
@@ -39,6 +40,8 @@ def main() -> None:
         if "million" in chosen:
             project = trained_project(options.keep or folder)
             add(measure_in_process(project, round(1_000_000 * options.scale), 3 * options.turns))
+        if "live" in chosen:
+            add(measure_live(folder, round(100_000 * options.scale), 2 * options.turns))
         if chosen & {"requests", "overload", "events", "stalls"}:
             broker = stack.enter_context(temporary_broker(fallback=False, tuning=BROKER_TUNING))
         if chosen & {"requests", "overload"}:

@@ -4,25 +4,29 @@ import os
 import shutil
 from pathlib import Path
 
-from adloom.offline.simulator import Simulator, json_lines
+from adloom.offline.simulator import Simulator, json_lines, make_project
 from adloom.schemas.settings import Settings, load_settings
 from adloom.storage.clock import now_ms
 from adloom.streams.kafka.sender import Sender
-from benchmarks import in_memory
-from benchmarks.released import released_path
+from benchmarks.released import released_environment, train_with_release
 
 IMPRESSIONS = 60_000  # of the history, which gives every user features and clicked ads
 # A short fit does not change what models of the default size cost to serve.
-_SHORT_FIT = {"training.retriever": {"epochs": 1}, "training.ranker": {"epochs": 1}}
+SHORT_FIT = {"training.retriever": {"epochs": 1}, "training.ranker": {"epochs": 1}}
 
 
 def environments() -> dict[str, dict[str, str]]:
-    return {"released": os.environ | {"PYTHONPATH": str(released_path())}, "current": dict(os.environ)}
+    return {"released": released_environment(), "current": dict(os.environ)}
 
 
 def trained_project(folder: Path) -> Path:
-    """The simulator's project, with its features and a model released. One that is there is used again."""
-    return in_memory.trained_project(folder, Simulator(end=now_ms()), IMPRESSIONS, _SHORT_FIT).path("")
+    """The simulator's project, with a model that the release trained. One that is there is used again."""
+    if not (root := folder / "trained").exists():
+        train_with_release(
+            settings := make_project(folder / "training", Simulator(end=now_ms()), IMPRESSIONS)
+        )
+        settings.root.rename(root)
+    return root
 
 
 def copy_of(project: Path, root: Path, overrides: dict[str, object]) -> Settings:

@@ -107,3 +107,12 @@ class HistoryEmbedding(nn.Module):
         recent = places[:, self.recent_columns + 1]
         newest = items.index_select(0, recent.flatten()).view(*recent.shape, table.shape[1])
         return newest, recent > 0, self.pool_lists(items, places[:, 1:])
+
+    def thinned(self, history_bw: Tensor, share: float) -> Tensor:
+        """Without that share of the ads, by chance. Older ones move up, and no list is emptied."""
+        lists = []
+        for own in history_bw.split(self.pool_lists.widths.tolist(), 1):
+            kept = (torch.rand_like(own, dtype=torch.float32) >= share) & (own > 0)
+            kept[:, 0] |= ~kept.any(1)
+            lists.append((own * kept).gather(1, (~kept).byte().argsort(dim=1, stable=True)))
+        return torch.cat(lists, 1)

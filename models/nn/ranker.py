@@ -61,7 +61,7 @@ class BaseRanker(EmbeddingNetwork):
     kind = "ranker"
 
     def __init__(self, encoder: Encoder, settings: RankerSettings) -> None:
-        super().__init__(encoder, settings.dim, 0.01)
+        super().__init__(encoder, settings.dim, 0.05)
         dim, self.settings = settings.dim, settings
         self.request, self.ad, self.pair = (Tokens(encoder, side, dim) for side in ("request", "ad", "pair"))
         # A constant token, so that a project with no request inputs has a request group too.

@@ -125,7 +125,7 @@ class RetrieverNetwork(EmbeddingNetwork):
         self.ad_dense = _projection(self.ad_scaler.width, dim)
         self.ad_bias = nn.Linear(dim, 1, bias=False)
         # Counted, not learnt: a short log has too few steps for the embeddings to find what is popular.
-        self.register_buffer("popularity", encoder.popularity, persistent=False)
+        self.register_buffer("popularity", settings.popularity * encoder.popularity, persistent=False)
 
         request_ids = select(encoder.fields, "request", "id")
         from_features = [field.column.startswith(FEATURE_PREFIX) for field in request_ids]
@@ -187,7 +187,10 @@ class RetrieverNetwork(EmbeddingNetwork):
             "cohort": tokens[:, ~self.from_features].sum(1),
         }
         if self.recent is not None:
-            items, present, means = self.history(self.table, request.history, history_ads)
+            history = request.history
+            if self.training and self.settings.history_dropout:
+                history = self.history.thinned(history, self.settings.history_dropout)
+            items, present, means = self.history(self.table, history, history_ads)
             towers["recent"] = self.recent(items, present)
             towers["interests"] = towers["interests"] + means.sum(1)
         if self.cohort is not None:

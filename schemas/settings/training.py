@@ -17,7 +17,7 @@ class FitSettings(Section):
     learning_rate: float = Field(default=0.003, gt=0)
     weight_decay: float = Field(default=0.1, ge=0)
     id_learning_rate: float = Field(default=0.1, gt=0)
-    id_prior: float = Field(default=10, ge=0)
+    id_prior: float = Field(default=20, ge=0)
 
     def slowed(self, share: float) -> Self:
         rates = {name: share * getattr(self, name) for name in ("learning_rate", "id_learning_rate")}
@@ -36,6 +36,8 @@ class RetrieverSettings(FitSettings):
     negatives: int = Field(default=256, ge=8)
     dropout: float = Field(default=0.3, ge=0, lt=1)
     id_dropout: float = Field(default=0.1, ge=0, lt=1)
+    history_dropout: float = Field(default=0, ge=0, lt=1)
+    popularity: float = Field(default=1, ge=0)
     gate_dropout: float = Field(default=0.1, ge=0, lt=1)
     balance: float = Field(default=0.001, ge=0)
 
@@ -44,7 +46,6 @@ class RankerSettings(FitSettings):
     """`[training.ranker]`"""
 
     learning_rate: float = Field(default=0.006, gt=0)
-    weight_decay: float = Field(default=0.03, ge=0)
     dim: int = Field(default=16, ge=4, le=256)
     layers: int = Field(default=2, ge=1, le=16)
     tokens: int = Field(default=8, ge=2, le=256)

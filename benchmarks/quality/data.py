@@ -11,14 +11,15 @@ import pyarrow.parquet as pq
 from adloom.offline.importing import import_files
 from adloom.schemas.settings import Settings, load_settings
 
-KUAIRAND_EXAMPLE = Path(__file__).parents[1] / "examples" / "kuairand"
+KUAIRAND_EXAMPLE = Path(__file__).parents[2] / "examples" / "kuairand"
 
 # A row of KuaiRand carries its own outcomes, so no window is ever open.
-KUAIRAND_TRAINING = {
-    "training.delay": "5m",
-    "training.click_window": "0s",
-    "training.conversion_window": "0s",
-}
+KUAIRAND_TRAINING = """
+[training]
+delay = "5m"
+click_window = "0s"
+conversion_window = "0s"
+"""
 
 BEAUTY_SETTINGS = """
 [attributes.ad]
@@ -29,7 +30,12 @@ split = "user"
 repeat_clicks = false
 
 [training.retriever]
-epochs = 3
+dim = 192
+history_dropout = 0.2
+popularity = 0.5
+id_prior = 1
+negatives = 512
+learning_rate = 0.002
 """
 
 BEAUTY_FEATURES = """
@@ -52,7 +58,9 @@ def kuairand(root: Path, data: Path) -> Settings:
     root.mkdir(exist_ok=True)
     for name in ("adloom.toml", "features.py"):
         shutil.copy(KUAIRAND_EXAMPLE / name, root)
-    settings, mappings = load_settings(root, KUAIRAND_TRAINING), KUAIRAND_EXAMPLE / "mappings"
+    with (root / "adloom.toml").open("a") as file:
+        file.write(KUAIRAND_TRAINING)
+    settings, mappings = load_settings(root), KUAIRAND_EXAMPLE / "mappings"
     import_files(settings, "ads", [data / "kuairand" / "videos.parquet"], mappings / "ads.toml")
     import_files(settings, "events", [data / "kuairand" / "events.parquet"], mappings / "events.toml")
     return settings

@@ -1,0 +1,1 @@
+"""Model quality, through adloom's own import, features and training."""

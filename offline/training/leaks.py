@@ -8,6 +8,7 @@ from torch import Tensor
 from adloom.models.inputs.fields import SIDES, Field, select
 from adloom.models.training.fitting import TensorBatch
 from adloom.models.training.metrics import Array, ranking_metrics
+from adloom.schemas.targeting import AD_ID_FIELDS
 from adloom.schemas.words import source_of
 
 SAMPLE_ROWS = 50_000
@@ -23,6 +24,8 @@ def leaking_inputs(fields: Sequence[Field], train: TensorBatch, validation: Tens
         return {}
     found = {}
     for (field, known), (_, asked) in zip(_columns(fields, train), _columns(fields, validation), strict=True):
+        if field.column in AD_ID_FIELDS:  # known before any click, however much they say
+            continue
         levels = _levels(np.concatenate([known.numpy(), asked.numpy()]), labels, field)
         own, size = levels[: len(labels)], int(levels.max()) + 1
         # Levelled to the later rows' own rate, which sampled negatives or a trend would move.

@@ -41,6 +41,7 @@ class Peers:
         self._members = [Members([], 0)] * self._shard.of
         self._shunned: dict[str, float] = {}  # those that did not answer, and until when
         self._failing: set[str] = set()
+        self._cluster: TopicAdmin | None = None
         token, wait_s = settings.http.token, parse_duration(settings.worker.deadline) / 1000 + _CONNECT_S
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -76,12 +77,11 @@ class Peers:
     async def watch(self, cover: Cover, stop: threading.Event) -> None:
         """Follow the groups until `stop`, and `cover` each shard for as long as it has no worker."""
         loop, began, joined_at = asyncio.get_running_loop(), time.monotonic(), None
-        cluster = await asyncio.to_thread(TopicAdmin, self._settings.kafka)
         covering: dict[Shard, tuple[threading.Event, asyncio.Future[None]]] = {}
         threads = ThreadPoolExecutor(self._shard.of, "fallback")
         try:
             while not stop.is_set():
-                if await self._look(cluster, stop):
+                if await self._look(stop):
                     own, now = self._members[self._shard.number], time.monotonic()
                     joined_at = joined_at or (now if self._joined.is_set() else None)
                     self.is_known |= bool(joined_at and now - joined_at > 1.5 * _LOOK_S and not own.fallbacks)
@@ -111,9 +111,9 @@ class Peers:
     async def close(self) -> None:
         await self._session.close()
 
-    async def _look(self, cluster: TopicAdmin, stop: threading.Event) -> bool:
+    async def _look(self, stop: threading.Event) -> bool:
         """While Kafka does not answer, the workers that it last named are taken to be there."""
-        looking = asyncio.ensure_future(asyncio.to_thread(members_of_shards, cluster, self._shard.of))
+        looking = asyncio.ensure_future(asyncio.to_thread(self._list_members))
         while not (looking.done() or stop.is_set()):
             await asyncio.wait([looking], timeout=_LOOK_S)
         if looking.cancel():
@@ -126,3 +126,10 @@ class Peers:
         for number, members in enumerate(self._members):
             metrics.shard_workers.labels(number).set(len(members.urls))
         return True
+
+    def _list_members(self) -> list[Members]:
+        """A client that has failed is not used again, since after an outage it may never answer."""
+        cluster, self._cluster = self._cluster or TopicAdmin(self._settings.kafka), None
+        members = members_of_shards(cluster, self._shard.of)
+        self._cluster = cluster
+        return members

@@ -23,7 +23,7 @@ class Node(Pipeline):
 
     def __init__(self, settings: Settings, role: Role, log: Path, env: Mapping[str, str] | None) -> None:
         super().__init__(settings, role, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env)
-        self.role, self.log = role, log
+        self.settings, self.role, self.log = settings, role, log
         self.start(wait=False)
         threading.Thread(target=self._copy_output, daemon=True).start()
 
@@ -51,14 +51,27 @@ class Deployment:
         self.nodes: list[Node] = []
         self._started = 0
 
-    def add(self, role: Role, env: Mapping[str, str] | None = None) -> Node:
+    def add(
+        self,
+        role: Role,
+        env: Mapping[str, str] | None = None,
+        shard: int | None = None,
+        settings: Settings | None = None,
+    ) -> Node:
+        """`settings` take the place of the project's."""
         self._started += 1
-        logs = self.settings.path("logs")
+        settings, logs = settings or self.settings, self.settings.path("logs")
         logs.mkdir(exist_ok=True)
-        self.nodes.append(
-            Node(self.settings, role, logs / f"{self._started:03d}-{role}.log", env or self.env)
-        )
+        if shard is not None:
+            settings = settings.model_copy(
+                update={"worker": settings.worker.model_copy(update={"shard": shard})}
+            )
+        self.nodes.append(Node(settings, role, logs / f"{self._started:03d}-{role}.log", env or self.env))
         return self.nodes[-1]
+
+    def add_like(self, node: Node, env: Mapping[str, str] | None = None) -> Node:
+        """Another of its role and its shard."""
+        return self.add(node.role, env, settings=node.settings)
 
     def of(self, role: Role) -> list[Node]:
         return [node for node in self.nodes if node.role == role]

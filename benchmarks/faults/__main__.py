@@ -23,6 +23,9 @@ def main() -> None:
     arguments.add_argument(
         "--small", action="store_true", help="one broker and a folder, in place of three and an object store"
     )
+    arguments.add_argument(
+        "--shards", type=int, default=1, help="of two workers each. With more, users are erased too"
+    )
     arguments.add_argument("--keep", type=Path, help="an empty folder in which to leave the data and logs")
     options = arguments.parse_args()
     os.environ.update(ENVIRONMENT)
@@ -35,13 +38,19 @@ def main() -> None:
             options.session_timeout,
             options.seconds,
             clustered=not options.small,
+            shards=options.shards,
         )
 
     recovery = {
         kind: {"count": len(waits), "median": round(statistics.median(waits), 1), "max": round(max(waits), 1)}
         for kind, waits in sorted(outcome.recovery_s.items())
     }
-    figures = {"seed": options.seed, "session_timeout_s": options.session_timeout, **outcome.checked}
+    figures = {
+        "seed": options.seed,
+        "shards": options.shards,
+        "session_timeout_s": options.session_timeout,
+        **outcome.checked,
+    }
     faults = sum(map(len, outcome.recovery_s.values()))
     report(figures | {"recovery_s": recovery}, {"faults": faults, **outcome.wrong}, options.json)
     sys.exit(any(outcome.wrong.values()))

@@ -2,17 +2,19 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from adloom.offline.analysis.sql import connect
+from adloom.schemas.erasure.record import is_stand_in
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import DAY_MS, UNIT_MS
 from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
+from adloom.storage.snapshots import read_headers
 from benchmarks.deployment import Deployment, Node
 from benchmarks.faults.ledger import PlainLedger
 from benchmarks.faults.traffic import MIN_CPC_MICROS, Fields, Traffic
@@ -27,7 +29,14 @@ class Audit:
 
     def __init__(self, settings: Settings, traffic: Traffic) -> None:
         self.checked: dict[str, int] = {"repeated_events": traffic.repeats}
-        wrong = ("wrong_status", "wrong_features", "wrong_spend", "wrong_bills", "wrong_budgets")
+        wrong = (
+            "wrong_status",
+            "wrong_features",
+            "wrong_spend",
+            "wrong_bills",
+            "wrong_budgets",
+            "not_erased",
+        )
         self.wrong = dict.fromkeys(["lost", "doubled", "unanswered", *wrong], 0)
         self._settings, self._traffic = settings, traffic
 
@@ -44,6 +53,7 @@ class Audit:
         self.check_archive()
         self.check_spend(workers)
         self.check_features(workers)
+        self.check_erasures()
 
     def check_requests(self) -> None:
         traffic = self._traffic
@@ -51,6 +61,7 @@ class Audit:
         self.checked["requests"] = len(traffic.requests)
         self.checked["answered_again"] = len(results) - len(traffic.answers)
         self.checked["expired"] = sum(result["status"] == "expired" for result in results)
+        self.checked["degraded"] = sum("degraded" in result for result in results)
         self._count("unanswered", list(traffic.requests.keys() - traffic.answers.keys()))
         allowed = {True: ("ok", "expired"), False: ("invalid",)}
         self._count(
@@ -113,6 +124,7 @@ class Audit:
             for user, own in by_user.items():
                 result = worker.rank({"user_id": user, "slots": len(categories), "debug": True})
                 served = {ad["ad_id"]: ad["features"] for ad in result["ads"]}
+                own = [] if user in self._traffic.erased else own
                 for ad in categories:
                     expected = expected_features(own, ad, categories, ad_events, result["timestamp"])
                     found = served.get(ad, {})
@@ -125,6 +137,17 @@ class Audit:
                             if not _same(found.get(name), v)
                         ],
                     )
+
+    def check_erasures(self) -> None:
+        """No row may name an erased user, and every snapshot must have been purged of them."""
+        erased, storage = self._traffic.erased, Storage(self._settings)
+        self.checked["erased_users"] = len(erased)
+        with connect(self._settings) as connection:
+            for view in ("events", "results", "retrievals"):
+                users = connection.execute(f"SELECT user_id FROM {view}").fetchall()
+                self._count("not_erased", [(view, user) for (user,) in users if user in erased])
+        headers = read_headers(storage, self._settings.worker.shards)
+        self._count("not_erased", [header for header in headers if header.erasures < len(erased)])
 
     def _compare(self, kind: str, held: Counter[Any], expected: Counter[Any]) -> None:
         self._count(
@@ -154,8 +177,8 @@ class Audit:
         with connect(self._settings) as connection:
             for name, (fields, rows) in datasets.items():
                 found = connection.execute(f"SELECT {', '.join(fields)} FROM {name}").fetchall()
-                held = [row for row in found if row[0] != _OWN_REQUEST]
-                yield name, Counter(tuple(map(row.get, fields)) for row in rows), Counter(held)
+                held = (self._masked(row) for row in found if row[0] != _OWN_REQUEST)
+                yield name, Counter(self._masked(map(row.get, fields)) for row in rows), Counter(held)
         logged = defaultdict(list)
         for kind, table in Archive(Storage(self._settings)).catalog():
             logged[kind] += table.to_pylist()
@@ -168,6 +191,13 @@ class Audit:
             "campaigns",
             Counter((edit["campaign_id"], time) for time, edit in traffic.campaigns),
             Counter((row["campaign_id"], row["received_at"]) for row in logged["campaigns"]),
+        )
+
+    def _masked(self, row: Iterable[Any]) -> tuple[Any, ...]:
+        """An erased user's rows have a stand-in or, from the erasure on, no user."""
+        erased = self._traffic.erased
+        return tuple(
+            None if each in erased or (isinstance(each, str) and is_stand_in(each)) else each for each in row
         )
 
     def _count(self, kind: str, differences: list[Any]) -> None:

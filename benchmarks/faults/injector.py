@@ -1,4 +1,4 @@
-"""The faults. Each returns once it is over, and leaves two intakes and two workers running or starting."""
+"""The faults. Each returns once it is over, and leaves as many processes running or starting."""
 
 import os
 import random
@@ -6,12 +6,14 @@ import resource
 import signal
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
 from confluent_kafka import OFFSET_END, Consumer, TopicPartition
 
 from adloom.storage.data_dir import Storage
+from adloom.storage.snapshots import folder_of
 from adloom.streams.kafka.config import consumer_config
 from adloom.streams.local.broker import LocalBroker
 from adloom.streams.local.pipeline import Role
@@ -34,6 +36,7 @@ class Injector:
         cluster: Cluster,
         store: ObjectStore | None,
         settle: Callable[[], None],
+        erase: Callable[[], None],
         seed: int,
     ) -> None:
         self._deployment, self._cluster, self._settle = deployment, cluster, settle
@@ -50,6 +53,12 @@ class Injector:
             "add_intake": partial(self._add, "intake"),
             "add_worker": partial(self._add, "worker"),
         }
+        if deployment.settings.worker.shards > 1:
+            self.faults |= {
+                "kill_shard": self._kill_shard,
+                "erase": erase,
+                "erase_and_kill_worker": partial(self._beside, erase, partial(self._kill, "worker")),
+            }
         if store is None:
             self.faults |= {"restart_broker": self._restart_broker, "fill_data_dir": self._fill_data_dir}
             return
@@ -89,14 +98,32 @@ class Injector:
         self._spy.close()
 
     def _kill(self, role: Role) -> None:
-        self._deployment.kill(self._victim(role))
+        self._deployment.kill(victim := self._victim(role))
         if role == "worker" and self._random.random() < 0.5:
-            self._tear_snapshots()
-        self._deployment.add(role)
+            self._tear_snapshots(victim)
+        self._deployment.add_like(victim)
 
-    def _tear_snapshots(self) -> None:
+    def _kill_shard(self) -> None:
+        """Its workers come back only once the other shards have answered for them."""
+        deployment = self._deployment
+        deployment.wait_until_ready()
+        shard = self._victim("worker").settings.worker.shard
+        victims = [node for node in deployment.of("worker") if node.settings.worker.shard == shard]
+        for victim in victims:
+            deployment.kill(victim)
+        self._settle()
+        for victim in victims:
+            deployment.add_like(victim)
+
+    def _beside(self, background: Callable[[], None], fault: Callable[[], None]) -> None:
+        with ThreadPoolExecutor(1) as thread:
+            running = thread.submit(background)
+            fault()
+            running.result()
+
+    def _tear_snapshots(self, worker: Node) -> None:
         storage = Storage(self._deployment.settings)
-        for path in storage.list("snapshots/recent")[-2:]:
+        for path in storage.list(f"{folder_of(worker.settings.worker.own_shard)}/recent")[-2:]:
             with suppress(OSError):  # pruned meanwhile
                 storage.write(path, storage.read(path)[:-100])
 
@@ -109,7 +136,7 @@ class Injector:
     def _add(self, role: Role) -> None:
         """A third process joins, and then an older one is asked to leave."""
         leaving = self._victim(role)
-        self._deployment.wait(f"the new {role}", self._deployment.add(role).is_ready)
+        self._deployment.wait(f"the new {role}", self._deployment.add_like(leaving).is_ready)
         self._stop(leaving)
 
     def _stop(self, node: Node) -> None:
@@ -173,14 +200,14 @@ class Injector:
             fast_clock.flip(victim)
         else:
             deployment.kill(victim)
-            victim = deployment.add(role, fast_clock.environment(fast=True))
+            victim = deployment.add_like(victim, fast_clock.environment(fast=True))
             deployment.wait(f"the new {role}", victim.is_ready)
         time.sleep(_FAST_S if role == "worker" else _FAST_S / 4)
         if self._random.random() < 0.5:
             fast_clock.flip(victim)
         else:
             self._stop(victim)
-            deployment.add(role)
+            deployment.add_like(victim)
 
     def _fill_data_dir(self) -> None:
         """Every write of a file breaks off after a few bytes, as on a full disk. This needs Linux."""

@@ -84,7 +84,7 @@ def _repeats(traffic: Traffic, clicks: list[Fields], shown: dict[str, tuple[Fiel
         return clicked_at, decided_at, click["decision_id"]
 
     last, repeats = {}, set()
-    for click in sorted(clicks, key=place):
+    for click in sorted((click for click in clicks if click["user_id"]), key=place):
         pair, time = (click["user_id"], click["ad_id"]), place(click)[0]
         if time < last.get(pair, 0) + REPEAT_WINDOW_MS:
             repeats.add(click["event_id"])

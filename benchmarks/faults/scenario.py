@@ -1,4 +1,4 @@
-"""One run: a project, Kafka, two intakes, two workers, faults one after another, and the audit."""
+"""One run: a project, Kafka, two intakes, two workers a shard, faults one after another, and the audit."""
 
 import math
 import shutil
@@ -38,7 +38,13 @@ class Outcome:
 
 
 def run_scenario(
-    folder: Path, faults: int, seed: int, session_s: float, limit_s: float = math.inf, clustered: bool = False
+    folder: Path,
+    faults: int,
+    seed: int,
+    session_s: float,
+    limit_s: float = math.inf,
+    clustered: bool = False,
+    shards: int = 1,
 ) -> Outcome:
     """`clustered` is on three brokers and an object store, and otherwise on one broker and a folder."""
     deadline = time.monotonic() + limit_s
@@ -47,12 +53,15 @@ def run_scenario(
         Cluster(folder / "kafka", 3 if clustered else 1) as cluster,
         ObjectStore(folder / "store") if clustered else nullcontext() as store,
     ):
-        settings = _make_project(folder / "project", sim, cluster.address, store, session_s)
-        traffic = Traffic(settings, sim, seed, tick_s=0.4 if clustered else 0.125)
+        settings = _make_project(folder / "project", sim, cluster.address, store, session_s, shards)
+        traffic = Traffic(settings, sim, seed, tick_s=0.4 if clustered or shards > 1 else 0.125)
         with Deployment(settings, fast_clock.environment()) as deployment:
             _start(deployment, traffic)
             settle = partial(_settle, deployment, traffic)
-            with traffic, closing(Injector(deployment, cluster, store, settle, seed)) as injector:
+            with (
+                traffic,
+                closing(Injector(deployment, cluster, store, settle, traffic.erase_user, seed)) as injector,
+            ):
                 recovery_s = _inject(deployment, traffic, injector, faults, deadline)
                 _drain(deployment, traffic)
             audit = Audit(settings, traffic)
@@ -61,7 +70,7 @@ def run_scenario(
 
 
 def _make_project(
-    folder: Path, sim: Simulator, brokers: str, store: ObjectStore | None, session_s: float
+    folder: Path, sim: Simulator, brokers: str, store: ObjectStore | None, session_s: float, shards: int
 ) -> Settings:
     session_ms = round(session_s * 1000)
     client = {"session.timeout.ms": session_ms, "transaction.timeout.ms": session_ms * 3 // 2}
@@ -73,6 +82,7 @@ def _make_project(
         "auction.min_cpc_micros": MIN_CPC_MICROS,
         "intake.linger_ms": 400,
         "worker.snapshot_every": "3s",
+        "worker.shards": shards,
         "training.retriever": {"epochs": 1, "dim": 8, "negatives": 8, "batch_size": 32},
         "training.ranker": {"epochs": 1, "hidden": 8, "layers": 1, "batch_size": 32},
     }
@@ -93,8 +103,10 @@ def _make_project(
 
 def _start(deployment: Deployment, traffic: Traffic) -> None:
     traffic.send_catalog()
-    for role in ("intake", "worker") * 2:
-        deployment.add(role)
+    for _ in range(2):
+        deployment.add("intake")
+        for shard in range(deployment.settings.worker.shards):
+            deployment.add("worker", shard=shard)
     train(deployment.settings)
     deployment.wait_until_ready()
     workers, ads = deployment.of("worker"), len(traffic.ads)
@@ -140,7 +152,13 @@ def _drain(deployment: Deployment, traffic: Traffic) -> None:
     def is_current(worker: Node) -> bool:
         state = worker.state()
         folded = all(state["positions"]["events"][p] > offset for p, offset in traffic.log_offsets.items())
-        return folded and state["releases"]["features"] == 2 and state["model_version"] != "baseline"
+        is_clean = not worker.metric("adloom_erasures_pending")
+        return (
+            folded
+            and is_clean
+            and state["releases"]["features"] == 2
+            and state["model_version"] != "baseline"
+        )
 
     deployment.wait_until_ready()
     traffic.finish_sending()

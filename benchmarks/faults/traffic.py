@@ -10,6 +10,7 @@ from typing import Any, Self
 import msgspec
 from confluent_kafka import Consumer, KafkaError, Message, Producer, TopicPartition
 
+from adloom.offline.erasure import forget
 from adloom.offline.simulator import Simulator, messages
 from adloom.schemas.codecs.log import decode_batch
 from adloom.schemas.settings import Settings
@@ -31,6 +32,7 @@ class Traffic:
     def __init__(self, settings: Settings, sim: Simulator, seed: int, tick_s: float) -> None:
         self.events: dict[str, Fields] = {}
         self.repeats = 0
+        self.erased: set[str] = set()
         self.bad: list[bytes] = []
         self.ads: list[Fields] = []
         self.campaigns: list[tuple[int, Fields]] = []  # each message, after its Kafka timestamp
@@ -90,6 +92,13 @@ class Traffic:
         self._threads.shutdown()
         self._sender.result()
         self._watcher.result()
+
+    def erase_user(self) -> None:
+        """One who goes on sending events and requests. The bad messages name user-0, who stays."""
+        users = {f"user-{number}" for number in range(1, self._sim.user_count)}
+        self.erased.add(user := self._random.choice(sorted(users - self.erased)))
+        if problems := forget(self._settings, [user]).problems:
+            raise RuntimeError(f"An erasure left files: {problems}")
 
     def counted_events(self) -> list[Fields]:
         """All but those of test requests."""
@@ -163,11 +172,11 @@ class Traffic:
         self._produce(event)
 
     def _produce(self, event: Fields) -> None:
-        """One that may be charged is keyed by its user, so that its repeats follow it."""
+        """One that may be charged is keyed by its decision's user, so that its repeats follow it."""
         self.arrivals.setdefault(event["event_id"], now := now_ms())
         if "decision_id" in event:
             self._producer.produce(
-                self._topics.events, msgspec.json.encode(event), event["user_id"], timestamp=now
+                self._topics.events, msgspec.json.encode(event), event["user_id"] or "", timestamp=now
             )
         else:
             self._send_anywhere(msgspec.json.encode(event))
@@ -198,7 +207,7 @@ class Traffic:
             b"\xff\xfe %d",
             b'{"type": "click", "user_id": "user-0", "value": "abc-%d"}',
             b'{"type": "click", "user_id": "user-0", "timestamp": 1767268800, "n": %d}',
-            b'{"type": "click", "user_id": "user-0"}{"type": "click", "user_id": "user-%d"}',
+            b'{"type": "click", "user_id": "user-0"}{"type": "click", "user_id": "other-%d"}',
         ]
         self.bad.append(self._random.choice(kinds) % number)
         self._send_anywhere(self.bad[-1])

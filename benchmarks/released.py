@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from adloom.offline.training.release import release_with_features
 from adloom.schemas.settings import Settings
 from adloom.streams.local.broker_jars import cache_root
 
@@ -35,12 +36,9 @@ def released_environment() -> dict[str, str]:
 def train_with_release(settings: Settings) -> None:
     """Have the release train its default models for an epoch, and release them with the features."""
     program = """
-from adloom.offline.features.lifecycle import release_features
-from adloom.offline.training import release_model, train
+from adloom.offline.training import train
 from adloom.schemas.settings import load_settings
-settings = load_settings(".", {"training.retriever.epochs": 1, "training.ranker.epochs": 1})
-release_features(settings)
-train(settings)
-release_model(settings, force=True)
+train(load_settings(".", {"training.retriever.epochs": 1, "training.ranker.epochs": 1}))
 """
     subprocess.run([sys.executable, "-c", program], cwd=settings.root, env=released_environment(), check=True)
+    release_with_features(settings, "v1", force=True)

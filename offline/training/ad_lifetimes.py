@@ -25,7 +25,7 @@ class AdLifetimes:
     def refresh(self) -> None:
         tables = [self._versions]
         for batch in self._history.read(CATALOG, self._offset or None):
-            self._offset = batch.table["offset"][-1].as_py() + 1
+            self._offset = batch.end
             if batch.kind == "ads":
                 tables.append(_spans(batch.table, "logged_at"))
             if sum(map(len, tables[1:])) > _UNMERGED_ROWS:

@@ -11,28 +11,43 @@ Record = TypeVar("Record")
 
 
 class NumberedRecords(Generic[Record]):
-    """A folder of records, numbered from 1 with no gap. Each is read once."""
+    """A folder of records, numbered from 1 with no gap. It holds the last one read, and those of `all`."""
 
     def __init__(self, storage: Storage, folder: str, type_: type[Record], format_: int) -> None:
         self._storage, self._folder, self._type, self._format = storage, folder, type_, format_
         self._read: list[Record] = []
+        self._last: tuple[int, Record] | None = None
+        self._count: int | None = None
+
+    def count(self) -> int:
+        """When nothing is new this costs one look at a path."""
+        listed = set(self._storage.list(self._folder)) if self._count is None else set()
+        count = self._count or 0
+        while (path := self._path(count + 1)) in listed or self._storage.exists(path):
+            count += 1
+        self._count = count
+        return count
 
     def all(self) -> list[Record]:
-        """Every record, oldest first. When nothing is new this costs one look at a path."""
+        """Every record, oldest first."""
         records = list(self._read)
-        while self._storage.exists(path := self._path(len(records) + 1)):
-            records.append(decode_record(path, self._storage.read(path), self._type, self._format))
+        records += map(self.get, range(len(records) + 1, self.count() + 1))
         self._read = records
         return list(records)
 
     def get(self, number: int) -> Record:
-        if number > len(records := self._read):
-            records = self.all()
-        if not 1 <= number <= len(records):
+        if 1 <= number <= len(records := self._read):
+            return records[number - 1]
+        if (last := self._last) and last[0] == number:
+            return last[1]
+        if not 1 <= number <= (self._count or 0) and not 1 <= number <= self.count():
             raise AdloomError(
                 f"{self._path(number)} is not in data_dir; check that data_dir is the right one."
             )
-        return records[number - 1]
+        path = self._path(number)
+        record = decode_record(path, self._storage.read(path), self._type, self._format)
+        self._last = number, record
+        return record
 
     def create(self, number: int, record: Record) -> bool:
         """Write the record unless its number is taken, and say whether it was written."""

@@ -3,7 +3,7 @@
 They live beside the models, not in Kafka, so that a release needs no broker and never expires.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal, get_args
 
@@ -65,19 +65,27 @@ class Releases:
         """Every release of a kind, oldest first."""
         return self._records[kind].all()
 
-    def latest(self, kind: ReleaseKind) -> Release | None:
-        releases = self.history(kind)
-        return releases[-1] if releases else None
+    def count(self, kind: ReleaseKind) -> int:
+        return self._records[kind].count()
 
-    def model_stack(self) -> list[str]:
-        """The versions that rollbacks would go through, from the baseline to the live one."""
-        stack = [BASELINE]
-        for release in self.history("model"):
+    def latest(self, kind: ReleaseKind) -> Release | None:
+        return next(self.newest_first(kind), None)
+
+    def newest_first(self, kind: ReleaseKind) -> Iterator[Release]:
+        """Read one at a time, since following makes a model's release every hour."""
+        return (self.get(kind, number) for number in range(self.count(kind), 0, -1))
+
+    def rollback_versions(self) -> Iterator[str]:
+        """The live model, and then each that a rollback would go to, down to the baseline."""
+        undone = 0
+        for release in self.newest_first("model"):
             if release.action == "rollback":
-                stack.pop()
+                undone += 1
+            elif undone:
+                undone -= 1
             else:
-                stack.append(release.body["version"])
-        return stack
+                yield release.body["version"]
+        yield BASELINE
 
     def get(self, kind: ReleaseKind, number: int) -> Release:
         return self._records[kind].get(number)
@@ -91,7 +99,7 @@ class Releases:
     ) -> Release:
         """Append a release. `check` may refuse it, and runs again if another writer got in first."""
         while True:
-            number = len(self.history(kind)) + 1
+            number = self.count(kind) + 1
             if check:
                 check()
             release = Release(FORMAT, kind, number, now_ms(), action, dict(body))

@@ -25,7 +25,7 @@ class OwnModule:
     def __init__(self, settings: Settings, named: str) -> None:
         file, _, name = named.rpartition(":")
         self._named, self._path = named, settings.path(file).absolute()
-        with self.blamed(), importable(self._path.parent):
+        with self.blamed():
             self.source = self._path.read_bytes()
             self._class = runpy.run_path(str(self._path)).get(name)
             if not (isinstance(self._class, type) and issubclass(self._class, nn.Module)):
@@ -58,15 +58,18 @@ class OwnModule:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Makes any failure one line that names the setting, and the place in the user's file."""
+        """For the user's code, which may import its neighbours. A failure names the setting and the line."""
         try:
-            yield
+            with importable(self._path.parent):
+                yield
         except Exception as error:
             lines = [
                 f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(self._path)
             ]
             why = str(error).strip().partition("\n")[0].rstrip(".")
             why = why if isinstance(error, AdloomError) else f"{type(error).__name__}: {why}"
+            if type(error).__name__ == "GuardOnDataDependentSymNode":
+                why = "it branches on a tensor's values; use torch.where"
             place = f" at line {lines[-1]}" if lines else ""
             raise AdloomError(
                 f"training.ranker.module = {self._named!r} cannot be used{place}: {why}."

@@ -1,11 +1,15 @@
 """Putting a model live, and going back."""
 
+import logging
 import math
+from itertools import islice
 from typing import Any
 
-from adloom.models.interface import BASELINE
+import msgspec
+
+from adloom.models.interface import BASELINE, Model
 from adloom.offline.features.lifecycle import ReleaseReport, release_features
-from adloom.offline.training.evaluation import held_out
+from adloom.offline.training.evaluation import HeldOut, held_out
 from adloom.offline.training.rows import Progress, no_progress
 from adloom.offline.training.scoring import CUTOFFS, Scores
 from adloom.offline.training.wiring import OWN_PREFIX
@@ -16,6 +20,8 @@ from adloom.storage.definitions import project_definitions
 from adloom.storage.experiments import promote_trials_of
 from adloom.storage.models import ModelStore
 from adloom.storage.releases import Release, Releases
+
+log = logging.getLogger(__name__)
 
 # Two seeds of one recipe differ by about this much, so less is not "worse".
 ENTROPY_TOLERANCE = 0.002
@@ -37,6 +43,7 @@ def release_model(
         return live
     if not force:
         check_release(settings, version, progress)
+        store.card(version)  # following may have removed it meanwhile
     return publish_model(releases, body, "release", after=live)
 
 
@@ -85,21 +92,20 @@ def rollback_model(settings: Settings) -> Release:
     """Go back to the model that was live before this one. Each further call goes one further back."""
     storage = Storage(settings)
     releases = Releases(storage)
-    history = releases.history("model")
-    stack = releases.model_stack()
-    if len(stack) == 1:
+    latest, (_, *before) = releases.latest("model"), islice(releases.rollback_versions(), 2)
+    if not before:
         raise AdloomError(
             "the baseline is live and nothing came before it, so there is nothing to roll back. "
             "A model that has a share or is in shadow ends with `adloom experiments stop`."
         )
     try:
-        body = ModelStore(storage).release_body(stack[-2])
+        body = ModelStore(storage).release_body(before[0])
     except AdloomError as error:
         raise AdloomError(
             f"{error} To go elsewhere now, run `adloom models release VERSION --force`; "
             "`baseline` is a version too."
         ) from None
-    return publish_model(releases, body, "rollback", after=history[-1])
+    return publish_model(releases, body, "rollback", after=latest)
 
 
 def publish_model(releases: Releases, body: dict[str, Any], action: str, after: Release | None) -> Release:
@@ -136,18 +142,37 @@ def _require_attributes(settings: Settings, version: str) -> None:
 def _require_fit(settings: Settings, version: str, release: Release | None, progress: Progress) -> None:
     """It beats chance, and is no worse than the model of `release`."""
     live = release.body["version"] if release else BASELINE
+    store = ModelStore(Storage(settings))
+    has_followed = BASELINE not in (live, version) and store.card(live).origin.follows is not None
     with held_out(settings, [version, live], progress) as (rows, models):
         new, old = map(rows.scores, models)
-    if fault := regression(new, old):
+        # Following leaves few rows that the live model has not learnt.
+        noise = entropy_noise(rows, new, *models) if has_followed else 0
+    if fault := regression(new, old, noise):
         raise AdloomError(
             f"model {version} is worse than the live model {live} on the same held-out rows ({fault}); "
             "train another, or pass --force."
         )
+    if has_followed and not (card := store.card(version)).origin.follows:
+        log.warning(
+            "Model %s has not learnt the newest rows, as %s has, and only %s clicks could compare them. "
+            "`train --follow` will catch it up.",
+            *(version, live, f"{new.retrieval.clicks:,}"),
+        )
+        new = msgspec.convert(card.report, Scores)
     if version != BASELINE and (figure := as_by_chance(new)):
         raise AdloomError(
             f"model {version} does no better than chance on the held-out rows ({figure}); "
             "collect more events or add features, or pass --force."
         )
+
+
+def entropy_noise(rows: HeldOut, scores: Scores, model: Model, other: Model) -> float:
+    """Two standard errors of the gap between their normalized entropies. `scores` are the first one's."""
+    if not ((ranking := scores.ranking) and ranking.log_loss and ranking.normalized_entropy):
+        return 0
+    gaps = rows.click_losses(model) - rows.click_losses(other)
+    return 2 * float(gaps.std()) / math.sqrt(len(gaps)) * ranking.normalized_entropy / ranking.log_loss
 
 
 def as_by_chance(scores: Scores) -> str | None:

@@ -219,15 +219,13 @@ class _Leader:
         """A warm start's model, and the time from which rows are new to it."""
         whole, ids = self._store.load(version), {graph.name: graph.id for graph in self._graphs}
         base = {"retriever": retrieving_half(whole), "ranker": ranking_half(whole), None: whole}[self._only]
-        if not isinstance(base, TrainedModel):
-            reason = (
-                f"it has no {self._only}" if self._only else "its two models were trained apart (see --only)"
-            )
-        elif not (
-            reason := incompatibility(base, self._fields, ids, shaped_like(base, self._settings.training))
-            or ""
-        ):
-            return base, self._store.card(version).origin.fitted_until or 0
+        reason: str | None = (
+            f"it has no {self._only}" if self._only else "its models were trained apart (see --only)"
+        )
+        if isinstance(base, TrainedModel):
+            reason = incompatibility(base, self._fields, ids, shaped_like(base, self._settings.training))
+            if reason is None:
+                return base, self._store.card(version).origin.fitted_until or 0
         raise AdloomError(f"model {version} cannot be the start, as {reason}; train without --warm-start.")
 
     def _warn_of_leaks(self, examples: Examples) -> None:

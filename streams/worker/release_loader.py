@@ -48,7 +48,7 @@ class ReleaseLoader:
 
     def features(self) -> FeatureSet:
         """The latest release: the same object until there is another."""
-        number = len(self.releases.history("features"))
+        number = self.releases.count("features")
         if number == self._features.number:
             return self._features
         features, graphs, now = FeatureSet(number, {}, [], []), {}, now_ms()
@@ -69,13 +69,13 @@ class ReleaseLoader:
         return features
 
     def model_number(self) -> int:
-        return len(self.releases.history("model"))
+        return self.releases.count("model")
 
     def experiments_number(self) -> int:
-        return len(self.releases.history("experiments"))
+        return self.releases.count("experiments")
 
     def shadow_number(self) -> int:
-        return len(self.releases.history("shadows"))
+        return self.releases.count("shadows")
 
     def model(self, number: int) -> Model:
         release = self.releases.get("model", number) if number else None
@@ -92,7 +92,7 @@ class ReleaseLoader:
         return Shadow(self._noted(model)) if model else None
 
     def newest_that_loads(self, kind: ReleaseKind, load: Callable[[int], T]) -> tuple[int, T]:
-        for number in range(len(self.releases.history(kind)), 0, -1):
+        for number in range(self.releases.count(kind), 0, -1):
             try:
                 return number, load(number)
             except AdloomError as error:

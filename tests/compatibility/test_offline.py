@@ -22,6 +22,16 @@ def test_commands_print_what_the_release_printed(release, subject, without, tmp_
         assert differences(command["output"], found)[:10] == [], command["arguments"]
 
 
+def test_a_stored_model_is_evaluated_and_its_retriever_kept_beside_a_new_ranker(release, tmp_path):
+    project = copy_project(release, tmp_path / "project")
+    evaluated = adloom(project, "evaluate", "--json")
+    trained = adloom(project, "train", "--only", "ranker", "--json")
+    assert evaluated["ranking"]["auc"] > 0.5
+    assert trained["gate_shares"].keys() == evaluated["gate_shares"].keys() and list(trained["curves"]) == [
+        "ranker"
+    ]
+
+
 def test_the_stored_project_has_limits_that_bind(release):
     commands = expected(release)["commands"]
     (spend,) = [each["output"] for each in commands["sql"] if " FROM spend " in each["arguments"][1]]

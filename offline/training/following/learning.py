@@ -26,8 +26,6 @@ from adloom.offline.training.shards import Shards
 from adloom.offline.training.warm_start import inherit
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.training import FitSettings, RankerSettings
-from adloom.schemas.times import parse_duration
-from adloom.storage.models import Origin
 
 _CALIBRATION_ROWS = 20_000
 _LEAST_STEPS = 16  # a short period gets smaller batches
@@ -42,35 +40,35 @@ class Learner:
         self._newcomers = Newcomers(settings.training.max_ids)
         self._module = model.ranker and own_module(settings, model.ranker.settings)
 
-    def learnt(self, model: TrainedModel, origin: Origin, period: Period) -> TrainedModel:
+    def learnt(self, model: TrainedModel, period: Period) -> TrainedModel:
         """A new model. `model` stays as it is."""
-        self._origin, self._period = origin, period
-        half_life = parse_duration(self._training.follow.half_life)
-        self._kept = 0.5 ** ((period.cut - (origin.fitted_until or 0)) / half_life)
         encoder = self._newcomers.admitted(
-            model, (rows.filter(rows["is_new"]) for rows in self._tables(model))
+            model, (rows.filter(rows["is_new"]) for rows in _tables(model, period))
         )
         pool = _described(encoder, period.ads)
         encoder.meet(period.ads)
-        clicks, impressions = self._examples(model, encoder)
+        clicks, impressions = self._examples(model, encoder, period)
         torch.manual_seed(period.cut)
         config = replace(model.config, ids=encoder.ids, ads=encoder.ads, retriever_from=None)
         retriever = ranker = None
         if model.retriever:
-            retriever = self._inherited(RetrieverNetwork(encoder, model.retriever.settings), encoder, model)
+            retriever = self._inherited(
+                RetrieverNetwork(encoder, model.retriever.settings), encoder, model, period
+            )
             self._fit(
                 retriever,
                 RetrievalObjective({}, *pool, self._training.repeat_clicks),
                 clicks,
                 retriever.settings,
+                period,
             )
         if model.ranker:
-            ranker = self._inherited(self._ranker(encoder, model.ranker.settings), encoder, model)
+            ranker = self._inherited(self._ranker(encoder, model.ranker.settings), encoder, model, period)
         if ranker and impressions.rows:
             sample = impressions.sample(_CALIBRATION_ROWS)
             sample = {name: values[sample["is_new"] > 0] for name, values in sample.items()}
             objective = DelayedObjective(sample, 1, config.conversion or Calibration())
-            self._fit(ranker, objective, impressions, ranker.settings)
+            self._fit(ranker, objective, impressions, ranker.settings, period)
             if len(sample["clicked"]):
                 logits = objective.logits(ranker)[:, 0].numpy()
                 config = replace(config, click=calibrate(logits, sample["clicked"].numpy(), config.click))
@@ -82,16 +80,11 @@ class Learner:
             "", config, encoder.to(device), retriever and retriever.to(device), ranker and ranker.to(device)
         )
 
-    def _tables(self, model: TrainedModel) -> Iterator[pa.Table]:
-        return self._period.rows.tables(Split.TRAIN, graphs_of([model]))
-
-    def _examples(self, model: TrainedModel, encoder: Encoder) -> tuple[Shards, Shards]:
+    def _examples(self, model: TrainedModel, encoder: Encoder, period: Period) -> tuple[Shards, Shards]:
         """The new clicks, which count towards the ads' popularity too, and the impressions."""
-        clicks, impressions = (
-            Shards(self._period.folder / f"{name}-{id(self)}") for name in ("clicks", "shown")
-        )
-        counts = (encoder.popularity - encoder.popularity[1:].min()).expm1() * self._kept
-        for table in self._tables(model):
+        clicks, impressions = (Shards(period.folder / f"{name}-{id(self)}") for name in ("clicks", "shown"))
+        counts = (encoder.popularity - encoder.popularity[1:].min()).expm1() * period.kept
+        for table in _tables(model, period):
             batch: TensorBatch = tensors(table, encoder) | {name: floats(table[name]) for name in _DELAYED}
             is_click = batch["clicked"] * batch["is_new"] > 0
             counts += torch.bincount(batch["ad.ids"][is_click, 0], minlength=len(counts))
@@ -104,15 +97,20 @@ class Learner:
     def _ranker(self, encoder: Encoder, settings: RankerSettings) -> BaseRanker:
         return self._module.ranker(encoder, settings) if self._module else RankerNetwork(encoder, settings)
 
-    def _inherited(self, network: Network, encoder: Encoder, model: TrainedModel) -> Network:
+    def _inherited(self, network: Network, encoder: Encoder, model: TrainedModel, period: Period) -> Network:
         old: EmbeddingNetwork | None = model.retriever if network.kind == "retriever" else model.ranker
         assert old
         inherit(network, encoder, old, model.encoder)
-        network.squares *= self._kept  # so that an id can still move after a year
+        network.squares *= period.kept  # so that an id can still move after a year
         return network
 
     def _fit(
-        self, network: Network, objective: Objective[Network], rows: Shards, settings: FitSettings
+        self,
+        network: Network,
+        objective: Objective[Network],
+        rows: Shards,
+        settings: FitSettings,
+        period: Period,
     ) -> None:
         if not rows.rows:
             return
@@ -120,9 +118,11 @@ class Learner:
         rate = settings.learning_rate * self._training.follow.learning_rate_share
         gentle = settings.model_copy(update={"learning_rate": rate, "batch_size": size})
         group = ProcessGroup(device_of(self._settings))
-        Fitter(
-            network, objective, rows, gentle, self._period.cut % 2**31, group, self._origin.rows
-        ).run_once()
+        Fitter(network, objective, rows, gentle, period.cut % 2**31, group, period.rows_seen).run_once()
+
+
+def _tables(model: TrainedModel, period: Period) -> Iterator[pa.Table]:
+    return period.rows.tables(Split.TRAIN, graphs_of([model]))
 
 
 def _described(encoder: Encoder, ads: pa.Table) -> tuple[Inputs, torch.Tensor]:

@@ -41,6 +41,8 @@ class Period:
     until: int
     new_rows: int
     delays: list[float]
+    kept: float  # the share of older counts that is left after it
+    rows_seen: int  # that the embeddings' prior is weighed against
 
 
 class Periods:
@@ -84,9 +86,9 @@ class Periods:
         """Where the held-out rows begin. They need half of the least clicks, and so do the others."""
         half, new = self._settings.training.follow.min_clicks // 2, f"timestamp >= {start}"
         held_out = min(int(labels.count(new) * self._settings.training.test_share), _MOST_HELD_OUT)
-        times = labels.time_of_newest(new, held_out), labels.time_of_newest(f"{new} AND clicked", half)
-        cut = min(time or 0 for time in times)
-        has_enough = labels.count(f"{new} AND clicked AND timestamp < {cut}") >= half
+        clicks = f"{new} AND clicked" + (" AND shown" if labels.count(f"{new} AND shown") else "")
+        cut = min(labels.time_of_newest(new, held_out) or 0, labels.time_of_newest(clicks, half) or 0)
+        has_enough = labels.count(f"{clicks} AND timestamp < {cut}") >= half
         return cut if has_enough and cut >= self._read_until else None
 
     def _period(self, labels: Labels, origin: Origin, folder: Path, cut: int, end: int) -> Period:
@@ -110,7 +112,16 @@ class Periods:
         moments = self._moments.read(rows.click_times(Split.TEST), ads, _MOMENTS_EFFORT)
         new_rows = labels.count(f"timestamp >= {start}", Split.TRAIN)
         return Period(
-            rows, HeldOut(labels, rows, ads, moments), ads, folder, cut, labels.until, new_rows, delays
+            rows,
+            HeldOut(labels, rows, ads, moments),
+            ads,
+            folder,
+            cut,
+            labels.until,
+            new_rows,
+            delays,
+            kept,
+            origin.rows,
         )
 
     def _tables(self, labels: Labels, wanted: str, cut: int) -> Iterator[pa.Table]:

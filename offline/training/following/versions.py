@@ -1,13 +1,13 @@
 """Which model to go on from, and which old ones nothing needs."""
 
 from contextlib import suppress
-from itertools import pairwise
+from itertools import islice
 
 from adloom.models.interface import BASELINE
 from adloom.schemas.errors import AdloomError
 from adloom.storage.experiments import running_trials, versions_tried
 from adloom.storage.models import Card, ModelStore
-from adloom.storage.releases import Releases
+from adloom.storage.releases import Release, Releases
 
 ROLLBACKS = 3  # models before the live one that stay, however old
 
@@ -21,13 +21,13 @@ def cards_of(store: ModelStore) -> dict[str, Card]:
     return cards
 
 
-def head(cards: dict[str, Card], live: str) -> Card | None:
-    """The latest that has followed from the live model, or that model. Under the baseline, the newest."""
-    if live == BASELINE:
-        return next(reversed(cards.values()), None)
-    return next(
-        (card for card in reversed(cards.values()) if live in (card.version, card.origin.follows)), None
-    )
+def head(store: ModelStore, release: Release | None) -> Card | None:
+    """The live model, or the latest to follow from it since its release. Under the baseline, the newest."""
+    cards = reversed(cards_of(store).values())
+    if release is None or (live := release.body["version"]) == BASELINE:
+        return next(cards, None)
+    heirs = (card for card in cards if card.origin.follows == live and card.trained_at >= release.timestamp)
+    return next(heirs, None) or store.card(live)
 
 
 def reason_to_hold(releases: Releases) -> str | None:
@@ -35,15 +35,18 @@ def reason_to_hold(releases: Releases) -> str | None:
     if (latest := releases.latest("model")) and (
         latest.action == "rollback" or latest.body["version"] == BASELINE
     ):
-        return "a model was rolled back; `adloom models release` lets releases go on"
+        return "a model was rolled back; release a newer one by hand to let releases go on"
     if names := [trial.name for trial in running_trials(releases) if trial.model and trial.share]:
         return f"it would change the control of experiment {names[0]}"
     return None
 
 
-def unneeded(cards: dict[str, Card], releases: Releases, latest: str, since: int) -> list[str]:
-    """Those made by following that were not live after `since`, and that no rollback or experiment names."""
-    history = releases.history("model")
-    needed = {latest, *versions_tried(releases), *releases.model_stack()[-ROLLBACKS - 1 :]}
-    needed |= {one.body["version"] for one, following in pairwise(history) if following.timestamp >= since}
-    return [version for version, card in cards.items() if card.origin.follows and version not in needed]
+def unneeded(store: ModelStore, releases: Releases, latest: str, since: int) -> list[str]:
+    """Those that following made before `since`, that were not live after it, and that nothing else names."""
+    needed = {latest, *versions_tried(releases), *islice(releases.rollback_versions(), ROLLBACKS + 1)}
+    for release in releases.newest_first("model"):
+        needed.add(release.body["version"])
+        if release.timestamp < since:
+            break
+    old = (card for card in cards_of(store).values() if card.origin.follows and card.trained_at < since)
+    return [card.version for card in old if card.version not in needed]

@@ -26,6 +26,7 @@ from adloom.storage.archive import Archive, with_place
 from adloom.storage.data_dir import Storage
 from adloom.storage.models import ModelStore
 from adloom.storage.releases import Releases
+from tests.archives import archive_ads
 
 HOUR = 3_600_000
 SIM = Simulator(users=100, ads=300, days=1)
@@ -59,6 +60,7 @@ def original(tmp_path_factory):
     with (root / "features.py").open("a") as file:
         file.write('feature(user.id, name="who")\n')
     settings = load_settings(root)
+    archive_ads(settings, SIM.ads().to_pylist())
     archive(settings, 0, TRAINED_AT)
     release_with_features(settings, train(settings).version)
     return root
@@ -89,13 +91,13 @@ def knows(model, ad_ids):
 
 
 def test_every_row_is_scored_and_then_learnt_once_with_the_features_of_its_time(settings, monkeypatch):
-    seen, learn = [], Follower._learn
+    seen, learn = [], follower.Lineage._learn
 
     def noting(self, period):
         seen.extend(period.rows.tables(Split.TRAIN, follower.graphs_of([self._model])))
         return learn(self, period)
 
-    monkeypatch.setattr(Follower, "_learn", noting)
+    monkeypatch.setattr(follower.Lineage, "_learn", noting)
     updates = list(hourly(settings, range(5)))
     assert len(updates) >= 5 and {update.outcome for update in updates} == {"released"}
     assert live(settings) == updates[-1].version
@@ -166,10 +168,21 @@ def test_a_rollback_and_an_experiment_hold_releases_and_old_versions_go(settings
     assert rollback_model(settings).body["version"] == made[-2]
     held = list(hourly(settings, [5], learner=learner))[-1]
     assert (held.outcome, live(settings)) == ("held", made[-2])
+    assert made[-1] not in {
+        store(settings).card(each).origin.warm_start for each in store(settings).versions()
+    }
     release_model(settings, force=True)
     assert list(hourly(settings, [6], learner=learner))[-1].outcome == "released"
     release_share(settings, "v1", 0.1, force=True)
     assert "experiment" in list(hourly(settings, [7], learner=learner))[-1].reason
+
+
+def test_a_retraining_can_replace_a_model_that_has_followed(settings, caplog):
+    list(hourly(settings, [0, 1]))
+    version = train(settings).version
+    assert release_model(settings).body["version"] == version
+    assert "has not learnt the newest rows" in caplog.text
+    assert store(settings).card(next(follow(settings, once=True)).version).origin.warm_start == version
 
 
 def test_a_full_vocabulary_makes_room_and_an_erased_user_stays_out(settings):

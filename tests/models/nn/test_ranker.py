@@ -75,6 +75,7 @@ def test_position_shifts_the_click_logit_alone(encoder, sides, batch, shaken):
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_pruning_shrinks_matrices_and_loses_nothing_where_units_repeat(encoder, sides, shaken, bias):
+    torch.manual_seed(0)
     settings = RankerSettings(tokens=12, hidden=64, request_hidden=64, dim=8, bias=bias)
     ranker = shaken(RankerNetwork(encoder, settings))
     for module in ranker.modules():

@@ -70,6 +70,9 @@ def test_shards_serve_as_one_worker_cover_for_each_other_and_hand_over(tmp_path,
     def shards_checks():
         return [check.state for check in check_status(settings).checks if check.name.startswith("shard")]
 
+    def answered_ids():
+        return [result["request_id"] for result in client.results(from_beginning=True, timeout=1)]
+
     own = {"worker.shards": 2, "rank_on": ["like"], "auction.key": "k" * 43}
     with (
         small_project(tmp_path, real_kafka, **own) as settings,
@@ -118,6 +121,9 @@ def test_shards_serve_as_one_worker_cover_for_each_other_and_hand_over(tmp_path,
         for user, count in zip(USERS, (3, 3), strict=True):
             result = client.rank(user_id=user, debug=True)
             assert result["ads"][0]["features"] == {"user_clicks": count} and "degraded" not in result
+        # A request that was still on its way would be answered by the other shard, as degraded.
+        sent = {*(f"event:{each}" for each in USERS), *(f"nobody-{n}" for n in range(20))}
+        eventually(lambda: sent - set(answered_ids()), set())
 
         assert workers[1].stop() == 0
         for result in (
@@ -139,10 +145,6 @@ def test_shards_serve_as_one_worker_cover_for_each_other_and_hand_over(tmp_path,
         (whole := start(1, None)).wait_until_ready()
         assert [features_of(whole, each) for each in USERS] == [{"user_clicks": 3}] * 2
         assert metric(whole, "adloom_events_folded_total") == 0
-        answered = [result["request_id"] for result in client.results(from_beginning=True, timeout=1)]
+        answered = answered_ids()
         assert len(answered) == len(set(answered))
-        assert {
-            "meanwhile",
-            *(f"event:{each}" for each in USERS),
-            *(f"nobody-{n}" for n in range(20)),
-        } <= set(answered)
+        assert {"meanwhile", *sent} <= set(answered)

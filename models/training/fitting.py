@@ -132,15 +132,18 @@ class Fitter(Generic[Network]):
                 on_check()
         self._set_network(self._best)
 
-    def run_once(self) -> None:
-        """Leave the network with its averaged weights after one pass, with no validation."""
+    def run_once(self, batch_size: int) -> None:
+        """Leave the network with its averaged weights after one pass, with no validation.
+
+        A row weighs as it would in a full batch, since Adagrad's sums are from such batches.
+        """
         self._warm_up = 3
-        for batch in self._examples.batches(self._settings.batch_size, self._seed):
-            self.learn(batch)
+        for batch in self._examples.batches(batch_size, self._seed):
+            self.learn(batch, len(batch["clicked"]) / self._settings.batch_size)
         self._set_network(self._averages())
 
     @_without_denormals()
-    def learn(self, batch: TensorBatch) -> None:
+    def learn(self, batch: TensorBatch, weight: float = 1) -> None:
         """One step on a whole batch, of which this process takes its part."""
         group, rows = self._group, len(next(iter(batch.values())))
         torch.manual_seed(self._seed + self.step)
@@ -150,9 +153,9 @@ class Fitter(Generic[Network]):
             name: values[group.rank % rows :: group.size].to(group.device) for name, values in batch.items()
         }
         loss = self._objective.loss(self._learner, part)
-        (loss * (own * group.size / rows)).backward()
+        (loss * (weight * own * group.size / rows)).backward()
         group.reduce_and_clip(self._dense, MAX_GRADIENT_NORM, unclipped=self._table)
-        self._update()
+        self._update(weight)
         self._learner.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
@@ -189,11 +192,11 @@ class Fitter(Generic[Network]):
         return itertools.islice(itertools.chain.from_iterable(epochs), done, None)
 
     @torch.no_grad()
-    def _update(self) -> None:
+    def _update(self, weight: float) -> None:
         settings, self.step = self._settings, self.step + 1
         warmth = min(self.step / self._warm_up, 1)
         if self._table.grad is not None:
-            prior = settings.id_prior / self._rows_seen
+            prior = weight * settings.id_prior / self._rows_seen
             self._rows.step(self._table.grad, self.step, settings.id_learning_rate * warmth, prior)
         # On local parts, sharded and replicated weights are alike and take one fused update. The
         # operator is called directly because torch.optim spends seconds importing the compiler.

@@ -71,7 +71,7 @@ class FollowSettings(Section):
 
     every: Duration = "1h"
     min_clicks: int = Field(default=100, ge=10)
-    learning_rate_share: float = Field(default=0.3, gt=0, le=1)
+    learning_rate_share: float = Field(default=0.1, gt=0, le=1)
     half_life: Duration = "7d"
     keep: Duration = "7d"
 

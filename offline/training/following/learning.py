@@ -116,9 +116,9 @@ class Learner:
             return
         size = max(min(settings.batch_size, rows.rows // _LEAST_STEPS), min(settings.batch_size, 128))
         rate = settings.learning_rate * self._training.follow.learning_rate_share
-        gentle = settings.model_copy(update={"learning_rate": rate, "batch_size": size})
+        gentle = settings.model_copy(update={"learning_rate": rate})
         group = ProcessGroup(device_of(self._settings))
-        Fitter(network, objective, rows, gentle, period.cut % 2**31, group, period.rows_seen).run_once()
+        Fitter(network, objective, rows, gentle, period.cut % 2**31, group, period.rows_seen).run_once(size)
 
 
 def _tables(model: TrainedModel, period: Period) -> Iterator[pa.Table]:

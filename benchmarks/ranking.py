@@ -78,9 +78,11 @@ class Case:
         """The request is still read out of Arrow once, but the kernel works on it for every candidate."""
         requests = self.requests(look_up)
         encoded = self.model.networks.encode(requests)
-        repeated = {
-            name: getattr(encoded, name).repeat(CANDIDATES, 0) for name in ("ids", "floats", "history")
-        }
+        repeated = {name: getattr(encoded, name).repeat(CANDIDATES, 0) for name in ("ids", "floats")}
+        # The kernel wants a row of `history_ads` for each place in a history.
+        ads, starts = encoded.history_ads, np.arange(CANDIDATES, dtype=np.int32)[:, None]
+        repeated["history"] = (encoded.history + starts * len(ads)) * (encoded.history > 0)
+        repeated["history_ads"] = np.tile(ads, (CANDIDATES, 1))
         requests.encoded[self.model] = encoded._replace(**repeated)
         return self.model.rank(requests, self.ads, self.each)[0]
 

@@ -99,7 +99,6 @@ def release_share(
     _refuse_clash(trial, trials)  # before the slow checks too
     if not force and all(each.name != trial.name for each in trials.running):
         check_release(settings, trial.name, progress)
-        ModelStore(Storage(settings)).card(trial.name)  # following may have removed it meanwhile
     started = _start(releases, trial)
     for shadow in trials_at(releases, "shadows").running:
         if shadow.version == trial.version:

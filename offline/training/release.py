@@ -43,7 +43,6 @@ def release_model(
         return live
     if not force:
         check_release(settings, version, progress)
-        store.card(version)  # following may have removed it meanwhile
     return publish_model(releases, body, "release", after=live)
 
 
@@ -51,6 +50,8 @@ def check_release(settings: Settings, version: str, progress: Progress = no_prog
     """Refuse a model that no user should get unless it is forced."""
     check_inputs(settings, version)
     _require_fit(settings, version, Releases(Storage(settings)).latest("model"), progress)
+    if version != BASELINE:
+        ModelStore(Storage(settings)).card(version)  # following may have removed it meanwhile
 
 
 def check_inputs(settings: Settings, version: str) -> None:

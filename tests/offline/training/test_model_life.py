@@ -171,6 +171,10 @@ def test_a_worse_model_is_refused_unless_forced_and_rollback_walks_back(root):
         rollback_model(settings)
 
 
+def test_the_baseline_passes_the_checks_as_any_version_does(root):
+    assert release_model(load_settings(root), "baseline").body == {"version": "baseline"}
+
+
 def test_a_model_with_no_signal_is_refused_unless_forced(root):
     shown = of_type(SIM.events(2000), "impression")
     clicks = shown.take(np.random.default_rng(0).choice(len(shown), 80, replace=False))

@@ -20,6 +20,7 @@ from adloom.schemas.attributes import Attributes
 from adloom.schemas.requests import check_request
 from adloom.storage.data_dir import Storage
 from adloom.storage.models import ModelStore
+from tests.operators.stepping import run_with
 
 SIM = Simulator(users=100, ads=1200, days=1, flares=0.6, targeted=0, capped=0)
 EVENTS, MINUTE = SIM.events(20_000), 60_000
@@ -129,18 +130,11 @@ def test_a_model_that_was_prepared_while_events_came_has_them_all(project):
     state.fold_events(between(0, start))
     state.settle(start)
 
-    def interrupted(task):
+    def go_on():
         nonlocal start
-        outcome = None
-        while True:
-            try:
-                work = task.send(outcome)
-            except StopIteration as end:
-                return end.value
-            outcome = work and work()
-            state.fold_events(between(start, start := start + 2 * MINUTE))
-            state.settle(start)
+        state.fold_events(between(start, start := start + 2 * MINUTE))
+        state.settle(start)
 
-    state.use_model(model, interrupted(state.index.prepare(model)))
+    state.use_model(model, run_with(state.index.prepare(model), go_on))
     assert start > SIM.end - 100 * MINUTE
     assert retrieved(state, start) == retrieved(built(project, start), start)

@@ -21,6 +21,7 @@ from adloom.schemas.attributes import CONTEXT_PREFIX, Attributes
 from adloom.schemas.requests import check_request
 from adloom.schemas.rows import LIST_BITS, NULL, ArrowRows
 from adloom.streams.playback.replay_setup import replay_state
+from tests.operators.stepping import run_with
 
 SIM = Simulator(users=40, ads=400, capped=0.5)
 STAMP = Stamp(SIM.end)
@@ -124,19 +125,12 @@ def test_a_model_on_trial_answers_as_it_would_alone_though_ads_change_while_it_i
         edited(20, status="paused"),
     ]
 
-    def between_edits(task):
-        outcome = None
-        while True:
-            try:
-                work = task.send(outcome)
-            except StopIteration as end:
-                return end.value
-            outcome = work and work()
-            if edits:
-                fold("ads", edits.pop(0))
+    def edit():
+        if edits:
+            fold("ads", edits.pop(0))
 
     arms = Arms((Treatment("other", 0.5, models[1]),))
-    state.use_arms(arms, between_edits(state.prepare_arms(arms)))
+    state.use_arms(arms, run_with(state.prepare_arms(arms), edit))
     assert not edits
     fold("ads", edited(40, bid_micros=10**8))
     requests = [request for request in requests_for(state) if not request.error]

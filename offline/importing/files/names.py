@@ -47,7 +47,7 @@ def expected_names(kind: MessageKind, mapping: Mapping, attributes: Attributes) 
     names = [*mapping.named_columns(), *declared_types(kind, attributes), *" ".join(_LABELS.values()).split()]
     names += [_BARE_LABEL] * (kind == "events")
     for field in FIELDS[kind]:
-        names += [field, *_usual_names(kind, field)]
+        names += [field, *usual_names(kind, field)]
     return set(map(normalized, names))
 
 
@@ -90,7 +90,7 @@ def recognise(
     if mapping.expand:
         free += mapping.expand.column
     for field in FIELDS[kind]:
-        source, usual = fields.get(field, FieldSource()), [] if is_explicit else _usual_names(kind, field)
+        source, usual = fields.get(field, FieldSource()), [] if is_explicit else usual_names(kind, field)
         # A column that has another job keeps to it: `product_id` may be the ad's id, `keywords` an attribute.
         own = (
             [c for c in free if c not in fields.get("ad_id", source).paths] if field in _YIELDING else columns
@@ -119,7 +119,7 @@ def missing_field(kind: MessageKind, mapping: Mapping) -> str | None:
     )
 
 
-def _usual_names(kind: MessageKind, field: str) -> list[str]:
+def usual_names(kind: MessageKind, field: str) -> list[str]:
     if field == "timestamp":
         return (_CATALOG_TIMES if kind in ("ads", "campaigns") else _EVENT_TIMES).split()
     if field.endswith(_MICROS):

@@ -10,7 +10,7 @@ import msgspec
 
 from adloom.schemas.attributes import Attributes, check_attributes
 from adloom.schemas.errors import AdloomError, quoted, suggestion
-from adloom.schemas.mentions import anonymized
+from adloom.schemas.mentions import anonymized, is_distinctive
 from adloom.schemas.messages import MAX_ID_LENGTH, Candidate, LogPlace, Request, parse_json
 from adloom.schemas.targeting import Clause, check_filter
 from adloom.schemas.words import split_words
@@ -23,6 +23,7 @@ _FIELDS = frozenset(Request.__struct_fields__)
 _MAX_WARNINGS = 10  # of each kind
 _MAX_DEPTH = 32
 _ECHO_BYTES = 1024
+_NO_USER = -1  # in place of a numeric id in a filter, which takes no null
 _DEGRADED = "no worker of the user's shard answered, so this result lacks their features and all capped ads."
 _REFUSES_CONSENT = re.compile(rb"personalize\W*false", re.IGNORECASE)  # in a request that cannot be parsed
 
@@ -140,13 +141,34 @@ def without_user(request: Mapping[str, Any]) -> dict[str, Any]:
     if (consent := request.get("personalize")) is None or consent is True:
         return dict(request)
     user_id, rest = _id(request.get("user_id")), {k: v for k, v in request.items() if k != "user_id"}
+    if not user_id:
+        return rest
     own = (name for name in rest if name in ("attributes", "query") or name not in _FIELDS)
-    return rest | {name: anonymized(rest[name], user_id) for name in own} if user_id else rest
+    rest |= {name: anonymized(rest[name], user_id) for name in own}
+    if is_distinctive(user_id):  # these are about ads, where a shorter one may mean anything
+        if "filter" in rest:
+            rest["filter"] = anonymized(rest["filter"], user_id, _NO_USER)
+        if isinstance(candidates := rest.get("candidates"), list):
+            rest["candidates"] = [_candidate_without(each, user_id) for each in candidates]
+    return rest
+
+
+def _candidate_without(candidate: Any, user_id: str) -> Any:
+    if not isinstance(candidate, dict):
+        return candidate
+    return {name: item if name == "ad_id" else anonymized(item, user_id) for name, item in candidate.items()}
 
 
 def unpersonalized(request: CheckedRequest) -> CheckedRequest:
     """The request as if it had come with `personalize: false`."""
     hide = partial(anonymized, user_id=request.user_id or "")
+    if is_distinctive(request.user_id or ""):
+        said = request.candidate_attributes
+        request = msgspec.structs.replace(
+            request,
+            filter=hide(request.filter, blank=_NO_USER),
+            candidate_attributes=said and {ad_id: hide(each) for ad_id, each in said.items()},
+        )
     return msgspec.structs.replace(
         request,
         user_id=None,

@@ -27,6 +27,8 @@ FOLDER = "releases/erasures"
 # Until then, rows that were still in Kafka get the stand-in that the user's other rows have.
 KEY_LIFETIME_MS = 30 * DAY_MS
 
+# How many erasures `forget` has taken out of every file. It is in the archive, to be restored with that.
+_FINISHED = "archive/erasures.txt"
 _FRESH_S = 1.0
 _KEY_BYTES = 32
 _PASSING_KEY = os.urandom(_KEY_BYTES)  # for an erasure whose own is deleted
@@ -89,6 +91,17 @@ class ErasureList:
 
 def count_erasures(storage: Storage) -> int:
     return len(_record_paths(storage))
+
+
+def count_finished(storage: Storage) -> int:
+    with suppress(FileNotFoundError, ValueError):
+        return int(storage.read(_FINISHED))
+    return 0
+
+
+def note_finished(storage: Storage, count: int) -> None:
+    if count > count_finished(storage):
+        storage.write(_FINISHED, b"%d\n" % count)
 
 
 def _record_paths(storage: Storage) -> list[str]:

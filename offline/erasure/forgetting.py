@@ -4,6 +4,7 @@ The list comes first, and from then on no reader uses them and no writer stores 
 whole under its own name, so a run that is killed leaves nothing but the rest of its work.
 """
 
+import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -24,6 +25,7 @@ from adloom.schemas.erasure.users import new_erasure
 from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.messages import MAX_ID_LENGTH
 from adloom.schemas.settings import Settings
+from adloom.schemas.settings.load import SETTINGS_FILE
 from adloom.schemas.words import source_of
 from adloom.storage import shadow_scores
 from adloom.storage.archive import DATASETS
@@ -31,7 +33,7 @@ from adloom.storage.archive.archive import CATALOG_DATASETS
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
 from adloom.storage.definitions import written_features
-from adloom.storage.erasures import ErasureList
+from adloom.storage.erasures import ErasureList, note_finished
 from adloom.storage.history import History
 from adloom.storage.models import ModelStore
 from adloom.storage.releases import Releases
@@ -44,6 +46,8 @@ _Work = tuple[str, str, Callable[[], bool]]  # a place, a path there, and what s
 _IDLE_DRAFT_S = 5
 _PASSES = 3
 
+log = logging.getLogger(__name__)
+
 
 def forget(
     settings: Settings, user_ids: Iterable[str | int] = (), progress: OnFile = lambda completed, total: None
@@ -53,7 +57,7 @@ def forget(
         raise UsageError("give the user ids as a list.")
     ids, now, storage = list(dict.fromkeys(map(_checked, user_ids))), now_ms(), Storage(settings)
     history = History(storage, settings.attributes, ErasureList(storage, Signer.from_settings(settings)))
-    history.archive.identity()  # refuses a newer format
+    _check_project(settings, history)
     graphs, before = _known_features(settings, storage), history.erasures.read()
     if new := [id_ for id_ in ids if not (before and id_ in before)]:
         holders = {graph.name for graph in graphs if gives_user_ids(graph)}
@@ -65,8 +69,10 @@ def forget(
     drafts = storage.drafts()
     rewritten, problems = _scrub_all(partial(_files, settings, history, graphs, ids), progress)
     _delete_drafts(storage, drafts)
+    if not problems:
+        note_finished(storage, erased.count)
     erasures = [erased.erasure_of(id_) for id_ in ids] or erased.erasures
-    remains = list(remnants(settings, history, graphs, erasures, now))
+    remains = list(remnants(settings, history, graphs, erasures, now, has_ids=bool(ids)))
     return ErasureReceipt(now, storage.root, len(ids), len(ids) - len(new), rewritten, remains, problems)
 
 
@@ -75,6 +81,18 @@ def _checked(user_id: str | int) -> str:
     if not 0 < len(id_) <= MAX_ID_LENGTH or id_ != id_.encode(errors="replace").decode():
         raise UsageError(f"{quoted(id_)} is not a user id, which is text of 1 to {MAX_ID_LENGTH} characters.")
     return id_
+
+
+def _check_project(settings: Settings, history: History) -> None:
+    """A receipt from the wrong folder would pass for an erasure."""
+    storage = history.storage
+    if history.archive.identity() or any(map(storage.list, ("releases", "imports", "archive"))):
+        return
+    if not settings.path(SETTINGS_FILE).exists():
+        raise UsageError(
+            f"{storage.root} is empty and there is no {SETTINGS_FILE}; name the project with -C."
+        )
+    log.warning("%s is empty; check that it is the pipeline's data_dir.", storage.root)
 
 
 def _known_features(settings: Settings, storage: Storage) -> list[Graph]:
@@ -102,6 +120,9 @@ def _counted_context(graphs: Sequence[Graph]) -> set[str]:
 
 def _files(settings: Settings, history: History, graphs: list[Graph], ids: list[str]) -> Iterator[_Work]:
     storage, archive, segments = history.storage, history.archive, history.segments
+    # First, since any later run can do the rest, but this takes the ids themselves.
+    for version in (store := ModelStore(storage)).versions():
+        yield "model vocabularies", f"models/{version}", partial(scrub_vocabulary, store, version, ids)
     for dataset in (dataset for dataset in DATASETS if dataset not in CATALOG_DATASETS):
         for file in archive.all_files(dataset):
             yield dataset.replace("_", " "), file.path, partial(archive.scrub, file)
@@ -115,8 +136,6 @@ def _files(settings: Settings, history: History, graphs: list[Graph], ids: list[
         yield "snapshots", path, partial(scrub_snapshot, settings, history, graphs, path)
     for path in storage.list("checkpoints"):
         yield "training checkpoints", path, partial(_delete, storage, path)
-    for version in (store := ModelStore(storage)).versions():
-        yield "model vocabularies", f"models/{version}", partial(scrub_vocabulary, store, version, ids)
 
 
 def _scrub_all(files: Callable[[], Iterable[_Work]], progress: OnFile) -> tuple[dict[str, int], list[str]]:

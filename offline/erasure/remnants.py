@@ -7,6 +7,7 @@ from adloom.operators.features.erasure import MOST_GUESSES
 from adloom.operators.features.graph import Graph, Node, ancestry
 from adloom.operators.features.scopes import USER_ID
 from adloom.schemas.attributes import CONTEXT_PREFIX
+from adloom.schemas.decisions.keys import read_keys
 from adloom.schemas.erasure.record import Erasure
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
@@ -18,7 +19,12 @@ from adloom.streams.kafka.topics import TopicAdmin, Topics
 
 
 def remnants(
-    settings: Settings, history: History, graphs: Sequence[Graph], erasures: Collection[Erasure], now: int
+    settings: Settings,
+    history: History,
+    graphs: Sequence[Graph],
+    erasures: Collection[Erasure],
+    now: int,
+    has_ids: bool,
 ) -> Iterator[Remnant]:
     yield from _in_kafka(settings, now)
     kept = sorted({name.removeprefix(CONTEXT_PREFIX) for each in erasures for name in each.kept})
@@ -32,6 +38,11 @@ def remnants(
         what = "the key that ties their ids to their stand-ins. Intake or `forget` then deletes it."
         yield Remnant(FOLDER, what, key_until)
     yield Remnant(FOLDER, "a hash of each id, which keeps them out. A guessed id can be tested against it.")
+    if not read_keys(settings):
+        yield Remnant(
+            "dead letters and others' events",
+            "their ids in decision ids, if the pipeline has a key: this run had none to open those.",
+        )
     has_expired = history.retained_since() is not None
     if has_expired and (names := _by_user_and(graphs, lambda node: not node.reads_ad)):
         yield Remnant(
@@ -50,7 +61,8 @@ def remnants(
         yield Remnant(
             f"models {versions[0]} to {versions[-1]}" if versions[1:] else f"model {versions[0]}",
             "weights that may have learnt from their events, until you train with no warm start and delete "
-            "the older models. Run `forget` again after a training that is under way now.",
+            "the older models. Run `forget` again after a training that is under way now."
+            + ("" if has_ids else " Vocabularies were not searched, which takes the ids themselves."),
         )
     yield Remnant(
         "elsewhere",

@@ -16,7 +16,7 @@ from adloom.offline.sorting import sorted_tables
 from adloom.operators.features.graph import Graph
 from adloom.operators.features.scopes import Scope, scopes
 from adloom.schemas.attributes import CANDIDATE_PREFIX, CONTEXT_PREFIX, FEATURE_PREFIX
-from adloom.schemas.erasure.record import is_stand_in
+from adloom.schemas.erasure.record import NAMED_ERASED, is_stand_in
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.mentions import STAND_IN
 from adloom.schemas.messages import Positions, ReleaseNumbers
@@ -183,7 +183,7 @@ def _result_queries(result: dict[str, Any], settings: Settings) -> Iterator[dict
     query |= {name: result[name] for name in ("timestamp", "user_id", "positions", "request_id", "releases")}
     query |= {"query": request.query, "failed": result["failed_features"] or []}
     query["user_id"] = None if result["degraded"] else result["user_id"]
-    query["names_erased"] = STAND_IN in result["request"]
+    query["names_erased"] = NAMED_ERASED in (result["warnings"] or ())
     for ad in result["ads"]:
         said = (request.candidate_attributes or {}).get(ad["ad_id"], {})
         own = {CANDIDATE_PREFIX + name: value for name, value in said.items()}
@@ -202,7 +202,8 @@ def _compare(
         recomputed = row[FEATURE_PREFIX + named[name].id] if name in named else None
         if name in named and agree(served, recomputed):
             continue
-        if name in named and (named[name].id in of_erased or row["names_erased"]):
+        has_stand_in = STAND_IN in repr((served, recomputed))  # of an id in an attribute or an event's id
+        if name in named and (named[name].id in of_erased or row["names_erased"] or has_stand_in):
             check.erased += 1
         else:
             check.mismatches += 1

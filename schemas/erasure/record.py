@@ -10,6 +10,7 @@ from adloom.schemas.mentions import STAND_IN
 FORMAT = 1
 
 ERASED = "its user was erased."  # in place of a reason, which may quote the message
+NAMED_ERASED = "the request held the id of another user, who was erased."  # a warning in its result
 STAND_IN_PATTERN = f"^{STAND_IN}[0-9a-f]{{24}}$"
 # An erased decision id ends with the 64-bit key of the original, by which charges go on knowing it.
 KEY_MARK, KEY_DIGITS = "~", 16
@@ -25,7 +26,7 @@ class Erasure(Struct, frozen=True):
     salt: int
     distinctive: bytes  # the ids that are about their user wherever they stand
     others: bytes
-    spellings: bytes  # of the ids as JSON and addresses escape them, where that differs
+    spellings: bytes  # of the ids as JSON, CSV and addresses escape them, where that differs
     lengths: list[int]  # in bytes, of the ids and spellings
     kept: list[str]  # the columns of context that stay in their events, since global features read them
     holders: list[str]  # the features whose values may be user ids

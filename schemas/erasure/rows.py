@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from adloom.schemas.attributes import CONTEXT_PREFIX
 from adloom.schemas.edits import Row, edited, in_json
-from adloom.schemas.erasure.record import ERASED, split_labels
+from adloom.schemas.erasure.record import ERASED, NAMED_ERASED, split_labels
 from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.mentions import digest_of, is_short_number, map_texts
 from adloom.schemas.rows import Words
@@ -40,7 +40,7 @@ def events_without(events: pa.Table, erased: ErasedUsers) -> pa.Table:
     """For logged and imported events."""
     schema = events.schema
     context = [n for n in schema.names if n.startswith(CONTEXT_PREFIX) or n in ("query", "context_extra")]
-    texts = [n for n in ("event_id", "request_id", "product_id", *context) if _is_text(schema, n)]
+    texts = [n for n in ("event_id", "request_id", "product_id", *context) if _can_hold_an_id(schema, n)]
     users = [name for name in _USERS if name in schema.names]
     found = [erased.rows_of(events[name]) for name in users]
     found += [erased.rows_mentioning(events[name]) for name in texts]
@@ -110,6 +110,8 @@ def _outputs_without(table: pa.Table, erased: ErasedUsers) -> pa.Table:
     found = [erased.rows_of(table[name]) for name in users]
     found += [erased.rows_mentioning(table[name]) for name in texts]
     if has_decisions := "request" in texts:
+        is_unread = pc.invert(pc.starts_with(table["request"], "{")).fill_null(False)
+        found.append(np.flatnonzero(is_unread.to_numpy()))
         ads = table["ads"].combine_chunks()
         features, parents = ads.flatten().field("features"), ads.value_parent_indices().to_numpy()
         found.append(parents[erased.rows_mentioning(features)])
@@ -127,17 +129,30 @@ def _edit_output(erased: ErasedUsers, row: Row) -> None:
         row["user_id"] = erased.stand_in(owners[0])
     if "request" not in row:
         return
-    if owners:
-        asked = sent if isinstance(sent := msgspec.json.decode(row["request"]), dict) else {}
+    if not row["request"].startswith("{"):  # it was refused unread, so like a dead letter it goes whole
+        text = sent if isinstance(sent := msgspec.json.decode(row["request"]), str) else row["request"]
+        if owners or erased.are_in(text.encode()):
+            row |= {"request": '""', "error": ERASED}
+    elif owners:
+        asked = msgspec.json.decode(row["request"])
         kept = {name: asked[name] for name in _KEPT_OF_A_REQUEST if type(asked.get(name)) in (int, bool)}
         row["request"] = msgspec.json.encode({"user_id": row["user_id"], **kept}).decode()
         row |= {"error": row["error"] and ERASED, "warnings": []}
     else:
-        row["request"] = in_json(row["request"], partial(map_texts, edit=erased.redact))
         row |= {name: map_texts(row.get(name), erased.redact) for name in ("error", "warnings")}
+        request = in_json(row["request"], partial(_request_without, erased, row["user_id"]))
+        if request != row["request"]:
+            warnings = [each for each in row["warnings"] or () if each != NAMED_ERASED]
+            row |= {"request": request, "warnings": [*warnings, NAMED_ERASED]}
     for ad in row["ads"]:
         ad["decision_id"] = erased.decision_id(ad["decision_id"], bool(owners))
         ad["features"] = None if owners else in_json(ad["features"], partial(_features_without, erased))
+
+
+def _request_without(erased: ErasedUsers, user_id: str | None, request: Row) -> Row:
+    """Another user's. Their own id may hold an erased one, and `explain` needs it."""
+    own = {"user_id": user_id} if user_id and request.get("user_id") == user_id else {}
+    return dict(map_texts(request, erased.redact)) | own
 
 
 def _features_without(erased: ErasedUsers, served: Row) -> Row:
@@ -171,8 +186,8 @@ def _opaque(id_: str, redact: Callable[[str], str]) -> str:
     return id_ if redact(id_) == id_ else digest_of(id_)
 
 
-def _is_text(schema: pa.Schema, name: str) -> bool:
+def _can_hold_an_id(schema: pa.Schema, name: str) -> bool:
     if name not in schema.names:
         return False
     type_ = schema.field(name).type
-    return bool(pa.types.is_string(type_.value_type if pa.types.is_list(type_) else type_))
+    return (type_.value_type if pa.types.is_list(type_) else type_) in (pa.string(), pa.int64())

@@ -6,7 +6,7 @@ import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Collection, Iterable, Sequence
 from typing import TypeAlias
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 import msgspec
 import numpy as np
@@ -19,7 +19,7 @@ from adloom.schemas.decisions import Signer
 from adloom.schemas.decisions.version1 import Version1
 from adloom.schemas.erasure.record import FORMAT, KEY_DIGITS, KEY_MARK, Erasure, stand_in
 from adloom.schemas.erasure.search import ANYWHERE, WHOLE_VALUE, WORD, HashSet, IdSearch
-from adloom.schemas.mentions import LEAST_DISTINCTIVE, is_distinctive, replace_id
+from adloom.schemas.mentions import LEAST_DIGITS, LEAST_DISTINCTIVE, is_distinctive, replace_id
 from adloom.schemas.requests import CheckedRequest, unpersonalized
 from adloom.schemas.rows import Words
 
@@ -40,11 +40,7 @@ def word_of(text: str) -> int:
 
 def new_erasure(user_ids: Collection[str], time: int, kept: Iterable[str], holders: Iterable[str]) -> Erasure:
     salt = int.from_bytes(os.urandom(8), signed=True)
-    escapes = (
-        (json.dumps(id_)[1:-1], json.dumps(id_, ensure_ascii=False)[1:-1], quote(id_, safe=""))
-        for id_ in user_ids
-    )
-    spellings = {each for escaped in escapes for each in escaped}.difference(user_ids)
+    spellings = {each for id_ in user_ids for each in _spellings(id_)}.difference(user_ids)
     distinctive = set(filter(is_distinctive, user_ids))
     salted = [
         np.sort(np.array([word_of(text) ^ salt for text in texts], "<i8")).tobytes()
@@ -56,8 +52,20 @@ def new_erasure(user_ids: Collection[str], time: int, kept: Iterable[str], holde
     )
 
 
+def _spellings(id_: str) -> list[str]:
+    in_json = (json.dumps(id_, ensure_ascii=is_ascii)[1:-1] for is_ascii in (True, False))
+    return [*in_json, id_.replace('"', '""'), quote(id_, safe=""), quote_plus(id_)]
+
+
 class _Sent(msgspec.Struct):
     user_id: str | int
+
+
+def _sender_of(message: bytes) -> str | None:
+    try:
+        return str(msgspec.json.decode(message, type=_Sent).user_id)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
 
 
 class ErasedUsers:
@@ -112,10 +120,13 @@ class ErasedUsers:
         return self.find(hash_strings(user_ids).view(np.int64))
 
     def rows_mentioning(self, texts: Column) -> Words:
-        """The texts, or lists of them, that `redact` may change whoever's they are."""
+        """The texts, lists of them or whole numbers that `redact` may change whoever's they are."""
         texts = texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
         if texts.null_count == len(texts):
             return np.zeros(0, np.int64)
+        if pa.types.is_integer(texts.type):
+            long = np.flatnonzero(texts.fill_null(0).to_numpy() >= 10 ** (LEAST_DIGITS - 1))
+            return long[self.rows_of(texts.take(long).cast(pa.string()))] if len(long) else long
         if pa.types.is_list(texts.type):
             parents: Words = texts.value_parent_indices().to_numpy()
             return parents[self.rows_mentioning(texts.flatten())]
@@ -140,25 +151,26 @@ class ErasedUsers:
         whole value, unless the message `is_sound`.
         """
         is_binary = _BINARY.search(message)
-        if self._has_distinctive(message, ANYWHERE if is_binary else WORD):
-            return True
         if any(self.is_in_decision(each.decode()) for each in _DECISION_ID.findall(message)):
             return True
-        try:
-            return str(msgspec.json.decode(message, type=_Sent).user_id) in self
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            return not is_sound and bool(
-                self.search.spans_in(message, ANYWHERE if is_binary else WHOLE_VALUE)
-            )
+        if (sender := _sender_of(message)) is not None:
+            # Another's id may hold an erased one, as mary.ann@example.com does.
+            rest = message.replace(msgspec.json.encode(sender), b'""')
+            return sender in self or self._has_distinctive(rest, WORD)
+        return self._has_distinctive(message, ANYWHERE if is_binary else WORD) or (
+            not is_sound and bool(self.search.spans_in(message, ANYWHERE if is_binary else WHOLE_VALUE))
+        )
 
     def rows_sealing(self, decision_ids: Column) -> Words:
         """The ids of version 2 for which `is_in_decision` may be true."""
         found, fields = self._signer.open_sealed(as_strings(decision_ids))
         if not found.any():
             return np.zeros(0, np.int64)
-        texts = fields["request_id"], fields["context"].view(pa.string())
-        spans = (self.search.spans(*string_buffers(each), ANYWHERE, LEAST_DISTINCTIVE) for each in texts)
-        return np.concatenate([self.rows_of(fields["user_id"]), *(each[:, 0] for each in spans)])
+        packed = string_buffers(fields["context"].view(pa.string()))
+        in_context = self.search.spans(*packed, ANYWHERE, LEAST_DISTINCTIVE)[:, 0]
+        return np.concatenate(
+            [self.rows_of(fields["user_id"]), self.rows_mentioning(fields["request_id"]), in_context]
+        )
 
     def is_in_decision(self, decision_id: str) -> bool:
         """Whether a decision id holds an erased user's, even if it is forged or expired."""
@@ -166,8 +178,11 @@ class ErasedUsers:
             return self._starred(decision_id) is not None
         if (decision := self._signer.check(decision_id, 0)[1]) is None:
             return False
-        texts = decision.request_id.encode(), decision.context
-        return decision.user_id in self or any(self._has_distinctive(each, ANYWHERE) for each in texts)
+        return (
+            decision.user_id in self
+            or self._has_distinctive(decision.request_id.encode(), WORD)
+            or self._has_distinctive(decision.context, ANYWHERE)
+        )
 
     def decision_id(self, decision_id: str, is_theirs: bool) -> str:
         """An id that adloom made or, if it holds an erased user's, one that sorts alike and cannot be opened.

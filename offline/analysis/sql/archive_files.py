@@ -4,6 +4,7 @@ DuckDB lists again for every query, so a connection follows new files and compac
 `Storage`, so an object store needs no DuckDB extension.
 """
 
+import logging
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -29,7 +30,7 @@ from adloom.storage.archive.checksums import CheckedFile, damaged
 from adloom.storage.archive.files import utc_date
 from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
-from adloom.storage.erasures import count_erasures
+from adloom.storage.erasures import count_erasures, count_finished
 
 PROTOCOL = "adloom"
 
@@ -50,6 +51,8 @@ _RELEASE_SCHEMA = pa.schema(
 Opener = Callable[[], CheckedFile]
 # A dataset's rows beyond the archived offset of each partition.
 Unarchived = Callable[[str, dict[int, int]], Iterable[pa.Table]]
+
+log = logging.getLogger(__name__)
 
 
 def dataset_schemas(settings: Settings) -> dict[str, pa.Schema]:
@@ -131,7 +134,7 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
             return {str(len(rows)): self._in_memory(dataset, [pa.Table.from_pylist(rows, _RELEASE_SCHEMA)])}
         if dataset == "shadow_scores":
             return dict(map(self._scores, self._storage.list(shadow_scores.FOLDER)))
-        self._erasures = count_erasures(self._storage)
+        self._look_at_erasures()
         if dataset in _IMPORTED:
             self._segments.require_whole()
             parts = [part for segment in self._segments.select(_IMPORTED[dataset]) for part in segment.parts]
@@ -142,6 +145,15 @@ class ArchiveFiles(AbstractFileSystem):  # type: ignore[misc]
             except FileNotFoundError:  # merged into another since the listing
                 continue
         raise AdloomError(f"Files of archive/{dataset} keep vanishing; stop whatever else deletes them.")
+
+    def _look_at_erasures(self) -> None:
+        """A click in a file that is erased does not meet its repeat or its void in one that is not yet."""
+        before, self._erasures = self._erasures, count_erasures(self._storage)
+        if self._erasures != before and count_finished(self._storage) < self._erasures:
+            log.warning(
+                "An erasure is unfinished, so its users may show and their charges be wrong. "
+                "Before you invoice, let `adloom forget` end, or run it again."
+            )
 
     def _scores(self, path: str) -> tuple[str, Opener]:
         """A copy, since a worker replaces its newest file as that grows."""

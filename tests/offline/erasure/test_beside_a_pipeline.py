@@ -56,6 +56,7 @@ FEATURES = {
     "last_users": "clicks.by(ad.id).last(user.id, n=9)",
     "top_users": "clicks.by(ad.id).top(user.id, n=9)",
     "last_country": "clicks.by(ad.id).last(context.country, n=9)",
+    "last_events": "clicks.by(ad.id).last(event.id, n=9)",
     "who": "user.id",
 }
 BILLS = [
@@ -226,7 +227,12 @@ def test_a_planted_id_is_gone_from_every_file_and_does_not_come_back(settings, s
         assert features(pipeline, VICTIM) == features(pipeline, None)
         after = features(pipeline, OTHER)
         changed = {name for name in others if after[name] != others[name]}
-        assert changed == {"last_users", "top_users", "last_country"} and VICTIM not in json.dumps(after)
+        assert changed == {
+            "last_users",
+            "top_users",
+            "last_country",
+            "last_events",
+        } and VICTIM not in json.dumps(after)
         assert pipeline.state()["spend"] == spend
 
         # What was on its way: a click again, a repeat and a void. And the id is active again.

@@ -139,7 +139,7 @@ def test_a_run_that_is_killed_at_any_write_is_finished_by_the_next(settings, tmp
             assert audit(Archive(Storage(settings))).problems == []
             assert forget(settings, [VICTIM]).already_erased == (writes > 1)
             assert traces(settings, VICTIM, BESIDE) == set()
-    assert writes == 10 and rows(settings, "FROM performance ORDER BY ALL") == counts
+    assert writes == 11 and rows(settings, "FROM performance ORDER BY ALL") == counts
     assert rows(settings, "SELECT count(DISTINCT user_id) FROM events") == [(2,)]
     assert not any(forget(settings, [VICTIM]).rewritten.values())
 
@@ -181,6 +181,33 @@ def test_a_backups_files_are_not_used_and_can_be_erased_with_no_ids(settings, tm
     assert VICTIM not in json.dumps(result) and result["request"] == {"personalize": False}
     assert [result["ads"][0]["features"][name] for name in ("own", "ad_clicks", "ad_users")] == [0, 7, 2]
     assert forget(settings).rewritten["events"] == 3 and traces(settings, VICTIM) == set()
+
+
+def test_a_query_warns_until_every_file_is_erased(settings, tmp_path, caplog):
+    def warns():
+        caplog.clear()
+        rows(settings, "FROM spend")
+        return "An erasure is unfinished" in caplog.text
+
+    def stop(completed, total):
+        raise KeyboardInterrupt
+
+    shutil.copytree(tmp_path / "data/archive", tmp_path / "backup")
+    with pytest.raises(KeyboardInterrupt):
+        forget(settings, [VICTIM], stop)
+    assert warns() and forget(settings, [VICTIM]) and not warns()
+    shutil.rmtree(tmp_path / "data/archive")
+    shutil.copytree(tmp_path / "backup", tmp_path / "data/archive")
+    assert warns() and forget(settings) and not warns()
+
+
+def test_a_folder_that_is_no_project_gives_no_receipt(tmp_path, no_broker, caplog):
+    with pytest.raises(UsageError, match="is empty"):
+        forget(load_settings(tmp_path, no_broker), [VICTIM])
+    assert not (tmp_path / "data").exists()
+    (tmp_path / "adloom.toml").touch()
+    receipt = forget(load_settings(tmp_path, no_broker), [VICTIM])
+    assert "is empty" in caplog.text and any("had none to open" in each.what for each in receipt.remains)
 
 
 def test_once_the_key_is_deleted_nothing_ties_an_id_to_its_rows(settings, tmp_path):
@@ -227,6 +254,7 @@ def test_a_model_loses_the_user_and_scores_the_others_as_before(tmp_path, no_bro
     assert traces(settings, VICTIM, namespaces=namespaces) == set()
     assert p_click(OTHER) == before != p_click("unknown")
     assert any(each.where == "model v1" and "weights" in each.what for each in receipt.remains)
+    assert any("Vocabularies were not searched" in each.what for each in forget(settings).remains)
     table = ModelStore(Storage(settings)).load("v1").ranker.table
     assert int((table[1:] == 0).all(1).sum()) == 3
     with closing(Labels(settings, tmp_path)) as labels:

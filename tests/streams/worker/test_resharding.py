@@ -9,19 +9,21 @@ import pytest
 from adloom.offline.analysis.verdicts import judge
 from adloom.offline.erasure import forget
 from adloom.offline.features.lifecycle import release_features
+from adloom.offline.features.verify import verify_features
 from adloom.operators.tasks import run_now
 from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.requests import check_request
 from adloom.schemas.settings import load_settings
 from adloom.schemas.shards import WHOLE, Shard
-from adloom.schemas.tables import event_schema
+from adloom.schemas.tables import RESULT_SCHEMA, event_schema
 from adloom.schemas.times import DAY_MS
 from adloom.storage import snapshots
 from adloom.storage.archive import Archive, with_place
 from adloom.storage.archive.gaps import note
 from adloom.storage.data_dir import Storage
 from adloom.storage.snapshots import Header, keep_base, shard_of, snapshot_paths, write_snapshot
+from adloom.streams.kafka.archive_rows import _result_row
 from adloom.streams.playback.rebuild import Rebuilder, checked_request
 from adloom.streams.worker import replica, restore
 from adloom.streams.worker.backfill import Backfill
@@ -218,6 +220,22 @@ def test_another_shards_user_is_served_without_features_and_capped_ads_and_expla
         rebuilder.state_at(result), checked_request(result, project.settings), result.timestamp, "capped"
     )
     assert verdict.stage == "cap" and "no worker" in verdict.reason
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_verify_takes_a_degraded_result_as_it_was_served(project, is_marked):
+    project.pass_days()
+    worker = project.start(Shard(0, 2))
+    results = [project.result(worker, user) for user in USERS]
+    assert {bool(result.degraded) for result in results} == {True, False}
+    rows = [_result_row(each) | ({} if is_marked else {"degraded": None}) for each in results]
+    table = with_place(pa.Table.from_pylist(rows, RESULT_SCHEMA), 0, range(len(rows)))
+    project.archive.write("served_features", 0, 0, len(rows), table, project.now)
+
+    report = verify_features(project.settings)
+    assert report.requests == len(USERS) and all(check.checked for check in report.features)
+    wrong = {check.name for check in report.features if check.mismatches}
+    assert not wrong if is_marked else {"own", "pair"} <= wrong and "ad_events" not in wrong
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -76,10 +76,9 @@ class FeatureEngine:
         plan = self._state.plan
         if self.shard == WHOLE:
             return self._fold(plan, events)
-        self._fold(plan.common, events)
+        self._fold(plan.common, _columns_for(plan.common, events))
         if plan.personal.spans:
-            read = [name for name in events.schema.names if name in plan.personal.columns]
-            self._fold(plan.personal, events.select(read).take(held_rows(events, self.shard)))
+            self._fold(plan.personal, _columns_for(plan.personal, events).take(held_rows(events, self.shard)))
 
     def serve(self, requests: Rows, ids: Sequence[str]) -> Values:
         """The features of each request, with no ad."""
@@ -347,6 +346,10 @@ def prepare(graphs: Iterable[Graph], *id_lists: Sequence[str], shard: Shard = WH
 
 def _planned(graphs: Iterable[Graph] | Plan) -> Plan:
     return graphs if isinstance(graphs, Plan) else Plan(graphs)
+
+
+def _columns_for(plan: Plan, events: pa.Table) -> pa.Table:
+    return events.select([name for name in events.schema.names if name in plan.columns])
 
 
 def _event_ids(events: pa.Table) -> tuple[object, Words]:

@@ -4,7 +4,6 @@ Events come in any order, so a charge may be counted and then taken back. The su
 """
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,24 +51,25 @@ class Charges:
 
     def fold(self, events: pa.Table) -> list[Charge]:
         types, per_click = keys_of(events["type"]), keys_of(events["bid_type"]) == _CPC
-        is_valid = keys_of(events["decision_status"]) == _VALID
-        pays = is_valid & (types == np.where(per_click, _CLICK, _IMPRESSION))
-        if pays.any():
-            self.latest = max(self.latest, int(numbers_of(events["received_at"])[pays].max()))
-        may_repeat = pays & per_click & (numbers_of(events["repeat_window_ms"]) > 0)
+        matters = (types == np.where(per_click, _CLICK, _IMPRESSION)) | (types == _VOID)
+        if not len(rows := np.flatnonzero(matters & (keys_of(events["decision_status"]) == _VALID))):
+            return []
+        pays, per_click = types[rows] != _VOID, per_click[rows]
+        sales = self._sales(events, rows, per_click)
+        self.latest = int(numbers_of(events["received_at"])[rows[pays]].max(initial=self.latest))
+        may_repeat = pays & per_click & (numbers_of(events["repeat_window_ms"])[rows] > 0)
         if may_repeat.any():
-            may_repeat &= events["decision_user_id"].is_valid().to_numpy()
+            may_repeat &= events["decision_user_id"].is_valid().to_numpy()[rows]
         charges: list[Charge] = []
-        sales = partial(self._sales, events, per_click)
         for table, chosen in ((self._impressions, pays & ~per_click), (self._clicks, pays & per_click)):
             if (chosen := chosen & ~may_repeat).any():
-                charges += self._changed(_added(table, sales(chosen)), 1)
+                charges += self._changed(_added(table, sales.compress(chosen, 1)), 1)
         if may_repeat.any():
-            changed, signs = self._repeats.fold(events, np.flatnonzero(may_repeat), sales(may_repeat))
+            changed, signs = self._repeats.fold(events, rows[may_repeat], sales.compress(may_repeat, 1))
             self._clicks.add(changed[:2])
             charges += self._changed(changed, signs)
-        if (voids := is_valid & (types == _VOID)).any():
-            voided = _added(self._voided, sales(voids))
+        if not pays.all():
+            voided = _added(self._voided, sales.compress(~pays, 1))
             charges += self._listed(voided[:, [self._is_due(key) for key in voided[0].tolist()]], -1)
         return charges
 
@@ -107,18 +107,18 @@ class Charges:
             "repeats": self._repeats.clicks,
         }
 
-    def _sales(self, events: pa.Table, per_click: Mask, chosen: Mask) -> IntRows:
-        """The chosen events' decisions: each one's key, time, cost in nanos and campaign's key."""
-        rows = np.flatnonzero(chosen)
+    def _sales(self, events: pa.Table, rows: NDArray[np.int64], per_click: Mask) -> IntRows:
+        """These events' decisions: each one's key, time, cost in nanos and campaign's key."""
         prices = events["price_micros"].combine_chunks().take(rows).to_numpy()  # which refuses a null
-        names = as_strings(events["decision_campaign_id"]).take(rows).fill_null(NO_CAMPAIGN)
-        distinct = names.unique()
-        self._names.update(zip(keys_of(distinct).tolist(), distinct.to_pylist(), strict=True))
-        keys, times = (
-            _decision_keys(as_strings(events["decision_id"]).take(rows)),
-            numbers_of(events["decision_time"])[rows],
-        )
-        return np.stack([keys, times, prices * np.where(per_click[rows], NANOS, 1), keys_of(names)])
+        names = as_strings(events["decision_campaign_id"])
+        campaigns = keys_of(names)[rows]
+        campaigns[campaigns == 0] = key_of(NO_CAMPAIGN)
+        if unknown := set(campaigns.tolist()).difference(self._names):
+            new = names.take(rows[np.isin(campaigns, list(unknown))]).fill_null(NO_CAMPAIGN).unique()
+            self._names.update(zip(keys_of(new).tolist(), new.to_pylist(), strict=True))
+        keys = _decision_keys(as_strings(events["decision_id"]).take(rows))
+        times = numbers_of(events["decision_time"])[rows]
+        return np.stack([keys, times, prices * np.where(per_click, NANOS, 1), campaigns])
 
     def _is_due(self, key: int) -> bool:
         return bool(self._clicks.find(key).shape[1] % 2 or self._impressions.find(key).shape[1])
@@ -143,7 +143,7 @@ def _decision_keys(ids: pa.Array) -> NDArray[np.int64]:
 
 def _added(table: SortedRuns, sales: IntRows) -> IntRows:
     """Add the decisions that the table lacks, and return those."""
-    distinct = sales[:, np.unique(sales[0], return_index=True)[1]]
-    fresh = distinct[:, ~table.holds(distinct[0], distinct[1])]
+    distinct = sales.take(np.unique(sales[0], return_index=True)[1], 1)
+    fresh = distinct.compress(~table.holds(distinct[0], distinct[1]), 1)
     table.add(fresh[:2])
     return fresh

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -109,16 +110,25 @@ def decode_batches(records: Iterable[bytes]) -> Iterator[tuple[str, pa.Table]]:
 def decode_batch(record: bytes) -> tuple[str, pa.Table]:
     """The kind and rows of one log record, without copying them."""
     try:
-        table = pa.ipc.open_stream(record).read_all()
-        metadata = table.schema.metadata or {}
-        version, kind = int(metadata[_VERSION_KEY]), metadata[_KIND_KEY].decode()
+        kind, schema = _decode_schema(head := schema_of(record))
+        messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(record)[len(head) :])
+        batches = [pa.ipc.read_record_batch(each, schema) for each in messages]
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
         raise AdloomError(
             "A record in the log was not written by adloom; only intake may write to the log's topics."
         ) from error
+    return kind, pa.Table.from_batches(batches, schema)
+
+
+@lru_cache(maxsize=16)
+def _decode_schema(head: bytes) -> tuple[str, pa.Schema]:
+    """It seldom changes, and costs more than the rows do."""
+    schema = pa.ipc.open_stream(head).schema
+    metadata = schema.metadata or {}
+    version, kind = int(metadata[_VERSION_KEY]), metadata[_KIND_KEY].decode()
     if version > FORMAT_VERSION or kind not in KINDS:
         raise AdloomError(
             f"The log holds a record of kind {kind!r} in format {version}, which is newer than this "
             "program; upgrade adloom."
         )
-    return kind, table.replace_schema_metadata(None)
+    return kind, schema.remove_metadata()

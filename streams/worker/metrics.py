@@ -1,8 +1,9 @@
 """The worker's Prometheus metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 
+import numpy as np
 import pyarrow as pa
 from prometheus_client import Counter, Gauge, Histogram
 from xxhash import xxh64_intdigest
@@ -11,7 +12,9 @@ from adloom.kernels.hashing import hash_strings
 from adloom.operators.market.campaigns import Campaigns
 from adloom.operators.state import State
 from adloom.operators.tables.sorted_runs import key_of, keys_of
+from adloom.operators.tables.users import are_held
 from adloom.schemas.messages import Result
+from adloom.schemas.shards import WHOLE, Shard
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
@@ -148,6 +151,9 @@ class _Recent:
             self._newer, self._older = {}, self._newer
         self._newer[key] = entry
 
+    def among(self, keys: Collection[int]) -> set[int]:
+        return {key for held in (self._newer, self._older) if held for key in filter(held.__contains__, keys)}
+
     def pop(self, key: int) -> tuple[float, bool] | None:
         return self._newer.pop(key, None) or self._older.pop(key, None)
 
@@ -163,25 +169,33 @@ class LiveCalibration:
         self._unshown, self._unclicked, self._clicked_first = (_Recent(capacity) for _ in range(3))
 
     def remember(self, result: Result) -> None:
+        if result.degraded:  # it says little of the model, and is of another shard's user
+            return
         is_treated = result.arm == "treatment"
         for ad in result.ads:
             self._unshown.add(xxh64_intdigest(ad.decision_id.encode()), (ad.p_click, is_treated))
 
-    def observe(self, events: pa.Table) -> None:
+    def observe(self, events: pa.Table, shard: Shard = WHOLE) -> None:
         if not (self._unshown or self._unclicked or self._clicked_first):
             return
         if events["decision_id"].null_count == len(events):
             return
         ids, types = hash_strings(events["decision_id"]), keys_of(events["type"])
+        if shard != WHOLE:
+            users = keys_of(events["decision_user_id"])
+            own = np.flatnonzero((users == 0) | are_held(users, shard))
+            ids, types = ids[own], types[own]
         predicted, observed = [0.0, 0.0], [0, 0]
-        for key in ids[types == key_of("impression")].tolist():
+        shown, clicked = (ids[types == key_of(name)].tolist() for name in ("impression", "click"))
+        # Most events are of other workers' decisions, and are passed over with no call for each.
+        for key in self._unshown.among(shown) | self._clicked_first.among(shown):
             if entry := self._unshown.pop(key):
                 self._unclicked.add(key, entry)
                 predicted[entry[1]] += entry[0]
             elif entry := self._clicked_first.pop(key):
                 predicted[entry[1]] += entry[0]
                 observed[entry[1]] += 1
-        for key in ids[types == key_of("click")].tolist():
+        for key in self._unclicked.among(clicked) | self._unshown.among(clicked):
             if entry := self._unclicked.pop(key):
                 observed[entry[1]] += 1
             elif entry := self._unshown.pop(key):

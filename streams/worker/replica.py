@@ -84,7 +84,7 @@ class Replica:
             tap.append(batch)
         if batch.kind == "events":
             metrics.events_folded.inc(len(batch.table))
-            metrics.calibration.observe(without_tests(batch.table))
+            metrics.calibration.observe(without_tests(batch.table), self.state.shard)
             self._log_time = pc.max(batch.table["received_at"]).as_py() or self._log_time
         if live and len(batch.table) and batch.kind != "campaigns":
             delay = metrics.event_delay if batch.kind == "events" else metrics.ad_delay

@@ -9,6 +9,7 @@ from prometheus_client import REGISTRY
 from adloom.operators.baseline import Baseline
 from adloom.operators.shadow import Shadow
 from adloom.schemas.messages import Positions, ReleaseNumbers
+from adloom.schemas.shards import Shard
 from adloom.storage.data_dir import Storage
 from adloom.storage.shadow_scores import ScoreWriter, read_scores
 from adloom.streams.worker.job import Job, Receipt
@@ -95,3 +96,15 @@ def test_calibration_counts_each_shown_decision_once_in_its_arm(market):
         calibration.observe(pa.table({"type": [type_] * len(ids), "decision_id": ids}))
     after = counted("predicted_clicks", "arm", arms) + counted("observed_clicks", "arm", arms)
     assert [new - old for old, new in zip(before, after, strict=True)] == pytest.approx([0.1, 0.05, 1, 1])
+
+
+def test_a_shards_calibration_counts_its_users_and_those_with_no_id(market):
+    calibration, shard = LiveCalibration(), Shard.holding("u", 4)
+    results = market.rank_all([{"request_id": str(n)} for n in range(3)])
+    results[2].degraded = True
+    for result in results:
+        calibration.remember(result)
+    (before,) = counted("predicted_clicks", "arm", ["control"])
+    shown = {"type": ["impression"] * 3, "decision_id": [result.ads[0].decision_id for result in results]}
+    calibration.observe(pa.table(shown | {"decision_user_id": ["u", None, None]}), shard)
+    assert counted("predicted_clicks", "arm", ["control"]) == pytest.approx([before + 0.1])

@@ -25,7 +25,7 @@ class Cluster:
         voters = ",".join(f"{node}@127.0.0.1:{controller}" for node, (_, controller) in ports.items())
         replicas = ("default.replication.factor", "offsets.topic.replication.factor")
         shared = {
-            **_QUICK_RESTART,
+            **(_QUICK_RESTART if size > 1 else {}),  # a lone one would fence itself on a busy machine
             **dict.fromkeys([*replicas, "transaction.state.log.replication.factor"], str(size)),
             **dict.fromkeys(["min.insync.replicas", "transaction.state.log.min.isr"], str(size // 2 + 1)),
             "controller.quorum.voters": voters,

@@ -8,14 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import msgspec
-from confluent_kafka import Consumer, KafkaError, Message, Producer, TopicPartition
+from confluent_kafka import KafkaError, Message, Producer
 
 from adloom.offline.erasure import forget
 from adloom.offline.simulator import Simulator, messages
 from adloom.schemas.codecs.log import decode_batch
 from adloom.schemas.settings import Settings
 from adloom.storage.clock import now_ms
-from adloom.streams.kafka.config import consumer_config, producer_config
+from adloom.streams.kafka.config import producer_config
+from adloom.streams.kafka.reader import Reader
 from adloom.streams.kafka.topics import Topics
 
 _EVENTS_A_TICK = 35
@@ -245,22 +246,19 @@ class Traffic:
 
     def _watch(self) -> None:
         topics, kafka = (self._topics.results, self._topics.log_events), self._settings.kafka
-        consumer = Consumer(consumer_config(kafka, own={"log_level": 0}))
-        consumer.assign([TopicPartition(topic, p, 0) for topic in topics for p in range(kafka.partitions)])
-        while self._watching.is_set():
-            message = consumer.poll(0.1)
-            if message is None or message.error():
-                continue
-            if message.topic() == self._topics.log_events:
-                self.log_offsets[message.partition()] = message.offset()
-                self._arrived(decode_batch(message.value())[1]["event_id"].to_pylist())
-                continue
-            result = self.results[message.partition(), message.offset()] = msgspec.json.decode(
-                message.value()
-            )
-            if result["request_id"] in self.requests:
-                self.answers[result["request_id"]] += 1
-                if self.answers[result["request_id"]] == 1:
-                    self._unseen.append(result)
-                self._arrived([result["request_id"]])
-        consumer.close()
+        with Reader(kafka, {"log_level": 0}, service=True) as reader:
+            reader.assign({(topic, p): 0 for topic in topics for p in range(kafka.partitions)})
+            while self._watching.is_set():
+                for message in reader.poll(100, 0.1).messages:
+                    self._note(message)
+
+    def _note(self, message: Message) -> None:
+        if message.topic() == self._topics.log_events:
+            self.log_offsets[message.partition()] = message.offset()
+            return self._arrived(decode_batch(message.value())[1]["event_id"].to_pylist())
+        result = self.results[message.partition(), message.offset()] = msgspec.json.decode(message.value())
+        if result["request_id"] in self.requests:
+            self.answers[result["request_id"]] += 1
+            if self.answers[result["request_id"]] == 1:
+                self._unseen.append(result)
+            self._arrived([result["request_id"]])

@@ -25,6 +25,7 @@ from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, consumer_config
 from adloom.streams.kafka.connection import check_connection
 from adloom.streams.kafka.errors import await_leaders, explain, kafka_errors, plain_text
+from adloom.streams.kafka.stranded import BrokerWatch
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,9 @@ class Reader:
         settings: dict[str, Any] = {} if group else {"enable.partition.eof": True}
         if not service:
             settings |= {"auto.offset.reset": "earliest", "error_cb": self._note_error}
-        self.consumer = Consumer(consumer_config(kafka, group, settings | dict(own or {})))
+        self._config = consumer_config(kafka, group, settings | dict(own or {}))
+        self._subscribe: Callable[[], None] | None = None
+        self._connect()
 
     def __enter__(self) -> Self:
         return self
@@ -165,12 +168,13 @@ class Reader:
             self.positions = {key: at for key, at in self.positions.items() if key not in partitions}
             revoked(partitions, lost)
 
-        self.consumer.subscribe(
+        self._subscribe = lambda: self.consumer.subscribe(
             list(topics),
             on_assign=assign,
             on_revoke=lambda _, places: revoke(places, False),
             on_lost=lambda _, places: revoke(places, True),
         )
+        self._subscribe()
 
     # Reading
 
@@ -211,9 +215,24 @@ class Reader:
     def _timeout_s(self) -> float:
         return SERVICE_TIMEOUT_S if self._service else REQUEST_TIMEOUT_S
 
+    def _connect(self) -> None:
+        self._watch = BrokerWatch()
+        self.consumer = Consumer(self._config | (self._watch.config if self._service else {}))
+
+    def _reconnect(self) -> None:
+        log.warning("A Kafka consumer has forgotten every broker, so a new one takes its place.")
+        self.consumer.close()  # which revokes a member's partitions
+        self._connect()
+        if self._subscribe:
+            self._subscribe()
+        elif self.positions:
+            self.consumer.incremental_assign(as_list(self.positions))
+
     def _batch(self, messages: list[Message]) -> MessageBatch:
         """Offsets come from the messages, since librdkafka's own position can outlive an assignment."""
         if not messages:
+            if self._watch.is_stranded:
+                self._reconnect()
             if self._lost_brokers:
                 self._lost_brokers = False
                 check_connection(self._kafka)

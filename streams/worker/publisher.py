@@ -28,6 +28,23 @@ _POLL_S, _RETRY_S = 0.01, 1
 log = logging.getLogger(__name__)
 
 
+class _Producer:
+    """A client whose messages time out is replaced, since it may have forgotten every broker for good."""
+
+    def __init__(self, kafka: KafkaSettings, linger_ms: int) -> None:
+        self._config = producer_config(kafka, {"linger.ms": linger_ms, "message.max.bytes": MAX_RECORD_BYTES})
+        if "delivery.timeout.ms" not in self._config:  # so that an outage shows in the metrics soon
+            self._config.setdefault("message.timeout.ms", REQUEST_TIMEOUT_S * 1000)
+        self.client, self.has_timed_out = Producer(self._config), False
+
+    def poll(self) -> None:
+        self.client.poll(0)
+        if self.has_timed_out:
+            self.client.purge()  # its other messages are reported as failed, and so are sent again
+            if not self.client.flush(0):
+                self.client, self.has_timed_out = Producer(self._config), False
+
+
 class Publisher:
     """Lives on the event loop. A message is tried until Kafka has it, and only then is its job delivered."""
 
@@ -36,7 +53,7 @@ class Publisher:
         self.failure: AdloomError | None = None  # why some job can never be delivered
         self._topics = Topics.of(kafka)
         self._loop = asyncio.get_running_loop()
-        self._producers = [_producer(kafka, linger_ms) for linger_ms in (0, _REFUSAL_LINGER_MS, _LINGER_MS)]
+        self._producers = [_Producer(kafka, linger_ms) for linger_ms in (0, _REFUSAL_LINGER_MS, _LINGER_MS)]
         self._prompt, self._refusing, self._lingering = self._producers
         self._unsent: dict[Job, int] = {}  # each job's messages that Kafka does not have yet
         self._failing: set[str] = set()
@@ -80,10 +97,10 @@ class Publisher:
                 self._send(self._lingering, job, topic, value)
         self._count_off(job)
 
-    def _send(self, producer: Producer, job: Job, topic: str, value: bytes) -> None:
+    def _send(self, producer: _Producer, job: Job, topic: str, value: bytes) -> None:
         report = partial(self._report, producer, job, topic, value)
         try:
-            producer.produce(topic, value, job.request.request_id.encode(), on_delivery=report)
+            producer.client.produce(topic, value, job.request.request_id.encode(), on_delivery=report)
         except BufferError:
             report(KafkaError(KafkaError._QUEUE_FULL))
         except KafkaException as exception:
@@ -94,7 +111,7 @@ class Publisher:
         self._polling = self._loop.call_later(_POLL_S, self._poll)
         try:
             for producer in self._producers:
-                producer.poll(0)
+                producer.poll()
         except KafkaException as exception:
             self.failure = AdloomError(f"Results can no longer be published: {exception.args[0].str()}.")
         if not self._unsent:
@@ -103,7 +120,7 @@ class Publisher:
 
     def _report(
         self,
-        producer: Producer,
+        producer: _Producer,
         job: Job,
         topic: str,
         value: bytes,
@@ -115,6 +132,7 @@ class Publisher:
             self._count_off(job)
             return
         metrics.delivery_failures.inc()
+        producer.has_timed_out |= error.code() == KafkaError._MSG_TIMED_OUT
         if error.code() in _HOPELESS:
             self.failure = AdloomError(
                 f"Kafka refuses messages for {topic} ({error.name()}): run `adloom status` to learn why."
@@ -130,10 +148,3 @@ class Publisher:
             del self._unsent[job]
             self.delivered += job.receipt.places
             job.receipt.delivered = True
-
-
-def _producer(kafka: KafkaSettings, linger_ms: int) -> Producer:
-    config = producer_config(kafka, {"linger.ms": linger_ms, "message.max.bytes": MAX_RECORD_BYTES})
-    if "delivery.timeout.ms" not in config:  # so that an outage shows in the metrics soon
-        config.setdefault("message.timeout.ms", REQUEST_TIMEOUT_S * 1000)
-    return Producer(config)

@@ -44,7 +44,7 @@ _FOLDED = "adloom_events_folded_total"
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--users", type=int, default=1_000_000, help="each has at least one event")
-    arguments.add_argument("--requests", type=int, default=1_000, help="for each way of sending one")
+    arguments.add_argument("--requests", type=int, default=500, help="for each way of sending one")
     options = arguments.parse_args()
     sim = Simulator(users=2 * options.users, ads=_ADS, end=now_ms(), days=0.5)
     with (
@@ -114,6 +114,8 @@ def _fold(deployment: Deployment, events: pa.Table, workers: list[Node]) -> dict
     empty = [resident_mib(worker.process.pid) for worker in workers]
     ends = np.linspace(min(_WARM_UP, len(events) // 2), len(events), _ROUNDS + 1).astype(int).tolist()
     for worker in workers:
+        worker.rank({})  # one that has served also looks for its own decisions among the events
+    for worker in workers:
         worker.process.send_signal(signal.SIGSTOP)
     for start, end in zip([0, *ends], ends, strict=False):
         note(f"folding events {start:,} to {end:,}")
@@ -141,7 +143,8 @@ def _fold(deployment: Deployment, events: pa.Table, workers: list[Node]) -> dict
 
 
 def _reach(deployment: Deployment, node: Node, count: int, name: str, **labels: str) -> None:
-    deployment.wait(name, lambda: node.metric(name, **labels) >= count, every_s=0.2)
+    """Seldom, since a look at its metrics costs the node CPU."""
+    deployment.wait(name, lambda: node.metric(name, **labels) >= count, every_s=0.5)
 
 
 def _ask(

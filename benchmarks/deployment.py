@@ -6,6 +6,7 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -94,8 +95,9 @@ class Deployment:
             for node in self.nodes:
                 if (status := node.process.poll()) is not None:
                     raise RuntimeError(f"A {node.role} ended by itself with status {status}:\n{_tail(node)}")
-            if done():
-                return
+            with suppress(TimeoutError):  # on a busy machine, a process may be slow to say how it stands
+                if done():
+                    return
             if time.monotonic() > deadline:
                 raise TimeoutError(
                     f"Waited {timeout_s:g} s for {what}:\n" + "\n".join(map(_tail, self.nodes))

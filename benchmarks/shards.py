@@ -56,8 +56,8 @@ def main() -> None:
         overrides["kafka.client"] = dict.fromkeys(("session.timeout.ms", "max.poll.interval.ms"), 1_800_000)
         settings = make_project(Path(folder), sim, 0, overrides)
         with Deployment(settings) as deployment:
-            whole, shards = _start(deployment, sim)
             events = as_sent(_events(sim, options.users), sim.ads(), deployment)
+            whole, shards = _start(deployment, sim)
             figures = {"users": options.users, "events": len(events)}
             figures |= _fold(deployment, events, [whole, *shards])
             users = events["user_id"].take(

@@ -1,6 +1,7 @@
 """What the pipeline holds after the faults, against plain Python over what was sent."""
 
 import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
@@ -122,7 +123,7 @@ class Audit:
         self.checked["feature_values"] = 0
         for worker in workers:
             for user, own in by_user.items():
-                result = worker.rank({"user_id": user, "slots": len(categories), "debug": True})
+                result = _full_result(worker, {"user_id": user, "slots": len(categories), "debug": True})
                 served = {ad["ad_id"]: ad["features"] for ad in result["ads"]}
                 own = [] if user in self._traffic.erased else own
                 for ad in categories:
@@ -189,7 +190,7 @@ class Audit:
         yield "ads", sent, held
         yield (
             "campaigns",
-            Counter((edit["campaign_id"], time) for time, edit in traffic.campaigns),
+            Counter((edit["campaign_id"], sent_at) for sent_at, edit in traffic.campaigns),
             Counter((row["campaign_id"], row["received_at"]) for row in logged["campaigns"]),
         )
 
@@ -204,6 +205,14 @@ class Audit:
         if differences and self.wrong[kind] < 5:
             note(f"{kind}: {differences[:3]}")
         self.wrong[kind] += len(differences)
+
+
+def _full_result(worker: Node, request: Fields) -> Fields:
+    """On a busy machine, a worker may give up on the user's shard for a while."""
+    deadline = time.monotonic() + 60
+    while "degraded" in (result := worker.rank(request)) and time.monotonic() < deadline:
+        time.sleep(1)
+    return result
 
 
 def expected_features(

@@ -88,7 +88,7 @@ class Experiment(Struct):
 
 def trials_at(releases: Releases, kind: TrialKind, number: int | None = None) -> Trials:
     """What is in force after a release: by default the latest, and with 0 none."""
-    number = len(releases.history(kind)) if number is None else number
+    number = releases.count(kind) if number is None else number
     return _body(releases.get(kind, number)) if number else Trials()
 
 
@@ -100,7 +100,7 @@ def publish_trial(
     releases: Releases, action: TrialAction, trial: Trial, check: Callable[[Trials], None] | None = None
 ) -> Release:
     """Publish one change. `check` may refuse it, given what is in force."""
-    number = len(releases.history(trial.kind))
+    number = releases.count(trial.kind)
     before = trials_at(releases, trial.kind, number)
     if check:
         check(before)
@@ -110,7 +110,7 @@ def publish_trial(
     promoted += [trial] if action == "promote" and trial.auction else []
 
     def unchanged() -> None:
-        if len(releases.history(trial.kind)) != number:
+        if releases.count(trial.kind) != number:
             raise AdloomError(
                 "the experiments changed meanwhile; see `adloom experiments list` and try again."
             )

@@ -30,11 +30,15 @@ split = "user"
 repeat_clicks = false
 
 [training.retriever]
-dim = 192
+dim = 256
+history = 32
+negatives = 1536
+temperature = 0.12
+dropout = 0.2
+id_dropout = 0
 history_dropout = 0.2
 popularity = 0.5
 id_prior = 1
-negatives = 512
 learning_rate = 0.002
 """
 

@@ -12,15 +12,17 @@ from adloom.models.inputs.fields import Field, select
 
 
 class EmbeddingNetwork(nn.Module):
-    """A network with an embedding table. `squares` has Adagrad's sums, so that learning can go on later."""
+    """A network with an embedding table, and what learning needs to go on with it later."""
 
     kind: str  # its section of the settings
-    squares: Tensor
+    squares: Tensor  # Adagrad's sum for each row
+    centres: Tensor | None  # the prior's mean for each row, if that is not zero
 
     def __init__(self, encoder: Encoder, dim: int, spread: float) -> None:
         super().__init__()
         self.table = nn.Parameter(spread * torch.randn(encoder.ids + 1, dim))
         self.register_buffer("squares", torch.zeros(encoder.ids + 1))
+        self.register_buffer("centres", None)
 
 
 class Mlp(nn.Module):

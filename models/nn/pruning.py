@@ -34,7 +34,9 @@ def prune(ranker: RankerNetwork, share: float, run: Callable[[], object]) -> boo
 
 
 def resize_to(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Give the linear layers the shapes of stored weights, which may have been pruned."""
+    """Give it the shapes of stored weights, which may have been pruned, and may have centres."""
+    if "centres" in weights:
+        network.register_buffer("centres", torch.empty_like(weights["centres"]))
     for name, module in network.named_modules():
         if isinstance(module, nn.Linear) and module.weight.shape != weights[f"{name}.weight"].shape:
             _set(module, weights[f"{name}.weight"], weights.get(f"{name}.bias"))

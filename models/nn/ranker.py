@@ -92,6 +92,12 @@ class BaseRanker(EmbeddingNetwork):
     def interact(self, request_brd: Tensor, candidates_bncd: Tensor) -> Tensor:
         raise NotImplementedError
 
+    @torch.no_grad()
+    def centre_ads(self, embeddings: Tensor) -> None:
+        """Start the ads' rows near these, and let the prior hold them there."""
+        self.centres = F.pad(embeddings, (0, 0, 0, len(self.table) - len(embeddings)))
+        self.table += self.centres
+
     def _tokens(
         self, request: Inputs, ads: Inputs, pairs: Inputs, history_ads: Tensor | None
     ) -> tuple[Tensor, Tensor]:

@@ -19,8 +19,9 @@ class TokenMix(nn.Module):
         self.linear = nn.Linear(inputs, outputs, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        mixed: Tensor = self.linear(x.mT)
-        return mixed.mT
+        # A product for each row, since one product over all rows needs a transposed copy of them.
+        mixed = self.linear.weight.expand(*x.shape[:-2], -1, -1) @ x
+        return mixed if self.linear.bias is None else mixed + self.linear.bias.unsqueeze(1)
 
 
 class Block(nn.Module):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from adloom.models.training.sharding import local, placed_like
 
-AVERAGING = 5  # the average is of the latest fifth or so of the steps
+AVERAGING = 3  # the average is of the latest third or so of the steps
 
 
 class RowAdagrad:
@@ -14,8 +14,9 @@ class RowAdagrad:
     A row that a step does not use stands still, so its share of the prior and of the average can wait.
     """
 
-    def __init__(self, table: Tensor, squares: Tensor) -> None:
+    def __init__(self, table: Tensor, squares: Tensor, centres: Tensor | None = None) -> None:
         table = table.detach()
+        self._centres = None if centres is None else local(placed_like(table, centres))
         # Each lies like the table: sharded if it is.
         self.held = {
             "weight": table,
@@ -31,7 +32,10 @@ class RowAdagrad:
         weights, since = table.index_select(0, rows), used_at[rows]
         sums = squares[rows] + gradient.square().mean(1, keepdim=True)
         rates = learning_rate / (sums.sqrt() + 1e-6)
-        moved = weights.addcmul(gradient, rates, value=-1).div_(1 + rates * prior * (step - since))
+        moved, pull = weights.addcmul(gradient, rates, value=-1), rates * prior * (step - since)
+        if self._centres is not None:
+            moved.addcmul_(self._centres.index_select(0, rows), pull)
+        moved /= 1 + pull
         waited = weights.lerp_(average.index_select(0, rows), _kept(since, step - 1))
         average.index_copy_(0, rows, waited.lerp_(moved, averaging_rate(step)))
         table.index_copy_(0, rows, moved)

@@ -92,7 +92,7 @@ class Fitter(Generic[Network]):
                 pool.sparse = group.size == 1  # the collectives take only dense gradients
         group.shard(self._learner)
         self._table = self._learner.table
-        self._rows = RowAdagrad(self._table, network.squares)
+        self._rows = RowAdagrad(self._table, network.squares, network.centres)
         self._dense = _dense_weights(self._learner)
         # Each list lies like the weights: sharded where they are.
         self._held = {

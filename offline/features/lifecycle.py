@@ -111,13 +111,13 @@ def list_features(settings: Settings) -> list[ListedFeature]:
 def roll_back_features(settings: Settings, names: Sequence[str]) -> ReleaseReport:
     """Undo the last release or retirement of each name. Doing it again goes further back."""
     releases = Releases(Storage(settings))
-    seen = len(releases.history("features"))
+    seen = releases.count("features")
     _require_known(names, list(releases.feature_versions()), "has never been released")
     earlier = {name: _earlier_version(releases, name) for name in names}
     held = {graph["id"] for graph in held_graphs(releases, settings)}
 
     def is_current() -> None:
-        if len(releases.history("features")) != seen:
+        if releases.count("features") != seen:
             raise AdloomError("another release came first, so nothing was rolled back; see `features list`.")
 
     number = releases.publish("features", earlier, "rollback", is_current).number
@@ -200,7 +200,7 @@ def _warn_of_unreleased(settings: Settings, releases: Releases) -> None:
         return
     live = releases.features()
     if any(change_of(each, live).action != "unchanged" for each in project_definitions(settings)):
-        number = len(releases.history("features"))
+        number = releases.count("features")
         log.warning("%s differs from release %d; run `adloom features release`.", settings.features, number)
 
 

@@ -74,8 +74,9 @@ def encode(
             clicks[part].add({n: v for n, v in batch.items() if not n.startswith("pair.")}, wanted & clicked)
     assert ads.latest is not None
     encoder.known_ads[:, 1:] = ads.latest.ids[:, 1:]
-    encoder.popularity[1:] = ads.popularity()
-    return Examples(encoder, clicks, impressions, ads.latest, ads.weights())
+    encoder.popularity[1:] = popularity(ads.clicks[1:])
+    weights = negative_weights(ads.clicks) * (ads.latest.ids[:, 0] > 0)
+    return Examples(encoder, clicks, impressions, ads.latest, weights)
 
 
 class _AdPool:
@@ -83,26 +84,27 @@ class _AdPool:
 
     def __init__(self, ads: int) -> None:
         self.latest: Inputs | None = None
-        self._clicks = torch.zeros(ads + 1)
+        self.clicks = torch.zeros(ads + 1)
 
     def add(self, ads: Inputs, clicked: Tensor) -> None:
-        size, rows = len(self._clicks), ads.ids[:, 0].long()
+        size, rows = len(self.clicks), ads.ids[:, 0].long()
         if self.latest is None:
             self.latest = Inputs(*(part.new_zeros((size, part.shape[1])) for part in ads))
         distinct, from_end = np.unique(rows.numpy()[::-1], return_index=True)
         last = torch.from_numpy(len(rows) - 1 - from_end[distinct > 0])
         for held, part in zip(self.latest, ads, strict=True):
             held[rows[last]] = part[last]
-        self._clicks += torch.bincount(rows[clicked], minlength=size)
+        self.clicks += torch.bincount(rows[clicked], minlength=size)
 
-    def popularity(self) -> Tensor:
-        logs = self._clicks[1:].log1p()
-        return logs - logs.mean()
 
-    def weights(self) -> Tensor:
-        """Between uniform and by popularity, so that both the head and the tail meet negatives."""
-        assert self.latest is not None
-        return (self._clicks + 1).sqrt() * (self.latest.ids[:, 0] > 0)
+def popularity(clicks: Tensor) -> Tensor:
+    logs = clicks.log1p()
+    return logs - logs.mean()
+
+
+def negative_weights(clicks: Tensor) -> Tensor:
+    """Between uniform and by popularity, so that both the head and the tail meet negatives."""
+    return (clicks + 1).sqrt()
 
 
 def tensors(table: pa.Table, encoder: Encoder) -> TensorBatch:

@@ -19,6 +19,7 @@ from adloom.models.training.fitting import Curve, Fitter, Network, Objective
 from adloom.models.training.metrics import Calibration
 from adloom.models.training.objectives import Distillation, RankingObjective, RetrievalObjective
 from adloom.models.training.sharding import ProcessGroup
+from adloom.models.training.spectral import spectral_embeddings
 from adloom.offline.training.checkpoints import Checkpoints
 from adloom.offline.training.examples import Examples
 from adloom.offline.training.labels import Split
@@ -36,6 +37,8 @@ Half = Literal["retriever", "ranker"]
 VALIDATION_CLICKS = 8192
 VALIDATION_IMPRESSIONS = 200_000
 PRUNING_ROWS = 8192
+SPECTRAL_ROWS = 100_000
+SPECTRAL_SPREAD = 0.15
 FINE_TUNING_RATE = 0.2  # of the learning rates
 
 
@@ -128,6 +131,10 @@ class Stages:
             ranker = RankerNetwork(encoder, settings)
         if self.base and self.base.ranker:
             inherit(ranker, encoder, self.base.ranker, self.base.encoder)
+        elif ranker.attention is not None:
+            rows = self.examples.impressions[Split.TRAIN].sample(SPECTRAL_ROWS)
+            together = torch.cat([rows["request.history"], rows["ad.ids"][:, :1]], 1)
+            ranker.centre_ads(SPECTRAL_SPREAD * spectral_embeddings(together, encoder.ads, settings.dim))
         return ranker
 
     def _pruned(self, ranker: RankerNetwork, objective: Distillation) -> RankerNetwork | None:

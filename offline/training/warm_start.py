@@ -54,8 +54,10 @@ def incompatibility(
 def inherit(network: EmbeddingNetwork, encoder: Encoder, old: EmbeddingNetwork, old_encoder: Encoder) -> None:
     """Take over the old weights. An id keeps its embedding by its hash; a new one keeps its random start."""
     weights, old_rows = old.state_dict(), old_encoder.look_up(encoder.keys.to(old_encoder.keys.device)).cpu()
-    for name, own in (("table", network.table), ("squares", network.squares)):
-        weights[name], known = own.clone(), weights[name].cpu()
+    shape = network.table.shape
+    for name in weights.keys() & {"table", "squares", "centres"}:
+        known = weights[name].cpu()
+        weights[name] = network.table.clone() if name == "table" else torch.zeros(shape[: known.ndim])
         weights[name][encoder.rows.cpu()[old_rows > 0]] = known[old_rows[old_rows > 0]]
     try:
         resize_to(network, weights)

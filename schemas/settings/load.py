@@ -49,7 +49,10 @@ def load_settings(folder: str | Path = ".", overrides: abc.Mapping[str, Any] | N
         return Settings.model_validate(values | {"root": root}, context={"root": root})
     except ValidationError as error:
         place, problem = describe_error(error, Settings)
-        raise UsageError(f"{sources.get(place[:2], file)}: {problem}") from None
+        # Settings that disagree are the fault of their section, and may come from several places.
+        named = [source for at, source in sources.items() if at[:1] == place and at[-1] in problem]
+        where = sources.get(place[:2]) or " or ".join(dict.fromkeys(named)) or file
+        raise UsageError(f"{where}: {problem}") from None
 
 
 def load_mapping(mapping: MappingLike) -> Mapping:

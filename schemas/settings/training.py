@@ -16,8 +16,8 @@ class FitSettings(Section):
     batch_size: int = Field(default=1024, ge=16)
     learning_rate: float = Field(default=0.003, gt=0)
     weight_decay: float = Field(default=0.1, ge=0)
-    id_learning_rate: float = Field(default=0.1, gt=0)
-    id_prior: float = Field(default=20, ge=0)
+    id_learning_rate: float = Field(default=0.05, gt=0)
+    id_prior: float = Field(default=3, ge=0)
 
     def slowed(self, share: float) -> Self:
         rates = {name: share * getattr(self, name) for name in ("learning_rate", "id_learning_rate")}
@@ -27,8 +27,6 @@ class FitSettings(Section):
 class RetrieverSettings(FitSettings):
     """`[training.retriever]`"""
 
-    id_learning_rate: float = Field(default=0.05, gt=0)
-    id_prior: float = Field(default=3, ge=0)
     dim: int = Field(default=64, ge=8, le=256, multiple_of=8)
     experts: int = Field(default=4, ge=1, le=8)
     history: int = Field(default=16, ge=1, le=64)
@@ -45,7 +43,8 @@ class RetrieverSettings(FitSettings):
 class RankerSettings(FitSettings):
     """`[training.ranker]`"""
 
-    learning_rate: float = Field(default=0.006, gt=0)
+    batch_size: int = Field(default=512, ge=16)
+    id_prior: float = Field(default=60, ge=0)
     dim: int = Field(default=16, ge=4, le=256)
     layers: int = Field(default=2, ge=1, le=16)
     tokens: int = Field(default=8, ge=2, le=256)

@@ -61,7 +61,7 @@ def replay_state(settings: Settings, features: Features, version: str | None) ->
         model = None if version == BASELINE else store.load(version, resolve_device(settings.device))
     if model is not None:
         store.warn_of_mismatch(model.version, settings.attributes)
-    experiments = len(releases.history("experiments"))
+    experiments = releases.count("experiments")
     arms = load_arms(storage, releases, experiments, resolve_device(settings.device))
     if version is not None:
         arms = replace(arms, treatments=tuple(each for each in arms.treatments if not each.model))

@@ -17,7 +17,7 @@ from adloom.models.training.metrics import Calibration, calibrate
 from adloom.models.training.objectives import DelayedObjective, RetrievalObjective
 from adloom.models.training.sharding import ProcessGroup
 from adloom.offline.training.evaluation import device_of, graphs_of
-from adloom.offline.training.examples import floats, tensors
+from adloom.offline.training.examples import floats, negative_weights, popularity, tensors
 from adloom.offline.training.following.periods import Period
 from adloom.offline.training.following.vocabulary import Newcomers
 from adloom.offline.training.labels import Split
@@ -90,8 +90,7 @@ class Learner:
             counts += torch.bincount(batch["ad.ids"][is_click, 0], minlength=len(counts))
             clicks.add(batch, is_click)
             impressions.add(batch | {"converted": floats(table["has_converted"])}, floats(table["shown"]) > 0)
-        logs = counts[1:].log1p()
-        encoder.popularity[1:] = logs - logs.mean()
+        encoder.popularity[1:] = popularity(counts[1:])
         return clicks, impressions
 
     def _ranker(self, encoder: Encoder, settings: RankerSettings) -> BaseRanker:
@@ -134,4 +133,4 @@ def _described(encoder: Encoder, ads: pa.Table) -> tuple[Inputs, torch.Tensor]:
     pool = Inputs(
         *(part.new_zeros((encoder.ads + 1, part.shape[1])).index_copy_(0, rows, part) for part in recent)
     )
-    return pool, torch.zeros(encoder.ads + 1).index_copy_(0, rows, (clicks + 1).sqrt())
+    return pool, torch.zeros(encoder.ads + 1).index_copy_(0, rows, negative_weights(clicks))

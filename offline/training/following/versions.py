@@ -1,5 +1,6 @@
 """Which model to go on from, and which old ones nothing needs."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
@@ -12,18 +13,16 @@ from adloom.storage.releases import Release, Releases
 ROLLBACKS = 3  # models before the live one that stay, however old
 
 
-def cards_of(store: ModelStore) -> dict[str, Card]:
-    """Oldest first, less the damaged."""
-    cards = {}
-    for version in store.versions():
+def cards_of(store: ModelStore) -> Iterator[Card]:
+    """Newest first, less the damaged."""
+    for version in reversed(store.versions()):
         with suppress(AdloomError):
-            cards[version] = store.card(version)
-    return cards
+            yield store.card(version)
 
 
 def head(store: ModelStore, release: Release | None) -> Card | None:
     """The live model, or the latest to follow from it since its release. Under the baseline, the newest."""
-    cards = reversed(cards_of(store).values())
+    cards = cards_of(store)
     if release is None or (live := release.body["version"]) == BASELINE:
         return next(cards, None)
     heirs = (card for card in cards if card.origin.follows == live and card.trained_at >= release.timestamp)
@@ -48,5 +47,5 @@ def unneeded(store: ModelStore, releases: Releases, latest: str, since: int) -> 
         needed.add(release.body["version"])
         if release.timestamp < since:
             break
-    old = (card for card in cards_of(store).values() if card.origin.follows and card.trained_at < since)
+    old = (card for card in cards_of(store) if card.origin.follows and card.trained_at < since)
     return [card.version for card in old if card.version not in needed]

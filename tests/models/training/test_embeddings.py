@@ -6,12 +6,13 @@ from adloom.models.training.metrics import Calibration
 from adloom.models.training.objectives import DelayedObjective
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_rows_that_wait_end_as_if_every_step_had_visited_them(sparse):
+@pytest.mark.parametrize(("sparse", "centred"), [(False, False), (True, False), (True, True)])
+def test_rows_that_wait_end_as_if_every_step_had_visited_them(sparse, centred):
     random = torch.Generator().manual_seed(0)
     table = torch.randn(12, 3, generator=random)
     weights, average, squares, owed = table.clone(), table.clone(), torch.zeros(12), torch.zeros(12)
-    optimiser = RowAdagrad(table, torch.zeros(12))
+    centres = torch.randn(12, 3, generator=random) * centred
+    optimiser = RowAdagrad(table, torch.zeros(12), centres if centred else None)
     for step in range(1, 40):
         rows, values = torch.randint(10, (1, 4), generator=random), torch.randn(4, 3, generator=random)
         gradient = torch.sparse_coo_tensor(rows, values, (12, 3), check_invariants=True)
@@ -21,7 +22,8 @@ def test_rows_that_wait_end_as_if_every_step_had_visited_them(sparse):
             own = gradient.to_dense()[row]
             squares[row] += own.square().mean()
             rate = 0.1 / squares[row].sqrt()
-            weights[row], owed[row] = (weights[row] - rate * own) / (1 + rate * owed[row]), 0
+            away = weights[row] - rate * own - centres[row]
+            weights[row], owed[row] = centres[row] + away / (1 + rate * owed[row]), 0
         average.lerp_(weights, averaging_rate(step))
         torch.testing.assert_close((table, optimiser.average(step)), (weights, average))
 

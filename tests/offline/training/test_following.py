@@ -86,8 +86,12 @@ def live(settings):
     return Releases(Storage(settings)).latest("model").body["version"]
 
 
+def rows_of(model, ad_ids):
+    return model.encoder.encode(pa.table({"ad_id": ad_ids}), "ad").ids[:, 0]
+
+
 def knows(model, ad_ids):
-    return model.encoder.encode(pa.table({"ad_id": ad_ids}), "ad").ids[:, 0] > 0
+    return rows_of(model, ad_ids) > 0
 
 
 def test_every_row_is_scored_and_then_learnt_once_with_the_features_of_its_time(settings, monkeypatch):
@@ -119,8 +123,11 @@ def test_every_row_is_scored_and_then_learnt_once_with_the_features_of_its_time(
     assert not all(converted["is_new"].to_pylist())  # some came after their click was learnt
 
     ads = pc.unique(shown["ad_id"])
-    assert not knows(store(settings).load("v1"), ads).all()
-    assert knows(store(settings).load(live(settings)), ads).all()
+    first, last = store(settings).load("v1"), store(settings).load(live(settings))
+    assert not knows(first, ads).all()
+    assert knows(last, ads).all()
+    then, now = (model.ranker.centres[rows_of(model, ads)] for model in (first, last))
+    assert then.any() and then.equal(now)
     assert evaluate(settings).ranking.auc > 0.6
 
 

@@ -53,6 +53,12 @@ def test_a_mistake_names_the_place_and_the_cure(tmp_path, text, message):
     assert message in str(error.value)
 
 
+def test_settings_that_disagree_are_blamed_on_where_they_came_from(tmp_path):
+    dates = {"training.validation_from": "2024-02-01", "training.test_from": "2024-01-01"}
+    with pytest.raises(UsageError, match=r"^the call: .*must be before test_from"):
+        load_settings(tmp_path, dates)
+
+
 def test_an_unknown_variable_is_a_warning_and_a_bad_one_is_named(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("ADLOOM_KAFKA_BROKER", "x")
     load_settings(tmp_path)

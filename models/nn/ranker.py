@@ -96,7 +96,7 @@ class BaseRanker(EmbeddingNetwork):
     def centre_ads(self, embeddings: Tensor) -> None:
         """Start the ads' rows near these, and let the prior hold them there."""
         self.centres = F.pad(embeddings, (0, 0, 0, len(self.table) - len(embeddings)))
-        self.table += self.centres
+        self.table.add_(self.centres)
 
     def _tokens(
         self, request: Inputs, ads: Inputs, pairs: Inputs, history_ads: Tensor | None

@@ -7,13 +7,14 @@ with its eCPM and with how unsure that is. All chance comes of the request's id.
 
 import math
 from bisect import bisect
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
 
 from xxhash import xxh64_intdigest
 
 from adloom.operators.batch import Draw, RequestBatch
-from adloom.operators.index import AdIndex
+from adloom.operators.index import AdIndex, Found
 from adloom.operators.market.auction import MILLION, Bids, Outcome
 from adloom.operators.new_ads import NewAds
 from adloom.schemas.requests import CheckedRequest
@@ -23,22 +24,31 @@ _DRAWN = 8  # from each stratum
 _ROOM = 4  # times that, for a draw that comes out large
 _FOR_SLOTS, _FOR_LOTS, _FOR_CHOICES = range(1, 4)  # seeds; 0 picks the requests whose features are logged
 
+# A request's place and the slots that it wants, with what `AdIndex.sample` gives it.
+Drawing = Iterable[tuple[tuple[int, int], tuple[Found, list[float]]]]
+
 
 def slot_chance(share: float, slots: int, rank: int) -> float:
     """The chance that a slot is offered to exploration, which takes them from the last one up."""
     return min(max(share * slots - (slots - rank), 0), 1)
 
 
-def draw_new_ads(batch: RequestBatch, index: AdIndex, new_ads: NewAds) -> None:
-    """Add them to the candidates of the requests that explore."""
-    draws = {}
+def draw_new_ads(batch: RequestBatch, index: AdIndex, new_ads: NewAds) -> Drawing:
+    """Start the draws of the requests that explore."""
+    exploring, draws = [], []
     for place, request in enumerate(batch.requests):
-        if not (wanted := int(new_ads.settings.share * request.slots + _uniform(request, _FOR_SLOTS))):
-            continue
-        lottery = new_ads.lottery(
-            _DRAWN + wanted - 1, xxh64_intdigest(request.request_id.encode(), _FOR_LOTS)
-        )
-        drawn, chances = index.sample(replace(batch.searches[place], k=_ROOM * lottery.size), lottery)
+        if wanted := int(new_ads.settings.share * request.slots + _uniform(request, _FOR_SLOTS)):
+            seed = xxh64_intdigest(request.request_id.encode(), _FOR_LOTS)
+            lottery = new_ads.lottery(_DRAWN + wanted - 1, seed)
+            exploring.append((place, wanted))
+            draws.append((replace(batch.searches[place], k=_ROOM * lottery.size), lottery))
+    return zip(exploring, index.sample(draws), strict=True) if draws else ()
+
+
+def add_new_ads(batch: RequestBatch, index: AdIndex, new_ads: NewAds, drawing: Drawing) -> None:
+    """Add the drawn ads to the candidates."""
+    draws = {}
+    for (place, wanted), (drawn, chances) in drawing:
         if not len(drawn.slots):
             continue
         found, slots = batch.found[place], drawn.slots.tolist()

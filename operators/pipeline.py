@@ -11,7 +11,7 @@ import numpy as np
 from adloom.models.interface import Requests
 from adloom.operators.answers import Answer, Stamp, answers
 from adloom.operators.batch import RequestBatch
-from adloom.operators.exploration import draw_new_ads, explore
+from adloom.operators.exploration import add_new_ads, draw_new_ads, explore
 from adloom.operators.features.values import WithFeatures
 from adloom.operators.index import Search
 from adloom.operators.market.auction import Bids, run_auctions
@@ -100,11 +100,12 @@ def _searches(state: State, variant: Variant, batch: RequestBatch) -> None:
 
 
 def _scan(state: State, variant: Variant, batch: RequestBatch) -> None:
+    drawing = draw_new_ads(batch, variant.index, state.new_ads) if state.new_ads else ()
     batch.found = variant.index.search(batch.searches)
     batch.lay_out(variant.index)
     add_rivals(batch, variant.index, variant.auction)
     if state.new_ads:
-        draw_new_ads(batch, variant.index, state.new_ads)
+        add_new_ads(batch, variant.index, state.new_ads, drawing)
     if batch.watched is not None and batch.watched not in batch.found[0].slots:
         score = variant.index.score(batch.searches[0].query, batch.watched).score
         batch.found[0] = batch.found[0].joined(np.array([batch.watched]), np.array([score], np.float32))

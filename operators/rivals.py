@@ -1,6 +1,7 @@
 """Rivals: where one advertiser or product takes the retrieved places, others are fetched to bid as well."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -19,30 +20,23 @@ _MOST_ROUNDS = 16  # each is a search, and finds an ad for at least one more slo
 
 
 def add_rivals(batch: RequestBatch, index: AdIndex, settings: AuctionSettings) -> None:
-    """Add them to the candidates of the requests that are crowded."""
-    ads, is_changed = batch.ads, False
-    for place, (request, search, span) in enumerate(
-        zip(batch.requests, batch.searches, batch.spans, strict=True)
-    ):
-        found, own, rounds = batch.found[place], ads, _MOST_ROUNDS
-        while (
-            rounds
-            and found.eligible > len(found.slots)
-            and _is_crowded(own, span, request.slots, search.k, settings)
-        ):
-            more = index.search(
-                [_for_others(search, found, index.rows(found.slots), request.slots, settings)]
-            )[0]
-            if not len(more.slots):
-                break
-            found = batch.found[place] = found.joined(more.slots, more.scores)
-            own, span, rounds, is_changed = (
-                index.rows(found.slots),
-                slice(0, len(found.slots)),
-                rounds - 1,
-                True,
-            )
-    if is_changed:
+    """Add them to the candidates of the requests that are crowded, which share each round's search."""
+    places: Iterable[int] = range(len(batch.requests))
+    for _ in range(_MOST_ROUNDS):
+        searches = {}
+        for place in places:
+            found, search, slots = batch.found[place], batch.searches[place], batch.requests[place].slots
+            if found.eligible > len(found.slots) and _is_crowded(
+                batch.ads, batch.spans[place], slots, search.k, settings
+            ):
+                searches[place] = _for_others(search, found, index.rows(found.slots), slots, settings)
+        if not searches:
+            return
+        places = []
+        for place, more in zip(searches, index.search(list(searches.values())), strict=True):
+            if len(more.slots):
+                batch.found[place] = batch.found[place].joined(more.slots, more.scores)
+                places.append(place)
         batch.lay_out(index)
 
 

@@ -15,7 +15,7 @@ from adloom.operators.baseline import Baseline, BaselineBiases
 from adloom.operators.features.engine import FeatureEngine
 from adloom.operators.features.graph import Graph
 from adloom.operators.features.plan import Plan
-from adloom.operators.index import AdIndex, Embeddings
+from adloom.operators.index import AdIndex, Embeddings, resolve_device
 from adloom.operators.live_bias import LiveBiases
 from adloom.operators.market.ledger import Ledger
 from adloom.operators.new_ads import NewAds
@@ -245,7 +245,7 @@ class State:
             self.catalog,
             settings.retrieval,
             model,
-            settings.device,
+            resolve_device(settings.device),
             search=settings.search,
             conversion_rate=settings.auction.default_p_conversion,
             terms_of=self._live_biases,

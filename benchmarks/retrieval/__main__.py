@@ -5,7 +5,6 @@ from pathlib import Path
 import faiss
 import torch
 
-from adloom.operators.index import resolve_device
 from adloom.operators.index.threads import Threads
 from benchmarks.harness import parser, report
 from benchmarks.retrieval import approximate, exhaustive, structure
@@ -21,7 +20,6 @@ def main() -> None:
         "--ads", type=int, default=4_000_000, help="for `exhaustive`; the others take a quarter as many"
     )
     arguments.add_argument("--threads", type=int, default=Threads().count, help="for all of `exhaustive`")
-    arguments.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="FAISS stays on the CPU")
     arguments.add_argument(
         "--cache", type=Path, default=cache_folder(), help="keeps the models and the peers' indexes"
     )
@@ -31,9 +29,7 @@ def main() -> None:
         arguments.error(f"--ads must be at least {1000 * K}")
     options.cache.mkdir(parents=True, exist_ok=True)
     sections = {
-        "exhaustive": lambda: exhaustive.measure(
-            options.cache, options.ads, options.threads, resolve_device(options.device)
-        ),
+        "exhaustive": lambda: exhaustive.measure(options.cache, options.ads, options.threads),
         "approximate": lambda: approximate.measure(options.cache, options.ads // 4),
         "structure": lambda: structure.measure(options.ads // 4, options.cache),
     }

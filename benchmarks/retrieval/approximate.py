@@ -46,7 +46,7 @@ class Point(NamedTuple):
 
 
 def measure(folder: Path, ads: int) -> tuple[dict[str, Any], dict[str, float]]:
-    work, figures, ratios = Workload(folder, ads, "cpu", threads=1), {"approximate_ads": ads}, {}
+    work, figures, ratios = Workload(folder, ads, threads=1), {"approximate_ads": ads}, {}
     for prefix, targeted in (("", 0), ("filtered_", 1)):
         catalog, index = work.index()
         work.fill(catalog, index, targeted, ads)

@@ -36,17 +36,17 @@ EDITS_AT_ONCE = 1000
 LIST_LENGTH = 1000
 
 
-def measure(folder: Path, ads: int, threads: int, device: str) -> tuple[dict[str, Any], dict[str, float]]:
-    run = Run(ads, threads, device, folder)
+def measure(folder: Path, ads: int, threads: int) -> tuple[dict[str, Any], dict[str, float]]:
+    run = Run(ads, threads, folder)
     run.everything()
     return run.figures, run.ratios
 
 
 class Run:
-    def __init__(self, ads: int, threads: int, device: str, folder: Path) -> None:
+    def __init__(self, ads: int, threads: int, folder: Path) -> None:
         self.small, self.main, self.large = (round_up(size, WORD) for size in (ads // 4, ads, ads * 5 // 2))
-        self.threads, self.device = threads, device
-        self.work = Workload(folder, self.main, device, threads)
+        self.threads = threads
+        self.work = Workload(folder, self.main, threads)
         self.searches = self.work.searches
         self.open_catalog, self.open = self.work.index()  # no ad has targeting
         self.targeted_catalog, self.targeted = self.work.index()  # every ad has
@@ -137,7 +137,7 @@ class Run:
         ):
             self.ratios[name] = recall((found.slots for found in index.search(self.searches)), true)
         # The bid's term is not rounded, so recall is lower without it, as with `bid_weight = 0`.
-        exact = EagerTorch(self.work.vectors, self.work.biases, self.device)
+        exact = EagerTorch(self.work.vectors, self.work.biases)
         bids = self.open.ads.biases[: self.main] - self.work.biases
         self.open.set_bias(np.arange(self.main), self.work.biases - bids)
         found = [each.slots for each in self.open.search(self.searches)]
@@ -208,12 +208,12 @@ class Run:
 
     def _beside_a_read(self, **contenders: Callable[[], object]) -> dict[str, float]:
         note(f"timing {len(self.open):,} ads")
-        reads = plain_reads(self.open.ads, len(self.open), self.threads, self.device)
+        reads = plain_reads(self.open.ads, len(self.open), self.threads)
         seconds = time_in_turns(reads | contenders, REQUESTS)
         return {"read": min(seconds[name] for name in reads)} | {name: seconds[name] for name in contenders}
 
     def _exact(self, count: int) -> EagerTorch:
-        return EagerTorch(self.work.vectors[:count], self.open.ads.biases[:count], self.device)
+        return EagerTorch(self.work.vectors[:count], self.open.ads.biases[:count])
 
     def _eligible_share(self) -> float:
         eligible = statistics.mean(found.eligible for found in self.targeted.search(self.searches))

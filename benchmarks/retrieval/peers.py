@@ -17,12 +17,9 @@ from benchmarks.retrieval.workload import DIM, EXPERTS, K
 _PART = 4 * TILE * DIM // 8  # words that a thread reads at a time
 
 
-def plain_reads(ads: Ads, count: int, threads: int, device: str) -> dict[str, Callable[[], object]]:
+def plain_reads(ads: Ads, count: int, threads: int) -> dict[str, Callable[[], object]]:
     """Ways to read the bytes that a scan reads, doing nothing with them. The quickest is the limit."""
     columns = [column[:count].reshape(-1).view(np.int64) for column in (ads.codes, ads.scales, ads.biases)]
-    if device == "cuda":
-        words = torch.from_numpy(np.concatenate(columns)).cuda()
-        return {"sum": lambda: words.sum().item()}
     pool = Threads(threads)
 
     def read(kernel: Callable[[np.ndarray, np.ndarray], int]) -> Callable[[], object]:
@@ -69,21 +66,21 @@ def _prefetched_sum(words, taken):
 class EagerTorch:
     """The whole formula on float32 vectors, which is also the truth that recall is measured against."""
 
-    def __init__(self, vectors: np.ndarray, biases: np.ndarray, device: str = "cpu") -> None:
-        self._vectors, self._biases = (torch.from_numpy(array).to(device) for array in (vectors, biases))
+    def __init__(self, vectors: np.ndarray, biases: np.ndarray) -> None:
+        self._vectors, self._biases = map(torch.from_numpy, (vectors, biases))
 
     def search(self, query: ExpertQuery) -> np.ndarray:
-        return self._scores(query).topk(K).indices.cpu().numpy()
+        return self._scores(query).topk(K).indices.numpy()
 
     def truths(self, query: ExpertQuery, eligible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The best of all ads, and of those in a bitmap."""
-        scores = self._scores(query).cpu()
+        scores = self._scores(query)
         slots = np.flatnonzero(from_bitmap(eligible))
         return scores.topk(K).indices.numpy(), slots[scores[slots].topk(min(K, len(slots))).indices.numpy()]
 
     @torch.inference_mode()
     def _scores(self, query: ExpertQuery) -> torch.Tensor:
-        weights, offsets = (torch.from_numpy(part).to(self._vectors.device) for part in query)
+        weights, offsets = map(torch.from_numpy, query)
         logits, gates = torch.addmm(offsets[:, None], weights, self._vectors.T).chunk(2)
         return (gates.softmax(0) * logits).sum(0) + self._biases
 

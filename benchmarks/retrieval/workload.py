@@ -67,20 +67,20 @@ def trained_project(folder: Path) -> Settings:
 
 
 class Workload:
-    def __init__(self, folder: Path, remembered: int, device: str, threads: int) -> None:
+    def __init__(self, folder: Path, remembered: int, threads: int) -> None:
         settings = trained_project(folder)
         store = ModelStore(Storage(settings))
-        self.model = store.load(store.versions()[-1], device)
+        self.model = store.load(store.versions()[-1])
         self.searches = _searches(settings, self.model, REQUESTS)
         self.vectors = np.zeros((remembered, DIM), np.float32)  # what the index quantizes, for its peers
         self.biases = np.zeros(remembered, np.float32)
         self._embedded, self._remembering = 0, True
-        self._device, self._threads = device, threads
+        self._threads = threads
 
     def index(self) -> tuple[Catalog, AdIndex]:
         catalog = Catalog(ATTRIBUTES)
         settings = RetrievalSettings(threads=self._threads)
-        return catalog, AdIndex(catalog, settings, _Remembered(self), self._device)  # type: ignore[arg-type]
+        return catalog, AdIndex(catalog, settings, _Remembered(self))  # type: ignore[arg-type]
 
     def fill(
         self,

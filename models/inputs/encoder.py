@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adloom.models.inputs.columns import Keys
+from adloom.models.inputs.columns import Keys, Read
 from adloom.models.inputs.fields import SIDES, Field, Side, select, width_of
 from adloom.models.inputs.reader import InputReader
 from adloom.models.interface import Requests
@@ -151,22 +152,30 @@ class Encoder(nn.Module):
         if count := len(self.newcomer_keys):
             place = torch.searchsorted(self.newcomer_keys, listed.contiguous()).clamp_(max=count - 1)
             history += (self.ads + 1 + place) * (self.newcomer_keys[place] == listed)
-        return self._inputs(side, own, history, floats)
+        return self.inputs_of(side, own, history, floats)
 
     def encode_requests(self, requests: Requests) -> tuple[Inputs, Tensor]:
         """The requests, and the ads that their histories hold rows of. A deleted ad is as training saw it."""
-        own, listed, described = self.reader.requests(requests)
-        ad_keys = np.zeros((1 + listed.size, self.known_ads.shape[1]), np.int64)
-        if described is not None:
-            ad_keys = self.reader.ad_keys(described)
-        gone = self._tensor(ad_keys[:, 0] == 0)
-        ad_keys[1:, 0] = listed.ravel()
-        keys, floats, ads = *map(self._tensor, own), self.look_up(self._tensor(ad_keys))
-        ads[gone] = self.known_ads[ads[gone, 0]]
-        history = torch.arange(1, len(ads), dtype=torch.int32, device=ads.device).view(listed.shape)
-        return self._inputs("request", keys, history * ads[history].any(-1), floats), ads
+        return self.requests_of(*map(self._tensor, self.read_requests(requests)))
 
-    def _inputs(self, side: Side, keys: Tensor, history: Tensor, floats: Tensor) -> Inputs:
+    def read_requests(self, requests: Requests) -> Read:
+        """A request's keys are its own, those of the ads in its histories, and then those ads' id fields'."""
+        own, listed, described = self.reader.requests(requests)
+        shape = len(listed), listed.shape[1] * self.known_ads.shape[1]
+        ads = np.zeros(shape, np.int64) if described is None else self.reader.ad_keys(described)[1:]
+        return Read(np.concatenate([own.keys, listed, ads.reshape(shape)], 1), own.floats)
+
+    def requests_of(self, keys: Tensor, floats: Tensor) -> tuple[Inputs, Tensor]:
+        """The rest of `encode_requests`, in which no shape depends on the data."""
+        ids, places = (width_of(select(self.fields, "request", kind)) for kind in ("id", "history"))
+        own, listed, described = keys.tensor_split([ids, ids + places], 1)
+        described = described.reshape(listed.numel(), self.known_ads.shape[1])
+        ads = self.look_up(torch.cat([listed.flatten().unsqueeze(1), described[:, 1:]], 1))
+        ads = torch.where(described[:, :1] == 0, self.known_ads[ads[:, 0]], ads)
+        history = torch.arange(1, len(ads) + 1, dtype=torch.int32, device=ads.device) * ads.any(1)
+        return self.inputs_of("request", own, history.view(listed.shape), floats), F.pad(ads, (0, 0, 1, 0))
+
+    def inputs_of(self, side: Side, keys: Tensor, history: Tensor, floats: Tensor) -> Inputs:
         return Inputs(self.look_up(keys), history, *floats.tensor_split([len(self.scaler(side).left)], 1))
 
     def _tensor(self, array: Any) -> Tensor:

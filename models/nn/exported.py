@@ -53,6 +53,12 @@ class Exported(nn.Module):
                 holder = holder.get_submodule(parent)
             holder.register_buffer(name, tensor.detach().clone())
 
+    @property
+    def is_static(self) -> bool:
+        """Whether no step can need a tensor's values on the host, so that a CUDA graph can record it."""
+        tags = (tag for step in self.program.steps for tag in getattr(_operator(step.operator), "tags", ()))
+        return {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(tags)
+
     def forward(self, *inputs: Tensor) -> Tensor:
         rows = len(inputs[0])
         blocks = (F.pad(each, (0, 0, 0, 0, 0, -rows % BLOCK)).split(BLOCK) for each in inputs)

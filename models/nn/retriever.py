@@ -112,6 +112,8 @@ class RetrieverNetwork(EmbeddingNetwork):
 
     kind = "retriever"
     from_features: Tensor
+    interest_fields: Tensor
+    cohort_fields: Tensor
     popularity: Tensor
 
     def __init__(self, encoder: Encoder, settings: RetrieverSettings) -> None:
@@ -130,6 +132,8 @@ class RetrieverNetwork(EmbeddingNetwork):
         request_ids = select(encoder.fields, "request", "id")
         from_features = [field.column.startswith(FEATURE_PREFIX) for field in request_ids]
         self.register_buffer("from_features", torch.tensor(from_features, dtype=torch.bool), persistent=False)
+        self.register_buffer("interest_fields", self.from_features.nonzero()[:, 0], persistent=False)
+        self.register_buffer("cohort_fields", (~self.from_features).nonzero()[:, 0], persistent=False)
         self.scaler = encoder.scaler("request")
         self.pool_request = FieldPool(request_ids)
         self.history = HistoryEmbedding(encoder, settings.history)
@@ -183,8 +187,8 @@ class RetrieverNetwork(EmbeddingNetwork):
     def _towers(self, request: Inputs, history_ads: Tensor | None = None) -> dict[str, Tensor]:
         tokens = self.pool_request(self.table, request.ids)
         towers = {
-            "interests": tokens[:, self.from_features].sum(1),
-            "cohort": tokens[:, ~self.from_features].sum(1),
+            "interests": tokens[:, self.interest_fields].sum(1),
+            "cohort": tokens[:, self.cohort_fields].sum(1),
         }
         if self.recent is not None:
             history = request.history

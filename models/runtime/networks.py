@@ -1,4 +1,4 @@
-"""A model's networks as torch runs them: on a GPU, and as the reference for `compiled`."""
+"""A model's networks as torch runs them, which is the reference for `compiled` and `gpu`."""
 
 from dataclasses import dataclass
 

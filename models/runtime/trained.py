@@ -22,6 +22,7 @@ from adloom.models.nn.pruning import resize_to
 from adloom.models.nn.ranker import BaseRanker, RankerNetwork
 from adloom.models.nn.retriever import RetrieverNetwork
 from adloom.models.runtime.compiled.networks import CompiledNetworks
+from adloom.models.runtime.gpu.networks import RecordedNetworks
 from adloom.models.runtime.networks import TorchNetworks
 from adloom.models.training.metrics import Calibration
 from adloom.schemas.attributes import FEATURE_PREFIX
@@ -110,7 +111,10 @@ class TrainedModel:
             ranker = _ranker(encoder, RankerSettings(**config.ranker), config.program, tensors)
             _fill(ranker, under("ranker.", tensors))
         networks = retriever and retriever.to(device), ranker and ranker.to(device)
-        return cls(version, config, encoder.to(device), *networks)
+        model = cls(version, config, encoder.to(device), *networks)
+        if device != "cpu":
+            model.networks = RecordedNetworks(model.reference)
+        return model
 
     def tensors(self) -> dict[str, Tensor]:
         parts = {"encoder": self.encoder, "retriever": self.retriever, "ranker": self.ranker}
@@ -133,7 +137,7 @@ class TrainedModel:
 
     @cached_property
     def networks(self) -> Networks:
-        """What serves. On a CPU that is a compiled copy of the weights, made on first use."""
+        """What serves: on a CPU a compiled copy, made on first use, and on a GPU a stored model's graphs."""
         if self.encoder.keys.is_cpu:
             return CompiledNetworks(self.reference, self.retriever_key)
         return self.reference
@@ -141,6 +145,8 @@ class TrainedModel:
     def warm(self) -> None:
         """Compile or load the kernels, so that no request waits for that."""
         nobody = ArrowRows(pa.table({AD_IDS: [""]}))
+        if self.retriever:
+            self.queries(Requests(nobody))
         self.rank(Requests(nobody), nobody, np.ones(1, np.int64))
 
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import duckdb
 import msgspec
 import pyarrow as pa
 
@@ -18,6 +17,8 @@ _SPECIAL = {
 
 def json_lines(table: pa.Table) -> pa.Array | pa.ChunkedArray:
     """One JSON message for each row of a table of ads, campaigns or events."""
+    import duckdb
+
     names = table.column_names
     message, prefix = (
         (Event, CONTEXT_PREFIX)

@@ -1,7 +1,7 @@
 """The index: follows the catalogue, and finds each request's best eligible ads."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 from weakref import WeakSet
@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from adloom.models.interface import BASELINE, ExpertQuery, Retriever
 from adloom.operators.index.cpu import CpuScanner
-from adloom.operators.index.device import resolve_device
 from adloom.operators.index.discounts import Discounts, changes
 from adloom.operators.index.eligibility import Eligibility
 from adloom.operators.index.embeddings import Embeddings, LiveTerms, embed
@@ -35,13 +34,16 @@ _MOST_REQUESTS = 64  # in one pass, which bounds the bitmaps' memory
 _CATCH_UP_ROUNDS = 4
 _LEAST_CLUSTERED = 16_384  # ads; with fewer, the bounds cost what they save
 _MOST_WEAR = 1 / 16  # of the ads: about what a scan of clustered ones reads anyway
+_NOTHING = Found(np.zeros(0, np.int64), np.zeros(0, np.float32), 0)
 
 
 class Scanner(Protocol):
-    """The part of the index that differs between a CPU and a GPU."""
+    """The part of the index that differs between a CPU and a GPU.
+
+    A GPU's search has only been started when it returns. Reading its results waits for it.
+    """
 
     kernel: str
-    skips: bool  # whether clustering helps it
 
     @property
     def nbytes(self) -> int: ...
@@ -54,10 +56,13 @@ class Scanner(Protocol):
     def place(self, embeddings: Embeddings, slots: np.ndarray) -> None:
         """Put some written ads where the kernel reads them."""
 
-    def search(self, embeddings: Embeddings, searches: Sequence[Search]) -> list[Found]:
+    def rebias(self, embeddings: Embeddings, slots: np.ndarray) -> None:
+        """`place`, where only their biases changed."""
+
+    def search(self, embeddings: Embeddings, searches: Sequence[Search]) -> Iterable[Found]:
         """The standing filters must be right for all of the searches."""
 
-    def search_among(self, embeddings: Embeddings, searches: Sequence[Among]) -> list[Found]: ...
+    def search_among(self, embeddings: Embeddings, searches: Sequence[Among]) -> Iterable[Found]: ...
 
 
 class AdScore(NamedTuple):
@@ -85,9 +90,9 @@ class AdIndex:
     ) -> None:
         """`filters` apply besides those of targeting, schedule, budget, caps and the request's own.
 
-        A bid for a conversion is taken at `conversion_rate`.
+        `device` comes from `resolve_device`. A bid for a conversion is taken at `conversion_rate`.
         """
-        self.device = resolve_device(device)
+        self.device = device
         self._searched = self._read = 0
         self._catalog, self._settings, self._version = catalog, settings, catalog.version
         self._threads = Threads(settings.threads)
@@ -150,7 +155,7 @@ class AdIndex:
         """Replace the model's part of these ads' biases; the bid's part stays. Slot -1 is skipped."""
         known = slots >= 0
         self._live.set_bias(slots[known], biases[known])
-        self._scanner.place(self._live, slots[known])
+        self._scanner.rebias(self._live, slots[known])
 
     def search(self, searches: Sequence[Search]) -> list[Found]:
         """Each search's best ads. They share passes over the ads, and each finds what it would alone."""
@@ -168,15 +173,18 @@ class AdIndex:
         self._read += sum(min(each.read, len(self._catalog)) for each in found)  # a tile has padding
         return found
 
-    def sample(self, search: Search, lottery: Lottery) -> tuple[Found, list[float]]:
-        """Some eligible ads of each stratum, best first, and the chance that each stratum's ads had."""
-        self._follow(search)
-        bitmap, size, chances = self._eligibility.sample(search, self._is_tiered(search), lottery)
-        if not size:
-            return Found(np.zeros(0, np.int64), np.zeros(0, np.float32), 0), chances
-        return self._scanner.search_among(self._live, [Among(search.query, search.k, bitmap, size)])[
-            0
-        ], chances
+    def sample(self, draws: Sequence[tuple[Search, Lottery]]) -> Iterator[tuple[Found, list[float]]]:
+        """For each, some eligible ads of each stratum, best first, and the chance that a stratum's ads had.
+
+        The searches must be of one time. A `search` before the results are read shares their wait for a GPU.
+        """
+        drawn = []
+        for search, lottery in draws:
+            self._follow(search)
+            bitmap, size, chances = self._eligibility.sample(search, self._is_tiered(search), lottery)
+            drawn.append((Among(search.query, search.k, bitmap, size), chances))
+        found = iter(self._scanner.search_among(self._live, [among for among, _ in drawn if among.size]))
+        return ((next(found) if among.size else _NOTHING, chances) for among, chances in drawn)
 
     def relevance(self, search: Search, slots: np.ndarray) -> np.ndarray:
         """How well each ad meets the search's query, from 0 to 1."""
@@ -228,6 +236,7 @@ class AdIndex:
         if model.retriever_key == self.model.retriever_key != BASELINE:
             return prepared  # only its ranker is new
         self._waiting.add(prepared)
+        yield from elsewhere(self._scanner.warm, model.dim, model.experts, False)
         prepared.stale.append(np.arange(self._catalog.capacity))
         yield from self._catch_up(prepared)
         if self._is_worn(prepared):
@@ -280,19 +289,19 @@ class AdIndex:
 
     @property
     def _gains_from_clustering(self) -> bool:
-        return self._scanner.skips and len(self) >= _LEAST_CLUSTERED
+        return len(self) >= _LEAST_CLUSTERED
 
     def _new_scanner(self) -> Scanner:
         if self.device == "cpu":
             return CpuScanner(self._eligibility, self._settings.kernel, self._threads)
-        from adloom.operators.index.gpu import GpuScanner
+        from adloom.operators.index.gpu.scanner import GpuScanner
 
         return GpuScanner(self._eligibility, self.device)
 
     def _is_tiered(self, search: Search) -> bool:
         return bool(search.words) and self._eligibility.matching.has_texts
 
-    def _search_together(self, searches: Sequence[Search]) -> list[Found]:
+    def _search_together(self, searches: Sequence[Search]) -> Iterable[Found]:
         if not (tiered := list(filter(self._is_tiered, searches))):
             return self._scanner.search(self._live, searches)
         others = [search for search in searches if not self._is_tiered(search)]
@@ -306,7 +315,7 @@ class AdIndex:
         return self._gains_from_clustering and embeddings.wear > _MOST_WEAR * self._catalog.capacity
 
     def _exclusively(self, clustering: Task[None]) -> Task[None]:
-        if self._clustering or not self._scanner.skips:
+        if self._clustering:
             return
         self._clustering = True
         try:
@@ -329,7 +338,7 @@ class AdIndex:
         embeddings.reserve(self._capacity)
         for batch in _batches(slots):
             if len(changed := embeddings.follow_terms(batch, now)):
-                self._scanner.place(embeddings, changed)
+                self._scanner.rebias(embeddings, changed)
             yield None
 
     def _stands(self, search: Search, first: Search) -> bool:
@@ -366,7 +375,7 @@ class AdIndex:
         changed, amounts = changes(self._discounts, weight, campaigns, self._live.discounts, slots)
         if len(changed):
             self._live.discount(changed, amounts)
-            self._scanner.place(self._live, changed)
+            self._scanner.rebias(self._live, changed)
 
     def _copy_terms(self, embeddings: Embeddings, slots: np.ndarray) -> None:
         copy_terms(embeddings.placement, slots, self._eligibility.targeting.codes, self._eligibility.open)

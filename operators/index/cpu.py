@@ -52,8 +52,6 @@ def choose_kernel(wanted: str) -> str:
 class CpuScanner:
     """Skips blocks while that has lately cost less than the plain scan. Both find the same ads."""
 
-    skips = True
-
     def __init__(self, eligibility: Eligibility, kernel: str, threads: Threads) -> None:
         self.kernel = choose_kernel(kernel)
         self._eligibility, self._threads = eligibility, threads
@@ -75,6 +73,8 @@ class CpuScanner:
 
     def place(self, embeddings: Embeddings, slots: np.ndarray) -> None:
         """The kernels read the ads where they are."""
+
+    rebias = place
 
     def search(self, embeddings: Embeddings, searches: Sequence[Search]) -> list[Found]:
         ads, placement, targeting = embeddings.ads, embeddings.placement, self._eligibility.targeting

@@ -6,21 +6,24 @@ import os
 import shutil
 from functools import cache
 from importlib.util import find_spec
-from typing import Literal
 
 from adloom.schemas.errors import AdloomError
 
 _OLDEST = (8, 0)  # the compute capability for which Triton builds the scan's int8 products
 _LEAST_FREE_BYTES = 1 << 30
+INTERPRETED = "cpu:0"  # the host, as a device for the GPU's code in Triton's interpreter
 
 log = logging.getLogger(__name__)
 
 
 @cache
-def resolve_device(wanted: str) -> Literal["cpu", "cuda"]:
+def resolve_device(wanted: str) -> str:
     """A GPU is used only once it has given the reference's results."""
     if wanted == "cpu" or (wanted == "auto" and not _has_driver()):
         return "cpu"
+    if wanted == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+        log.warning("TRITON_INTERPRET is set, so the GPU's code runs on the CPU, very slowly.")
+        return INTERPRETED
     if (problem := _gpu_problem()) is None:
         return "cuda"
     if wanted == "cuda":
@@ -50,8 +53,8 @@ def _gpu_problem() -> str | None:
             return "Triton needs a C compiler for the GPU, and finds no gcc, clang or $CC"
         if (free := torch.cuda.mem_get_info()[0]) < _LEAST_FREE_BYTES:
             return f"the GPU has too little free memory: {free >> 20} MiB, and 1024 are needed"
-        from adloom.operators.index import gpu
+        from adloom.operators.index import gpu_trial
 
-        return None if gpu.matches_reference("cuda") else "the GPU gave a wrong result in a trial scan"
+        return (part := gpu_trial.wrong_part("cuda")) and f"the GPU gave a wrong result in a trial {part}"
     except Exception as error:  # drivers and compilers fail in many ways, and each means the same here
-        return f"a trial scan on the GPU failed ({type(error).__name__}: {error})"
+        return f"a trial on the GPU failed ({type(error).__name__}: {error})"

@@ -62,7 +62,7 @@ class Embeddings:
         self.ads = Ads.empty(model.dim)
         self.placement = Placement.empty(model.dim)
         self.clustered = False  # whether any block has a ball
-        self.on_device: Any = None  # a GPU's copy of `ads`
+        self.on_device: Any = None  # a GPU's copy of `ads` and `placement`
         self.stale: list[np.ndarray] = []  # slots written in the catalogue while this waits to be switched to
         self._bids = np.zeros(0, np.float32)
         # By slot, from the first discount on: what comes off each ad's bias, and its bias without that.
@@ -74,8 +74,8 @@ class Embeddings:
     @property
     def nbytes(self) -> int:
         biases = self._bids, self.discounts, self._whole, self._own, self._lifts
-        held = sum(part.nbytes for part in (*self.ads, *biases, self.placement))
-        return held + (self.encoded.ids.nbytes if self.encoded else 0)
+        held = *self.ads, *biases, self.placement, self.encoded and self.encoded.ids, self.on_device
+        return sum(part.nbytes for part in held if part is not None)
 
     @property
     def wear(self) -> int:
@@ -162,6 +162,8 @@ class Embeddings:
         order = yield from clustered(count, self._copy, metric)
         if metric is not self.placement.metric:
             self.placement.change_metric(metric)
+            if self.on_device:
+                self.on_device.send_metric(self.placement)
         step = SECTION * (4 if len(metric[0]) == LINE else 1)  # measuring an ad takes its width squared
         for first in range(0, count, step):
             slots = order[first : first + step]
@@ -170,7 +172,7 @@ class Embeddings:
 
     def install(self, first: int, slots: np.ndarray, blocks: Balls, sections: Balls) -> None:
         """Move ads to the rows from `first`, and give the whole sections there new balls."""
-        placement = self.placement
+        placement, vacated = self.placement, self.placement.rows[slots]
         move(placement, self.ads, slots, first)
         for held, new, at in (
             (placement.blocks, blocks, first // BLOCK),
@@ -182,6 +184,8 @@ class Embeddings:
         cover(placement, self.ads, rows)
         lift(placement, self.ads.biases, rows)
         self.clustered = True
+        if self.on_device:
+            self.on_device.send(self.ads, placement, np.append(rows, vacated))
 
     def _copy(self, slots: np.ndarray) -> Task[Ads]:
         parts = []

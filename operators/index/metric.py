@@ -20,7 +20,7 @@ splat, load = makers(LINE)
 FOR_ADS, FOR_QUERIES = 0, 1
 MOST_STRETCH = 16  # of a query: it limits what rounding, or a sample that misleads, can cost
 _DOUBT = 0.02  # every direction is taken to have this much of the mean spread besides its own
-_MARGIN = 1.001  # for rounding in a length
+MARGIN = 1.001  # for rounding in a length
 
 
 def plain_metric(dim: int) -> np.ndarray:
@@ -74,7 +74,7 @@ def distance(left: np.ndarray, scale: float, right: np.ndarray, other: float, ma
     for column in range(0, len(left), LINE):
         part = _times(left, scale, right, other, matrix, column)
         squares = squares + part * part
-    return math.sqrt(total(squares)) * _MARGIN
+    return math.sqrt(total(squares)) * MARGIN
 
 
 @inlined

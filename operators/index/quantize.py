@@ -8,8 +8,8 @@ from adloom.kernels.jit import compiled, inlined
 from adloom.models.interface import ExpertQuery
 from adloom.operators.index.layout import LINE, ROWS, Queries, round_up
 
-_LARGEST = np.float32(1e9)  # inputs are clipped to this, so that no score overflows
-_LEAST_SCALE = 1e-15  # products of smaller ones are denormal, and slow
+LARGEST = np.float32(1e9)  # inputs are clipped to this, so that no score overflows
+LEAST_SCALE = 1e-15  # products of smaller ones are denormal, and slow
 
 
 def finite(values: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ def _round_queries(
 
 @inlined
 def _finite(value: np.float32) -> np.float32:
-    return max(-_LARGEST, min(value, _LARGEST)) if value == value else np.float32(0)
+    return max(-LARGEST, min(value, LARGEST)) if value == value else np.float32(0)
 
 
 @inlined
@@ -79,7 +79,7 @@ def _round_one(vector: np.ndarray, codes: np.ndarray) -> np.float32:
     for at in range(len(vector)):
         largest = max(largest, abs(vector[at]))
     step = largest / np.float32(127)
-    if step < _LEAST_SCALE:
+    if step < LEAST_SCALE:
         return np.float32(0)
     length = along = np.float32(0)
     for at in range(len(vector)):

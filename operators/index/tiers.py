@@ -3,7 +3,7 @@
 By score alone, thousands of ads with two of three words would crowd out the few that have them all.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -14,7 +14,7 @@ from adloom.operators.index.search import Among, Search
 
 
 def search_in_tiers(
-    eligibility: Eligibility, searches: Sequence[Search], scan: Callable[[list[Among]], list[Found]]
+    eligibility: Eligibility, searches: Sequence[Search], scan: Callable[[list[Among]], Iterable[Found]]
 ) -> list[Found]:
     verdicts = eligibility.targeting.verdicts(searches)
     parts, eligible = [], []

@@ -15,7 +15,6 @@ from adloom.schemas.decisions.context import codec_of
 from adloom.schemas.decisions.keys import read_keys
 from adloom.schemas.decisions.payload import Decision
 from adloom.schemas.decisions.version1 import Version1
-from adloom.schemas.decisions.version2 import Version2
 from adloom.schemas.edits import Row, edited, in_json
 from adloom.schemas.mentions import anonymized, digest_of
 from adloom.schemas.settings import Settings
@@ -42,6 +41,9 @@ class Signer:
     """A project's keys, of which the first signs and all verify. With none, ids are never charged."""
 
     def __init__(self, keys: Sequence[str] = (), lifetime_ms: int = DAY_MS, void_window_ms: int = 0) -> None:
+        # Imported here, so that what signs nothing runs without `cryptography`, as `benchmarks.gpu` does.
+        from adloom.schemas.decisions.version2 import Version2
+
         self.has_key = bool(keys)
         self._lifetime_ms, self._void_window_ms = lifetime_ms, void_window_ms
         self._version1, self._version2 = Version1(keys), Version2(keys)

@@ -3,10 +3,8 @@
 import pytest
 import torch
 
-from adloom.operators.index import device, resolve_device
+from adloom.operators.index import device, gpu_trial, resolve_device
 from adloom.schemas.errors import AdloomError
-
-gpu = pytest.importorskip("adloom.operators.index.gpu")
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +14,7 @@ def a_good_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (70 << 30, 80 << 30))
     monkeypatch.setattr(device.shutil, "which", lambda name: name)
-    monkeypatch.setattr(gpu, "matches_reference", lambda _: True)
+    monkeypatch.setattr(gpu_trial, "wrong_part", lambda _: None)
     resolve_device.cache_clear()
     yield
     resolve_device.cache_clear()
@@ -33,8 +31,8 @@ def fail(*_):
         (torch.cuda, "get_device_capability", lambda: (7, 5), "too old: its compute capability is 7.5"),
         (torch.cuda, "mem_get_info", lambda: (200 << 20, 80 << 30), "too little free memory: 200 MiB"),
         (device.shutil, "which", lambda _: None, "needs a C compiler"),
-        (gpu, "matches_reference", lambda _: False, "wrong result"),
-        (gpu, "matches_reference", fail, "no kernel image"),
+        (gpu_trial, "wrong_part", lambda _: "scan", "wrong result in a trial scan"),
+        (gpu_trial, "wrong_part", fail, "no kernel image"),
     ],
 )
 def test_auto_serves_from_the_cpu_and_cuda_stops(monkeypatch, caplog, owner, name, answer, reason):

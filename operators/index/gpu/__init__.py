@@ -1,0 +1,1 @@
+"""Search on a GPU. Importing any of its modules imports torch and Triton."""

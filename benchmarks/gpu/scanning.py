@@ -22,7 +22,7 @@ DIM, EXPERTS, K = 64, 4, 200
 AD_BYTES = DIM + 8  # codes, scale and bias
 
 _AT_ONCE = 2**21  # ads that are made at a time
-_EAGER_SCORES = 2**26  # that eager torch holds at a time
+_EAGER_SCORES = 2**24  # that eager torch holds at a time
 _CLUSTER = 2048  # ads
 
 

@@ -4,7 +4,7 @@ Workers, replays and explanations all hold this class and run one pipeline over 
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,6 @@ from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tables.stale_ads import StaleAds
 from adloom.operators.tasks import Task, run_now
-from adloom.operators.trial_index import TrialIndex
 from adloom.operators.variants import NO_ARMS, Arms, Variant, pinned_graphs
 from adloom.schemas.decisions import Signer
 from adloom.schemas.decisions.context import ContextCodec
@@ -32,7 +31,6 @@ from adloom.schemas.settings import Settings
 from adloom.schemas.shards import WHOLE, Shard
 
 Arrays = Mapping[str, NDArray[Any]]
-Index = TypeVar("Index", bound=AdIndex)
 
 
 class State:
@@ -69,8 +67,8 @@ class State:
             self.features.restore(unnested("features", snapshot))
             self.ledger.restore(unnested("ledger", snapshot))
         self._live_biases = LiveBiases(self.catalog, self.features)
-        self.index = self._new_index(AdIndex, self.model)
-        self._trial_index = self._new_index(AdIndex, arms.model) if arms.model else None
+        self.index = self._new_index(self.model)
+        self._trial_index = self._new_index(arms.model) if arms.model else None
         self._filling: list[AdIndex] = []
         self._biases = BaselineBiases(self._baseline, self.catalog, self.features)
         self._stale = StaleAds(self.catalog)  # whose counts have changed since `settle`
@@ -187,7 +185,7 @@ class State:
         """The index of their model, if they have one. Call `use_arms` in the step in which this ends."""
         if arms.model is None or arms.model is self.arms.model:
             return self._trial_index if arms.model else None
-        index = self._new_index(TrialIndex, self._baseline)
+        index = self._new_index(self._baseline, empty=True)
         self._filling.append(index)
         try:
             yield from index.fill(arms.model)
@@ -239,9 +237,9 @@ class State:
         failed = self.features.stopped(self._unreadable)
         return sorted(name for name, id_ in self.named_features().items() if id_ in failed) if failed else []
 
-    def _new_index(self, kind: type[Index], model: Model) -> Index:
+    def _new_index(self, model: Model, empty: bool = False) -> AdIndex:
         settings = self.settings
-        return kind(
+        return AdIndex(
             self.catalog,
             settings.retrieval,
             model,
@@ -249,6 +247,7 @@ class State:
             search=settings.search,
             conversion_rate=settings.auction.default_p_conversion,
             terms_of=self._live_biases,
+            empty=empty,
         )
 
     def _follow_models(self) -> None:

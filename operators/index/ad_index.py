@@ -30,6 +30,7 @@ from adloom.schemas.settings.search import SearchSettings
 logger = logging.getLogger(__name__)
 
 _BATCH = 2048  # ads embedded at a time
+_FILLED = 256  # ads whose targeting is compiled in one step of `fill`
 _MOST_REQUESTS = 64  # in one pass, which bounds the bitmaps' memory
 _CATCH_UP_ROUNDS = 4
 _LEAST_CLUSTERED = 16_384  # ads; with fewer, the bounds cost what they save
@@ -87,10 +88,12 @@ class AdIndex:
         search: SearchSettings | None = None,
         conversion_rate: float = 1.0,
         terms_of: Callable[[Retriever], LiveTerms | None] = lambda model: None,
+        empty: bool = False,
     ) -> None:
         """`filters` apply besides those of targeting, schedule, budget, caps and the request's own.
 
         `device` comes from `resolve_device`. A bid for a conversion is taken at `conversion_rate`.
+        An index that starts `empty` must follow every edit from then on, and can serve after `fill`.
         """
         self.device = device
         self._searched = self._read = 0
@@ -104,7 +107,8 @@ class AdIndex:
         self._embed = partial(embed, bid_weight=settings.bid_weight, conversion_rate=conversion_rate)
         self._discounts: Discounts | None = None  # those that `_live` has
         self._clustering = False
-        self._write(catalog.slots(), removed=np.zeros(0, np.int64))
+        none = np.zeros(0, np.int64)
+        self._write(none if empty else catalog.slots(), removed=none)
 
     def __len__(self) -> int:
         return len(self._catalog)
@@ -255,8 +259,13 @@ class AdIndex:
         run_now(self._catch_up(prepared))
         self._live, self._discounts = prepared, None
 
-    def set_model(self, model: Retriever) -> None:
-        self.switch(run_now(self.prepare(model)))
+    def fill(self, model: Retriever) -> Task[None]:
+        """Take the catalogue's ads into an empty index in short steps, and then serve `model`."""
+        slots = self._catalog.slots()
+        for first in range(0, len(slots), _FILLED):
+            yield None
+            self._write(slots[:0], slots[first : first + _FILLED])  # the filters alone; `prepare` embeds
+        self.switch((yield from self.prepare(model)))
 
     def maintenance(self) -> Task[None] | None:
         """The background work that is due, if any. It changes no result, and may be closed at any step."""

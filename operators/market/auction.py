@@ -52,14 +52,13 @@ class Bids(NamedTuple):
 
     def least_price(self, row: int, ecpm: int, settings: AuctionSettings) -> int:
         """The lowest price that reaches an eCPM, the floor and the least price of a click."""
-        ecpm, rate = max(ecpm, int(self.floors[row])), int(self.rates[row])
-        price = -(-ecpm * MILLION // rate) if rate else 0
-        return max(price, settings.min_cpc_micros) if self.per_click[row] else price
+        least = settings.min_cpc_micros if self.per_click[row] else 0
+        return _price(ecpm, int(self.floors[row]), int(self.rates[row]), least)
 
     def qualifies(self, row: int, settings: AuctionSettings) -> bool:
         """Whether it takes part at all."""
         least = settings.min_cpc_micros if self.per_click[row] else 0
-        return bool(self.ecpm_micros(row) >= self.floors[row] and self.micros[row] >= least)
+        return _qualifies(int(self.micros[row]), self.ecpm_micros(row), int(self.floors[row]), least)
 
 
 class Outcome(NamedTuple):
@@ -112,7 +111,8 @@ def _run_all(bids: Bids, counts: Any, entered: Any, ends: Any, rules: Any, room:
         for row in range(start, start + entered[request]):
             ecpm[row] = _ecpm(bids.micros[row], bids.rates[row])
             heap[bidders] = row
-            bidders += (ecpm[row] >= bids.floors[row]) & (bids.micros[row] >= least_cpc * bids.per_click[row])
+            least = least_cpc * bids.per_click[row]
+            bidders += _inlined_qualifies(bids.micros[row], ecpm[row], bids.floors[row], least)
         lined_up = _line_up(bids, ecpm, heap[:bidders], ends[request], limit, line, displaced)
         winners, to_beat = min(lined_up, ends[request]), 0
         for place in range(lined_up - 1, -1, -1):
@@ -121,8 +121,8 @@ def _run_all(bids: Bids, counts: Any, entered: Any, ends: Any, rules: Any, room:
             if place + 1 < lined_up and bids.owners[line[place + 1]] != bids.owners[row]:
                 to_beat = ecpm[line[place + 1]]
             if place < winners:
-                price = _least_bid(max(to_beat, displaced[place], bids.floors[row]), bids.rates[row])
-                price = max(price, least_cpc * bids.per_click[row])
+                rival, least = max(to_beat, displaced[place]), least_cpc * bids.per_click[row]
+                price = _inlined_price(rival, bids.floors[row], bids.rates[row], least)
                 won[0, end + place], won[1, end + place] = row, ecpm[row]
                 won[2, end + place] = bids.micros[row] if first_price else price
         start, end = start + count, end + winners
@@ -186,7 +186,18 @@ def _ecpm(bid: int, rate: int) -> int:
     return bid // MILLION * rate + bid % MILLION * rate // MILLION
 
 
-@inlined
-def _least_bid(ecpm: int, rate: int) -> int:
-    """The lowest bid that reaches an eCPM, split alike. An ad that is never paid for can only reach 0."""
-    return ecpm // rate * MILLION - -(ecpm % rate) * MILLION // rate if rate else 0
+def _qualifies(bid: int, ecpm: int, floor: int, least: int) -> bool:
+    return (ecpm >= floor) & (bid >= least)
+
+
+def _price(ecpm: int, floor: int, rate: int, least: int) -> int:
+    """The lowest bid from `least` up that reaches an eCPM and the floor. It is split as in `_ecpm`.
+
+    An ad that is never paid for can only reach 0.
+    """
+    ecpm = max(ecpm, floor)
+    return max(ecpm // rate * MILLION - -(ecpm % rate) * MILLION // rate if rate else 0, least)
+
+
+# Python cannot call an inlined function, and `Bids` has the same rules as the kernel.
+_inlined_qualifies, _inlined_price = inlined(_qualifies), inlined(_price)

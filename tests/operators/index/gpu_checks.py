@@ -162,7 +162,7 @@ def skipping_changes_no_result():
         )
         assert not midway and (found := compare()).read < found.eligible / 2
         for each in both:
-            each.set_model(cases.HashModel("two"))
+            each.switch(run_now(each.prepare(cases.HashModel("two"))))
         compare()
 
 

@@ -262,7 +262,7 @@ def test_many_changed_biases_make_clustering_due():
 
 def test_a_new_model_is_clustered_before_it_serves():
     _, index = build(3 * TILE, TopicModel())
-    index.set_model(TopicModel("two"))
+    index.switch(run_now(index.prepare(TopicModel("two"))))
     assert index.maintenance() is None and share_read(index) < 0.2
 
 

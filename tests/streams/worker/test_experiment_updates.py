@@ -3,8 +3,8 @@
 import threading
 
 from adloom.offline.experiments import release_share, start_experiment, stop_experiment
+from adloom.operators.index import AdIndex
 from adloom.operators.tasks import elsewhere
-from adloom.operators.trial_index import TrialIndex
 from adloom.storage.data_dir import Storage
 from adloom.storage.experiments import Trial, publish_trial
 from adloom.storage.releases import Releases
@@ -26,7 +26,7 @@ def test_a_stop_does_not_wait_for_the_index_of_what_it_stops(worker, monkeypatch
         begun.set()
         yield from elsewhere(let_go.wait, 60)
 
-    monkeypatch.setattr(TrialIndex, "fill", fill)
+    monkeypatch.setattr(AdIndex, "fill", fill)
     release_share(worker.settings, "baseline", 0.5, force=True)
     assert running(worker) == (0, []) and begun.wait(60)
     stop_experiment(worker.settings)

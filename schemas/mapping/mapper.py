@@ -18,7 +18,7 @@ _NS_PER_UNIT = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _NUMBERS = ("int", "money", "float")
 _LISTS = ("string[]", "vector", "items")
 _AS_SENT = FieldSource()
-_ITEM_NUMBER = "adloom.item"
+ITEM_NUMBER = "adloom.item"  # the column that counts a row's items
 
 
 class Feed(NamedTuple):
@@ -71,7 +71,7 @@ class Mapper:
             raise AdloomError(f"{error}.") from None
         rows = []
         for number, *values in items:
-            one = row | {_ITEM_NUMBER: number, expand.number or _ITEM_NUMBER: number}
+            one = row | {ITEM_NUMBER: number, expand.number or ITEM_NUMBER: number}
             for path, value in zip(expand.column, values, strict=True):
                 one = replaced(one, path, value)
             rows.append(one)
@@ -111,10 +111,10 @@ class Mapper:
             raise AdloomError("bid_micros: the message has no value for it; give a `default` in the mapping.")
         if isinstance(message.get("ad_id"), list):
             raise AdloomError(f"ad_id: {not_one_id(message['ad_id'])}.")
-        if self._mapping.numbers_event_ids and row.get(_ITEM_NUMBER):
+        if self._mapping.numbers_event_ids and row.get(ITEM_NUMBER):
             shared = message.get("event_id")
             if shared != "" and type(shared) in (str, int):
-                message["event_id"] = f"{shared}#{row[_ITEM_NUMBER]}"
+                message["event_id"] = f"{shared}#{row[ITEM_NUMBER]}"
         return message
 
     def _feed(self, field: str, source: FieldSource) -> Feed:

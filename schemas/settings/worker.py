@@ -18,9 +18,7 @@ class WorkerSettings(Section):
     snapshot_every: Duration = "5m"
     shards: int = Field(default=1, ge=1, le=256)
     shard: int | None = Field(default=None, ge=0)  # this worker's, as `run --shard` gives it
-    peer_url: str | None = (
-        None  # where other shards reach this worker, if not at the address that it listens on
-    )
+    peer_url: str | None = None  # where other shards reach this worker, if not where it listens
 
     @property
     def own_shard(self) -> Shard:

@@ -9,13 +9,12 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.kafka.config import producer_config
+from adloom.streams.kafka.config import QUEUE_KIB, producer_config
 from adloom.streams.kafka.errors import unwrapped_errors
 from adloom.streams.kafka.reader import Offsets, as_list
 
 _TIMEOUT_S = 10.0
 _ABORT_TIMEOUT_S = 1.0
-_QUEUE_BYTES = 64 << 20
 
 
 class Writer:
@@ -23,7 +22,7 @@ class Writer:
 
     def __init__(self, kafka: KafkaSettings, name: str) -> None:
         own: dict[str, Any] = {"transactional.id": kafka.prefix + name, "delivery.report.only.error": False}
-        own["queue.buffering.max.kbytes"] = _QUEUE_BYTES >> 10
+        own["queue.buffering.max.kbytes"] = QUEUE_KIB
         # Compressing would take a fifth of intake's CPU, so it is done only where the user asks for it.
         if not kafka.client.keys() & {"compression.type", "compression.codec"}:
             own["compression.type"] = "none"

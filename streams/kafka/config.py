@@ -8,6 +8,7 @@ from adloom.streams.kafka.logs import librdkafka_log
 from adloom.streams.kafka.tokens import token_callback
 
 MAX_RECORD_BYTES = 8 << 20
+QUEUE_KIB = 64 << 10  # of a service's producer
 REQUEST_TIMEOUT_S = 15
 
 

@@ -6,12 +6,11 @@ from functools import partial
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from adloom.schemas.settings.kafka import KafkaSettings
-from adloom.streams.kafka.config import producer_config
+from adloom.streams.kafka.config import QUEUE_KIB, producer_config
 
 Delivery = asyncio.Future[KafkaError | None]  # None once Kafka has the message
 
 _POLL_S = 0.005
-_QUEUE_BYTES = 64 << 20
 
 
 class Outbox:
@@ -21,7 +20,7 @@ class Outbox:
         """With no timeout, a message is tried for as long as the process runs."""
         own = {
             "message.timeout.ms": (timeout_s or 0) * 1000,
-            "queue.buffering.max.kbytes": _QUEUE_BYTES >> 10,
+            "queue.buffering.max.kbytes": QUEUE_KIB,
         }
         self._config = producer_config(kafka, own)
         self._config.pop("delivery.timeout.ms", None)  # another name for the same

@@ -14,7 +14,7 @@ from adloom.schemas.times import DAY_MS
 
 Row = dict[str, Any]
 
-_MOST_ADS = 200
+MOST_ADS = 200
 
 _FACTS = """
 CREATE TEMP TABLE facts AS
@@ -93,7 +93,7 @@ def read_money(
         revenue=sums(f"decision_time // {step} * {step} AS bucket,", "ORDER BY 1"),
         by_day=sums("day,", "ORDER BY 1"),
         by_campaign=sums("campaign_id,", dearest),
-        by_ad=sums("ad_id,", f"{dearest} LIMIT {_MOST_ADS}"),
+        by_ad=sums("ad_id,", f"{dearest} LIMIT {MOST_ADS}"),
         budgets=_budgets(connection, end, advertiser),
     )
 

@@ -6,11 +6,11 @@ from html import escape
 from adloom.offline.analysis.report.charts import Axis, Bar, Plot, table, time_axis, value_axis
 from adloom.offline.analysis.report.figures import AdvertiserFigures
 from adloom.offline.analysis.report.layout import amount, page, percent, ratio, section, short, tiles, times
-from adloom.offline.analysis.report.money import Budget, Money, Row
+from adloom.offline.analysis.report.money import MOST_ADS, Budget, Money, Row
 from adloom.operators.market.days import QUARTER_MS, local_time
 from adloom.schemas.times import format_duration
 
-_CHARTED_BUDGETS, _LISTED = 6, 200
+_CHARTED_BUDGETS, _LISTED = 6, MOST_ADS  # every table is as long as that of ads
 _OFF_PLAN = 0.1  # of a budget
 
 
@@ -30,7 +30,7 @@ def render_advertiser(figures: AdvertiserFigures) -> str:
         *budgets(money.budgets),
         _breakdown("Days", "day", money.by_day[::-1], "Each campaign's own days, newest first."),
         _breakdown("Campaigns", "campaign_id", money.by_campaign, "By spend."),
-        _breakdown("Ads", "ad_id", money.by_ad, f"By spend, up to {_LISTED}."),
+        _breakdown("Ads", "ad_id", money.by_ad, f"By spend, up to {MOST_ADS}."),
     ]
     return page(figures.advertiser_id, "advertising report", figures.start, figures.end, parts)
 

@@ -10,9 +10,6 @@ from adloom.schemas.mapping.cells import as_cell
 from adloom.schemas.mapping.lists import expanded
 from adloom.schemas.settings.mapping import Expand
 
-# The column that counts a row's items.
-ITEM_NUMBER = "adloom.item"
-
 
 def expand_batch(batch: CellBatch, lists: list[pa.Array], expand: Expand) -> CellBatch:
     """A row for each item. After the batch's cells come the items' numbers, then the items of each list."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 from adloom.offline.duck import sql_text
 from adloom.offline.importing.files.change_rows import ChangeRows
 from adloom.offline.importing.files.delimited import DelimitedRows
-from adloom.offline.importing.files.expansion import ITEM_NUMBER, expand_batch
+from adloom.offline.importing.files.expansion import expand_batch
 from adloom.offline.importing.files.json_rows import JsonRows, looks_like_json
 from adloom.offline.importing.files.names import find_column, normalized
 from adloom.offline.importing.files.parquet_rows import MAGIC, ParquetRows
@@ -18,6 +18,7 @@ from adloom.offline.importing.files.sources import SourceFile, matching_files
 from adloom.schemas.errors import AdloomError, UsageError, quoted, suggestion
 from adloom.schemas.fields import MessageKind
 from adloom.schemas.mapping.changes import ID_FIELDS, is_envelope, reaches_inside
+from adloom.schemas.mapping.mapper import ITEM_NUMBER
 from adloom.schemas.mapping.paths import pointer, routes
 from adloom.schemas.settings.mapping import FileOptions, Join, Mapping
 from adloom.schemas.text import marked_encoding

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from adloom.offline.duck import sql_text
 from adloom.offline.importing.files.change_rows import ChangeRows
-from adloom.offline.importing.files.expansion import ITEM_NUMBER
 from adloom.offline.importing.files.joined import JoinedRows, layout_hint
 from adloom.offline.importing.files.json_rows import JsonRows
 from adloom.offline.importing.files.names import expected_names, find_column, missing_field, recognise
@@ -23,6 +22,7 @@ from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.fields import FIELDS, MessageKind
 from adloom.schemas.mapping.cells import LITERAL_CELLS, Cells, Converted, as_cell, join_mark
 from adloom.schemas.mapping.changes import DELETED, ID_FIELDS, TRUE_MARKS
+from adloom.schemas.mapping.mapper import ITEM_NUMBER
 from adloom.schemas.mapping.numbers import Ambiguous
 from adloom.schemas.money_fields import near_miss
 from adloom.schemas.settings.mapping import FieldSource, Label, Mapping

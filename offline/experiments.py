@@ -99,6 +99,7 @@ def release_share(
     _refuse_clash(trial, trials)  # before the slow checks too
     if not force and all(each.name != trial.name for each in trials.running):
         check_release(settings, trial.name, progress)
+    ModelStore(Storage(settings)).keep(trial.name)
     started = _start(releases, trial)
     for shadow in trials_at(releases, "shadows").running:
         if shadow.version == trial.version:
@@ -114,8 +115,10 @@ def release_shadow(settings: Settings, version: str | None = None, force: bool =
     from adloom.offline.training.release import check_inputs
 
     releases, trial = _model_trial(settings, version, None)
+    version = trial.version or BASELINE
     if not force:
-        check_inputs(settings, trial.version or BASELINE)
+        check_inputs(settings, version)
+    ModelStore(Storage(settings)).keep(version)
     return _start(releases, trial)
 
 

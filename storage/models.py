@@ -7,7 +7,8 @@ import hashlib
 import itertools
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -117,7 +118,9 @@ class ModelStore:
         return version
 
     def remove(self, version: str) -> None:
-        """The card goes first, and with it the model. Weights that a killed process left with none go too."""
+        """Unless it is kept. The card goes first, and weights that a killed process left with none go too."""
+        if not self._decide(version, b"removed"):
+            return
         self._storage.delete(_card(version))
         whole = self.versions()
         for folder in {path.split("/")[1] for path in self._storage.list("models")}.difference(whole) | {
@@ -125,6 +128,25 @@ class ModelStore:
         }:
             if _VERSION.fullmatch(folder) and int(folder[1:]) <= int(version[1:]):
                 self._storage.delete_folder(f"models/{folder}")
+
+    def keep(self, version: str) -> None:
+        """Save a model from `remove` for good, or refuse if that came first. Call it before publishing."""
+        if version == BASELINE:
+            return
+        with self.noticing_removal(version):
+            if self.card(version).origin.follows and not self._decide(version, b"kept"):
+                raise _removed(version)
+            self.card(version)  # a removal that is complete leaves no decision behind
+
+    @contextmanager
+    def noticing_removal(self, version: str) -> Iterator[None]:
+        """For work on a model that was there. If that fails because it has gone, the error says so."""
+        try:
+            yield
+        except (AdloomError, OSError):
+            if version == BASELINE or self._storage.exists(_card(version)):
+                raise
+            raise _removed(version) from None
 
     def card(self, version: str, checksum: str | None = None) -> Card:
         if not _VERSION.fullmatch(version) or not self._storage.exists(_card(version)):
@@ -172,6 +194,11 @@ class ModelStore:
             self._storage.write(path, weights)
         return weights is not None
 
+    def _decide(self, version: str, fate: bytes) -> bool:
+        """Whether this is the model's fate. Of a release and a removal that race, the first to write wins."""
+        path = f"models/{version}/fate"
+        return self._storage.create(path, fate) or self._storage.read(path) == fate
+
     def _read(self, path: str, checksum: str | None) -> bytes:
         try:
             data = self._storage.read(path)
@@ -207,6 +234,13 @@ def _edit(path: str, checksum: str) -> str:
 
 def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _removed(version: str) -> AdloomError:
+    return AdloomError(
+        f"`train --follow` has just removed model {version}, which was older than training.follow.keep; "
+        "nothing was released, so choose another from `adloom models list`."
+    )
 
 
 def _damaged(path: str, reason: str) -> AdloomError:

@@ -43,15 +43,16 @@ def release_model(
         return live
     if not force:
         check_release(settings, version, progress)
+    store.keep(version)
     return publish_model(releases, body, "release", after=live)
 
 
 def check_release(settings: Settings, version: str, progress: Progress = no_progress) -> None:
     """Refuse a model that no user should get unless it is forced."""
-    check_inputs(settings, version)
-    _require_fit(settings, version, Releases(Storage(settings)).latest("model"), progress)
-    if version != BASELINE:
-        ModelStore(Storage(settings)).card(version)  # following may have removed it meanwhile
+    storage = Storage(settings)
+    with ModelStore(storage).noticing_removal(version):
+        check_inputs(settings, version)
+        _require_fit(settings, version, Releases(storage).latest("model"), progress)
 
 
 def check_inputs(settings: Settings, version: str) -> None:

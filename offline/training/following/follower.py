@@ -97,6 +97,10 @@ class _Surroundings(NamedTuple):
     release: Release | None
 
 
+class _Overtaken(Exception):
+    """Another model went live during an update, whose own must not be stored."""
+
+
 class Follower:
     """Goes on from the live model, or from the latest that has followed from it."""
 
@@ -118,7 +122,13 @@ class Follower:
             if lineage is None or lineage.surroundings != now:
                 del lineage  # before another's state is folded
                 lineage = Lineage(self._settings, self._releases, now)
-            update = lineage.update(newest)
+            try:
+                update = lineage.update(newest)
+            except _Overtaken:
+                log.info("The live model changed during this update, so it begins again.")
+                lineage = None
+        if lineage is None:
+            return self.update(newest)
         self._lineage = lineage
         if update:
             self._count(update)
@@ -175,6 +185,8 @@ class Lineage:
         fault = self._fault(model, report, period.held_out)
         if _erasures(self._storage) != self.surroundings.erasures:
             raise AdloomError("users were erased meanwhile, and the new model might know them.")
+        if self._releases.latest("model") != self.surroundings.release:
+            raise _Overtaken  # as the newest model, one of a rolled-back parent would be released by default
         self._origin = Origin(
             origin.settings,
             fitted_until=period.cut,

@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 
 from adloom.cli.main import app
 from adloom.offline.erasure import forget
-from adloom.offline.experiments import release_share
+from adloom.offline.experiments import list_experiments, release_shadow, release_share
 from adloom.offline.simulator import Simulator, make_project
-from adloom.offline.training import evaluate, follow, release_model, rollback_model, train
+from adloom.offline.training import evaluate, follow, release, release_model, rollback_model, train
 from adloom.offline.training.delays import pending_share
 from adloom.offline.training.following import follower, metrics
 from adloom.offline.training.following.follower import Follower
@@ -182,6 +182,81 @@ def test_a_rollback_and_an_experiment_hold_releases_and_old_versions_go(settings
     assert list(hourly(settings, [6], learner=learner))[-1].outcome == "released"
     release_share(settings, "v1", 0.1, force=True)
     assert "experiment" in list(hourly(settings, [7], learner=learner))[-1].reason
+
+
+def test_an_update_that_a_rollback_overtakes_is_dropped(settings, monkeypatch):
+    list(hourly(settings, [0]))
+    bad, fault = live(settings), follower.Lineage._fault
+
+    def rolling_back(*arguments):
+        if live(settings) == bad:
+            rollback_model(settings)
+        return fault(*arguments)
+
+    monkeypatch.setattr(follower.Lineage, "_fault", rolling_back)
+    first, *_ = hourly(settings, [1])
+    parents = {each: store(settings).card(each).origin.warm_start for each in store(settings).versions()}
+    assert parents[first.version] == live(settings) != bad
+    assert bad not in parents.values()
+
+
+@pytest.fixture(scope="module")
+def original_with_held(original, tmp_path_factory):
+    """v2 is held, and following would remove it after its next update."""
+    root = shutil.copytree(original, tmp_path_factory.mktemp("held") / "project")
+    settings = load_settings(root)
+    release_model(settings, "baseline", force=True)
+    archive(settings, TRAINED_AT, TRAINED_AT + 2 * HOUR)
+    assert Follower(settings).update().outcome == "held"
+    archive(settings, TRAINED_AT + 2 * HOUR, TRAINED_AT + 4 * HOUR)
+    return root
+
+
+@pytest.fixture
+def with_held(original_with_held, tmp_path):
+    root = shutil.copytree(original_with_held, tmp_path / "held")
+    return load_settings(root, {"training.follow.keep": "0s"})
+
+
+RELEASES = {
+    "all": lambda settings, force: release_model(settings, "v2", force),
+    "share": lambda settings, force: release_share(settings, "v2", 0.5, force),
+    "shadow": lambda settings, force: release_shadow(settings, "v2", force),
+}
+
+
+def test_a_model_that_is_removed_during_its_check_is_refused(with_held, monkeypatch):
+    held_out = release.held_out
+    monkeypatch.setattr(release, "held_out", lambda *rest: Follower(with_held).update() and held_out(*rest))
+    with pytest.raises(AdloomError, match="has just removed model v2"):
+        release_model(with_held, "v2")
+    assert live(with_held) == "baseline"
+
+
+@pytest.mark.parametrize("way", RELEASES)
+def test_a_model_that_is_removed_after_its_files_were_read_is_refused(with_held, monkeypatch, way):
+    read = ModelStore.release_body
+    monkeypatch.setattr(ModelStore, "release_body", lambda *both: (read(*both), ModelStore.remove(*both))[0])
+    with pytest.raises(AdloomError, match="has just removed model v2"):
+        RELEASES[way](with_held, force=True)
+    assert (live(with_held), list_experiments(with_held)) == ("baseline", [])
+
+
+@pytest.mark.parametrize("way", RELEASES)
+def test_a_model_that_is_released_after_it_was_found_unneeded_stays(with_held, way):
+    RELEASES[way](with_held, force=True)
+    store(with_held).remove("v2")
+    assert store(with_held).load("v2").version == "v2"
+
+
+def test_a_removal_that_was_killed_refuses_a_release_and_ends_later(with_held, monkeypatch):
+    with monkeypatch.context() as killed, pytest.raises(KeyboardInterrupt):
+        killed.setattr(Storage, "delete", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        store(with_held).remove("v2")
+    with pytest.raises(AdloomError, match="has just removed model v2"):
+        release_model(with_held, "v2", force=True)
+    store(with_held).remove("v2")
+    assert not Storage(with_held).list("models/v2")
 
 
 def test_a_retraining_can_replace_a_model_that_has_followed(settings, caplog):

@@ -56,7 +56,10 @@ class Exported(nn.Module):
     @property
     def is_static(self) -> bool:
         """Whether no step can need a tensor's values on the host, so that a CUDA graph can record it."""
-        tags = (tag for step in self.program.steps for tag in getattr(_operator(step.operator), "tags", ()))
+        names = {step.operator for step in self.program.steps}
+        if "aten.index_put.default" in names:  # it counts a mask on the host, and no tag says so
+            return False
+        tags = (tag for name in names for tag in getattr(_operator(name), "tags", ()))
         return {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}.isdisjoint(tags)
 
     def forward(self, *inputs: Tensor) -> Tensor:

@@ -33,6 +33,9 @@ _NOBODY = ArrowRows(pa.table({AD_IDS: [""]}))
 class RecordedNetworks:
     def __init__(self, networks: TorchNetworks) -> None:
         self._networks, self._encoder = networks, networks.encoder
+        # TF32 keeps three digits. It is cuDNN's default, and NVIDIA's images turn it on for cuBLAS too.
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
 
     def embed_ads(self, ads: pa.Table) -> tuple[Floats, Floats]:
         return self._networks.embed_ads(ads)

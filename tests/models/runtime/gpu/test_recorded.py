@@ -106,7 +106,15 @@ def test_no_operator_needs_the_host(networks):
 
 def test_a_ranker_whose_shapes_depend_on_its_data_is_not_recorded():
     assert program().is_static
-    assert not program(AtenCall("found", "aten.nonzero.default", [{"value": "two"}], {})).is_static
+    for operator in ("aten.nonzero.default", "aten.index.Tensor", "aten.index_put.default"):
+        assert not program(AtenCall("found", operator, [{"value": "two"}], {})).is_static
+
+
+def test_tf32_is_off_whatever_it_was(encoder):
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.allow_tf32 = True
+    RecordedNetworks(TorchNetworks(encoder, None, None))
+    assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize("fails", [False, True])

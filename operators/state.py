@@ -248,6 +248,7 @@ class State:
             conversion_rate=settings.auction.default_p_conversion,
             terms_of=self._live_biases,
             empty=empty,
+            fallback=settings.device == "auto",
         )
 
     def _follow_models(self) -> None:

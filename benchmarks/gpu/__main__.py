@@ -28,12 +28,16 @@ def main() -> None:
     options = arguments.parse_args()
     os.environ["TRITON_INTERPRET"] = str(int(options.interpret))  # Triton reads it as it is imported
 
-    from adloom.operators.index.device import INTERPRETED
+    from adloom.operators.index.device import INTERPRETED, UNTRIED, has_driver
+
+    if not (options.interpret or has_driver()):
+        sys.exit("There is no NVIDIA driver here. --interpret runs the checks without one.")
+
     from benchmarks.gpu import results, scanning, serving, training
     from benchmarks.gpu.interpreting import hurry_the_interpreter, short_rounds
     from benchmarks.gpu.sections import Run, short
 
-    run = Run("cuda", (10**6, 10**7, 10**8), (1, 16, 64), catalogue=200_000, checked=30_000)
+    run = Run(UNTRIED, (10**6, 10**7, 10**8), (1, 16, 64), catalogue=200_000, checked=30_000)
     if options.interpret:
         hurry_the_interpreter()
         run = Run(INTERPRETED, (8192,), (6,), catalogue=300, checked=300)

@@ -90,9 +90,10 @@ class Marketplace:
         model.warm()
         return model
 
-    def state(self, model: TrainedModel, **settings: Any) -> State:
-        settings = {"attributes": self.sim.attributes, "search": NO_STEMS, "device": "cuda"} | settings
-        state, count = State(Settings(**settings), model=model, signer=_Unsigned()), self.sim.ad_count
+    def state(self, model: TrainedModel, device: str | None = None, **more: Any) -> State:
+        settings = Settings(attributes=self.sim.attributes, search=NO_STEMS, **more)
+        settings = settings.model_copy(update={"device": device or self.device})  # which may be `UNTRIED`
+        state, count = State(settings, model=model, signer=_Unsigned()), self.sim.ad_count
         for start in range(0, count, _ADS_AT_ONCE):
             state.fold_ads(self.sim.ads(start, min(start + _ADS_AT_ONCE, count)))
         state.fold_campaigns(self.sim.campaigns())

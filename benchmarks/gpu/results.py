@@ -27,9 +27,10 @@ def trial(run: Run) -> Figures:
     yield from {"torch": torch.__version__, "triton": triton.__version__}.items()
     if run.is_timed:
         yield "gpu", torch.cuda.get_device_name()
+    # Called directly, since a worker gives only the last line of a traceback.
+    assert (part := gpu_trial.wrong_part(run.device)) is None, f"the trial {part} is wrong"
+    if run.is_timed:
         resolve_device("cuda")
-    else:
-        assert gpu_trial.wrong_part(run.device) is None
 
 
 def results(run: Run) -> Figures:
@@ -43,7 +44,7 @@ def results(run: Run) -> Figures:
     yield "largest_model_error", error
     assert error < _TOLERANCE, "a model's outputs differ from the CPU's"
 
-    gpu, cpu = (_with_everything(market, *models, device) for device in ("cuda", "cpu"))
+    gpu, cpu = (_with_everything(market, *models, device) for device in (run.device, "cpu"))
     titles, seen = market.sim.ads(0, 32 if run.is_timed else 3)["ad__title"].to_pylist(), set()
     bodies = [body for title in titles for query in (None, title) for body in market.bodies(1, query=query)]
     for clustered in (False, True) if run.is_timed else (True,):
@@ -73,7 +74,7 @@ def _error(market: Marketplace, model: TrainedModel) -> float:
 
 
 def _with_everything(market: Marketplace, live: TrainedModel, other: TrainedModel, device: str) -> State:
-    state, now = market.state(live, device=device, exploration={"share": 0.2}), market.sim.end
+    state, now = market.state(live, device, exploration={"share": 0.2}), market.sim.end
     arms = Arms((Treatment("own ranker", 0.5, other),))
     state.use_arms(arms, run_now(state.prepare_arms(arms)))
     paced: list[dict[str, Any]] = market.sim.campaigns().to_pylist()[::2]

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from adloom.operators.index.device import INTERPRETED
+
 Figures = Iterator[tuple[str, Any]]  # a name that starts with "ratios." is a ratio
 
 _LEAST_CALLS, _MOST_CALLS, _SECONDS = 3, 200, 1.0
@@ -23,7 +25,7 @@ class Run:
 
     @property
     def is_timed(self) -> bool:
-        return self.device == "cuda"
+        return self.device != INTERPRETED
 
     def seconds(self, work: Callable[[], object], repeats: int = 1) -> float:
         """A call's median time, with the device's work, after two to warm up. Untimed, it runs once."""

@@ -89,10 +89,12 @@ class AdIndex:
         conversion_rate: float = 1.0,
         terms_of: Callable[[Retriever], LiveTerms | None] = lambda model: None,
         empty: bool = False,
+        fallback: bool = False,
     ) -> None:
         """`filters` apply besides those of targeting, schedule, budget, caps and the request's own.
 
-        `device` comes from `resolve_device`. A bid for a conversion is taken at `conversion_rate`.
+        `device` comes from `resolve_device`. With `fallback`, the CPU takes over from a GPU that is full.
+        A bid for a conversion is taken at `conversion_rate`.
         An index that starts `empty` must follow every edit from then on, and can serve after `fill`.
         """
         self.device = device
@@ -100,7 +102,7 @@ class AdIndex:
         self._catalog, self._settings, self._version = catalog, settings, catalog.version
         self._threads = Threads(settings.threads)
         self._eligibility = Eligibility(catalog, self._threads, search or SearchSettings(), filters)
-        self._scanner = self._new_scanner()
+        self._scanner = self._new_scanner(fallback)
         self._waiting: WeakSet[Embeddings] = WeakSet()
         self._terms_of = terms_of
         self._live = Embeddings(model, terms_of(model))
@@ -300,12 +302,15 @@ class AdIndex:
     def _gains_from_clustering(self) -> bool:
         return len(self) >= _LEAST_CLUSTERED
 
-    def _new_scanner(self) -> Scanner:
+    def _new_scanner(self, fallback: bool) -> Scanner:
+        cpu = partial(CpuScanner, self._eligibility, self._settings.kernel, self._threads)
         if self.device == "cpu":
-            return CpuScanner(self._eligibility, self._settings.kernel, self._threads)
+            return cpu()
+        from adloom.operators.index.gpu.fallback import FallbackScanner
         from adloom.operators.index.gpu.scanner import GpuScanner
 
-        return GpuScanner(self._eligibility, self.device)
+        gpu = GpuScanner(self._eligibility, self.device)
+        return FallbackScanner(gpu, cpu()) if fallback else gpu
 
     def _is_tiered(self, search: Search) -> bool:
         return bool(search.words) and self._eligibility.matching.has_texts

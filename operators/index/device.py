@@ -11,6 +11,9 @@ from adloom.schemas.errors import AdloomError
 
 _OLDEST = (8, 0)  # the compute capability for which Triton builds the scan's int8 products
 _LEAST_FREE_BYTES = 1 << 30
+
+# Devices that no setting names, and that are taken with no check.
+UNTRIED = "cuda:0"
 INTERPRETED = "cpu:0"  # the host, as a device for the GPU's code in Triton's interpreter
 
 log = logging.getLogger(__name__)
@@ -19,7 +22,9 @@ log = logging.getLogger(__name__)
 @cache
 def resolve_device(wanted: str) -> str:
     """A GPU is used only once it has given the reference's results."""
-    if wanted == "cpu" or (wanted == "auto" and not _has_driver()):
+    if wanted in ("cpu", UNTRIED, INTERPRETED):
+        return wanted
+    if wanted == "auto" and not has_driver():
         return "cpu"
     if wanted == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
         log.warning("TRITON_INTERPRET is set, so the GPU's code runs on the CPU, very slowly.")
@@ -32,7 +37,7 @@ def resolve_device(wanted: str) -> str:
     return "cpu"
 
 
-def _has_driver() -> bool:
+def has_driver() -> bool:
     """Looking for it first spares a machine without one the seconds that torch takes to import."""
     try:
         ctypes.CDLL("libcuda.so.1")
@@ -55,6 +60,6 @@ def _gpu_problem() -> str | None:
             return f"the GPU has too little free memory: {free >> 20} MiB, and 1024 are needed"
         from adloom.operators.index import gpu_trial
 
-        return (part := gpu_trial.wrong_part("cuda")) and f"the GPU gave a wrong result in a trial {part}"
+        return (part := gpu_trial.wrong_part(UNTRIED)) and f"the GPU gave a wrong result in a trial {part}"
     except Exception as error:  # drivers and compilers fail in many ways, and each means the same here
         return f"a trial on the GPU failed ({type(error).__name__}: {error})"

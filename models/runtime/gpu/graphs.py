@@ -80,6 +80,12 @@ def staged(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor
 
 
+def release_memory() -> None:
+    """Give the device what torch keeps for reuse. This waits for it, and no capture may be under way."""
+    with _lock:
+        torch.cuda.empty_cache()
+
+
 def _captured(run: Callable[[], object]) -> torch.cuda.CUDAGraph:
     with _lock:
         stream, keeper = _shared()

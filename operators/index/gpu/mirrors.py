@@ -1,4 +1,4 @@
-"""The device's copies of the index's arrays, which are updated in place with no wait."""
+"""The device's copies of the index's arrays, which are updated in place, with no wait unless they grow."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adloom.models.runtime.gpu.graphs import staged
+from adloom.models.runtime.gpu.graphs import release_memory, staged
 from adloom.operators.index.layout import BLOCK, TILE, Ads, round_up
 from adloom.operators.index.metric import FOR_QUERIES
 from adloom.operators.index.placement import Placement
@@ -61,6 +61,8 @@ class DeviceAds:
             self.rows = RowColumns(*_longer(self.rows, count))
             self.blocks = BlockColumns(*_longer(self.blocks, count // BLOCK))
             torch.arange(held, count, out=self.rows.slots[held:])
+            if held:  # no later size fits in an earlier one, and together they are eight times the last
+                release_memory()
 
     def send(self, ads: Ads, placement: Placement, rows: np.ndarray) -> None:
         """Follow the host in these rows and their blocks."""

@@ -9,7 +9,7 @@ from adloom.schemas.errors import AdloomError
 
 @pytest.fixture(autouse=True)
 def a_good_gpu(monkeypatch):
-    monkeypatch.setattr(device, "_has_driver", lambda: True)
+    monkeypatch.setattr(device, "has_driver", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (70 << 30, 80 << 30))
@@ -46,5 +46,5 @@ def test_auto_serves_from_the_cpu_and_cuda_stops(monkeypatch, caplog, owner, nam
 def test_a_gpu_that_passes_is_used_and_a_machine_with_none_hears_nothing(monkeypatch, caplog):
     assert [resolve_device(wanted) for wanted in ("auto", "cuda", "cpu")] == ["cuda", "cuda", "cpu"]
     resolve_device.cache_clear()
-    monkeypatch.setattr(device, "_has_driver", lambda: False)
+    monkeypatch.setattr(device, "has_driver", lambda: False)
     assert (resolve_device("auto"), caplog.text) == ("cpu", "")

@@ -97,7 +97,7 @@ class _Surroundings(NamedTuple):
     release: Release | None
 
 
-class _Overtaken(Exception):
+class _LiveModelChanged(Exception):
     """Another model went live during an update, whose own must not be stored."""
 
 
@@ -124,7 +124,7 @@ class Follower:
                 lineage = Lineage(self._settings, self._releases, now)
             try:
                 update = lineage.update(newest)
-            except _Overtaken:
+            except _LiveModelChanged:
                 log.info("The live model changed during this update, so it begins again.")
                 lineage = None
         if lineage is None:
@@ -186,7 +186,7 @@ class Lineage:
         if _erasures(self._storage) != self.surroundings.erasures:
             raise AdloomError("users were erased meanwhile, and the new model might know them.")
         if self._releases.latest("model") != self.surroundings.release:
-            raise _Overtaken  # as the newest model, one of a rolled-back parent would be released by default
+            raise _LiveModelChanged  # a rolled-back model's child would be the default to release
         self._origin = Origin(
             origin.settings,
             fitted_until=period.cut,

@@ -173,7 +173,7 @@ class _Leader:
         held_out = HeldOut(labels, rows, ads, reader.read(rows.click_times(Split.TEST), ads))
         report = msgspec.structs.replace(
             held_out.report(model),
-            unpruned=held_out.scores(unpruned).ranking if unpruned else None,
+            unpruned=held_out.scores(self._whole(unpruned)).ranking if unpruned else None,
             curves=curves,
             warnings=self._warnings,
         )

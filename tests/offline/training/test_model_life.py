@@ -300,6 +300,12 @@ def test_a_warm_start_learns_only_newer_rows(root, report):
         train(load_settings(root, more), warm_start=True)
 
 
+def test_a_ranker_that_is_trained_alone_can_be_pruned(root, report):
+    pruned = train(load_settings(root, {"training.ranker.prune": 0.5}), only="ranker")
+    assert pruned.unpruned != pruned.ranking
+    assert min(pruned.unpruned.auc, pruned.ranking.auc) > report.ranking.auc - 0.01
+
+
 def test_a_run_that_prunes_reports_the_dense_model_too(root, report, monkeypatch):
     monkeypatch.setattr(fitting, "MIN_STEPS", 100)
     pruned = train(load_settings(root, {"training.ranker.prune": 0.5, "training.retriever.epochs": 1}))

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from adloom.kernels.hashing import hash_strings
 from adloom.offline.analysis.explain import ERASED_USER, archived_result
 from adloom.offline.analysis.periods import parse_since
-from adloom.offline.analysis.verdicts import ELIGIBLE_STAGES, STAGES, Stage, judge
+from adloom.offline.analysis.verdicts import ELIGIBLE_STAGES, STAGES, Stage, Verdict, judge
 from adloom.schemas.erasure.record import is_stand_in
 from adloom.schemas.errors import AdloomError, UsageError, quoted
 from adloom.schemas.messages import Result
@@ -45,9 +45,13 @@ def explain_ad(settings: Settings, ad_id: str, since: str = "1d", sample: int = 
     for place, result in sorted(enumerate(results), key=lambda each: shard_for(each[1], settings)):
         if not is_stand_in(result.user_id):
             state = rebuilder.state_at(result)
-            verdicts[place] = judge(state, checked_request(result, state.settings), result.timestamp, ad_id)
+            request = checked_request(result, state.settings)
+            if request.error:  # an earlier release was more lenient
+                verdicts[place] = Verdict("unanswered", f"it no longer reads as it did: {request.error}", {})
+            else:
+                verdicts[place] = judge(state, request, result.timestamp, ad_id)
     counts = Counter(verdict.stage for verdict in verdicts)
-    if set(counts) - {"erased"} == {"unknown"}:
+    if set(counts) - {"erased", "unanswered"} == {"unknown"}:
         raise AdloomError(f"no worker held the ad {quoted(ad_id)} in those requests; check the id.")
     examples = {
         verdict.stage: {"request_id": result.request_id, "reason": verdict.reason}
@@ -86,15 +90,8 @@ def _recent(archive: Archive, since: str, sample: int) -> tuple[np.ndarray, list
             if len(table):
                 start = max(start, pc.max(table["timestamp"]).as_py() + 1 - span)
                 lots, partitions = hash_strings(table["request_id"]), np.full(len(table), partition)
-                places.append(
-                    pa.table(
-                        {
-                            "lot": lots,
-                            "partition": partitions,
-                            **{name: table[name] for name in ("timestamp", "offset")},
-                        }
-                    )
-                )
+                columns = {name: table[name] for name in ("timestamp", "offset")}
+                places.append(pa.table({"lot": lots, "partition": partitions, **columns}))
     if not places:
         raise AdloomError("the archive has no answered request in that period; widen --since.")
     period = pa.concat_tables(places).filter(pc.field("timestamp") >= start)

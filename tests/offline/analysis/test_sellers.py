@@ -140,3 +140,11 @@ def test_an_ad_is_explained_over_recent_requests(tmp_path):
     market.send("ads", ad | {"bid_micros": found.winning_bid_micros + 1})
     wins = [market.judge("a", attributes={"country": "DE"}, **each).stage == "shown" for each in requests]
     assert sum(wins) == 5
+
+
+def test_a_request_that_no_longer_reads_is_not_judged_as_an_empty_one(tmp_path):
+    market = Market(root=tmp_path)
+    market.send("ads", {"ad_id": "a", "targeting": {"attribute": "country", "in": ["DE"]}})
+    _, lenient = market.rank_all([{"request_id": n, "attributes": {"country": "DE"}} for n in (1, 2)])
+    lenient.request["filter"] = "a field that an earlier release ignored"
+    assert explain_ad(market.archive(), "a").stages == {"unanswered": 1, "shown": 1}

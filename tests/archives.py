@@ -2,11 +2,14 @@
 
 import pyarrow as pa
 
+from adloom.operators.answers import Stamp
+from adloom.operators.pipeline import answer
 from adloom.schemas.settings import load_settings
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, event_schema
 from adloom.storage.archive import Archive, with_place
 from adloom.storage.data_dir import Storage
 from adloom.storage.imports import Segments
+from adloom.streams.playback.rebuild import checked_request
 
 T = 1_767_268_800_000
 MINUTE = 60_000
@@ -75,3 +78,9 @@ def _write(settings, dataset, partition, start, rows, schema):
     end = start + len(rows)
     table = with_place(pa.Table.from_pylist(rows, schema), partition, list(range(start, end)))
     Archive(Storage(settings)).write(dataset, partition, start, end, table, T)
+
+
+def answer_again(rebuilder, result):
+    """What the rebuilt state answers to a past result's request."""
+    state, stamp = rebuilder.state_at(result), Stamp(result.timestamp, result.positions, result.releases)
+    return answer(state, [checked_request(result, state.settings)], stamp)[0].result

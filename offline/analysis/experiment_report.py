@@ -7,7 +7,7 @@ import duckdb
 import numpy as np
 from msgspec import Struct
 
-from adloom.models.training.metrics import auc, log_loss
+from adloom.models.training.metrics import auc, log_loss, log_losses
 from adloom.offline.analysis.intervals import Difference, Users, differences, ratio, split_p_value
 from adloom.offline.analysis.sql import connect
 from adloom.schemas.errors import UsageError
@@ -241,7 +241,7 @@ def _shadow_report(connection: duckdb.DuckDBPyConnection, experiment: Experiment
     live = _predictions(sorted(rows["model_version"].unique().to_pylist()), theirs, clicked)
     shadow = _predictions([experiment.model or ""], ours, clicked)
     change, warnings = LossDifference(), []
-    gaps = _losses(ours, clicked) - _losses(theirs, clicked)
+    gaps = log_losses(ours, clicked) - log_losses(theirs, clicked)
     if estimate := ratio(np.bincount(units, gaps), np.bincount(units)):
         change = LossDifference(estimate.value, *estimate.interval())
     if not len(rows):
@@ -263,8 +263,3 @@ def _predictions(models: list[str], p_click: np.ndarray, clicked: np.ndarray) ->
         auc(p_click, clicked) if 0 < clicks < len(clicked) else None,
         float(p_click.sum()) / clicks if clicks else None,
     )
-
-
-def _losses(p_click: np.ndarray, clicked: np.ndarray) -> np.ndarray:
-    losses: np.ndarray = -np.log(np.where(clicked, p_click, 1 - p_click).clip(1e-7))
-    return losses

@@ -16,7 +16,7 @@ from adloom.schemas.messages import RankedAd, ReleaseNumbers, Result
 from adloom.schemas.settings import Settings
 from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
-from adloom.streams.playback.rebuild import checked_request, rebuild
+from adloom.streams.playback.rebuild import Rebuilder, checked_request
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def explain_request(settings: Settings, request_id: str, ad_id: str) -> Explanat
         reason = f"no ad was scored, as the request ended as {result.status}: {result.error}"
         verdict = Verdict("unanswered", reason, {"status": result.status})
     else:
-        state = rebuild(settings, result)
+        state = Rebuilder(settings).state_at(result)
         request = checked_request(result, state.settings)
         if request.error:
             raise AdloomError(f"request {quoted(request_id)} no longer reads as it did: {request.error}")

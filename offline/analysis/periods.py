@@ -12,14 +12,14 @@ def parse_since(text: str | None) -> tuple[int, int]:
         return 0, MAX_TIME_MS
     with suppress(AdloomError):
         return 0, parse_duration(text)
-    return _moment("--since", text, " or 7d"), MAX_TIME_MS
+    return _time("--since", text, " or 7d"), MAX_TIME_MS
 
 
 def parse_until(text: str | None) -> int:
-    return _moment("--until", text) if text else MAX_TIME_MS
+    return _time("--until", text) if text else MAX_TIME_MS
 
 
-def _moment(flag: str, text: str, other_form: str = "") -> int:
+def _time(flag: str, text: str, other_form: str = "") -> int:
     try:
         return parse_time(text)
     except AdloomError:

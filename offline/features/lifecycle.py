@@ -1,7 +1,6 @@
 """The life of a feature: release, list, roll back and retire. Each name has a life of its own."""
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -11,6 +10,7 @@ from adloom.offline.features.trial import sample_history, try_features
 from adloom.schemas.errors import AdloomError, UsageError, quoted, suggestion
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
+from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
 from adloom.storage.definitions import Definition, project_definitions
 from adloom.storage.releases import FeatureVersion, GraphJson, Releases
@@ -171,11 +171,11 @@ def _release(
     changes = {definition.name: change_of(definition, live) for definition in definitions}
     graphs = [each.graph for each in definitions if each.graph and changes[each.name].action != "unchanged"]
     retired = releases.feature_versions().keys() - live.keys()
-    verdicts = try_features(settings, graphs, sample_history(settings)) if graphs else {}
+    results = try_features(settings, graphs, sample_history(settings)) if graphs else {}
     body = {}
     for graph in graphs:
         change = changes[graph.name]
-        change.error, change.note = verdicts[graph.name]
+        change.error, change.note = results[graph.name]
         if change.error:
             change.action = "failed"
         else:
@@ -239,7 +239,7 @@ def _warm_until(version: FeatureVersion, settings: Settings) -> int | None:
     if version.replaced_at is None:
         return None
     until = version.replaced_at + parse_duration(settings.feature_store.keep_warm)
-    return until if until > time.time() * 1000 else None
+    return until if until > now_ms() else None
 
 
 def _require_known(names: Sequence[str], known: list[str], fault: str) -> None:

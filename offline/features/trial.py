@@ -43,9 +43,7 @@ def sample_history(settings: Settings) -> Sample:
 
 
 def try_features(settings: Settings, graphs: Sequence[Graph], sample: Sample) -> dict[str, TrialResult]:
-    """Fold the sample and ask for each feature at some of its events; gives a verdict for each name."""
-    if not graphs:
-        return {}
+    """Fold the sample and ask for each feature at some of its events; gives a result for each name."""
     try:
         return _try_together(settings, graphs, sample.events)
     except Exception as error:
@@ -63,17 +61,17 @@ def _try_together(settings: Settings, graphs: Sequence[Graph], events: pa.Table)
     rows = np.unique(np.linspace(0, len(events) - 1, _QUERIES).astype(np.int64))
     values = engine.fold_and_query(events, events.take(rows), rows + 1, [graph.id for graph in graphs])
     reasons = {**values.failed, **engine.stopped()}
-    verdicts = {}
+    results = {}
     for graph in graphs:
         if graph.id in reasons:
-            verdicts[graph.name] = TrialResult(error=_failure(graph, reasons[graph.id]))
+            results[graph.name] = TrialResult(error=_failure(graph, reasons[graph.id]))
         elif (column := values.column(graph.id)).null_count == len(rows):
-            verdicts[graph.name] = TrialResult(note=f"always null on {len(events):,} recent events")
+            results[graph.name] = TrialResult(note=f"always null on {len(events):,} recent events")
         elif len(rows) == _QUERIES and column[1:].equals(column[:-1]):
-            verdicts[graph.name] = TrialResult(note=f"always {quoted(column[0].as_py())} on recent events")
+            results[graph.name] = TrialResult(note=f"always {quoted(column[0].as_py())} on recent events")
         else:
-            verdicts[graph.name] = TrialResult()
-    return verdicts
+            results[graph.name] = TrialResult()
+    return results
 
 
 def _failure(graph: Graph, reason: str) -> str:

@@ -81,9 +81,9 @@ class VerifyReport(Struct):
 
 
 def verify_features(
-    settings: Settings, since: int = 0, until: int = END, progress: Callable[[int], None] | None = None
+    settings: Settings, since: int = 0, progress: Callable[[int], None] | None = None
 ) -> VerifyReport:
-    """Recompute every value logged in that time, at the positions and with the versions that served it."""
+    """Recompute every value logged since then, at the positions and with the versions that served it."""
     storage, report = Storage(settings), VerifyReport()
     archive, releases = Archive(storage), Releases(storage)
     _require_whole_log(archive)
@@ -93,7 +93,7 @@ def verify_features(
     def served(columns: list[str] | None = None) -> Iterator[pa.Table]:
         for partition, end in ends.items():
             for table in archive.read("served_features", partition, end=end, columns=columns):
-                yield table.filter((pc.field("timestamp") >= since) & (pc.field("timestamp") < until))
+                yield table.filter(pc.field("timestamp") >= since)
 
     logged: dict[ReleaseNumbers, set[str]] = defaultdict(set)
     for table in served(["timestamp", "releases", "ads"]):

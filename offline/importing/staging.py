@@ -3,8 +3,9 @@
 import hashlib
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from io import BufferedIOBase
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, TypeVar, cast
 
 import duckdb
 import msgspec
@@ -198,11 +199,8 @@ def _value_digest(value: object) -> str:
 
 
 def _digest(file: SourceFile) -> str:
-    digest = hashlib.sha256()
     with file.open() as stream:
-        while chunk := stream.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()[:32]
+        return hashlib.file_digest(cast(BufferedIOBase, stream), "sha256").hexdigest()[:32]
 
 
 def _first_live_time(storage: Storage) -> int | None:

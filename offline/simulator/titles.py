@@ -44,14 +44,14 @@ class Titles:
         return pc.utf8_title(_spelled(np.column_stack([self.descriptors, self.kind, link, self.host])))
 
 
-class Wishes(NamedTuple):
+class Searches(NamedTuple):
     """What some searches ask for. A row with no `kind` is no search."""
 
     kind: Ints
     descriptors: Ints  # a row for each, with NONE in its unused places
 
     @classmethod
-    def like(cls, titles: Titles, random: np.random.Generator) -> "Wishes":
+    def like(cls, titles: Titles, random: np.random.Generator) -> "Searches":
         """A search by someone who has each title in mind."""
         rows, most = len(titles.kind), len(_QUERY_DESCRIPTORS) - 1
         places = (random.integers(0, titles.count)[:, None] + np.arange(most)) % titles.count[:, None]
@@ -63,7 +63,7 @@ class Wishes(NamedTuple):
         return cls(titles.kind, np.where(np.arange(most) < counts, chosen, NONE))
 
     @classmethod
-    def read(cls, query: str | None) -> "Wishes":
+    def read(cls, query: str | None) -> "Searches":
         """One search, from its text. Its last kind of product is the one that is meant."""
         words = [_numbers().get(word, NONE) for word in words_of(query or "", DEFAULT_LANGUAGE)]
         kinds, descriptors = [w for w in words if 0 <= w < _KINDS], [w for w in words if _KINDS <= w < _FOR]

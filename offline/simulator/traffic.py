@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from adloom.offline.simulator.audiences import EVERYONE, POOL, Audiences
 from adloom.offline.simulator.inventory import Inventory, campaign_of
 from adloom.offline.simulator.people import People
-from adloom.offline.simulator.titles import NONE, Titles, Wishes
+from adloom.offline.simulator.titles import NONE, Searches, Titles
 from adloom.offline.simulator.traits import Doubles, Ints, Traits, numbered, skewed, words
 from adloom.offline.simulator.trends import Flares, drifting
 from adloom.offline.simulator.vocabulary import ATTRIBUTES, CATEGORIES, PLACEMENTS
@@ -175,7 +175,7 @@ class Simulator:
 
     def relevance(self, query: str, ads: ArrayLike) -> Doubles:
         """The truth: 0 for an ad that is off topic, up to 1. NaN if the query names no kind of product."""
-        return Wishes.read(query).relevance(Titles(self._traits, np.atleast_1d(np.asarray(ads, np.int64))))
+        return Searches.read(query).relevance(Titles(self._traits, np.atleast_1d(np.asarray(ads, np.int64))))
 
     def interests(self, user: int, time: int) -> list[str]:
         """The categories that a user cares about then, from the most fleeting to the lasting one."""
@@ -260,19 +260,19 @@ class Simulator:
     ) -> tuple[dict[str, pa.Array], Doubles]:
         """The queries for which an earlier system showed these ads, by their words alone, and the truth."""
         titles, other = Titles(self._traits, shown), Titles(self._traits, random.permutation(shown)).kind
-        kinds, descriptors = Wishes.like(titles, random)
+        kinds, descriptors = Searches.like(titles, random)
         strayed = random.random(len(shown)) < np.where(titles.host == NONE, _OFF_TOPIC_SHARE, 0.5)
         kinds = np.where(strayed, np.where(titles.host == NONE, other, titles.host), kinds)
-        wishes = Wishes(np.where(random.random(len(shown)) < self._searches, kinds, NONE), descriptors)
-        return {"ad__title": titles.texts(), "query": wishes.texts()}, wishes.relevance(titles)
+        searches = Searches(np.where(random.random(len(shown)) < self._searches, kinds, NONE), descriptors)
+        return {"ad__title": titles.texts(), "query": searches.texts()}, searches.relevance(titles)
 
     def _queries(self, count: int) -> list[str | None]:
         if not self._searches:
             return [None] * count
         in_mind = Titles(self._traits, skewed(self._live.random(count), self.ad_count, _AD_SKEW))
-        kinds, descriptors = Wishes.like(in_mind, self._live)
+        kinds, descriptors = Searches.like(in_mind, self._live)
         kinds = np.where(self._live.random(count) < self._searches, kinds, NONE)
-        return list(Wishes(kinds, descriptors).texts().to_pylist())
+        return list(Searches(kinds, descriptors).texts().to_pylist())
 
     def _shown(self, random: np.random.Generator, people: People, times: Ints) -> Ints:
         """What an earlier system showed: ads that existed, redrawn until their targeting fits."""

@@ -17,6 +17,7 @@ from adloom.streams.local.processes import Child, free_port
 
 Role = Literal["all", "intake", "worker"]
 
+_READY_TIMEOUT_S = 300
 # Loopback never goes through a proxy, whatever the environment says.
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -48,13 +49,13 @@ class Pipeline:
             raise
         return self
 
-    def wait_until_ready(self, timeout_s: float = 300) -> None:
-        deadline = time.monotonic() + timeout_s
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _READY_TIMEOUT_S
         while not self.is_ready():
             if not self._child.running:
                 raise AdloomError("The pipeline stopped before it was ready; its own message says why.")
             if time.monotonic() > deadline:
-                raise AdloomError(f"The pipeline was not ready within {timeout_s:g} s; see its log.")
+                raise AdloomError(f"The pipeline was not ready within {_READY_TIMEOUT_S} s; see its log.")
             time.sleep(0.05)
 
     def is_ready(self) -> bool:

@@ -5,10 +5,8 @@ from functools import partial
 
 import msgspec
 
-from adloom.operators.answers import Answer, Stamp
 from adloom.operators.features.graph import Graph
 from adloom.operators.index import resolve_device
-from adloom.operators.pipeline import answer
 from adloom.operators.state import State
 from adloom.schemas.decisions import Signer
 from adloom.schemas.errors import AdloomError
@@ -19,17 +17,12 @@ from adloom.schemas.shards import Shard
 from adloom.storage.data_dir import Storage
 from adloom.storage.experiments import load_arms
 from adloom.storage.history import History
+from adloom.storage.models import load_model
 from adloom.storage.positions import FoldCache, is_within
 from adloom.storage.releases import Releases
 from adloom.storage.snapshots import read_snapshots
-from adloom.streams.playback.replay_setup import released_model
 
 _MAX_STATES = 4
-
-
-def rebuild(settings: Settings, result: Result) -> State:
-    """The state as it stood when it gave `result`."""
-    return Rebuilder(settings).state_at(result)
 
 
 def checked_request(result: Result, settings: Settings) -> CheckedRequest:
@@ -66,18 +59,14 @@ class Rebuilder:
         self._states.put((state, result), result.positions)
         return state
 
-    def answer_again(self, result: Result) -> Answer:
-        state = self.state_at(result)
-        request = checked_request(result, state.settings)
-        return answer(state, [request], Stamp(result.timestamp, result.positions, result.releases))[0]
-
     def _first_state(self, result: Result) -> tuple[State, Positions]:
         numbers, positions = result.releases, result.positions
         settings = self._releases.settings_at(numbers.settings, self._settings)
         features = {name: Graph.from_json(g) for name, g in self._releases.features(numbers.features).items()}
         release = self._releases.get("model", numbers.model) if numbers.model else None
-        model = released_model(settings, self._storage, release)
-        arms = load_arms(self._storage, self._releases, numbers.experiments, resolve_device(settings.device))
+        device = resolve_device(settings.device)
+        model = load_model(self._storage, release, device)
+        arms = load_arms(self._storage, self._releases, numbers.experiments, device)
         # Keys are never part of a release, so decisions are signed with today's.
         build = partial(State, settings, features, model, Signer.from_settings(self._settings), arms=arms)
 
@@ -91,9 +80,8 @@ class Rebuilder:
                 and header.log_uuid == log.uuid
                 and header.positions.imports == positions.imports
             ):
-                with suppress(
-                    AdloomError, KeyError, ValueError
-                ):  # a cache, so one that does not fit is no loss
+                # A snapshot is a cache, so one that does not fit is no loss.
+                with suppress(AdloomError, KeyError, ValueError):
                     state = build(snapshot=snapshot.arrays, shard=snapshot.shard)
                     if state.features.missing(state.with_those_in_use(())) is None:
                         return state, header.positions

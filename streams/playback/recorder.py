@@ -22,9 +22,7 @@ from adloom.schemas.times import parse_time
 from adloom.storage.data_dir import Storage
 from adloom.storage.erasures import ErasureList
 from adloom.streams.kafka.connection import check_connection
-from adloom.streams.kafka.reader import (
-    Reader,
-)
+from adloom.streams.kafka.reader import Reader
 from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import Topics, ensure_topics
 from adloom.streams.playback.recording import INPUT_TOPICS, Recorded, encode_line, read_recording

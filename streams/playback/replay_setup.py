@@ -10,7 +10,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from adloom.models.interface import BASELINE, Model
+from adloom.models.interface import BASELINE
+from adloom.operators.baseline import Baseline
 from adloom.operators.cutover import Cutover
 from adloom.operators.features.graph import Graph
 from adloom.operators.index import resolve_device
@@ -27,7 +28,7 @@ from adloom.storage.definitions import written_features
 from adloom.storage.experiments import load_arms
 from adloom.storage.history import History
 from adloom.storage.models import ModelStore, load_model
-from adloom.storage.releases import Release, Releases
+from adloom.storage.releases import Releases
 
 log = logging.getLogger(__name__)
 
@@ -53,26 +54,18 @@ def replay_state(settings: Settings, features: Features, version: str | None) ->
     if not isinstance(features, Mapping):
         named = {} if features is None else {"features": str(Path(features).absolute())}
         features = {graph.name: graph for graph in written_features(settings.model_copy(update=named))}
-    store, number = ModelStore(storage), 0
+    store, device, number = ModelStore(storage), resolve_device(settings.device), 0
     if version is None:
         release = releases.latest("model")
-        model, number = released_model(settings, storage, release), release.number if release else 0
+        model, number = load_model(storage, release, device), release.number if release else 0
     else:
-        model = None if version == BASELINE else store.load(version, resolve_device(settings.device))
-    if model is not None:
-        store.warn_of_mismatch(model.version, settings.attributes)
+        model = Baseline() if version == BASELINE else store.load(version, device)
+    store.warn_of_mismatch(model.version, settings.attributes)
     experiments = releases.count("experiments")
-    arms = load_arms(storage, releases, experiments, resolve_device(settings.device))
+    arms = load_arms(storage, releases, experiments, device)
     if version is not None:
         arms = replace(arms, treatments=tuple(each for each in arms.treatments if not each.model))
     return State(settings, features, model, arms=arms), ReleaseNumbers(model=number, experiments=experiments)
-
-
-def released_model(settings: Settings, storage: Storage, release: Release | None) -> Model | None:
-    """The model as `State` takes it, where None is the baseline."""
-    if release is None or release.body["version"] == BASELINE:
-        return None
-    return load_model(storage, release, resolve_device(settings.device))
 
 
 def fold_history(settings: Settings, state: State, repeats: Deduplicator, before: int | None) -> Folded:

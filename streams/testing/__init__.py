@@ -59,8 +59,7 @@ def adloom_kafka(adloom_settings: "Settings", adloom_brokers: str) -> Iterator["
 
     # None of the project's own Kafka settings, which may name its production topics and credentials.
     kafka = KafkaSettings(brokers=adloom_brokers, prefix=f"test-{uuid.uuid4().hex[:12]}.", partitions=2)
-    worker = adloom_settings.worker.model_copy(
-        update={"shards": 1, "shard": None}
-    )  # it gives the same results
+    # One shard gives the same results as several.
+    worker = adloom_settings.worker.model_copy(update={"shards": 1, "shard": None})
     with running_pipeline(adloom_settings.model_copy(update={"kafka": kafka, "worker": worker})) as client:
         yield client

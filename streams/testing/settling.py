@@ -14,12 +14,7 @@ from adloom.storage.data_dir import Storage
 from adloom.storage.definitions import project_definitions
 from adloom.storage.releases import Releases
 from adloom.streams.client import Client
-from adloom.streams.kafka.reader import (
-    Offsets,
-    Partition,
-    Reader,
-    place,
-)
+from adloom.streams.kafka.reader import Offsets, Partition, Reader, place
 from adloom.streams.kafka.topics import TopicAdmin
 from adloom.streams.local.pipeline import Pipeline
 

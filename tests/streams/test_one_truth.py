@@ -29,9 +29,10 @@ from adloom.storage.clock import now_ms
 from adloom.storage.data_dir import Storage
 from adloom.streams import replay
 from adloom.streams.local.pipeline import Pipeline
-from adloom.streams.playback.rebuild import Rebuilder, rebuild
+from adloom.streams.playback.rebuild import Rebuilder
 from adloom.streams.playback.recorder import record
 from adloom.streams.testing.settling import SettlingClient
+from tests.archives import answer_again
 from tests.kafka_fixtures import delete_topics
 
 HOUR = 3_600_000
@@ -145,7 +146,7 @@ def test_each_result_is_the_same_at_its_recorded_positions_and_time(live):
     assert len({result.positions for result in live.results}) > 2
     rebuilder = Rebuilder(live.settings)
     for result in live.results:
-        again = rebuilder.answer_again(result).result
+        again = answer_again(rebuilder, result)
         assert (again.ads, again.counts) == (result.ads, result.counts)
 
 
@@ -154,8 +155,8 @@ def test_it_is_the_same_in_any_order_and_with_no_snapshots(live, tmp_path):
     shutil.rmtree(tmp_path / "data" / "snapshots")
     rebuilder = Rebuilder(settings)
     for result in random.Random(0).sample(live.results, 8):
-        assert rebuilder.answer_again(result).result.ads == result.ads
-    assert len(rebuild(settings, live.results[0]).catalog) == live.results[0].counts.indexed
+        assert answer_again(rebuilder, result).ads == result.ads
+    assert len(rebuilder.state_at(live.results[0]).catalog) == live.results[0].counts.indexed
 
 
 def test_served_features_verify_despite_late_repeated_and_reordered_events(live):

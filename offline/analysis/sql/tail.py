@@ -14,9 +14,7 @@ from adloom.schemas.settings import Settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.erasures import ErasureList, scrubbed
 from adloom.streams.kafka.archive_rows import datasets_by_topic, record_rows
-from adloom.streams.kafka.reader import (
-    Reader,
-)
+from adloom.streams.kafka.reader import Reader
 from adloom.streams.kafka.topics import TopicAdmin, Topics
 
 # One query asks for a dataset many times, and should not wait for Kafka each time.

@@ -1,7 +1,4 @@
 """Reading people's files as messages: any usual format, through a mapping or by column names."""
 
-from adloom.offline.importing.files.mapped import RefusedRow as RefusedRow
 from adloom.offline.importing.files.messages import read_encoded as read_encoded
 from adloom.offline.importing.files.messages import read_messages as read_messages
-from adloom.schemas.settings.load import load_mapping as load_mapping
-from adloom.schemas.settings.mapping import Mapping as Mapping

@@ -2,14 +2,14 @@
 
 import json
 import logging
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from adloom.offline.duck import open_duckdb
-from adloom.offline.importing.files.mapped import MappedBatch, MappedFile, RefusedRow
+from adloom.offline.importing.files.mapped import MappedBatch, MappedFile
 from adloom.offline.importing.files.sources import Paths, source_files
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError, quoted
@@ -18,32 +18,23 @@ from adloom.schemas.settings.load import load_mapping
 from adloom.schemas.settings.mapping import MappingLike
 
 Message = dict[str, Any]
-OnRefusal = Callable[[RefusedRow], None] | None
 
 log = logging.getLogger(__name__)
 
 
 def read_messages(
-    paths: Paths,
-    kind: MessageKind,
-    attributes: Attributes,
-    mapping: MappingLike = None,
-    on_refusal: OnRefusal = None,
+    paths: Paths, kind: MessageKind, attributes: Attributes, mapping: MappingLike = None
 ) -> Iterator[list[Message]]:
     """Batches of messages, with times in epoch milliseconds and ids as text.
 
-    A row that cannot be read goes to `on_refusal`, and without one raises AdloomError.
+    A row that cannot be read raises AdloomError.
     """
     for file in mapped_files(paths, kind, attributes, mapping):
-        yield from _file_messages(file, kind, on_refusal)
+        yield from _file_messages(file, kind)
 
 
 def read_encoded(
-    paths: Paths,
-    kind: MessageKind,
-    attributes: Attributes,
-    mapping: MappingLike = None,
-    on_refusal: OnRefusal = None,
+    paths: Paths, kind: MessageKind, attributes: Attributes, mapping: MappingLike = None
 ) -> Iterator[list[bytes]]:
     """`read_messages` as JSON. Rows that are messages already pass unchanged, for intake to judge."""
     for file in mapped_files(paths, kind, attributes, mapping):
@@ -58,7 +49,7 @@ def read_encoded(
                     file.file.name,
                     quoted(", ".join(unused), 300),
                 )
-            for messages in _file_messages(file, kind, on_refusal):
+            for messages in _file_messages(file, kind):
                 yield list(map(msgspec.json.encode, messages))
 
 
@@ -72,9 +63,9 @@ def mapped_files(
             yield MappedFile(file, kind, attributes, loaded, connection)
 
 
-def _file_messages(file: MappedFile, kind: MessageKind, on_refusal: OnRefusal) -> Iterator[list[Message]]:
+def _file_messages(file: MappedFile, kind: MessageKind) -> Iterator[list[Message]]:
     for batch in file.batches(file.unused_columns() if kind == "queries" else ()):
-        yield _messages(file, batch, on_refusal)
+        yield _messages(file, batch)
     _warn_of_skipped(file)
 
 
@@ -83,17 +74,13 @@ def _warn_of_skipped(file: MappedFile) -> None:
         log.warning("Skipped, as it is no row: %s", line)
 
 
-def _messages(file: MappedFile, batch: MappedBatch, on_refusal: OnRefusal) -> list[Message]:
+def _messages(file: MappedFile, batch: MappedBatch) -> list[Message]:
     labels = {type_: label.to_pylist() for type_, label in batch.labels.items()}
     messages = []
     rows = zip(file.messages(batch).to_pylist(), batch.rows.problems.to_pylist(), strict=True)
     for index, (encoded, problem) in enumerate(rows):
         if problem is not None:
-            refused = file.refused(batch.rows, index, problem)
-            if on_refusal is None:
-                raise AdloomError(str(refused))
-            on_refusal(refused)
-            continue
+            raise AdloomError(str(file.refused(batch.rows, index, problem)))
         message = _without_nulls(msgspec.json.decode(encoded))
         messages.append(_others(file, batch, index) | message if batch.others else message)
         messages += [

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from adloom.offline.importing import import_files
-from adloom.offline.importing.files import Mapping
 from adloom.schemas.settings import Settings
+from adloom.schemas.settings.mapping import Mapping
 from adloom.storage.data_dir import Storage
 from adloom.storage.imports import Segments
 

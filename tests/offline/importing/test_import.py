@@ -9,10 +9,10 @@ import pytest
 
 from adloom.offline import connect
 from adloom.offline.importing import import_files
-from adloom.offline.importing.files import load_mapping
 from adloom.offline.importing.suggest import suggest_mapping
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError, UsageError
+from adloom.schemas.settings.load import load_mapping
 from adloom.schemas.tables import conform, event_schema
 from adloom.schemas.times import DAY_MS
 from adloom.storage import imports

@@ -7,7 +7,16 @@ from adloom.schemas.settings import load_settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.releases import Releases
 from adloom.streams.playback.rebuild import Rebuilder
-from tests.archives import T, archive_ads, archive_events, click, logged_ad, new_project, write_features
+from tests.archives import (
+    T,
+    answer_again,
+    archive_ads,
+    archive_events,
+    click,
+    logged_ad,
+    new_project,
+    write_features,
+)
 
 
 @pytest.fixture
@@ -30,7 +39,7 @@ def test_two_workers_that_overtake_each_other_each_keep_one_state(settings):
     rebuilder, states = Rebuilder(settings), set()
     for first, second in [(2, 0), (0, 2), (4, 1), (1, 5), (6, 6), (9, 3), (6, 9)]:
         past = result((first, second))
-        assert rebuilder.answer_again(past).result.ads[0].features == {"total": first + 10 * second}
+        assert answer_again(rebuilder, past).ads[0].features == {"total": first + 10 * second}
         states.add(rebuilder.state_at(past))
     assert len(states) == 2
 
@@ -42,7 +51,7 @@ def test_a_result_gets_the_catalogue_and_the_releases_of_its_time(settings):
     release_features(settings)
     rebuilder = Rebuilder(settings)
     pasts = [result((1, 1), 2, features=2), result((1, 1)), result((1, 1), settings=number)]
-    totals = [[ad.features["total"] for ad in rebuilder.answer_again(past).result.ads] for past in pasts]
+    totals = [[ad.features["total"] for ad in answer_again(rebuilder, past).ads] for past in pasts]
     assert totals == [[2, 0], [11], []]
 
 

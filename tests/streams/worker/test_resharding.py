@@ -30,7 +30,7 @@ from adloom.streams.worker.backfill import Backfill
 from adloom.streams.worker.log import Merged
 from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.updates import Updater
-from tests.archives import T, archive_ads, click, import_rows, logged_ad, new_project
+from tests.archives import T, answer_again, archive_ads, click, import_rows, logged_ad, new_project
 from tests.offline.erasure.searching import traces
 
 LOG = LogIdentity("log", 2)
@@ -215,7 +215,7 @@ def test_another_shards_user_is_served_without_features_and_capped_ads_and_expla
         project.snapshot(worker)
     rebuilder = Rebuilder(project.settings)
     for served in (project.result(worker, each) for each in USERS[:6] for worker in workers):
-        assert rebuilder.answer_again(served).result == served
+        assert answer_again(rebuilder, served) == served
     verdict = judge(
         rebuilder.state_at(result), checked_request(result, project.settings), result.timestamp, "capped"
     )

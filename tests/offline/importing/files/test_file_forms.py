@@ -15,8 +15,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from adloom.offline.importing.files import Mapping, delimited, json_rows, read_encoded, read_messages
+from adloom.offline.importing.files import delimited, json_rows, read_encoded, read_messages
+from adloom.offline.importing.files.messages import mapped_files
 from adloom.schemas.errors import AdloomError, UsageError
+from adloom.schemas.settings.mapping import Mapping
 
 T = 1767268800000  # 2026-01-01T12:00:00Z
 LATER = 1768379400000  # 2026-01-14T08:30:00Z
@@ -116,13 +118,33 @@ SAME = {
 
 @pytest.fixture
 def read(tmp_path, attributes):
-    def read(content, kind="events", on_refusal=None, **mapping):
+    def read(content, kind="events", **mapping):
         file = tmp_path / "file"
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        batches = read_messages(file, kind, attributes, Mapping(**mapping, folder=tmp_path), on_refusal)
+        batches = read_messages(file, kind, attributes, Mapping(**mapping, folder=tmp_path))
         return [message for batch in batches for message in batch]
 
     return read
+
+
+@pytest.fixture
+def sift(tmp_path, attributes):
+    """The sound messages of a file and its refused rows, as an import sees them."""
+
+    def sift(content, kind="events"):
+        (tmp_path / "file").write_bytes(content)
+        sound, refused = [], []
+        for file in mapped_files(tmp_path / "file", kind, attributes, None):
+            for batch in file.batches():
+                rows = zip(file.messages(batch).to_pylist(), batch.rows.problems.to_pylist(), strict=True)
+                for index, (encoded, problem) in enumerate(rows):
+                    if problem:
+                        refused.append(file.refused(batch.rows, index, problem))
+                    else:
+                        sound.append({k: v for k, v in json.loads(encoded).items() if v is not None})
+        return sound, refused
+
+    return sift
 
 
 @pytest.mark.parametrize("form", SAME)
@@ -196,10 +218,10 @@ def test_time_settings(read, cell, options, expected):
         (b"u,a,2026-01-01,click,3,D\xff", "not UTF-8"),
     ],
 )
-def test_a_bad_row_is_refused_alone_with_its_line(read, row, reason):
-    refused = []
+def test_a_bad_row_is_refused_alone_with_its_line(sift, row, reason):
     content = b"\n".join([b"Title", HEADER.encode(), FIRST.encode(), b"", row, SECOND.encode()])
-    assert read(content, on_refusal=refused.append) == MESSAGES
+    sound, refused = sift(content)
+    assert sound == MESSAGES
     assert [(each.place, reason in each.reason) for each in refused] == [("line 5", True)]
     assert refused[0].text == row.decode(errors="backslashreplace")
 
@@ -334,9 +356,8 @@ def test_messages_are_produced_as_they_stand_so_that_intake_judges_them(tmp_path
 
 
 @pytest.mark.parametrize("cell", ["n/a", "NaN", "inf", "-"])
-def test_a_bid_that_is_no_number_is_not_taken_for_the_default(read, cell):
-    refused = []
-    ads = read(f"id,bid\n1,{cell}\n2,\n3,0.5\n", "ads", refused.append)
+def test_a_bid_that_is_no_number_is_not_taken_for_the_default(sift, cell):
+    ads, refused = sift(f"id,bid\n1,{cell}\n2,\n3,0.5\n".encode(), "ads")
     assert ads == [{"ad_id": "3", "bid_micros": 500_000}]
     assert ("the cell is empty" if cell == "NaN" else f"line 2: bid: '{cell}' is not a bid") in str(
         refused[0]
@@ -358,15 +379,12 @@ ODD_LINES = ["", " ,", HEADER, "u,a", " u , a ,2026-01-01,click, 1 ,NULL", 'u,a,
 
 
 @given(st.lists(st.sampled_from([FIRST, SECOND] * 4 + ODD_LINES), max_size=12), st.integers(1, 4))
-def test_arrow_splits_lines_as_the_csv_module_does_wherever_batches_end(read, rows, batch_rows):
-    def outcome():
-        refused = []
-        return read("\n".join([HEADER, FIRST, *rows]), on_refusal=refused.append), refused
-
+def test_arrow_splits_lines_as_the_csv_module_does_wherever_batches_end(sift, rows, batch_rows):
+    content = "\n".join([HEADER, FIRST, *rows]).encode()
     with patch.object(delimited.DelimitedRows, "_plain_batch", return_value=None):
-        expected = outcome()
+        expected = sift(content)
     with patch.object(delimited, "BATCH_ROWS", batch_rows):
-        assert outcome() == expected
+        assert sift(content) == expected
 
 
 @pytest.mark.parametrize(

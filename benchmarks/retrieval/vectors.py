@@ -11,7 +11,7 @@ from adloom.models.interface import Model, Requests
 from adloom.offline.training import train
 from adloom.offline.training.evaluation import graphs_of, workspace
 from adloom.offline.training.labels import Labels, Split
-from adloom.offline.training.rows import FeatureRows
+from adloom.offline.training.rows import feature_rows
 from adloom.operators.tables.catalog import Catalog
 from adloom.schemas.rows import ArrowRows
 from adloom.schemas.settings import Settings, load_settings
@@ -52,7 +52,7 @@ def trained_vectors(name: str, folder: Path, requests: int) -> Path:
 def _save(settings: Settings, model: Model, requests: int, file: Path) -> None:
     graphs = graphs_of([model])
     with workspace() as scratch, closing(Labels(settings, scratch)) as labels:
-        held_out = FeatureRows(settings, labels, graphs, scratch, Split.TEST).tables(Split.TEST, graphs)
+        held_out = feature_rows(settings, labels, graphs, scratch, Split.TEST).tables(Split.TEST, graphs)
         rows, ads = pa.concat_tables(held_out), labels.ads()
     catalog = Catalog(settings.attributes)
     catalog.apply(ads.select([name for name in ads.column_names if name in catalog.schema.names]))

@@ -91,7 +91,7 @@ def _log_losses(settings: Settings, live: dict[int, str]) -> dict[str, float]:
         for hour, version in live.items():
             own = day.filter((pc.field("timestamp") >= hour) & (pc.field("timestamp") < hour + UNIT_MS["h"]))
             for name, model in (("daily", first), ("hourly", store.load(version))):
-                found[name].append(evaluator.p_clicks(model, [own]))
+                found[name].append(evaluator.predictions(model, [own])[:2])
     figures = {}
     for name, hours in found.items():
         p_click, clicked = map(np.concatenate, zip(*hours, strict=True))

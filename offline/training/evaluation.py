@@ -17,10 +17,11 @@ from adloom.models.training.metrics import Array, RankingMetrics, log_losses, ra
 from adloom.offline.training.labels import Labels, Split
 from adloom.offline.training.moments import TRENDING, MomentReader, Moments
 from adloom.offline.training.rows import FeatureRows, Progress, feature_rows, no_progress
-from adloom.offline.training.scoring import Evaluator, Scores
+from adloom.offline.training.scoring import Evaluator, RankedRows, Scores
 from adloom.operators.baseline import Baseline
 from adloom.operators.features.graph import Graph
 from adloom.operators.live_bias import live_graphs
+from adloom.operators.variants import pinned_graphs
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.storage.data_dir import Storage
@@ -61,18 +62,21 @@ class HeldOut:
         self._counts = {part.name.lower(): labels.count(part=part) for part in Split}
         self._left_out = labels.left_out()
         self._evaluator = Evaluator(ads, moments)
+        self._predicted: dict[Model, RankedRows] = {}
 
     def scores(self, model: Model) -> Scores:
-        return self._evaluator.model(model, self._rows.tables(Split.TEST, graphs_of([model])))
+        predictions = self._predictions(model) if isinstance(model, Baseline) or ranking_half(model) else None
+        return self._evaluator.model(model, self._rows.tables(Split.TEST, pinned_graphs(model)), predictions)
 
     def click_losses(self, model: Model) -> Array:
         """The log loss of each impression."""
-        return log_losses(*self._evaluator.p_clicks(model, self._rows.tables(Split.TEST, graphs_of([model]))))
+        predictions = self._predictions(model)
+        return log_losses(predictions.p_click, predictions.clicked)
 
     def before_learning(self, model: Model) -> RankingMetrics | None:
         """The model's scores on the training rows that are new to it."""
-        tables = (rows.filter(rows["is_new"]) for rows in self._rows.tables(Split.TRAIN, graphs_of([model])))
-        p_click, clicked = self._evaluator.p_clicks(model, tables)
+        new = (rows.filter(rows["is_new"]) for rows in self._rows.tables(Split.TRAIN, pinned_graphs(model)))
+        p_click, clicked, *_ = self._evaluator.predictions(model, new)
         return ranking_metrics(p_click, clicked) if len(clicked) else None
 
     def report(self, model: Model) -> Report:
@@ -92,6 +96,12 @@ class HeldOut:
             trending=trending[best],
             trending_window=best,
         )
+
+    def _predictions(self, model: Model) -> RankedRows:
+        if model not in self._predicted:
+            tables = self._rows.tables(Split.TEST, pinned_graphs(model))
+            self._predicted[model] = self._evaluator.predictions(model, tables)
+        return self._predicted[model]
 
     def _why_no_figure(self, conversion: RankingMetrics | None) -> str | None:
         if conversion is None:
@@ -171,7 +181,7 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def graphs_of(models: Sequence[Model]) -> list[Graph]:
-    return [Graph.from_json(graph) for model in models for graph in model.features]
+    return [graph for model in models for graph in pinned_graphs(model)]
 
 
 def live_graphs_of(models: Sequence[Model]) -> list[Graph]:

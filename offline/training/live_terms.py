@@ -26,17 +26,14 @@ def with_live_terms(
     biases, chances = experts.ads.biases.cpu(), _chances(moments)
     values = [torch.from_numpy(moments.values[graph.id]) for graph in graphs]
     random, share = torch.Generator().manual_seed(0), _MOST_CLICKS / (moments.of_click >= 0).sum()
-    parts, before = [], 0
-    for table in tables:
-        for clicks, targets, at in evaluator.clicks(table, before):
-            if (kept := torch.rand(len(at), generator=random) < share).any():
-                clicks, targets, at = clicks.filter(kept.numpy()), targets[kept], at[kept]
-                ads = torch.cat(
-                    [targets[:, None], torch.multinomial(chances[at], _RIVALS, True, generator=random)], 1
-                )
-                scores = experts(clicks, targets, at).gather(1, ads) - biases[ads]
-                parts.append([scores, biases[ads], *(each[at[:, None], ads] for each in (chances, *values))])
-        before += table["clicked"].to_numpy().sum()
+    parts = []
+    for clicks, targets, at in evaluator.clicks(tables):
+        if (kept := torch.rand(len(at), generator=random) < share).any():
+            clicks, targets, at = clicks.filter(kept.numpy()), targets[kept], at[kept]
+            rivals = torch.multinomial(chances[at], _RIVALS, True, generator=random)
+            ads = torch.cat([targets[:, None], rivals], 1)
+            scores = experts(clicks, targets, at).gather(1, ads) - biases[ads]
+            parts.append([scores, biases[ads], *(each[at[:, None], ads] for each in (chances, *values))])
     scores, own, drawn, *found = map(torch.cat, zip(*parts, strict=True))
     # A clicked ad that was not there yet was never drawn. It counts as the rarest that was.
     drawn = drawn.clamp(min=float(chances[chances > 0].min()))

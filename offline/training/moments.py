@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from adloom.models.training.metrics import Array
 from adloom.offline.features.point_in_time import PointInTime
 from adloom.offline.training.ad_lifetimes import AdLifetimes
 from adloom.operators.baseline import Baseline
@@ -20,8 +19,6 @@ from adloom.schemas.attributes import FEATURE_PREFIX, Attributes
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 from adloom.schemas.words import source_of
-
-Array = npt.NDArray[Any]
 
 TRENDING = {
     window: compile_feature(

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -15,9 +14,9 @@ from torch import Tensor
 from adloom.models.interface import Describe, Model, Requests
 from adloom.models.live import live_bias
 from adloom.models.nn.retriever import AdVectors, score_all, score_pairs
-from adloom.models.runtime.joined import ranking_half, retrieving_half
+from adloom.models.runtime.joined import retrieving_half
 from adloom.models.runtime.trained import TrainedModel
-from adloom.models.training.metrics import RankingMetrics, ranking_metrics
+from adloom.models.training.metrics import Array, RankingMetrics, ranking_metrics
 from adloom.offline.training.moments import TRENDING, Moments
 from adloom.operators.baseline import Baseline
 from adloom.operators.live_bias import live_graphs
@@ -29,7 +28,6 @@ CUTOFFS = (10, 50, 200)
 _SCORES_AT_ONCE = 500_000
 _ROWS_AT_ONCE = 1024
 
-Array = npt.NDArray[Any]
 # From some clicks' rows, their ads' places in the catalogue and their moments to every ad's score for each.
 Scorer = Callable[[pa.Table, Tensor, Tensor], Tensor]
 
@@ -64,6 +62,19 @@ class Scores(Slice, frozen=True):
     gate_shares: dict[str, float]
 
 
+class RankedRows(NamedTuple):
+    """What a ranker predicted for each impression, and what happened."""
+
+    p_click: Array
+    clicked: Array
+    p_conversion: Array
+    converted: Array  # NaN where that is not known
+    is_new_ad: Array
+
+
+_NO_ROWS = np.empty((0, len(RankedRows._fields)), np.float32)
+
+
 class Evaluator:
     """An evaluator on `ads` as `Labels.ads` gives them, at the `moments` of the rows' clicks."""
 
@@ -86,40 +97,37 @@ class Evaluator:
         )
 
     @torch.inference_mode()
-    def model(self, model: Model, tables: Iterable[pa.Table]) -> Scores:
-        ranker = model if isinstance(model, Baseline) else ranking_half(model)
+    def model(self, model: Model, tables: Iterable[pa.Table], predictions: RankedRows | None) -> Scores:
+        """`predictions` are its ranker's for the same rows, if it has one."""
         if (retriever := retrieving_half(model)) is None:
-            return self._evaluate(tables, ranker, _fixed(self.moments.values[Baseline().graph.id]))
+            return self._evaluate(tables, predictions, _fixed(self.moments.values[Baseline().graph.id]))
         experts = self.experts(retriever)
-        return msgspec.structs.replace(self._evaluate(tables, ranker, experts), gate_shares=experts.shares())
+        scores = self._evaluate(tables, predictions, experts)
+        return msgspec.structs.replace(scores, gate_shares=experts.shares())
 
     def experts(self, model: TrainedModel) -> "Experts":
         return Experts(model, self._ads, self._describe, self.moments)
 
-    def p_clicks(self, model: Model, tables: Iterable[pa.Table]) -> tuple[Array, Array]:
-        """Of each impression, with whether it was clicked."""
-        parts = (self._predictions(model, table) for table in tables)
-        p_click, clicked, *_ = np.concatenate([np.empty((0, 5), np.float32), *parts]).T
-        return p_click, clicked
+    def predictions(self, model: Model, tables: Iterable[pa.Table]) -> RankedRows:
+        shown = (table.filter(table["shown"]) for table in tables)
+        parts = (rows.slice(at, _ROWS_AT_ONCE) for rows in shown for at in range(0, len(rows), _ROWS_AT_ONCE))
+        return RankedRows(*np.concatenate([_NO_ROWS, *(self._predict(model, rows) for rows in parts)]).T)
 
-    def clicks(self, table: pa.Table, before: int) -> Iterator[tuple[pa.Table, Tensor, Tensor]]:
-        """A `Scorer`'s arguments for those of a table's clicks that have a moment. So many came `before`."""
-        clicks = table.filter(table["clicked"])
-        own = self.moments.of_click[before : before + len(clicks)]
-        clicks, moments = clicks.filter(own >= 0), torch.from_numpy(own[own >= 0])
-        size = max(_SCORES_AT_ONCE // len(self._ads), 16)
-        for start in range(0, len(clicks), size):
-            rows = clicks.slice(start, size)
-            yield rows, torch.from_numpy(self._places(rows["ad_id"])), moments[start : start + size]
-
-    def _evaluate(self, tables: Iterable[pa.Table], ranker: Model | None, scorer: Scorer) -> Scores:
-        predictions, ranks, before = [np.empty((0, 5), np.float32)], [np.empty((0, 3))], 0
+    def clicks(self, tables: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, Tensor, Tensor]]:
+        """A `Scorer`'s arguments for the clicks that have a moment, some at a time."""
+        size, left = max(_SCORES_AT_ONCE // len(self._ads), 16), self.moments.of_click
         for table in tables:
-            predictions += [self._predictions(ranker, table)] if ranker else []
-            ranks += [self._rank(scorer, *each) for each in self.clicks(table, before)]
-            before += table["clicked"].to_numpy().sum()
-        p_click, clicked, p_conversion, converted, new_row = np.concatenate(predictions).T
-        rank, ads, new_click = np.concatenate(ranks).T
+            clicks = table.filter(table["clicked"])
+            own, left = np.split(left, [len(clicks)])
+            clicks, moments = clicks.filter(own >= 0), torch.from_numpy(own[own >= 0])
+            for start in range(0, len(clicks), size):
+                rows = clicks.slice(start, size)
+                yield rows, torch.from_numpy(self._places(rows["ad_id"])), moments[start : start + size]
+
+    def _evaluate(self, tables: Iterable[pa.Table], predictions: RankedRows | None, scorer: Scorer) -> Scores:
+        p_click, clicked, p_conversion, converted, new_row = predictions or _NO_ROWS.T
+        ranks = (self._rank(scorer, *each) for each in self.clicks(tables))
+        rank, ads, new_click = np.concatenate([np.empty((0, 3)), *ranks]).T
         known, new, on_new = np.isfinite(converted + p_conversion), new_row > 0, new_click > 0
         return Scores(
             ranking=_ranking(p_click, clicked),
@@ -128,11 +136,6 @@ class Evaluator:
             new_ads=Slice(_ranking(p_click[new], clicked[new]), self._retrieval(rank[on_new], ads[on_new])),
             gate_shares={},
         )
-
-    def _predictions(self, model: Model, table: pa.Table) -> Array:
-        shown = table.filter(table["shown"])
-        parts = (shown.slice(start, _ROWS_AT_ONCE) for start in range(0, len(shown), _ROWS_AT_ONCE))
-        return np.concatenate([np.empty((0, 5), np.float32), *(self._predict(model, rows) for rows in parts)])
 
     def _predict(self, model: Model, rows: pa.Table) -> Array:
         pairs, counts = ArrowRows(rows), np.ones(len(rows), np.int64)

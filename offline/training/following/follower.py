@@ -114,6 +114,20 @@ class Follower:
 
     def update(self, newest: int | None = None) -> ModelUpdate | None:
         """Learn the next period, if one has closed. `newest` hides the events that were logged after it."""
+        while True:
+            try:
+                update = self._attempt(newest)
+                break
+            except _LiveModelChanged:
+                log.info("The live model changed during this update, so it begins again.")
+        if update:
+            self._count(update)
+            store, keep = ModelStore(self._storage), parse_duration(self._settings.training.follow.keep)
+            for version in unneeded(store, self._releases, update.version, now_ms() - keep):
+                store.remove(version)
+        return update
+
+    def _attempt(self, newest: int | None) -> ModelUpdate | None:
         history = History(self._storage, self._settings.attributes)
         newest = min(newest or history.newest_time(), now_ms() + CLOCK_SKEW_MS)
         now = _Surroundings(history.segments.live(), _erasures(self._storage), self._releases.latest("model"))
@@ -122,19 +136,8 @@ class Follower:
             if lineage is None or lineage.surroundings != now:
                 del lineage  # before another's state is folded
                 lineage = Lineage(self._settings, self._releases, now)
-            try:
-                update = lineage.update(newest)
-            except _LiveModelChanged:
-                log.info("The live model changed during this update, so it begins again.")
-                lineage = None
-        if lineage is None:
-            return self.update(newest)
+            update = lineage.update(newest)
         self._lineage = lineage
-        if update:
-            self._count(update)
-            store, keep = ModelStore(self._storage), parse_duration(self._settings.training.follow.keep)
-            for version in unneeded(store, self._releases, update.version, now_ms() - keep):
-                store.remove(version)
         return update
 
     def _count(self, update: ModelUpdate) -> None:

@@ -143,7 +143,9 @@ class TrainedModel:
         return self.reference
 
     def warm(self) -> None:
-        """Compile or load the kernels, so that no request waits for that."""
+        """Make it ready to serve, and no longer fit to learn from. No request then waits for a kernel."""
+        if self.ranker:
+            self.ranker.centres = None  # as large as its table
         nobody = ArrowRows(pa.table({AD_IDS: [""]}))
         if self.retriever:
             self.queries(Requests(nobody))

@@ -24,7 +24,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import load_settings
 from adloom.storage.archive import Archive, with_place
 from adloom.storage.data_dir import Storage
-from adloom.storage.models import ModelStore
+from adloom.storage.models import ModelStore, load_model
 from adloom.storage.releases import Releases
 from tests.archives import archive_ads
 
@@ -128,6 +128,7 @@ def test_every_row_is_scored_and_then_learnt_once_with_the_features_of_its_time(
     assert knows(last, ads).all()
     then, now = (model.ranker.centres[rows_of(model, ads)] for model in (first, last))
     assert then.any() and then.equal(now)
+    assert load_model(Storage(settings), Releases(Storage(settings)).latest("model")).ranker.centres is None
     assert evaluate(settings).ranking.auc > 0.6
 
 

@@ -18,6 +18,8 @@ EmbeddingRows = npt.NDArray[np.int32]
 Describe = Callable[[Words], Rows]
 
 BASELINE = "baseline"  # the version that serves until a model is trained
+MAX_BATCH = 16  # the most requests that a worker answers together, and that a GPU's graphs take
+BY_EMBEDDING_ROW = frozenset({"table", "squares", "centres"})  # a network's tensors with a row for each id
 
 
 class ExpertQuery(NamedTuple):

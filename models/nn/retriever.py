@@ -57,11 +57,13 @@ def score_pairs(queries: UserVectors, ads: AdVectors) -> tuple[Tensor, Tensor]:
 class RecentTower(nn.Module):
     """A tower that attends over the history, with its newest ads as the query."""
 
+    newest: Tensor  # the slots of each list's first ad
+
     def __init__(self, ages: list[int], dim: int) -> None:
         super().__init__()
         self.query = nn.Linear(dim, dim)
         self.recency = nn.Parameter(-(torch.tensor(ages) + 1).log())
-        self.newest = [slot for slot, age in enumerate(ages) if age == 0]
+        self.register_buffer("newest", (torch.tensor(ages) == 0).nonzero()[:, 0], persistent=False)
 
     def forward(self, items_bld: Tensor, present_bl: Tensor) -> Tensor:
         newest = items_bld[:, self.newest].sum(1)
@@ -111,7 +113,6 @@ class RetrieverNetwork(EmbeddingNetwork):
     """The retrieval network: towers that encode requests and ads apart."""
 
     kind = "retriever"
-    from_features: Tensor
     interest_fields: Tensor
     cohort_fields: Tensor
     popularity: Tensor
@@ -130,10 +131,9 @@ class RetrieverNetwork(EmbeddingNetwork):
         self.register_buffer("popularity", settings.popularity * encoder.popularity, persistent=False)
 
         request_ids = select(encoder.fields, "request", "id")
-        from_features = [field.column.startswith(FEATURE_PREFIX) for field in request_ids]
-        self.register_buffer("from_features", torch.tensor(from_features, dtype=torch.bool), persistent=False)
-        self.register_buffer("interest_fields", self.from_features.nonzero()[:, 0], persistent=False)
-        self.register_buffer("cohort_fields", (~self.from_features).nonzero()[:, 0], persistent=False)
+        is_feature = torch.tensor([field.column.startswith(FEATURE_PREFIX) for field in request_ids]).bool()
+        self.register_buffer("interest_fields", is_feature.nonzero()[:, 0], persistent=False)
+        self.register_buffer("cohort_fields", (~is_feature).nonzero()[:, 0], persistent=False)
         self.scaler = encoder.scaler("request")
         self.pool_request = FieldPool(request_ids)
         self.history = HistoryEmbedding(encoder, settings.history)
@@ -143,8 +143,8 @@ class RetrieverNetwork(EmbeddingNetwork):
 
         has_inputs = {
             "recent": self.recent is not None,
-            "interests": self.recent is not None or any(from_features),
-            "cohort": self.cohort is not None or not all(from_features),
+            "interests": self.recent is not None or len(self.interest_fields) > 0,
+            "cohort": self.cohort is not None or len(self.cohort_fields) > 0,
             "outside": self.outside is not None,
         }
         self.assignment = _assign([name for name, has in has_inputs.items() if has], settings.experts)

@@ -78,8 +78,8 @@ class DelayedObjective(RankingObjective):
     looks, a row's losses add up to that of its final labels.
     """
 
-    def __init__(self, rows: TensorBatch, keep_negatives: float, conversion: Calibration) -> None:
-        super().__init__(rows, keep_negatives)
+    def __init__(self, rows: TensorBatch, conversion: Calibration) -> None:
+        super().__init__(rows, keep_negatives=1)
         self._conversion = conversion
 
     def _total(self, click_losses: Tensor, conversions: Tensor, batch: TensorBatch) -> Tensor:

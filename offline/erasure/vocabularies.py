@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from adloom.kernels.hashing import hash_strings
 from adloom.models.inputs.columns import seed_of
+from adloom.models.interface import BY_EMBEDDING_ROW
 from adloom.operators.features.graph import Graph
 from adloom.operators.features.scopes import text_columns
 from adloom.schemas.attributes import CANDIDATE_PREFIX, CONTEXT_PREFIX, FEATURE_PREFIX
@@ -19,7 +20,7 @@ from adloom.schemas.words import source_of
 from adloom.storage.models import Card, ModelStore
 
 _KEYS, _ROWS = "encoder.keys", "encoder.rows"
-_BY_ROW = ("retriever.table", "retriever.squares", "ranker.table", "ranker.squares")
+_BY_ROW = [f"{network}.{name}" for network in ("retriever", "ranker") for name in BY_EMBEDDING_ROW]
 
 
 def scrub_vocabulary(store: ModelStore, version: str, user_ids: Collection[str]) -> bool:
@@ -47,12 +48,10 @@ def _keys_of(card: Card, user_ids: Collection[str]) -> Words:
 def _without(unwanted: Words, weights: bytes) -> bytes | None:
     """Each such key gives way to a random one, since the card fixes their number, and its rows are zeroed."""
     tensors = {name: tensor.copy() for name, tensor in safetensors.numpy.load(weights).items()}
-    prefixes = [
-        name.removesuffix(_KEYS) for name in tensors if name.endswith(_KEYS)
-    ]  # a joined model has two
-    return (
-        safetensors.numpy.save(tensors) if sum(_blank(unwanted, tensors, each) for each in prefixes) else None
-    )
+    # A joined model has two vocabularies.
+    prefixes = [name.removesuffix(_KEYS) for name in tensors if name.endswith(_KEYS)]
+    found = sum(_blank(unwanted, tensors, prefix) for prefix in prefixes)
+    return safetensors.numpy.save(tensors) if found else None
 
 
 def _blank(unwanted: Words, tensors: dict[str, np.ndarray], prefix: str) -> int:

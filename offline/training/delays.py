@@ -14,7 +14,7 @@ _EDGES = np.linspace(0, 1, 33) ** 3  # as shares of the window: narrow at first,
 def count_delays(labels: Labels, condition: str) -> list[float]:
     """Of the conversions of the rows that meet the condition, whose windows must have closed."""
     window_ms = max(parse_duration(labels.training.conversion_window), 1)
-    shares = np.clip(labels.conversion_delays(condition) / window_ms, 0, 1)
+    shares = np.clip(labels.columns(["conversion_delay"], condition)[0].to_numpy() / window_ms, 0, 1)
     return [float(count) for count in np.histogram(shares, _EDGES)[0]]
 
 

@@ -34,7 +34,7 @@ class Examples:
     ad_weights: Tensor  # how often to draw each ad as a negative
 
 
-def builder(
+def build_encoder(
     rows: FeatureRows,
     graphs: Sequence[Graph],
     fields: Sequence[Field],

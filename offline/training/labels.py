@@ -8,7 +8,6 @@ from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -134,9 +133,6 @@ class Labels:
 
     def columns(self, names: Sequence[str], condition: str) -> pa.Table:
         return self._db.sql(f"SELECT {', '.join(names)} FROM rows WHERE {condition}").to_arrow_table()
-
-    def conversion_delays(self, condition: str) -> npt.NDArray[np.int64]:
-        return np.asarray(self.columns(["conversion_delay"], condition)[0].to_numpy(), np.int64)
 
     def time_of_newest(self, condition: str, count: int) -> int | None:
         """The time from which so many rows meet the condition."""

@@ -31,13 +31,11 @@ class FeatureRows:
     def __init__(self, tables: Iterable[pa.Table], folder: Path) -> None:
         self._paths: dict[Split, list[Path]] = {part: [] for part in Split}
         self._click_times = {part: [np.zeros(0, np.int64)] for part in Split}
-        self.counts = dict.fromkeys(Split, 0)
         for number, table in enumerate(tables):
             for part in Split:
                 if rows := table.filter(pc.equal(table["part"], part.value)):
                     self._paths[part].append(_write(rows, folder / f"{part.name}-{number}.arrow"))
                     self._click_times[part].append(rows["timestamp"].filter(rows["clicked"]).to_numpy())
-                    self.counts[part] += len(rows)
 
     def tables(self, part: Split, graphs: Sequence[Graph]) -> Iterator[pa.Table]:
         """In time order, with a `feature__NAME` column for each of these graphs."""

@@ -22,7 +22,7 @@ from adloom.offline.training.evaluation import (
     torch_threads,
     workspace,
 )
-from adloom.offline.training.examples import Examples, builder, encode
+from adloom.offline.training.examples import Examples, build_encoder, encode
 from adloom.offline.training.labels import Labels, Split
 from adloom.offline.training.live_terms import with_live_terms
 from adloom.offline.training.moments import MomentReader
@@ -144,7 +144,7 @@ class _Leader:
         self._labels, self._ads = labels, labels.ads()
         rows = self._rows = feature_rows(settings, labels, wanted, folder, progress=self._progress)
         self._progress(0, 1, "Encoding rows")
-        encoder = builder(rows, graphs, self._fields, settings.training, base.encoder if base else None)
+        encoder = build_encoder(rows, graphs, self._fields, settings.training, base.encoder if base else None)
         encoder.meet(self._ads)
         examples = encode(rows, graphs, encoder, settings.training, folder, since)
         if shown:
@@ -183,7 +183,7 @@ class _Leader:
             labels.test_from,
             base.version if base else None,
             labelled_until=labels.until,
-            rows=rows.counts[Split.TRAIN],
+            rows=labels.count(part=Split.TRAIN),
             delays=count_delays(labels, "converted"),
         )
         return msgspec.structs.replace(report, version=self._store.add(model, origin, report.stored()))

@@ -7,6 +7,7 @@ import torch
 
 from adloom.models.inputs.encoder import Encoder
 from adloom.models.inputs.fields import Field
+from adloom.models.interface import BY_EMBEDDING_ROW
 from adloom.models.nn.layers import EmbeddingNetwork
 from adloom.models.nn.pruning import resize_to
 from adloom.models.runtime.trained import TrainedModel
@@ -55,7 +56,7 @@ def inherit(network: EmbeddingNetwork, encoder: Encoder, old: EmbeddingNetwork, 
     """Take over the old weights. An id keeps its embedding by its hash; a new one keeps its random start."""
     weights, old_rows = old.state_dict(), old_encoder.look_up(encoder.keys.to(old_encoder.keys.device)).cpu()
     shape = network.table.shape
-    for name in weights.keys() & {"table", "squares", "centres"}:
+    for name in weights.keys() & BY_EMBEDDING_ROW:
         known = weights[name].cpu()
         weights[name] = network.table.clone() if name == "table" else torch.zeros(shape[: known.ndim])
         weights[name][encoder.rows.cpu()[old_rows > 0]] = known[old_rows[old_rows > 0]]

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from statistics import median
 
+from adloom.models.interface import MAX_BATCH
 from adloom.operators.answers import Answer
 from adloom.schemas.settings.worker import WorkerSettings
 from adloom.schemas.times import parse_duration
@@ -14,8 +15,6 @@ from adloom.streams.worker.job import Job
 from adloom.streams.worker.publisher import Publisher
 from adloom.streams.worker.replica import Replica
 
-# Requests that are already waiting share the stages, up to this many. None waits for a batch to fill.
-MAX_BATCH = 16
 # A wait is only an estimate, and an answer that comes late has cost as much as one on time.
 _MARGIN = 1.25
 _MOST_ASIDE, _ASIDE_BYTES = 4096, 4096
@@ -78,6 +77,7 @@ class Scheduler:
             self.admit(job)
 
     def answer_batch(self) -> None:
+        """Requests that are already waiting share the stages. None waits for a batch to fill."""
         began, now = self._busy_since or time.perf_counter(), now_ms()
         batch: list[Job] = []
         while self._waiting and len(batch) < MAX_BATCH:

@@ -58,10 +58,13 @@ def _query(tape: Tape, retriever: RetrieverNetwork) -> Registers:
 
 
 def _towers(tape: Tape, retriever: RetrieverNetwork) -> dict[str, Registers]:
-    dim, from_features = retriever.settings.dim, retriever.from_features.numpy()
-    tokens = tape.input(len(from_features), dim)
+    dim = retriever.settings.dim
+    tokens = tape.input(retriever.pool_request.fields, dim)
     numbers, vectors = scaled_inputs(tape, retriever.scaler)
-    parts = {"interests": [*tokens[from_features]], "cohort": [*tokens[~from_features]]}
+    parts = {
+        "interests": [*tokens[retriever.interest_fields.numpy()]],
+        "cohort": [*tokens[retriever.cohort_fields.numpy()]],
+    }
     if retriever.recent is not None:
         items, present, means = history_inputs(tape, retriever.history, dim)
         parts["recent"] = [_recent(tape, retriever.recent, items, present)]
@@ -75,7 +78,7 @@ def _towers(tape: Tape, retriever: RetrieverNetwork) -> dict[str, Registers]:
 
 
 def _recent(tape: Tape, tower: RecentTower, items: Registers, present: Registers) -> Registers:
-    query = linear(tape, tower.query, tape.add(*items[tower.newest]))
+    query = linear(tape, tower.query, tape.add(*items[tower.newest.numpy()]))
     scores = tape.add(tape.products(query, items), tape.constant(tower.recency))
     absent = tape.multiply(tape.add(present, tape.constant(-1)), tape.constant(-ABSENT))
     return weighted_sum(tape, tape.softmax(tape.add(scores, absent)), items)

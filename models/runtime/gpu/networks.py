@@ -14,7 +14,7 @@ from torch import Tensor
 from adloom.models.inputs.columns import Read
 from adloom.models.inputs.encoder import Encoder
 from adloom.models.inputs.fields import AD_IDS
-from adloom.models.interface import Counts, EmbeddingRows, ExpertQuery, Floats, Requests
+from adloom.models.interface import MAX_BATCH, Counts, EmbeddingRows, ExpertQuery, Floats, Requests
 from adloom.models.nn.exported import Exported
 from adloom.models.nn.ranker import BaseRanker
 from adloom.models.nn.retriever import RetrieverNetwork, UserVectors, score_pairs
@@ -24,7 +24,6 @@ from adloom.models.runtime.gpu.static import static_copy
 from adloom.models.runtime.networks import TorchNetworks
 from adloom.schemas.rows import ArrowRows, Rows
 
-REQUESTS = 16  # the worker's largest batch
 PAGE = 256  # candidates; a request with more counts as several
 
 _NOBODY = ArrowRows(pa.table({AD_IDS: [""]}))
@@ -48,11 +47,11 @@ class RecordedNetworks:
 
     def queries(self, requests: Read) -> list[ExpertQuery]:
         count = len(requests.keys)
-        parts = [self._towers(*(each[at : at + REQUESTS] for each in requests)) for at in _starts(count)]
+        parts = [self._towers(*(each[at : at + MAX_BATCH] for each in requests)) for at in _starts(count)]
         return device_queries(torch.cat(parts)[:count])
 
     def logits(self, requests: Read, candidates: Rows, counts: Counts) -> Floats:
-        if len(counts) > 4 * REQUESTS and (counts == 1).all():  # as an evaluation asks
+        if len(counts) > 4 * MAX_BATCH and (counts == 1).all():  # as an evaluation asks
             return self._networks.logits(self._encoder.requests_of(*self._sent(requests)), candidates, counts)
         pages = -(-counts // PAGE)
         # Each candidate's row among the pages.
@@ -64,7 +63,7 @@ class RecordedNetworks:
             paged = np.zeros((pages.sum() * PAGE, column.shape[1]), column.dtype)
             paged[places] = column
             inputs.append(paged.reshape(pages.sum(), PAGE, column.shape[1]))
-        parts = [self._ranker(*(each[at : at + REQUESTS] for each in inputs)) for at in _starts(pages.sum())]
+        parts = [self._ranker(*(each[at : at + MAX_BATCH] for each in inputs)) for at in _starts(pages.sum())]
         logits: Floats = Download(torch.cat(parts)).get()[places]
         return logits
 
@@ -85,7 +84,7 @@ class RecordedNetworks:
         self, function: partial[Tensor], more: list[np.ndarray], capture: bool = True
     ) -> DeviceGraph:
         examples = map(torch.from_numpy, (*self.encode(Requests(_NOBODY)), *more))
-        inputs = (((REQUESTS, *each.shape[1:]), each.dtype) for each in examples)
+        inputs = (((MAX_BATCH, *each.shape[1:]), each.dtype) for each in examples)
         return DeviceGraph(function, self._encoder.keys.device, *inputs, capture=capture)
 
     def _read(self, candidates: Rows) -> list[np.ndarray]:
@@ -96,7 +95,7 @@ class RecordedNetworks:
 
 
 def _starts(count: int) -> range:
-    return range(0, max(count, 1), REQUESTS)
+    return range(0, max(count, 1), MAX_BATCH)
 
 
 def _queries(encoder: Encoder, retriever: RetrieverNetwork, keys: Tensor, floats: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adloom.models.nn.layers import FieldPool, HistoryEmbedding
-from adloom.models.nn.retriever import RecentTower
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -52,6 +51,4 @@ def static_copy(network: Network) -> Network:
             shared[id(module)] = StaticPool(module)
         elif isinstance(module, HistoryEmbedding):
             shared[id(module)] = StaticHistory(module)
-        elif isinstance(module, RecentTower):  # a list as an index is sent to the device at every call
-            shared[id(module.newest)] = torch.tensor(module.newest, device=module.recency.device)
     return copy.deepcopy(network, shared)

@@ -67,7 +67,7 @@ class Learner:
         if ranker and impressions.rows:
             sample = impressions.sample(_CALIBRATION_ROWS)
             sample = {name: values[sample["is_new"] > 0] for name, values in sample.items()}
-            objective = DelayedObjective(sample, 1, config.conversion or Calibration())
+            objective = DelayedObjective(sample, config.conversion or Calibration())
             self._fit(ranker, objective, impressions, ranker.settings, period)
             if len(sample["clicked"]):
                 logits = objective.logits(ranker)[:, 0].numpy()

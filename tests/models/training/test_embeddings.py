@@ -31,7 +31,7 @@ def test_rows_that_wait_end_as_if_every_step_had_visited_them(sparse, centred):
 @pytest.mark.parametrize("found_at", [0, 1, 2, None])
 def test_the_looks_at_a_click_teach_what_its_final_label_would(found_at):
     logit, pending = torch.tensor([-0.7], requires_grad=True), [1.0, 0.8, 0.3, 0.0]
-    objective, none = DelayedObjective({}, 1, Calibration()), torch.zeros(1)
+    objective, none = DelayedObjective({}, Calibration()), torch.zeros(1)
     for look in range(3 if found_at is None else found_at + 1):
         columns = {"pending_then": pending[look], "pending_now": pending[look + 1], "is_new": 0.0}
         columns |= {"converted": float(look == found_at), "conversion_weight": 2.0}

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh64_intdigest
 
 from adloom.kernels.jit import compiled, inlined
 from adloom.operators.tables.catalog import AdRows
+from adloom.operators.tables.sorted_runs import key_of
 from adloom.schemas.settings.auction import AuctionSettings
 
 BILLION = 10**9
 MILLION = 10**6
 BARRED = 2**63 - 1  # a floor that no bid reaches
 
-_CPM = np.uint64(xxh64_intdigest(b"cpm")).view(np.int64)
+_CPM = key_of("cpm")
 _ALONE = 1 << 40  # above every code of an advertiser
 
 Ints = NDArray[np.int64]
@@ -52,13 +52,15 @@ class Bids(NamedTuple):
 
     def least_price(self, row: int, ecpm: int, settings: AuctionSettings) -> int:
         """The lowest price that reaches an eCPM, the floor and the least price of a click."""
-        least = settings.min_cpc_micros if self.per_click[row] else 0
-        return _price(ecpm, int(self.floors[row]), int(self.rates[row]), least)
+        return _price(ecpm, int(self.floors[row]), int(self.rates[row]), self._least_bid(row, settings))
 
     def qualifies(self, row: int, settings: AuctionSettings) -> bool:
         """Whether it takes part at all."""
-        least = settings.min_cpc_micros if self.per_click[row] else 0
+        least = self._least_bid(row, settings)
         return _qualifies(int(self.micros[row]), self.ecpm_micros(row), int(self.floors[row]), least)
+
+    def _least_bid(self, row: int, settings: AuctionSettings) -> int:
+        return settings.min_cpc_micros if self.per_click[row] else 0
 
 
 class Outcome(NamedTuple):

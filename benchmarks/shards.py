@@ -72,6 +72,7 @@ def main() -> None:
     ms = figures["median_ms"]
     ratios = {
         "state_share": share("user_state_bytes"),
+        "growth_share": share("grown_mib"),
         "fold_share": share("fold_cpu_s"),
         "hop_cost": round(max(ms["topic_sharded"], ms["http_passed"]) / ms["topic"], 3),
         "http_hop_cost": round(ms["http_passed"] / ms["http"], 3),

@@ -52,7 +52,8 @@ class Charges:
     def fold(self, events: pa.Table) -> list[Charge]:
         types, per_click = keys_of(events["type"]), keys_of(events["bid_type"]) == _CPC
         matters = (types == np.where(per_click, _CLICK, _IMPRESSION)) | (types == _VOID)
-        if not len(rows := np.flatnonzero(matters & (keys_of(events["decision_status"]) == _VALID))):
+        rows = np.flatnonzero(matters)
+        if not len(rows := rows[keys_of(events["decision_status"], rows) == _VALID]):
             return []
         pays, per_click = types[rows] != _VOID, per_click[rows]
         sales = self._sales(events, rows, per_click)
@@ -111,12 +112,12 @@ class Charges:
         """These events' decisions: each one's key, time, cost in nanos and campaign's key."""
         prices = events["price_micros"].combine_chunks().take(rows).to_numpy()  # which refuses a null
         names = as_strings(events["decision_campaign_id"])
-        campaigns = keys_of(names)[rows]
+        campaigns = keys_of(names, rows)
         campaigns[campaigns == 0] = key_of(NO_CAMPAIGN)
         if unknown := set(campaigns.tolist()).difference(self._names):
             new = names.take(rows[np.isin(campaigns, list(unknown))]).fill_null(NO_CAMPAIGN).unique()
             self._names.update(zip(keys_of(new).tolist(), new.to_pylist(), strict=True))
-        keys = _decision_keys(as_strings(events["decision_id"]).take(rows))
+        keys = _decision_keys(as_strings(events["decision_id"]), rows)
         times = numbers_of(events["decision_time"])[rows]
         return np.stack([keys, times, prices * np.where(per_click, NANOS, 1), campaigns])
 
@@ -133,11 +134,11 @@ class Charges:
         return list(zip(names, (times // QUARTER_MS).tolist(), (nanos * signs).tolist(), strict=True))
 
 
-def _decision_keys(ids: pa.Array) -> NDArray[np.int64]:
+def _decision_keys(ids: pa.Array, rows: NDArray[np.int64]) -> NDArray[np.int64]:
     """An erased id ends with its original's key, so a void or a second click still finds its charge."""
-    keys, (bounds, text) = keys_of(ids), string_buffers(ids)
-    for row in np.flatnonzero(text[bounds[1:] - 1] == ord(KEY_MARK)).tolist():
-        keys.view(np.uint64)[row] = int(ids[row].as_py()[-1 - KEY_DIGITS : -1], 16)
+    keys, (bounds, text) = keys_of(ids, rows), string_buffers(ids)
+    for at in np.flatnonzero(text[bounds[rows + 1] - 1] == ord(KEY_MARK)).tolist():
+        keys.view(np.uint64)[at] = int(ids[rows[at]].as_py()[-1 - KEY_DIGITS : -1], 16)
     return keys
 
 

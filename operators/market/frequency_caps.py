@@ -54,17 +54,12 @@ class FrequencyCaps:
         _full(slots, slots, spans, caps)
 
     def fold_events(self, events: pa.Table) -> None:
-        users, ads, times = (
-            keys_of(events["user_id"]),
-            keys_of(events["ad_id"]),
-            numbers_of(events["timestamp"]),
-        )
-        # A null has the key 0.
-        shown = (users != 0) & (ads != 0) & (keys_of(events["type"]) == key_of("impression"))
-        if self._shard != WHOLE:
-            shown &= are_held(users, self._shard)
-        logged = np.maximum(times, numbers_of(events["logged_at"]))
-        self._impressions.add(np.stack([users, ads, times, logged]), shown)
+        users = keys_of(events["user_id"])  # a null has the key 0
+        shown = (users != 0) & (keys_of(events["type"]) == key_of("impression"))
+        rows = np.flatnonzero(shown if self._shard == WHOLE else shown & are_held(users, self._shard))
+        ads, times = keys_of(events["ad_id"], rows), numbers_of(events["timestamp"])[rows]
+        logged = np.maximum(times, numbers_of(events["logged_at"])[rows])
+        self._impressions.add(np.stack([users[rows], ads, times, logged]), ads != 0)
 
     def fold_ads(self, ads: pa.Table, accepted: pa.Table) -> None:
         self._extend_memory(ads)

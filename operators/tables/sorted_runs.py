@@ -8,7 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh64_intdigest
 
-from adloom.kernels.hashing import as_strings, hash_strings
+from adloom.kernels.arrays import null_mask
+from adloom.kernels.hashing import as_strings, hash_bytes, hash_strings, string_buffers
 from adloom.kernels.intrinsics import items_at
 from adloom.kernels.jit import compiled, inlined
 
@@ -27,7 +28,13 @@ _ZERO = pa.scalar(0, pa.int64())
 
 def keys_of(ids: pa.Array | pa.ChunkedArray, rows: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
     """Each id's key, or that of some rows. A null has 0."""
-    return hash_strings(ids if rows is None else as_strings(ids).take(rows)).view(np.int64)
+    if rows is None:
+        return hash_strings(ids).view(np.int64)
+    strings, keys = as_strings(ids), np.empty(len(rows), np.uint64)
+    _hash_rows(*string_buffers(strings), rows, keys)
+    if strings.null_count:
+        keys[null_mask(strings)[rows]] = 0
+    return keys.view(np.int64)
 
 
 def key_of(id_: str) -> int:
@@ -65,6 +72,7 @@ class SortedRuns:
         for _ in range(2):
             runs.add(np.zeros((2, 1), np.int64))
         runs.spans(0)
+        keys_of(pa.array([""]), np.zeros(1, np.int64))
         runs.holds(runs.find(0)[0], np.zeros(2, np.int64))
 
     def add(self, rows: IntRows, chosen: NDArray[np.bool_] | None = None) -> None:
@@ -176,6 +184,12 @@ class SortedRuns:
         entries = np.array([(run.ctypes.data, run.shape[1], run[-1].max()) for run in runs], np.int64)
         parts = self._directory[:start], entries.reshape(-1, 3), self._directory[stop:]
         self._runs[start:stop], self._directory = runs, np.concatenate(parts)
+
+
+@compiled
+def _hash_rows(offsets: Any, data: Any, rows: Any, keys: Any) -> None:
+    for at, row in enumerate(rows):
+        keys[at] = hash_bytes(data, len(data), offsets[row], offsets[row + 1], np.uint64(0))
 
 
 @inlined

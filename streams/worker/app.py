@@ -19,6 +19,7 @@ from adloom.operators.tasks import run_now
 from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
+from adloom.storage.allocator import keep_freed_memory
 from adloom.storage.data_dir import Storage
 from adloom.storage.snapshots import shard_of, snapshot_paths
 from adloom.streams.http import Probes, add_common_routes, listen, url
@@ -43,6 +44,7 @@ _THREADS = 12  # one for each kind of work that may be handed off at once, and s
 _SWITCH_INTERVAL_S = 0.0005
 # Under Python's own 700, the collector would walk the objects of waiting requests again and again.
 _YOUNG_OBJECTS = 20_000
+_KEPT_MIB = 32  # of freed memory: room for what is fetched of the log at once
 
 log = logging.getLogger(__name__)
 
@@ -159,6 +161,7 @@ class Worker:
         settings = self._settings
         loader = ReleaseLoader(settings, self._storage, resolve_device(settings.device))
         replica = await asyncio.to_thread(restore, self._backfill, loader, self._identity)
+        keep_freed_memory(_KEPT_MIB)
         metrics.log_lag.set_function(lambda: replica.lag)
         with suppress(Stopped):  # what was folded until then is still worth a snapshot
             await asyncio.to_thread(self._catch_up, replica)

@@ -30,6 +30,8 @@ from adloom.streams.kafka.topics import Topics
 # Requests wait for a fold, so records are merged only up to so many rows.
 _MERGED_ROWS = {"events": 4096, "ads": 64, "campaigns": 1024}
 _MAX_RECORDS = 512  # in a poll
+# What is fetched ahead is held several times over, and the allocator keeps its most: 64 MiB would cost 300.
+_FETCHING = {"fetch.wait.max.ms": 50, "queued.max.messages.kbytes": 8192}
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,7 @@ class LogReader:
         self._next = by_partition(start)
         self._end = None if end is None else by_partition(end)
         self._assigned = False
-        self._reader = Reader(kafka, {"fetch.wait.max.ms": 50}, service=True)
+        self._reader = Reader(kafka, _FETCHING, service=True)
 
     @property
     def caught_up(self) -> bool:

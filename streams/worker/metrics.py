@@ -6,9 +6,7 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 from prometheus_client import Counter, Gauge, Histogram
-from xxhash import xxh64_intdigest
 
-from adloom.kernels.hashing import hash_strings
 from adloom.operators.market.campaigns import Campaigns
 from adloom.operators.state import State
 from adloom.operators.tables.sorted_runs import key_of, keys_of
@@ -173,18 +171,18 @@ class LiveCalibration:
             return
         is_treated = result.arm == "treatment"
         for ad in result.ads:
-            self._unshown.add(xxh64_intdigest(ad.decision_id.encode()), (ad.p_click, is_treated))
+            self._unshown.add(key_of(ad.decision_id), (ad.p_click, is_treated))
 
     def observe(self, events: pa.Table, shard: Shard = WHOLE) -> None:
         if not (self._unshown or self._unclicked or self._clicked_first):
             return
         if events["decision_id"].null_count == len(events):
             return
-        ids, types = hash_strings(events["decision_id"]), keys_of(events["type"])
+        types, own = keys_of(events["type"]), None
         if shard != WHOLE:
             users = keys_of(events["decision_user_id"])
-            own = np.flatnonzero((users == 0) | are_held(users, shard))
-            ids, types = ids[own], types[own]
+            types = types[own := np.flatnonzero((users == 0) | are_held(users, shard))]
+        ids = keys_of(events["decision_id"], own)
         predicted, observed = [0.0, 0.0], [0, 0]
         shown, clicked = (ids[types == key_of(name)].tolist() for name in ("impression", "click"))
         # Most events are of other workers' decisions, and are passed over with no call for each.

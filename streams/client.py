@@ -4,7 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -80,18 +80,19 @@ class Client(MessageSink):
         if request.get("request_id") is None:
             request["request_id"] = uuid.uuid4().hex
         request_id = str(request["request_id"])
-        answers, ends = self._await_answers()
-        self._send("requests", request)
-        deadline = time.monotonic() + timeout
-        while (left_s := deadline - time.monotonic()) > 0:
-            for message in answers.wait(left_s):
-                is_new = (message.offset() or 0) >= ends.get(place(message), 0)  # an id may be used again
-                if is_new and (result := _decode(message.value())).get("request_id") == request_id:
-                    return result
-        raise AdloomError(
-            f"No result for request {quoted(request_id)} came within {timeout:g} s: "
-            "start `adloom run`, or see `adloom status`."
-        )
+        with self._reconnecting():
+            answers, ends = self._await_answers()
+            self._produce("requests", request)
+            deadline = time.monotonic() + timeout
+            while (left_s := deadline - time.monotonic()) > 0:
+                for message in answers.wait(left_s):
+                    is_new = (message.offset() or 0) >= ends.get(place(message), 0)  # an id may be used again
+                    if is_new and (result := _decode(message.value())).get("request_id") == request_id:
+                        return result
+            raise AdloomError(
+                f"No result for request {quoted(request_id)} came within {timeout:g} s: "
+                "start `adloom run`, or see `adloom status`."
+            )
 
     def results(self, from_beginning: bool = False, timeout: float | None = None) -> Iterator[dict[str, Any]]:
         """Every result since this client was made, going on from where the last call stopped.
@@ -124,7 +125,23 @@ class Client(MessageSink):
             self._ensured |= self._admin.ensure([topic])
         return topic
 
+    @contextmanager
+    def _reconnecting(self) -> Iterator[None]:
+        """The call after one that failed gets new Kafka clients, since the old ones may be stranded."""
+        try:
+            yield
+        except AdloomError as error:
+            if not isinstance(error, UsageError):
+                self.close()
+                self._admin.connect()
+                self._sender = Sender(self._kafka)
+            raise
+
     def _send(self, kind: str, messages: Messages) -> int:
+        with self._reconnecting():
+            return self._produce(kind, messages)
+
+    def _produce(self, kind: str, messages: Messages) -> int:
         topic, count = self._topic(kind), 0
         try:
             for key, value in encode_messages(kind, messages):

@@ -73,11 +73,12 @@ def producer_config(kafka: KafkaSettings, own: Mapping[str, Any] | None = None) 
     """Settings for an idempotent producer; `own` beats the user's, and may name a `transactional.id`."""
     own = own or {}
     config = client_config(kafka, _PRODUCER_DEFAULTS)
+    if "delivery.timeout.ms" in config:  # another name for the same
+        config["message.timeout.ms"] = config.pop("delivery.timeout.ms")
     if "transactional.id" in own:
         # A dead writer's open transaction hides later records from readers until it times out.
         config.setdefault("transaction.timeout.ms", 15_000)
         # Its messages live as long as their transaction, and a record that is refused would stop intake.
         config.pop("message.timeout.ms", None)
-        config.pop("delivery.timeout.ms", None)
         config["message.max.bytes"] = MAX_RECORD_BYTES
     return {**config, "enable.idempotence": True, **own}

@@ -15,8 +15,7 @@ class Sender:
         self._first_failure: tuple[str | None, KafkaError] | None = None
         reports = {"on_delivery": self._note_failure, "delivery.report.only.error": True}
         config = producer_config(kafka, reports)
-        if "delivery.timeout.ms" not in config:
-            config.setdefault("message.timeout.ms", 30_000)
+        config.setdefault("message.timeout.ms", 30_000)
         self._producer = Producer(config)
 
     def send(self, topic: str, value: bytes | None, key: bytes | str | None = None) -> None:

@@ -16,6 +16,7 @@ from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.kafka.config import client_config
 from adloom.streams.kafka.reader import SERVICE_TIMEOUT_S, Reader
 from adloom.streams.kafka.sender import Sender
+from adloom.streams.kafka.stranded import BrokerWatch
 
 _PATIENCE_S = 1.0
 _POLL_S = 1.0
@@ -63,8 +64,8 @@ class TopicWatch:
     """A check, while intake runs, that topics are still those with these ids. Silence is no failure."""
 
     def __init__(self, kafka: KafkaSettings, ids: Mapping[str, str]) -> None:
-        self._ids = ids
-        self._admin = AdminClient(client_config(kafka)) if ids else None
+        self._kafka, self._ids = kafka, ids
+        self._admin = self._connect() if ids else None
         self._asked: dict[str, Future[TopicDescription]] = {}
         self._due = 0.0
 
@@ -76,9 +77,18 @@ class TopicWatch:
 
     def poll(self) -> None:
         """Look at every topic, without waiting. It is for one thread."""
+        if self._admin is None:
+            return
+        self._admin.poll(0)
+        if self._brokers.is_stranded:  # and so every `confirm` would wait in vain
+            self._admin, self._asked = self._connect(), {}
         if time.monotonic() > self._due and all(answer.done() for answer in self._asked.values()):
             self._check(self._asked)
             self._asked, self._due = self._ask(self._ids), time.monotonic() + _POLL_S
+
+    def _connect(self) -> AdminClient:
+        self._brokers = BrokerWatch()
+        return AdminClient(client_config(self._kafka) | self._brokers.config)
 
     def _ask(self, topics: Collection[str]) -> dict[str, Future[TopicDescription]]:
         if self._admin is None:

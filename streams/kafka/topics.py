@@ -101,7 +101,10 @@ class TopicAdmin:
         self.kafka = kafka
         self.topics = Topics.of(kafka)
         self.in_memory = is_in_memory(kafka)
-        self.admin = AdminClient(client_config(kafka))
+        self.connect()
+
+    def connect(self) -> None:
+        self.admin = AdminClient(client_config(self.kafka))
 
     def describe(self, names: Collection[str]) -> dict[str, TopicDescription]:
         """The topics among `names` that exist."""

@@ -5,7 +5,7 @@ import logging
 from functools import partial
 
 import msgspec
-from confluent_kafka import KafkaError, KafkaException, Message, Producer
+from confluent_kafka import KafkaError, KafkaException
 from msgspec.structs import replace
 
 from adloom.operators.answers import Answer
@@ -14,6 +14,7 @@ from adloom.schemas.messages import Counts
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.storage.clock import now_ms
 from adloom.streams.kafka.config import MAX_RECORD_BYTES, REQUEST_TIMEOUT_S, producer_config
+from adloom.streams.kafka.producer import ReplaceableProducer
 from adloom.streams.kafka.topics import Topics
 from adloom.streams.worker import metrics
 from adloom.streams.worker.job import Job
@@ -28,21 +29,10 @@ _POLL_S, _RETRY_S = 0.01, 1
 log = logging.getLogger(__name__)
 
 
-class _Producer:
-    """A client whose messages time out is replaced, since it may have forgotten every broker for good."""
-
-    def __init__(self, kafka: KafkaSettings, linger_ms: int) -> None:
-        self._config = producer_config(kafka, {"linger.ms": linger_ms, "message.max.bytes": MAX_RECORD_BYTES})
-        if "delivery.timeout.ms" not in self._config:  # so that an outage shows in the metrics soon
-            self._config.setdefault("message.timeout.ms", REQUEST_TIMEOUT_S * 1000)
-        self.client, self.has_timed_out = Producer(self._config), False
-
-    def poll(self) -> None:
-        self.client.poll(0)
-        if self.has_timed_out:
-            self.client.purge()  # its other messages are reported as failed, and so are sent again
-            if not self.client.flush(0):
-                self.client, self.has_timed_out = Producer(self._config), False
+def _producer(kafka: KafkaSettings, linger_ms: int) -> ReplaceableProducer:
+    config = producer_config(kafka, {"linger.ms": linger_ms, "message.max.bytes": MAX_RECORD_BYTES})
+    config.setdefault("message.timeout.ms", REQUEST_TIMEOUT_S * 1000)  # so that an outage soon shows
+    return ReplaceableProducer(config)
 
 
 class Publisher:
@@ -53,7 +43,7 @@ class Publisher:
         self.failure: AdloomError | None = None  # why some job can never be delivered
         self._topics = Topics.of(kafka)
         self._loop = asyncio.get_running_loop()
-        self._producers = [_Producer(kafka, linger_ms) for linger_ms in (0, _REFUSAL_LINGER_MS, _LINGER_MS)]
+        self._producers = [_producer(kafka, linger_ms) for linger_ms in (0, _REFUSAL_LINGER_MS, _LINGER_MS)]
         self._prompt, self._refusing, self._lingering = self._producers
         self._unsent: dict[Job, int] = {}  # each job's messages that Kafka does not have yet
         self._failing: set[str] = set()
@@ -97,14 +87,10 @@ class Publisher:
                 self._send(self._lingering, job, topic, value)
         self._count_off(job)
 
-    def _send(self, producer: _Producer, job: Job, topic: str, value: bytes) -> None:
-        report = partial(self._report, producer, job, topic, value)
-        try:
-            producer.client.produce(topic, value, job.request.request_id.encode(), on_delivery=report)
-        except BufferError:
-            report(KafkaError(KafkaError._QUEUE_FULL))
-        except KafkaException as exception:
-            report(exception.args[0])
+    def _send(self, producer: ReplaceableProducer, job: Job, topic: str, value: bytes) -> None:
+        producer.send(
+            topic, value, job.request.request_id, partial(self._report, producer, job, topic, value)
+        )
         self._polling = self._polling or self._loop.call_later(_POLL_S, self._poll)
 
     def _poll(self) -> None:
@@ -119,20 +105,13 @@ class Publisher:
             self._polling = None
 
     def _report(
-        self,
-        producer: _Producer,
-        job: Job,
-        topic: str,
-        value: bytes,
-        error: KafkaError | None,
-        _: Message | None = None,
+        self, producer: ReplaceableProducer, job: Job, topic: str, value: bytes, error: KafkaError | None
     ) -> None:
         if error is None:
             self._failing.discard(topic)
             self._count_off(job)
             return
         metrics.delivery_failures.inc()
-        producer.has_timed_out |= error.code() == KafkaError._MSG_TIMED_OUT
         if error.code() in _HOPELESS:
             self.failure = AdloomError(
                 f"Kafka refuses messages for {topic} ({error.name()}): run `adloom status` to learn why."

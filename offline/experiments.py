@@ -68,7 +68,7 @@ def start_experiment(
     releases, auction = Releases(Storage(settings)), _checked_changes(changes or {})
     running = next((each for each in trials_at(releases, "experiments").running if each.name == name), None)
     if running and auction in ({}, running.auction):
-        return _start(releases, replace(running, share=share))
+        return _start(settings, replace(running, share=share))
     if running:
         raise AdloomError(f"{name} is running with another treatment; stop it, or choose another name.")
     if not _NAME.fullmatch(name):
@@ -77,7 +77,7 @@ def start_experiment(
         raise UsageError(f"{name} is a model's name; choose another, or use `adloom models release`.")
     if not auction:
         raise UsageError("say what the treatment changes, such as --set auction.floor_micros=500000.")
-    return _start(releases, Trial(name, share, auction=auction))
+    return _start(settings, Trial(name, share, auction=auction))
 
 
 def release_share(
@@ -94,13 +94,12 @@ def release_share(
     from adloom.offline.training.release import check_release
 
     _check_share(share)
-    releases, trial = _model_trial(settings, version, share)
+    releases, trial = Releases(Storage(settings)), _model_trial(settings, version, share)
     trials = trials_at(releases, "experiments")
     _refuse_clash(trial, trials)  # before the slow checks too
     if not force and all(each.name != trial.name for each in trials.running):
         check_release(settings, trial.name, progress)
-    ModelStore(Storage(settings)).keep(trial.name)
-    started = _start(releases, trial)
+    started = _start(settings, trial)
     for shadow in trials_at(releases, "shadows").running:
         if shadow.version == trial.version:
             publish_trial(releases, "stop", shadow)
@@ -114,12 +113,10 @@ def release_shadow(settings: Settings, version: str | None = None, force: bool =
     """
     from adloom.offline.training.release import check_inputs
 
-    releases, trial = _model_trial(settings, version, None)
-    version = trial.version or BASELINE
+    trial = _model_trial(settings, version, None)
     if not force:
-        check_inputs(settings, version)
-    ModelStore(Storage(settings)).keep(version)
-    return _start(releases, trial)
+        check_inputs(settings, trial.version or BASELINE)
+    return _start(settings, trial)
 
 
 def list_experiments(settings: Settings) -> list[Experiment]:
@@ -162,17 +159,20 @@ def _choose(releases: Releases, name: str | None, trials: Sequence[Trial]) -> Tr
     raise AdloomError(f"{past.name} is not running: it was {past.state}.{undo}")
 
 
-def _model_trial(settings: Settings, version: str | None, share: float | None) -> tuple[Releases, Trial]:
+def _model_trial(settings: Settings, version: str | None, share: float | None) -> Trial:
     storage = Storage(settings)
-    store, releases = ModelStore(storage), Releases(storage)
-    version, live = version or store.newest(), releases.latest("model")
+    store = ModelStore(storage)
+    version, live = version or store.newest(), Releases(storage).latest("model")
     if version == (live.body["version"] if live else BASELINE):
         log.warning("Model %s is the live one, so it is compared with itself.", version)
     name = f"{version}-shadow" if share is None else version
-    return releases, Trial(name, share, store.release_body(version))
+    return Trial(name, share, store.release_body(version))
 
 
-def _start(releases: Releases, trial: Trial) -> Experiment:
+def _start(settings: Settings, trial: Trial) -> Experiment:
+    releases = Releases(storage := Storage(settings))
+    if trial.version:
+        ModelStore(storage).keep(trial.version)
     running = trials_at(releases, trial.kind).running
     if trial not in running:
         is_running = any(each.name == trial.name for each in running)

@@ -6,12 +6,10 @@ from typing import Annotated, Literal
 
 import typer
 
-from adloom.cli.common import Json, emit, progress, project
+from adloom.cli.common import Json, Live, emit, progress, project
 from adloom.schemas.errors import UsageError
 
 app = typer.Typer()
-
-Live = Annotated[bool, typer.Option("--live", help="Add what is in Kafka and not yet archived.")]
 
 
 @app.command()

@@ -1,9 +1,9 @@
-"""What the commands share: the project, output and progress."""
+"""What the commands share: the project, options, output and progress."""
 
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import msgspec
 import typer
 
+from adloom.schemas.errors import AdloomError, UsageError
 from adloom.schemas.text import printable
+from adloom.schemas.times import parse_duration, parse_time
+from adloom.storage.clock import now_ms
 
 if TYPE_CHECKING:
     from adloom.schemas.settings import Settings
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Live = Annotated[bool, typer.Option("--live", help="Add what is in Kafka and not yet archived.")]
 
 _LINE_EVERY_S = 30
 
@@ -47,6 +51,11 @@ def emit(value: Any) -> None:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def figure(value: float | None, form: str = ".4f") -> str:
+    """A number as a table's cell, which is empty where there is none."""
+    return "" if value is None else format(value, form)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], file: TextIO | None = None) -> None:
@@ -90,6 +99,39 @@ def progress(description: str, also_piped: bool = False) -> Iterator[Callable[..
             bar.update(task, completed=completed, total=total, description=description)
 
         yield update
+
+
+def print_lines(lines: Iterable[bytes], as_list: bool, description: str) -> None:
+    """Stream JSON values, one a line or as one list. Progress shows only where it would not mix with them."""
+    output, count = sys.stdout.buffer, 0
+    with ExitStack() as stack:
+        update = None if sys.stdout.isatty() else stack.enter_context(progress(description))
+        for count, line in enumerate(lines, start=1):
+            output.write((b"[" if count == 1 else b",\n") + line if as_list else line + b"\n")
+            if update and count % 64 == 0:
+                update(count)
+    if as_list:
+        output.write(b"]\n" if count else b"[]\n")
+    output.flush()
+
+
+def duration_option(flag: str, text: str) -> int:
+    try:
+        return parse_duration(text)
+    except AdloomError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def time_option(flag: str, text: str | None) -> int | None:
+    """A time, or a duration before now."""
+    if text is None:
+        return None
+    with suppress(AdloomError):
+        return now_ms() - parse_duration(text)
+    try:
+        return parse_time(text)
+    except AdloomError as error:
+        raise UsageError(f"{flag}: {error}") from None
 
 
 def _line_by_line() -> Callable[..., None]:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from msgspec.structs import asdict
 
-from adloom.cli.common import Json, emit, print_table, progress, project
+from adloom.cli.common import Json, Live, emit, figure, print_table, progress, project
 from adloom.schemas.errors import UsageError, quoted
+from adloom.schemas.times import format_time
 
 if TYPE_CHECKING:
     from adloom.offline.analysis.experiment_report import ExperimentReport, ShadowReport
@@ -44,7 +45,6 @@ def start(
 def list_all(as_json: Json = False) -> None:
     """Every experiment and shadow, running or past."""
     from adloom.offline.experiments import list_experiments
-    from adloom.schemas.times import format_time
 
     found = list_experiments(project())
     if as_json:
@@ -71,7 +71,7 @@ def report(
     phase: Annotated[
         int | None, typer.Option(help="Each share is one, from 1. [default: the latest]")
     ] = None,
-    live: Annotated[bool, typer.Option("--live", help="Add what Kafka holds beyond the archive.")] = False,
+    live: Live = False,
     as_json: Json = False,
 ) -> None:
     """Compare the arms, or a shadow with the live model."""
@@ -129,8 +129,6 @@ def _parsed(changes: list[str]) -> dict[str, Any]:
 
 
 def _show_arms(found: "ExperimentReport") -> None:
-    from adloom.schemas.times import format_time
-
     experiment, phase = found.experiment, found.experiment.phases[found.phase - 1]
     print(f"{experiment.name} ({experiment.state}): {experiment.treatment}", end=" ")
     print(f"for {100 * found.split.asked:g}% of the users, from {format_time(phase.since)}\n")
@@ -143,7 +141,7 @@ def _show_arms(found: "ExperimentReport") -> None:
         verdict = "too few" if change.too_few else "unclear"
         if change.significant:
             verdict = "higher" if (change.difference or 0) > 0 else "lower"
-        values = _number(change.control, form), _number(change.treatment, form)
+        values = figure(change.control, form), figure(change.treatment, form)
         rows.append([title, *values, *_change(change.difference, change.low, change.high, form), verdict])
     print_table(["", "control", "treatment", "difference", "95% interval", "verdict"], rows)
 
@@ -153,7 +151,7 @@ def _show_shadow(found: "ShadowReport") -> None:
     print(f"{experiment.name} ({experiment.state}) scored {found.scored:,}", end=" ")
     print(f"of {found.impressions:,} shown ads, with {found.clicks:,} clicks\n")
     rows = [
-        [side, ", ".join(own.models), *(_number(x, ".4f") for x in (own.log_loss, own.auc, own.calibration))]
+        [side, ", ".join(own.models), *map(figure, (own.log_loss, own.auc, own.calibration))]
         for side, own in (("live", found.live), ("shadow", found.shadow))
     ]
     print_table(["", "model", "log loss", "AUC", "calibration"], rows)
@@ -165,8 +163,4 @@ def _show_shadow(found: "ShadowReport") -> None:
 
 
 def _change(difference: float | None, low: float | None, high: float | None, form: str) -> tuple[str, str]:
-    return _number(difference, f"+{form}"), "" if low is None else f"{low:+{form}} to {high:+{form}}"
-
-
-def _number(value: float | None, form: str) -> str:
-    return "" if value is None else format(value, form)
+    return figure(difference, f"+{form}"), "" if low is None else f"{low:+{form}} to {high:+{form}}"

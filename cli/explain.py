@@ -6,6 +6,7 @@ import typer
 
 from adloom.cli.common import Json, emit, print_table, progress, project
 from adloom.schemas.errors import UsageError
+from adloom.schemas.times import format_time
 
 app = typer.Typer()
 
@@ -32,7 +33,6 @@ def explain(
 
 def _explain_ad(ad_id: str, since: str, sample: int, as_json: bool) -> None:
     from adloom.offline.analysis.explain_ad import explain_ad
-    from adloom.schemas.times import format_time
 
     with progress("Answering recent requests again"):
         found = explain_ad(project(), ad_id, since, sample)
@@ -56,7 +56,6 @@ def _explain_ad(ad_id: str, since: str, sample: int, as_json: bool) -> None:
 
 def _explain_request(request_id: str, ad_id: str, as_json: bool) -> None:
     from adloom.offline.analysis.explain import explain_request
-    from adloom.schemas.times import format_time
 
     found = explain_request(project(), request_id, ad_id)
     if as_json:

@@ -7,8 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from adloom.cli.common import Json, emit, print_table, progress, project
+from adloom.cli.common import (
+    Json,
+    duration_option,
+    emit,
+    print_lines,
+    print_table,
+    progress,
+    project,
+    time_option,
+)
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.times import format_time
 
 if TYPE_CHECKING:
     from adloom.offline.features.lifecycle import ReleaseReport
@@ -57,7 +67,6 @@ def at(
     as_json: Json = False,
 ) -> None:
     """Print each row as a JSON line, with the features as written and as of the row's time."""
-    from adloom.cli.replay import duration_option, print_lines
     from adloom.offline.features.point_in_time_rows import lines_with_features
     from adloom.offline.importing.files import read_messages
     from adloom.storage.definitions import written_features
@@ -105,7 +114,6 @@ def release(names: SomeNames = None, as_json: Json = False) -> None:
 def list_(as_json: Json = False) -> None:
     """List the versions that workers hold: live, kept warm for a rollback, or pinned by the model."""
     from adloom.offline.features.lifecycle import list_features
-    from adloom.schemas.times import format_time
 
     listed = list_features(project())
     if as_json:
@@ -152,7 +160,6 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Recompute the logged feature values from the archive, and count those that differ."""
-    from adloom.cli.replay import time_option
     from adloom.offline.features.verify import verify_features
 
     with progress("Verifying requests") as update:

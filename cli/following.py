@@ -4,7 +4,7 @@ import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from adloom.cli.common import emit
+from adloom.cli.common import emit, progress
 from adloom.schemas.errors import Terminated
 from adloom.schemas.times import format_time
 
@@ -40,7 +40,6 @@ def keep_following(settings: "Settings", once: bool, serves_metrics: bool, as_js
 
 
 def _have_a_model(settings: "Settings") -> None:
-    from adloom.cli.common import progress
     from adloom.offline.training import train
     from adloom.offline.training.release import release_with_features, whole_features
     from adloom.storage.data_dir import Storage

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from adloom.cli.common import Json, emit, print_table, progress, project
+from adloom.cli.common import Json, emit, figure, print_table, progress, project
 from adloom.cli.experiments import announce
 from adloom.schemas.errors import AdloomError, UsageError
+from adloom.schemas.times import format_time
 
 if TYPE_CHECKING:
     from adloom.storage.releases import Release
@@ -19,7 +20,6 @@ app = typer.Typer(help="List, release and roll back trained models.", no_args_is
 def list_models(as_json: Json = False) -> None:
     """Every trained model, with its figures on its own test rows."""
     from adloom.models.interface import BASELINE
-    from adloom.schemas.times import format_time
     from adloom.storage.data_dir import Storage
     from adloom.storage.experiments import running_experiments
     from adloom.storage.models import ModelStore
@@ -120,4 +120,4 @@ def _announce(published: "Release", as_json: bool) -> None:
 def _figures(model: dict[str, Any]) -> list[str]:
     ranking = model["ranking"] or {}
     figures = [ranking.get("auc"), ranking.get("normalized_entropy"), model["retrieval"]["recall"].get("200")]
-    return ["" if figure is None else f"{figure:.4f}" for figure in figures]
+    return list(map(figure, figures))

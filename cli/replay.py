@@ -1,19 +1,17 @@
 """`record` and `replay`."""
 
 import logging
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
-from adloom.cli.common import Json, emit, print_table, progress, project
-from adloom.schemas.errors import AdloomError, UsageError, quoted, suggestion
+from adloom.cli.common import Json, emit, print_lines, print_table, progress, project, time_option
+from adloom.schemas.errors import UsageError, quoted, suggestion
 from adloom.schemas.messages import DeadLetter
-from adloom.schemas.times import parse_duration, parse_time
 
 if TYPE_CHECKING:
     from adloom.offline.analysis.compare import Comparison
@@ -94,41 +92,6 @@ def replay(
             player = Replay(settings, features=features, model=model, from_history=from_history)
             results = player.play(read_recording(file), refuse)
             print_lines(map(msgspec.json.encode, results), as_json, "Replaying requests")
-
-
-def print_lines(lines: Iterable[bytes], as_list: bool, description: str) -> None:
-    """Stream JSON values, one a line or as one list. Progress shows only where it would not mix with them."""
-    output, count = sys.stdout.buffer, 0
-    with ExitStack() as stack:
-        update = None if sys.stdout.isatty() else stack.enter_context(progress(description))
-        for count, line in enumerate(lines, start=1):
-            output.write((b"[" if count == 1 else b",\n") + line if as_list else line + b"\n")
-            if update and count % 64 == 0:
-                update(count)
-    if as_list:
-        output.write(b"]\n" if count else b"[]\n")
-    output.flush()
-
-
-def duration_option(flag: str, text: str) -> int:
-    try:
-        return parse_duration(text)
-    except AdloomError as error:
-        raise UsageError(f"{flag}: {error}") from None
-
-
-def time_option(flag: str, text: str | None) -> int | None:
-    """A time, or a duration before now."""
-    from adloom.storage.clock import now_ms
-
-    if text is None:
-        return None
-    with suppress(AdloomError):
-        return now_ms() - parse_duration(text)
-    try:
-        return parse_time(text)
-    except AdloomError as error:
-        raise UsageError(f"{flag}: {error}") from None
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 import os
 from typing import TYPE_CHECKING, Annotated, Literal
 
+import msgspec
 import typer
 
-from adloom.cli.common import Json, emit, print_table, progress, project
+from adloom.cli.common import Json, emit, figure, print_table, progress, project
 from adloom.cli.following import keep_following
 from adloom.schemas.errors import UsageError
 from adloom.storage.allocator import keep_freed_memory
@@ -56,8 +57,6 @@ def train(
     if follow:
         keep_following(settings, once, port is not None, as_json)
         return
-    import msgspec
-
     from adloom.offline import training
     from adloom.offline.training.release import release_with_features, whole_features
 
@@ -138,4 +137,4 @@ def _figures(scores: "Slice", cutoffs: list[str]) -> list[str]:
     ranking = scores.ranking
     names = "auc", "log_loss", "normalized_entropy", "calibration"
     figures = [ranking and getattr(ranking, name) for name in names]
-    return ["" if x is None else f"{x:.4f}" for x in [*figures, *map(scores.retrieval.recall.get, cutoffs)]]
+    return list(map(figure, [*figures, *map(scores.retrieval.recall.get, cutoffs)]))

@@ -8,9 +8,7 @@ import msgspec
 from adloom.schemas.errors import AdloomError, UsageError, quoted, suggestion
 from adloom.schemas.settings.kafka import TOPICS, KafkaSettings
 from adloom.streams.client import KEY_FIELDS
-from adloom.streams.kafka.reader import (
-    Reader,
-)
+from adloom.streams.kafka.reader import Reader
 from adloom.streams.kafka.sender import Sender
 from adloom.streams.kafka.topics import TopicAdmin
 

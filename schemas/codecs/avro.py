@@ -2,7 +2,6 @@
 
 import io
 import json
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 from adloom.schemas.codecs.avro_sizes import AvroSizer
 from adloom.schemas.errors import AdloomError, TooLarge
 from adloom.schemas.settings.intake import RegistrySettings
+from adloom.schemas.threads import in_daemon_thread
 from adloom.schemas.times import parse_duration
 
 FRAME_BYTES = 5
@@ -61,9 +61,8 @@ class Registry:
         self._patience_s = parse_duration(settings.patience) / 1000
         # Schemas just found unusable, why and until when, so that their messages do not each cost a request.
         self._unusable: dict[int, tuple[str, float]] = {}
-        self._fetches: dict[
-            int, tuple[Future[AvroReader], float]
-        ] = {}  # those not yet done, with their starts
+        # Those not yet done, with their starts.
+        self._fetches: dict[int, tuple[Future[AvroReader], float]] = {}
         # The start and the end of the present spell of failures, by whether the registry is up.
         self._failing: dict[bool, tuple[float, float]] = {}
         for name, zone in (("timestamp", UTC), ("local-timestamp", None)):
@@ -95,7 +94,7 @@ class Registry:
         started = time.monotonic()
         self._fetches = {each: held for each, held in self._fetches.items() if started - held[1] < _FETCH_S}
         if schema_id not in self._fetches:
-            self._fetches[schema_id] = _started(self._reader, schema_id), started
+            self._fetches[schema_id] = in_daemon_thread(self._reader, schema_id), started
         fetch, began = self._fetches.pop(schema_id)
         try:
             reader = _awaited(fetch)
@@ -115,8 +114,9 @@ class Registry:
     def _is_up(self) -> bool:
         """Whether it answers for another schema."""
         self._client.clear_caches()
+        known = min(self._readers, default=1)
         try:
-            _awaited(_started(self._ask, "a schema", self._client.get_schema, min(self._readers, default=1)))
+            _awaited(in_daemon_thread(self._ask, "a schema", self._client.get_schema, known))
         except RegistryUnavailable:
             return False
         except AdloomError:
@@ -179,21 +179,8 @@ class Registry:
             ) from error
 
 
-def _started(call: Callable[..., T], *arguments: object) -> Future[T]:
-    """The client's own timeout is for each read, so a reply that drips is left behind in a thread."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call(*arguments))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome
-
-
 def _awaited(outcome: Future[T]) -> T:
+    """The client's own timeout is for each read, so a reply that drips is left behind in its thread."""
     try:
         return outcome.result(_TIMEOUT_S)
     except TimeoutError:

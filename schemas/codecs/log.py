@@ -14,7 +14,7 @@ from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, event_schema
 
 FORMAT_VERSION = 1
 KINDS = ("events", "ads", "campaigns")
-MAX_RECORD_BYTES = 900_000  # under Kafka's default limit of 1 MB
+FULL_RECORD_BYTES = 900_000  # tables are cut to this, which is under Kafka's default limit of 1 MB
 # Requests wait while a worker folds a record, and a row of the catalogue costs far more than an event.
 MAX_CATALOG_ROWS, MAX_CATALOG_BYTES = 256, 64 << 10
 # Partition numbers for the catalogue and for imported history, beside those of the events.
@@ -83,13 +83,13 @@ def _quick_to_fold(table: pa.Table) -> Iterator[pa.Table]:
 
 def _pieces(kind: str, table: pa.Table, size: int) -> Iterator[tuple[pa.Table, bytes]]:
     """`encode_records`, given a guess at the table's bytes."""
-    if size <= MAX_RECORD_BYTES or len(table) <= 1:
+    if size <= FULL_RECORD_BYTES or len(table) <= 1:
         record = encode_batch(kind, table)
         size = len(record)
-        if size <= MAX_RECORD_BYTES or len(table) <= 1:
+        if size <= FULL_RECORD_BYTES or len(table) <= 1:
             yield table, record
             return
-    rows = math.ceil(len(table) / math.ceil(size / (0.9 * MAX_RECORD_BYTES)))
+    rows = math.ceil(len(table) / math.ceil(size / (0.9 * FULL_RECORD_BYTES)))
     for start in range(0, len(table), rows):
         yield from _pieces(kind, table.slice(start, rows), size * rows // len(table))
 

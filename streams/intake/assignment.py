@@ -4,10 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from confluent_kafka import (
-    OFFSET_BEGINNING,
-    OFFSET_END,
-)
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END
 
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings.kafka import KafkaSettings

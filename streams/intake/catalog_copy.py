@@ -21,11 +21,7 @@ from adloom.schemas.tables import conform
 from adloom.storage.data_dir import Storage
 from adloom.storage.history import History
 from adloom.streams.intake.step import Interrupted
-from adloom.streams.kafka.reader import (
-    Offsets,
-    Partition,
-    Reader,
-)
+from adloom.streams.kafka.reader import Offsets, Partition, Reader
 from adloom.streams.kafka.topics import Topics
 
 # The last record of each transaction says how far the ads and campaigns topics have been logged.

@@ -1,4 +1,4 @@
-"""CatalogCheckpoints of intake's catalogue, so that a start reads only the log's tail. They are a cache."""
+"""Checkpoints of intake's catalogue, so that a start reads only the log's tail. They are a cache."""
 
 import io
 import logging

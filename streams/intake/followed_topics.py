@@ -3,7 +3,6 @@
 import logging
 import time
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException
 from confluent_kafka.admin import OffsetSpec
 
 from adloom.schemas.codecs.log import encode_batch
@@ -11,9 +10,8 @@ from adloom.schemas.settings import Settings
 from adloom.schemas.tables import ad_schema
 from adloom.streams.intake.catalog_copy import CatalogCopy, inputs_header
 from adloom.streams.intake.writer import Writer
-from adloom.streams.kafka.config import REQUEST_TIMEOUT_S
 from adloom.streams.kafka.errors import kafka_errors
-from adloom.streams.kafka.reader import Offsets, Reader, as_list, as_offsets
+from adloom.streams.kafka.reader import Offsets, Reader
 from adloom.streams.kafka.topic_ids import TopicWatch, follow, followed_ids, ids_of, remade, remade_error
 from adloom.streams.kafka.topics import TopicAdmin
 
@@ -49,16 +47,8 @@ def _start_over(settings: Settings, cluster: TopicAdmin, copy: CatalogCopy, topi
     """Kafka refuses while the group has members, so an intake that is reading is never sent back."""
     starts = cluster.offsets(cluster.describe([topic]), OffsetSpec.earliest())
     group = cluster.topics.groups[topic]
-    wanted = ConsumerGroupTopicPartitions(settings.kafka.prefix + group, as_list(starts))
-    (answer,) = cluster.admin.alter_consumer_group_offsets(
-        [wanted], request_timeout=REQUEST_TIMEOUT_S
-    ).values()
-    try:
-        as_offsets(answer.result().topic_partitions)
-    except KafkaException as exception:
-        if exception.args[0].code() in (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.REBALANCE_IN_PROGRESS):
-            return False
-        raise
+    if not cluster.set_offsets(group, starts):
+        return False
     if group == "catalog":
         _log_positions(settings, copy, starts)
     return True

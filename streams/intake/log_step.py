@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from adloom.operators.intake import rank_requests, stamp
 from adloom.operators.tables.deduplicator import Deduplicator
-from adloom.schemas.codecs.log import MAX_RECORD_BYTES, decode_batch, encode_records, restamped
+from adloom.schemas.codecs.log import FULL_RECORD_BYTES, decode_batch, encode_records, restamped
 from adloom.schemas.messages import LogPlace
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import IDENTITY
@@ -23,11 +23,7 @@ from adloom.streams.intake import metrics
 from adloom.streams.intake.log_clock import LogClock
 from adloom.streams.intake.step import Interrupted, Step
 from adloom.streams.intake.writer import Writer
-from adloom.streams.kafka.reader import (
-    MessageBatch,
-    Partition,
-    Reader,
-)
+from adloom.streams.kafka.reader import MessageBatch, Partition, Reader
 from adloom.streams.kafka.topics import Topics
 
 _READ_LIMIT = 64  # records of up to 900 kB
@@ -141,7 +137,7 @@ class LogStep(Step[_PartitionOwner]):
 
 def _gathered(records: list[bytes]) -> Iterator[tuple[pa.Table, bytes | None]]:
     """The events, with small records joined. One that stays as it is comes with its bytes."""
-    for small, neighbours in groupby(records, lambda record: len(record) < MAX_RECORD_BYTES // 4):
+    for small, neighbours in groupby(records, lambda record: len(record) < FULL_RECORD_BYTES // 4):
         run = list(neighbours)
         tables = [decode_batch(record)[1] for record in run]
         if small and len(run) > 1:

@@ -1,14 +1,13 @@
 """A transactional producer: output and input offsets are committed together or not at all."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from adloom.schemas.settings.kafka import KafkaSettings
+from adloom.schemas.threads import in_daemon_thread
 from adloom.streams.kafka.config import QUEUE_KIB, producer_config
 from adloom.streams.kafka.errors import unwrapped_errors
 from adloom.streams.kafka.reader import Offsets, as_list
@@ -51,23 +50,12 @@ class Writer:
         After the group's coordinator has left the cluster, librdkafka can outwait any timeout here
         (github.com/confluentinc/librdkafka/issues/5511).
         """
-        outcome: SimpleQueue[Exception | None] = SimpleQueue()
-
-        def call() -> None:
-            try:
-                self._producer.send_offsets_to_transaction(as_list(offsets), group_metadata, _TIMEOUT_S)
-            except Exception as error:
-                outcome.put(error)
-            else:
-                outcome.put(None)
-
-        threading.Thread(target=call, daemon=True).start()
+        call = self._producer.send_offsets_to_transaction
         try:
-            error = outcome.get(timeout=_TIMEOUT_S)
-        except Empty:
-            error = KafkaException(KafkaError(KafkaError._TIMED_OUT, "The group's coordinator is silent"))
-        if error:
-            raise error
+            in_daemon_thread(call, as_list(offsets), group_metadata, _TIMEOUT_S).result(_TIMEOUT_S)
+        except TimeoutError:
+            silent = KafkaError(KafkaError._TIMED_OUT, "The group's coordinator is silent")
+            raise KafkaException(silent) from None
 
     def send(self, topic: str, value: bytes, **options: Any) -> None:
         while True:

@@ -13,9 +13,7 @@ from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError, check_format
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S
-from adloom.streams.kafka.reader import (
-    Reader,
-)
+from adloom.streams.kafka.reader import Reader
 from adloom.streams.kafka.sender import Sender
 
 _FORMAT = 1

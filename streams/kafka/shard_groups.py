@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException
 from confluent_kafka.admin import MemberDescription
 
 from adloom.schemas.errors import AdloomError
@@ -16,13 +15,12 @@ from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.schemas.shards import WHOLE, Shard
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, client_config
 from adloom.streams.kafka.errors import await_leaders
-from adloom.streams.kafka.reader import Offsets, as_list
+from adloom.streams.kafka.reader import Offsets
 from adloom.streams.kafka.topics import TopicAdmin
 
 _AT, _FALLBACK = "@", "-fallback"
 _ANY_HOST = re.compile(r"//(0\.0\.0\.0|\[::\]|):")
 _GROUP = re.compile(r"workers(?:-\d+-of-(\d+))?")
-_HAS_MEMBERS = (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.REBALANCE_IN_PROGRESS, KafkaError.ILLEGAL_GENERATION)
 
 
 class Members(NamedTuple):
@@ -67,7 +65,7 @@ def carry_over(settings: Settings, cluster: TopicAdmin) -> None:
     for group in map(group_of, Shard.all(count)) if answered else ():
         committed = cluster.committed(group)
         if ahead := {place: at for place, at in answered.items() if at > committed.get(place, 0)}:
-            _commit(cluster, prefix + group, ahead)
+            cluster.set_offsets(group, ahead)  # if it has members, the first of them has done this
 
 
 def require_groups(cluster: TopicAdmin) -> None:
@@ -75,25 +73,6 @@ def require_groups(cluster: TopicAdmin) -> None:
         raise AdloomError(
             "The in-memory cluster cannot describe groups, which shards need; use Apache Kafka."
         )
-
-
-def _commit(cluster: TopicAdmin, group_id: str, offsets: Offsets) -> None:
-    """Kafka refuses for a group that has members, of which the first has done this already."""
-
-    def ask() -> None:
-        asked = [ConsumerGroupTopicPartitions(group_id, as_list(offsets))]
-        try:
-            (answer,) = cluster.admin.alter_consumer_group_offsets(
-                asked, request_timeout=REQUEST_TIMEOUT_S
-            ).values()
-            for each in answer.result().topic_partitions:
-                if each.error:
-                    raise KafkaException(each.error)
-        except KafkaException as exception:
-            if exception.args[0].code() not in _HAS_MEMBERS:
-                raise
-
-    await_leaders(f"set the offsets of the group {group_id}", ask)
 
 
 def _url_of(member: MemberDescription) -> str:

@@ -36,10 +36,12 @@ from adloom.streams.kafka.config import MAX_RECORD_BYTES, REQUEST_TIMEOUT_S, cli
 from adloom.streams.kafka.connection import is_in_memory
 from adloom.streams.kafka.errors import await_leaders, explain, kafka_errors
 from adloom.streams.kafka.identity import claim_identity
+from adloom.streams.kafka.reader import Offsets, as_list, as_offsets
 
 # librdkafka aborts the process if it finds a group's coordinator after the request for it has timed out
 # (github.com/confluentinc/librdkafka/issues/4605). So one that a running worker makes is left, and not ended.
 _LONGEST_TIMEOUT_S = 3600
+_HAS_MEMBERS = (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.REBALANCE_IN_PROGRESS, KafkaError.ILLEGAL_GENERATION)
 
 log = logging.getLogger(__name__)
 
@@ -138,16 +140,16 @@ class TopicAdmin:
         self.ends(found)  # returns once every partition is being served
         return found
 
-    def ends(self, found: dict[str, TopicDescription]) -> dict[tuple[str, int], int]:
+    def ends(self, found: dict[str, TopicDescription]) -> Offsets:
         return self.offsets(found, OffsetSpec.latest())
 
-    def offsets(self, found: dict[str, TopicDescription], which: OffsetSpec) -> dict[tuple[str, int], int]:
+    def offsets(self, found: dict[str, TopicDescription], which: OffsetSpec) -> Offsets:
         """The earliest or latest offset of each partition of the topics `found`."""
         wanted = {
             TopicPartition(name, p.id): which for name, topic in found.items() for p in topic.partitions
         }
 
-        def ask() -> dict[tuple[str, int], int]:
+        def ask() -> Offsets:
             answers = self.admin.list_offsets(wanted, request_timeout=REQUEST_TIMEOUT_S)
             return {
                 (place.topic, place.partition): answer.result().offset for place, answer in answers.items()
@@ -172,17 +174,35 @@ class TopicAdmin:
 
         return await_leaders(f"describe the group {ids[0]}", ask)
 
-    def committed(self, group: str) -> dict[tuple[str, int], int]:
+    def committed(self, group: str) -> Offsets:
         """The offsets of one of adloom's consumer groups."""
         group_id = self.kafka.prefix + group
 
-        def ask() -> dict[tuple[str, int], int]:
+        def ask() -> Offsets:
             asked = self.admin.list_consumer_group_offsets(
                 [ConsumerGroupTopicPartitions(group_id)], request_timeout=REQUEST_TIMEOUT_S
             )
             return {(at.topic, at.partition): at.offset for at in asked[group_id].result().topic_partitions}
 
         return await_leaders(f"read the consumer group {group_id}", ask)
+
+    def set_offsets(self, group: str, offsets: Offsets) -> bool:
+        """Move one of adloom's consumer groups, and say whether it moved. One with members does not."""
+        group_id = self.kafka.prefix + group
+
+        def ask() -> bool:
+            asked = self.admin.alter_consumer_group_offsets(
+                [ConsumerGroupTopicPartitions(group_id, as_list(offsets))], request_timeout=REQUEST_TIMEOUT_S
+            )
+            try:
+                as_offsets(asked[group_id].result().topic_partitions)
+            except KafkaException as exception:
+                if exception.args[0].code() in _HAS_MEMBERS:
+                    return False
+                raise
+            return True
+
+        return await_leaders(f"set the offsets of the group {group_id}", ask)
 
     def problems(self, found: dict[str, TopicDescription]) -> list[str]:
         """A sentence for each way in which the log's topics could lose or misplace records."""

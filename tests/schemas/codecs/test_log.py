@@ -16,7 +16,7 @@ def test_a_batch_keeps_its_kind_rows_and_declared_types(attributes):
 def test_uneven_rows_are_cut_into_records_that_fit():
     table = pa.table({"text": ["x" * 400_000] * 5 + ["y"] * 5000})
     records = [record for _, record in log.encode_records("events", table)]
-    assert max(map(len, records)) <= log.MAX_RECORD_BYTES
+    assert max(map(len, records)) <= log.FULL_RECORD_BYTES
     assert pa.concat_tables(log.decode_batch(record)[1] for record in records) == table
 
 

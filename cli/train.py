@@ -136,5 +136,5 @@ def _print(report: "Report") -> None:
 def _figures(scores: "Slice", cutoffs: list[str]) -> list[str]:
     ranking = scores.ranking
     names = "auc", "log_loss", "normalized_entropy", "calibration"
-    figures = [ranking and getattr(ranking, name) for name in names]
+    figures = [getattr(ranking, name) if ranking else None for name in names]
     return list(map(figure, [*figures, *map(scores.retrieval.recall.get, cutoffs)]))

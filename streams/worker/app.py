@@ -21,12 +21,10 @@ from adloom.schemas.settings import Settings
 from adloom.schemas.times import parse_duration
 from adloom.storage.allocator import keep_freed_memory
 from adloom.storage.data_dir import Storage
-from adloom.storage.snapshots import shard_of, snapshot_paths
 from adloom.streams.http import Probes, add_common_routes, listen, url
-from adloom.streams.kafka.shard_groups import carry_over
-from adloom.streams.kafka.topics import TopicAdmin
 from adloom.streams.worker import metrics
 from adloom.streams.worker.backfill import Backfill
+from adloom.streams.worker.handover import take_over
 from adloom.streams.worker.input_routes import InputRoutes
 from adloom.streams.worker.log import LogReader, Stopped
 from adloom.streams.worker.owner import Message
@@ -165,8 +163,8 @@ class Worker:
         metrics.log_lag.set_function(lambda: replica.lag)
         with suppress(Stopped):  # what was folded until then is still worth a snapshot
             await asyncio.to_thread(self._catch_up, replica)
-        if not self._stop.is_set():
-            await asyncio.to_thread(self._carry_over)
+            keep_up = partial(self._keep_up, replica)
+            await asyncio.to_thread(take_over, settings, self._storage, self._stop, keep_up)
         server = self._server = Server(settings, replica, queue)
         metrics.pending.set_function(lambda: server.pending)
         if not self._stop.is_set():
@@ -176,20 +174,21 @@ class Worker:
         await self._snapshots.write(replica, server.owner)
         log.info("Worker stopped.")
 
-    def _carry_over(self) -> None:
-        """A project that never had shards has no other groups to ask."""
-        settings = self._settings
-        if settings.worker.shards > 1 or any(shard_of(path).of > 1 for path in snapshot_paths(self._storage)):
-            carry_over(settings, TopicAdmin(settings.kafka))
-
-    def _catch_up(self, replica: Replica) -> None:
-        """Fold the log and load every kernel. It can take minutes, so it is done before the owner starts."""
+    def _fold_log(self, replica: Replica) -> None:
         with LogReader(self._settings.kafka, self._backfill.history, replica.positions) as reader:
             for batch in reader.read_all(self._stop):
                 replica.fold(batch, live=False)
                 replica.lag = reader.lag()
                 if self._stop.is_set():
                     raise Stopped
+
+    def _keep_up(self, replica: Replica) -> None:
+        self._fold_log(replica)
+        run_now(replica.tidy())
+
+    def _catch_up(self, replica: Replica) -> None:
+        """Fold the log and load every kernel. It can take minutes, so it is done before the owner starts."""
+        self._fold_log(replica)
         replica.warm()
         run_now(replica.tidy())
         # A full collection over the libraries' objects would stall requests for a quarter of a second.

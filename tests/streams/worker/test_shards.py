@@ -60,7 +60,7 @@ def test_a_worker_needs_a_shard_that_there_is(tmp_path, flags, said, monkeypatch
     assert ran.exit_code and said in f"{ran.output} {ran.exception}"
 
 
-def test_shards_serve_as_one_worker_cover_for_each_other_and_hand_over(tmp_path, real_kafka):
+def test_shards_serve_as_one_worker_cover_for_each_other_and_hand_over(tmp_path, real_kafka, capfd):
     def start(shards, shard, role="worker"):
         worker = settings.worker.model_copy(update={"shards": shards, "shard": shard})
         started = Pipeline(settings.model_copy(update={"worker": worker}), role).start(wait=False)
@@ -148,3 +148,12 @@ def test_shards_serve_as_one_worker_cover_for_each_other_and_hand_over(tmp_path,
         answered = answered_ids()
         assert len(answered) == len(set(answered))
         assert {"meanwhile", *sent} <= set(answered)
+
+        # A worker under another number of shards waits for this one to leave, and keeps up with the log.
+        late, said = start(2, 0), []
+        eventually(lambda: said.append(capfd.readouterr().err) or "Waiting to serve" in "".join(said))
+        client.send_events(clicks(USERS[0], 1))
+        eventually(lambda: metric(late, "adloom_events_folded_total"), 1)
+        assert not late.is_ready() and whole.stop() == 0
+        late.wait_until_ready()
+        assert features_of(late, USERS[0]) == {"user_clicks": 4}

@@ -135,6 +135,7 @@ def _fold(deployment: Deployment, events: pa.Table, workers: list[Node]) -> dict
     return {
         "timed_events": len(events) - ends[0],
         "fold_cpu_s": spent.round(2).tolist(),
+        "digested_events": [int(worker.metric("adloom_events_digested_total")) for worker in workers],
         "user_state_bytes": [int(worker.metric("adloom_user_state_bytes")) for worker in workers],
         "all_state_bytes": [int(worker.metric("adloom_state_bytes")) for worker in workers],
         "grown_mib": [

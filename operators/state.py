@@ -18,6 +18,7 @@ from adloom.operators.features.plan import Plan
 from adloom.operators.index import AdIndex, Embeddings, resolve_device
 from adloom.operators.live_bias import LiveBiases
 from adloom.operators.market.ledger import Ledger
+from adloom.operators.market.sales import Sales
 from adloom.operators.new_ads import NewAds
 from adloom.operators.request_rows import CandidateRows, RequestRows
 from adloom.operators.tables.catalog import Catalog
@@ -87,10 +88,13 @@ class State:
         """The state does not depend on the order of batches, or on the partition that one came from."""
         self.features.fold(events)
         self.ledger.fold_events(events)
-        for index in (*self.indexes, *self._filling):
-            index.note_events(events["ad_id"])
-        if self._by_baseline or self.new_ads:
-            self._stale.mark(events["ad_id"])
+        self._note_events(events["ad_id"])
+
+    def fold_digest(self, events: pa.Table, sales: Sales) -> None:
+        """`fold_events`, from the digest of events that are all of other shards' users."""
+        self.features.fold_common(events)
+        self.ledger.fold_sales(sales)
+        self._note_events(events["ad_id"])
 
     def fold_ads(self, ads: pa.Table) -> None:
         change = self.catalog.apply(ads)
@@ -236,6 +240,12 @@ class State:
     def failed_features(self) -> list[str]:
         failed = self.features.stopped(self._unreadable)
         return sorted(name for name, id_ in self.named_features().items() if id_ in failed) if failed else []
+
+    def _note_events(self, ad_ids: pa.ChunkedArray) -> None:
+        for index in (*self.indexes, *self._filling):
+            index.note_events(ad_ids)
+        if self._by_baseline or self.new_ads:
+            self._stale.mark(ad_ids)
 
     def _new_index(self, model: Model, empty: bool = False) -> AdIndex:
         settings = self.settings

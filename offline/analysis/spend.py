@@ -6,9 +6,9 @@ from typing import Any
 
 import duckdb
 
-from adloom.operators.market.charges import NANOS
 from adloom.operators.market.days import QUARTER_MS, local_date
 from adloom.operators.market.repeats import TIE_CHARACTERS
+from adloom.operators.market.sales import NANOS
 
 
 def _in_force(term: str, is_named: str) -> str:

@@ -73,9 +73,10 @@ def remnants(
 
 def _in_kafka(settings: Settings, now: int) -> Iterator[Remnant]:
     topics = Topics.of(settings.kafka)
-    names = [name for name in topics if name not in (topics.ads, topics.campaigns, *topics.permanent)]
+    of_no_user = topics.ads, topics.campaigns, *topics.permanent
+    names = [name for name in topics.needed(settings.worker.shards) if name not in of_no_user]
     try:
-        retentions = TopicAdmin(settings.kafka).retentions(names)
+        retentions = TopicAdmin(settings.kafka).retentions(dict.fromkeys([*names, topics.log_digests]))
     except AdloomError:
         retentions = None
     if not retentions:

@@ -58,6 +58,10 @@ class FeatureEngine:
         self._state = PlanState(Plan(graphs), settings.memory_limit_mb, (), KeyTable(), LOWEST)
 
     @property
+    def plan(self) -> Plan:
+        return self._state.plan
+
+    @property
     def graphs(self) -> Mapping[str, Graph]:
         return self._state.plan.graphs
 
@@ -76,9 +80,13 @@ class FeatureEngine:
         plan = self._state.plan
         if self.shard == WHOLE:
             return self._fold(plan, events)
-        self._fold(plan.common, _columns_for(plan.common, events))
+        self.fold_common(events)
         if plan.personal.spans:
             self._fold(plan.personal, _columns_for(plan.personal, events).take(held_rows(events, self.shard)))
+
+    def fold_common(self, events: pa.Table) -> None:
+        """Count the events in the aggregates that every shard keeps whole."""
+        self._fold(self.plan.common, _columns_for(self.plan.common, events))
 
     def serve(self, requests: Rows, ids: Sequence[str]) -> Values:
         """The features of each request, with no ad."""

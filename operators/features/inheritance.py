@@ -1,7 +1,7 @@
 """Handing users' entries to other shards, where their events have expired and cannot be folded again.
 
-A key of the user alone says which shard has it. A key of the user and something else is one hash, which
-does not. So a shard inherits all such keys that may be its own, as *strays*, until an event shows one to be.
+A key is a hash, and does not say whose it is: that of the user alone leaves two shards, and that of the user
+and something else any. So a shard inherits all keys that may be its own, as *strays*, until one has an event.
 """
 
 from collections.abc import Iterable, Mapping
@@ -19,6 +19,7 @@ from adloom.operators.features.plan import Plan
 from adloom.operators.features.scopes import key_parts
 from adloom.operators.features.state import PlanState
 from adloom.operators.tables.columns import nested, unnested
+from adloom.operators.tables.users import may_be_held
 from adloom.schemas.shards import WHOLE, Shard
 
 _OWN, _NONE = HIGHEST, np.zeros((2, 0), np.int64)
@@ -81,11 +82,9 @@ class Inheritance:
                 state.drop(id_)
         state.tidy_all()
         for group in self._groups():
-            keys = group.keys.copy()
-            if self._is_of_user_alone(group):
-                group.remove((keys ^ KEY_SALT)[~shard.holds_keys(keys ^ KEY_SALT)])
-            else:
-                self._strays.note(group.inputs, keys, strays.extents(group.inputs, keys, extent))
+            keys, wanted = group.keys.copy(), self._may_be_own(group, group.keys)
+            group.remove(keys[~wanted] ^ KEY_SALT)
+            self._strays.note(group.inputs, keys[wanted], strays.extents(group.inputs, keys[wanted], extent))
         self._compact()
 
     def add(self, other: PlanState, strays: Strays) -> None:
@@ -98,13 +97,10 @@ class Inheritance:
         for group in self._groups():
             source = other.group_of[next(iter(group.stores))]
             keys = source.keys
-            if self._is_of_user_alone(group):
-                wanted = self._shard.holds_keys(keys ^ KEY_SALT)
-            else:
-                extents = strays.extents(group.inputs, keys, self._extent)
-                is_new = ~np.isin(keys, group.keys)
-                wanted = is_new | (extents > self._strays.extents(group.inputs, keys, self._extent))
-                self._strays.note(group.inputs, keys[wanted], extents[wanted])
+            extents = strays.extents(group.inputs, keys, self._extent)
+            is_later = extents > self._strays.extents(group.inputs, keys, self._extent)
+            wanted = self._may_be_own(group, keys) & (is_later | ~np.isin(keys, group.keys))
+            self._strays.note(group.inputs, keys[wanted], extents[wanted])
             rows = group.add(keys[wanted])
             for id_, store in group.stores.items():
                 store.absorb(other.stores[id_], np.flatnonzero(wanted) + 1, rows)
@@ -124,9 +120,11 @@ class Inheritance:
         kept = (id_ for id_ in state.plan.personal.states if state.stores[id_].span)
         return list(dict.fromkeys(state.group_of[id_] for id_ in kept))
 
-    def _is_of_user_alone(self, group: StoreGroup) -> bool:
+    def _may_be_own(self, group: StoreGroup, keys: Words) -> NDArray[np.bool_]:
         nodes = self._state.plan.nodes
-        return len(key_parts(nodes[next(iter(group.stores))], nodes)) == 1
+        if len(key_parts(nodes[next(iter(group.stores))], nodes)) > 1:
+            return np.ones(len(keys), np.bool_)
+        return may_be_held(keys ^ KEY_SALT, self._shard)
 
     def _compact(self) -> None:
         self._state.tidy_all()

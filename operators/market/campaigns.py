@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from adloom.operators.market.charges import NANOS, Charge, Charges
+from adloom.operators.market.charges import Charge, Charges
 from adloom.operators.market.days import QUARTER_MS, local_day
 from adloom.operators.market.pacing import EvenBudget, Pacer
+from adloom.operators.market.sales import NANOS, Sales
 from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tasks import Task, elsewhere
 from adloom.schemas.erasure.users import ErasedUsers
@@ -100,12 +101,12 @@ class Campaigns:
                 changed.add(row["campaign_id"])
         self._reassess(changed)
 
-    def fold_events(self, events: pa.Table) -> None:
-        self.pacer.fold_events(events)
-        if events["decision_status"].null_count == len(events):
+    def fold_sales(self, sales: Sales) -> None:
+        self.pacer.fold(sales)
+        if not (charges := self._charges.fold(sales)):
             return
         lifetime, quarters, limited, refunded = self._lifetime, self._quarters, [], set()
-        for charge in self._charges.fold(events):
+        for charge in charges:
             name, quarter, nanos = charge
             spend = quarters[quarter]
             spend[name] = spend.get(name, 0) + nanos

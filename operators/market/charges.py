@@ -7,27 +7,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from adloom.kernels.arrays import Mask
-from adloom.kernels.hashing import as_strings, string_buffers
 from adloom.operators.market.days import QUARTER_MS
-from adloom.operators.market.repeats import RepeatedClicks
+from adloom.operators.market.repeats import CAMPAIGN, RepeatedClicks
+from adloom.operators.market.sales import Sales
 from adloom.operators.tables.columns import nested, unnested
-from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, key_of, keys_of, numbers_of
-from adloom.schemas.erasure.record import KEY_DIGITS, KEY_MARK
+from adloom.operators.tables.sorted_runs import IntRows, SortedRuns, key_of, keys_of
 from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.settings.auction import AuctionSettings
 from adloom.schemas.times import UNIT_MS, parse_duration
 
-# Charges are summed in thousandths of a micro: one impression of a `cpm` ad costs its price in these.
-NANOS = 1000
-NO_CAMPAIGN = ""
-
 # A decision is remembered for this long after it expires, in case an event is still on its way.
 _SLACK_MS = UNIT_MS["h"]
-_CLICK, _IMPRESSION, _VOID, _CPC, _VALID = map(key_of, ("click", "impression", "void", "cpc", "valid"))
 
 Charge = tuple[str, int, int]  # campaign, quarter, nanos; negative where one is taken back
 
@@ -49,30 +41,23 @@ class Charges:
     def nbytes(self) -> int:
         return sum(table.nbytes for table in self._tables().values())
 
-    def fold(self, events: pa.Table) -> list[Charge]:
-        types, per_click = keys_of(events["type"]), keys_of(events["bid_type"]) == _CPC
-        matters = (types == np.where(per_click, _CLICK, _IMPRESSION)) | (types == _VOID)
-        rows = np.flatnonzero(matters)
-        if not len(rows := rows[keys_of(events["decision_status"], rows) == _VALID]):
-            return []
-        pays, per_click = types[rows] != _VOID, per_click[rows]
-        sales = self._sales(events, rows, per_click)
-        self.latest = int(numbers_of(events["received_at"])[rows[pays]].max(initial=self.latest))
-        may_repeat = pays & per_click & (numbers_of(events["repeat_window_ms"])[rows] > 0)
-        if may_repeat.any():
-            may_repeat &= events["decision_user_id"].is_valid().to_numpy()[rows]
-        charges: list[Charge] = []
-        for table, chosen in ((self._impressions, pays & ~per_click), (self._clicks, pays & per_click)):
-            if (chosen := chosen & ~may_repeat).any():
-                charges += self._changed(_added(table, sales.compress(chosen, 1)), 1)
-        if may_repeat.any():
-            changed, signs = self._repeats.fold(events, rows[may_repeat], sales.compress(may_repeat, 1))
+    def fold(self, sales: Sales) -> list[Charge]:
+        """One charge for each campaign and quarter that the sales change."""
+        self.latest, changes = max(self.latest, sales.latest), []
+        for table, paid in ((self._impressions, sales.impressions), (self._clicks, sales.clicks)):
+            if paid.size:
+                changes.append(self._unless_voided(_added(table, paid), 1))
+        if sales.repeatable.size:
+            self._learn_names(
+                sales.repeatable[CAMPAIGN].tolist(), sales
+            )  # a later click may change its charge
+            changed, signs = self._repeats.fold(sales.repeatable)
             self._clicks.add(changed[:2])
-            charges += self._changed(changed, signs)
-        if not pays.all():
-            voided = _added(self._voided, sales.compress(~pays, 1))
-            charges += self._listed(voided[:, [self._is_due(key) for key in voided[0].tolist()]], -1)
-        return charges
+            changes.append(self._unless_voided(changed, signs))
+        if sales.voids.size:
+            voided = _added(self._voided, sales.voids)
+            changes.append(_signed(voided[:, [self._is_due(key) for key in voided[0].tolist()]], -1))
+        return self._summed(np.hstack(changes), sales) if changes else []
 
     def evict(self, now: int) -> None:
         # By the log's time too: while intake is down, events of old decisions wait in its input.
@@ -108,43 +93,41 @@ class Charges:
             "repeats": self._repeats.clicks,
         }
 
-    def _sales(self, events: pa.Table, rows: NDArray[np.int64], per_click: Mask) -> IntRows:
-        """These events' decisions: each one's key, time, cost in nanos and campaign's key."""
-        prices = events["price_micros"].combine_chunks().take(rows).to_numpy()  # which refuses a null
-        names = as_strings(events["decision_campaign_id"])
-        campaigns = keys_of(names, rows)
-        campaigns[campaigns == 0] = key_of(NO_CAMPAIGN)
-        if unknown := set(campaigns.tolist()).difference(self._names):
-            new = names.take(rows[np.isin(campaigns, list(unknown))]).fill_null(NO_CAMPAIGN).unique()
-            self._names.update(zip(keys_of(new).tolist(), new.to_pylist(), strict=True))
-        keys = _decision_keys(as_strings(events["decision_id"]), rows)
-        times = numbers_of(events["decision_time"])[rows]
-        return np.stack([keys, times, prices * np.where(per_click, NANOS, 1), campaigns])
-
     def _is_due(self, key: int) -> bool:
         return bool(self._clicks.find(key).shape[1] % 2 or self._impressions.find(key).shape[1])
 
-    def _changed(self, sales: IntRows, signs: NDArray[np.int64] | int) -> list[Charge]:
+    def _unless_voided(self, decisions: IntRows, signs: NDArray[np.int64] | int) -> IntRows:
         """A voided decision costs nothing either way."""
-        return self._listed(sales, signs * ~self._voided.holds(sales[0], sales[1]))
+        return _signed(decisions, signs * ~self._voided.holds(decisions[0], decisions[1]))
 
-    def _listed(self, sales: IntRows, signs: NDArray[np.int64] | int) -> list[Charge]:
-        _, times, nanos, campaigns = sales
-        names = map(self._names.__getitem__, campaigns.tolist())
-        return list(zip(names, (times // QUARTER_MS).tolist(), (nanos * signs).tolist(), strict=True))
+    def _summed(self, changes: IntRows, sales: Sales) -> list[Charge]:
+        if not changes.size:
+            return []
+        campaigns, quarters, nanos = changes.take(np.lexsort(changes[1::-1]), 1)
+        firsts = np.flatnonzero(np.append(True, (np.diff(campaigns) | np.diff(quarters)) != 0))
+        keys, sums = (
+            campaigns[firsts].tolist(),
+            np.add.reduceat(nanos.astype(object), firsts),
+        )  # never overflows
+        self._learn_names(keys, sales)
+        names = map(self._names.__getitem__, keys)
+        return list(zip(names, quarters[firsts].tolist(), sums.tolist(), strict=True))
+
+    def _learn_names(self, campaigns: list[int], sales: Sales) -> None:
+        if unknown := set(campaigns).difference(self._names):
+            new = sales.names(np.array(list(unknown)))
+            self._names.update(zip(keys_of(new).tolist(), new.to_pylist(), strict=True))
 
 
-def _decision_keys(ids: pa.Array, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-    """An erased id ends with its original's key, so a void or a second click still finds its charge."""
-    keys, (bounds, text) = keys_of(ids, rows), string_buffers(ids)
-    for at in np.flatnonzero(text[bounds[rows + 1] - 1] == ord(KEY_MARK)).tolist():
-        keys.view(np.uint64)[at] = int(ids[rows[at]].as_py()[-1 - KEY_DIGITS : -1], 16)
-    return keys
+def _signed(decisions: IntRows, signs: NDArray[np.int64] | int) -> IntRows:
+    """Each one's campaign, quarter and change in nanos."""
+    _, times, nanos, campaigns = decisions
+    return np.stack([campaigns, times // QUARTER_MS, nanos * signs])
 
 
-def _added(table: SortedRuns, sales: IntRows) -> IntRows:
+def _added(table: SortedRuns, decisions: IntRows) -> IntRows:
     """Add the decisions that the table lacks, and return those."""
-    distinct = sales.take(np.unique(sales[0], return_index=True)[1], 1)
+    distinct = decisions.take(np.unique(decisions[0], return_index=True)[1], 1)
     fresh = distinct.compress(~table.holds(distinct[0], distinct[1]), 1)
     table.add(fresh[:2])
     return fresh

@@ -1,7 +1,7 @@
 """The ledger: budgets and frequency caps, as integer folds that stand apart from features."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -11,6 +11,7 @@ from adloom.operators.market.campaigns import Campaigns
 from adloom.operators.market.frequency_caps import FrequencyCaps
 from adloom.operators.market.pacing import Pacer
 from adloom.operators.market.repeats import RepeatedClicks
+from adloom.operators.market.sales import Sales, sales_of
 from adloom.operators.tables.sorted_runs import SortedRuns
 from adloom.operators.tasks import Task
 from adloom.schemas.erasure.users import ErasedUsers
@@ -53,13 +54,12 @@ class Ledger:
 
     def fold_events(self, events: pa.Table) -> None:
         events = without_tests(events)
-        for name, fold in (("budgets", self.campaigns.fold_events), ("caps", self.caps.fold_events)):
-            try:
-                if name not in self.failed:
-                    fold(events)
-            except Exception:
-                log.exception("counting %s failed; their ads are not served until a restart", name)
-                self.failed.add(name)
+        self._count("budgets", lambda: self.campaigns.fold_sales(sales_of(events)))
+        self._count("caps", lambda: self.caps.fold_events(events))
+
+    def fold_sales(self, sales: Sales) -> None:
+        """In place of events that are all of other shards' users."""
+        self._count("budgets", lambda: self.campaigns.fold_sales(sales))
 
     def fold_ads(self, ads: pa.Table, accepted: pa.Table) -> None:
         """`ads` is a batch as logged, and `accepted` those of its rows that the catalogue took."""
@@ -106,3 +106,11 @@ class Ledger:
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         self.campaigns.restore(arrays)
         self.caps.restore(arrays)
+
+    def _count(self, name: str, fold: Callable[[], None]) -> None:
+        try:
+            if name not in self.failed:
+                fold()
+        except Exception:
+            log.exception("counting %s failed; their ads are not served until a restart", name)
+            self.failed.add(name)

@@ -14,16 +14,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from adloom.kernels.hashing import as_strings
 from adloom.kernels.jit import compiled, inlined
 from adloom.operators.index.discounts import Discounts
-from adloom.operators.market.charges import NANOS
 from adloom.operators.market.days import QUARTER_MS, local_day
-from adloom.operators.market.traffic import NOT_TRAFFIC, Traffic
+from adloom.operators.market.sales import NANOS, Sales
+from adloom.operators.market.traffic import Traffic
 from adloom.operators.tables.columns import nested, unnested
 from adloom.operators.tables.keys import KeyTable
 from adloom.operators.tables.memory import growable, grown
-from adloom.operators.tables.sorted_runs import key_of, keys_of, numbers_of
 from adloom.schemas.decisions.payload import MAX_PACE_STEPS
 
 STEP = 1 / 64  # of the multiplier's logarithm
@@ -39,14 +37,12 @@ _GAIN, _LEAST_GAIN, _MOST_GAIN = 2.0, 4.0, 200.0
 
 _RING = 128  # quarters, which hold the longest day
 _SUMS = np.dtype([(name, np.int64) for name in ("quarter", "nanos", "events", "steps", "costs", "expected")])
-_MOST_NANOS, _MOST_MICROS = 2**62, 10**12  # so that no sum overflows
+_MOST_NANOS = 2**62  # so that no sum overflows
 # The budget is 0 for a campaign that is not paced.
 _TERMS = np.dtype([(name, np.int64) for name in ("budget", "since", "zone", "lifetime_left")])
 # `level` is the steps as retrieval takes them.
 _PACE = np.dtype([(name, np.int64) for name in ("steps", "level", "left", "planned", "charged", "on_screen")])
 _LONGEST_DAY = 104  # quarters
-_IMPRESSION, _CLICK, _CPC, _VALID = map(key_of, ("impression", "click", "cpc", "valid"))
-_VOID, _CONVERSION = map(key_of, NOT_TRAFFIC)
 
 
 class EvenBudget(NamedTuple):
@@ -128,29 +124,16 @@ class Pacer:
         self._terms["lifetime_left"][row] = max(micros, 0)
         self._is_stale[row] = self._any_stale = True
 
-    def fold_events(self, events: pa.Table) -> None:
-        types = keys_of(events["type"])
-        if self.traffic.fold(numbers_of(events["timestamp"])[(types != _VOID) & (types != _CONVERSION)]):
+    def fold(self, sales: Sales) -> None:
+        if self.traffic.fold(sales.traffic):
             self._tick = None
-        if events["paced_ppm"].null_count == len(events):
+        if not sales.paced.size:
             return
-        if not len(paced := np.flatnonzero(chances := numbers_of(events["paced_ppm"]))):
-            return
-        types = types[paced]
-        is_valid = keys_of(events["decision_status"], paced) == _VALID
-        wanted = is_valid & ((types == _IMPRESSION) | (types == _CLICK))
-        paced, is_impression = paced[wanted], types[wanted] == _IMPRESSION
-        per_click = keys_of(events["bid_type"], paced) == _CPC
-        prices = np.minimum(numbers_of(events["price_micros"])[paced], _MOST_MICROS)
-        rows = self._insert(as_strings(events["decision_campaign_id"]).take(paced))
-        _count(
-            self._sums,
-            rows,
-            numbers_of(events["decision_time"])[paced] // QUARTER_MS,
-            numbers_of(events["pace_steps"])[paced].astype(np.int64),
-            np.where(per_click, prices, prices // NANOS),
-            prices * chances[paced] // 10**6 * (per_click & is_impression),
-        )
+        campaigns, *counted = sales.paced
+        if len(unknown := campaigns[self._names.lookup_hashes(campaigns) < 0]):
+            self._insert(sales.names(unknown))
+        rows = self._names.lookup_hashes(campaigns) + 1
+        _count(self._sums, rows, *counted)
         self._is_stale[rows] = self._any_stale = True
 
     def paces(self, campaigns: NDArray[np.int64], now: int) -> Paces:

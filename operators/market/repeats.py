@@ -14,7 +14,8 @@ from adloom.schemas.erasure.users import ErasedUsers
 TIE_CHARACTERS = slice(7, 15)
 
 # A remembered click: its user and ad as one key, its decision's four numbers, its user, its order and window.
-_PAIR, _DECISION, _DECIDED, _, _, _USER, _TIE, _CLICKED, _UNTIL = range(9)
+_PAIR, _DECISION, _DECIDED, _, CAMPAIGN, _USER, _TIE, _CLICKED, _UNTIL = range(9)
+CLICK_WORDS = _UNTIL + 1
 _SALE = slice(_DECISION, _USER)
 _ODD = 0x1E3779B97F4A7C15
 
@@ -23,27 +24,15 @@ class RepeatedClicks:
     """The clicks that a click still to come could repeat, or could make a repeat."""
 
     def __init__(self) -> None:
-        self.clicks = SortedRuns(_UNTIL + 1)
+        self.clicks = SortedRuns(CLICK_WORDS)
 
     @staticmethod
     def warm() -> None:
-        _due(np.zeros((_UNTIL + 1, 0), np.int64))
+        _due(np.zeros((CLICK_WORDS, 0), np.int64))
 
-    def fold(
-        self, events: pa.Table, rows: NDArray[np.int64], sales: IntRows
-    ) -> tuple[IntRows, NDArray[np.int64]]:
+    def fold(self, new: IntRows) -> tuple[IntRows, NDArray[np.int64]]:
         """The decisions that these clicks make due, with 1, or no longer due, with -1."""
-        users = keys_of(events["decision_user_id"], rows)
-        pairs = users * _ODD + keys_of(events["decision_ad_id"], rows)
-        ids = as_strings(events["decision_id"]).take(rows).to_pylist()
-        ties = [int.from_bytes(each[TIE_CHARACTERS].encode()) for each in ids]
-        # A sender's clock is believed between the decision and the click's arrival.
-        sent, arrived = (numbers_of(events[name])[rows] for name in ("timestamp", "received_at"))
-        clicked = np.maximum(np.minimum(sent, arrived), sales[1])
-        until = clicked + numbers_of(events["repeat_window_ms"])[rows]
-        new = np.vstack([pairs, sales, users, ties, clicked, until])
-
-        distinct = np.unique(pairs)
+        distinct = np.unique(new[_PAIR])
         known = distinct[self.clicks.holds(distinct, np.zeros_like(distinct))]
         old = np.hstack([new[:, :0], *map(self.clicks.find, known.tolist())])
         self.clicks.add(new)
@@ -54,14 +43,33 @@ class RepeatedClicks:
     def erase(self, erased: ErasedUsers) -> None:
         """Give their clicks to their stand-ins, so that a click still on its way is still a repeat."""
         for theirs in list(self.clicks.removing(lambda rows: erased.find(rows[_USER]))):
-            stand_ins = erased.stand_ins_of(theirs[_USER])
-            theirs[_PAIR] += (stand_ins - theirs[_USER]) * _ODD
-            theirs[_USER] = stand_ins
-            self.clicks.add(theirs)
+            self.clicks.add(with_stand_ins(theirs, erased))
 
     def evict(self, earliest: int) -> None:
         """Forget the clicks whose windows closed before then."""
         self.clicks.sweep(lambda rows: rows[_UNTIL] >= earliest)
+
+
+def clicks_of(events: pa.Table, rows: NDArray[np.int64], decisions: IntRows) -> IntRows:
+    """These rows as they are remembered."""
+    users = keys_of(events["decision_user_id"], rows)
+    pairs = users * _ODD + keys_of(events["decision_ad_id"], rows)
+    ids = as_strings(events["decision_id"]).take(rows).to_pylist()
+    ties = np.array([int.from_bytes(each[TIE_CHARACTERS].encode()) for each in ids], np.int64)
+    # A sender's clock is believed between the decision and the click's arrival.
+    sent, arrived = (numbers_of(events[name])[rows] for name in ("timestamp", "received_at"))
+    clicked = np.maximum(np.minimum(sent, arrived), decisions[1])
+    until = clicked + numbers_of(events["repeat_window_ms"])[rows]
+    return np.vstack([pairs, decisions, users, ties, clicked, until])
+
+
+def with_stand_ins(clicks: IntRows, erased: ErasedUsers) -> IntRows:
+    if not len(theirs := erased.find(clicks[_USER])):
+        return clicks
+    clicks, stand_ins = clicks.copy(), erased.stand_ins_of(clicks[_USER, theirs])
+    clicks[_PAIR, theirs] += (stand_ins - clicks[_USER, theirs]) * _ODD
+    clicks[_USER, theirs] = stand_ins
+    return clicks
 
 
 def _due(clicks: IntRows) -> IntRows:

@@ -17,6 +17,13 @@ _SAME_WEEKDAY = 3  # its weight among the seven days
 Doubles = NDArray[np.float64]
 
 
+def by_quarter(times: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A line of quarters, and a line of how many of the times are in each."""
+    if len(times) and (first := times.min() // QUARTER_MS) == times.max() // QUARTER_MS:
+        return np.array([[first], [len(times)]])
+    return np.stack(np.unique(times // QUARTER_MS, return_counts=True))
+
+
 class Traffic:
     """The number of events in each quarter of an hour."""
 
@@ -24,18 +31,11 @@ class Traffic:
         self.counts: dict[int, int] = {}
         self._plans: dict[tuple[range, str], Doubles] = {}
 
-    def fold(self, times: NDArray[np.int64]) -> bool:
-        """Count events. It tells whether a plan that was given out may have changed."""
-        if not len(times):
-            return False
-        first, last = int(times.min()) // QUARTER_MS, int(times.max()) // QUARTER_MS
-        added = [(first, len(times))]
-        if first != last:
-            quarters, counts = np.unique(times // QUARTER_MS, return_counts=True)
-            added = list(zip(quarters.tolist(), counts.tolist(), strict=True))
+    def fold(self, counts: NDArray[np.int64]) -> bool:
+        """Add the counts of `by_quarter`. It tells whether a plan that was given out may have changed."""
         planned_from = max((day.start for day, _ in self._plans), default=0)
         is_changed = False
-        for quarter, count in added:
+        for quarter, count in counts.T.tolist():
             before = self.counts.get(quarter, 0)
             self.counts[quarter] = before + count
             is_changed |= quarter < planned_from and _rounded(before) != _rounded(before + count)

@@ -22,6 +22,7 @@ from adloom.schemas.rows import Words
 from adloom.schemas.tables import MADE_ID_PREFIX
 
 _USERS = ("user_id", "decision_user_id")
+_IDS = ("event_id", "request_id", "product_id")  # that may hold a user's
 _KEPT_OF_A_REQUEST = ("slots", "floor_micros", "test")
 _is_made = re.compile(rf"[0-9a-f]{{24}}-\d+|{MADE_ID_PREFIX}[\d-]+").fullmatch  # by an import or by intake
 _is_ours = re.compile(r"(1\.[0-9a-f]{8}|2\.[\w-]{4})\.").match  # of decision ids
@@ -37,18 +38,30 @@ def without_users(dataset: str, table: pa.Table, erased: ErasedUsers) -> pa.Tabl
 
 
 def events_without(events: pa.Table, erased: ErasedUsers) -> pa.Table:
-    """For logged and imported events."""
+    """For logged and imported events, or some of their columns `with_owners`."""
     schema = events.schema
-    context = [n for n in schema.names if n.startswith(CONTEXT_PREFIX) or n in ("query", "context_extra")]
-    texts = [n for n in ("event_id", "request_id", "product_id", *context) if _can_hold_an_id(schema, n)]
-    users = [name for name in _USERS if name in schema.names]
+    context = list(filter(_is_context, schema.names))
+    texts = [name for name in (*_IDS, *context) if _can_hold_an_id(schema, name)]
+    users, decisions = ([name for name in each if name in schema.names] for each in (_USERS, ["decision_id"]))
     found = [erased.rows_of(events[name]) for name in users]
     found += [erased.rows_mentioning(events[name]) for name in texts]
-    if events["decision_id"].null_count < len(events):
+    if decisions and events["decision_id"].null_count < len(events):
         found += [erased.rows_sealing(events["decision_id"]), _unread_decisions(events, erased)]
-    names = list(dict.fromkeys([*users, "decision_id", *texts, *context]))
+    if not found:
+        return events
+    names = list(dict.fromkeys([*users, *decisions, *texts, *context]))
     read = [name for name in ("timestamp", "received_at", "decision_status") if name in schema.names]
     return edited(events, found, names, read, partial(_edit_event, erased, context))
+
+
+def with_owners(columns: frozenset[str]) -> frozenset[str]:
+    """These columns of events, and those that say whose a row is if erasure may change one of them."""
+    is_edited = any(name in (*_USERS, *_IDS) or _is_context(name) for name in columns)
+    return columns.union(_USERS) if is_edited else columns
+
+
+def _is_context(column: str) -> bool:
+    return column.startswith(CONTEXT_PREFIX) or column in ("query", "context_extra")
 
 
 def _unread_decisions(events: pa.Table, erased: ErasedUsers) -> Words:
@@ -77,11 +90,11 @@ def _edit_event(erased: ErasedUsers, context: Sequence[str], row: Row) -> None:
         row["user_id"] = None if is_later else erased.stand_in(user)
     if decided:
         row["decision_user_id"] = erased.stand_in(decided)
-    if (id_ := row["decision_id"]) and _is_ours(id_):
+    if (id_ := row.get("decision_id")) and _is_ours(id_):
         row["decision_id"] = _opaque(erased.decision_id(id_, bool(decided)), erased.redact)
     elif id_:
         row["decision_id"] = _opaque(id_, redact)
-    if (id_ := row["event_id"]) and redact(id_) != id_:
+    if (id_ := row.get("event_id")) and redact(id_) != id_:
         own, labels = split_labels(id_)
         if labels and (redact(labels) != labels or redact(own) == own):
             own, labels = id_, ""

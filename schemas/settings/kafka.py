@@ -24,6 +24,7 @@ TOPICS = (
     "log.events",
     "log.catalog",
     "log.identity",
+    "log.digests",
 )
 
 _TOPIC_NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")

@@ -14,15 +14,17 @@ import pyarrow.compute as pc
 from adloom.operators.intake import rank_requests, stamp
 from adloom.operators.tables.deduplicator import Deduplicator
 from adloom.schemas.codecs.log import FULL_RECORD_BYTES, decode_batch, encode_records, restamped
-from adloom.schemas.messages import LogPlace
+from adloom.schemas.messages import LogPlace, Request
 from adloom.schemas.settings import Settings
 from adloom.schemas.tables import IDENTITY
 from adloom.schemas.times import parse_duration
 from adloom.storage.archive.archive import regroup
 from adloom.streams.intake import metrics
+from adloom.streams.intake.digester import Digester
 from adloom.streams.intake.log_clock import LogClock
 from adloom.streams.intake.step import Interrupted, Step
 from adloom.streams.intake.writer import Writer
+from adloom.streams.kafka.digest_spans import span_key
 from adloom.streams.kafka.reader import MessageBatch, Partition, Reader
 from adloom.streams.kafka.topics import Topics
 
@@ -35,6 +37,7 @@ class _PartitionOwner:
     writer: Writer
     seen: Deduplicator
     logged_at: int = 0
+    end: int = 0  # of the log, or of its last record
 
 
 class LogStep(Step[_PartitionOwner]):
@@ -42,13 +45,13 @@ class LogStep(Step[_PartitionOwner]):
 
     name = "log"
 
-    def __init__(self, settings: Settings, stop: threading.Event) -> None:
+    def __init__(self, settings: Settings, stop: threading.Event, digester: Digester | None = None) -> None:
         super().__init__(settings, stop, [Topics.of(settings.kafka).log_staged])
         self.read_limit = _READ_LIMIT
         self.linger_s /= 4  # the step before has gathered the events already
         self._horizon_ms = parse_duration(settings.intake.dedupe_horizon)
         self._deadline_ms = parse_duration(settings.worker.deadline)
-        self._clock = LogClock()
+        self._clock, self._digester = LogClock(), digester
         self._commits = ThreadPoolExecutor(_COMMIT_THREADS, "adloom-commit")
 
     def take_over(self, partition: Partition) -> _PartitionOwner:
@@ -68,6 +71,8 @@ class LogStep(Step[_PartitionOwner]):
         for message in batch.messages:
             staged[message.partition()].append(message.value() or b"")
         group = self.assignment.as_sole_writer()
+        if self._digester:
+            self._digester.refresh()
         # A commit is mostly waiting, so the partitions wait together.
         commits = [
             self._commits.submit(self._append, partition, staged[partition[1]], offset, group)
@@ -96,17 +101,31 @@ class LogStep(Step[_PartitionOwner]):
             elif len(fresh):
                 logged += encode_records("events", fresh)
         with owner.writer.transaction({partition: offset}, group):
-            for events, record in logged:
-                self._send(owner, partition[1], events, record)
+            self._send(owner, partition[1], logged)
         metrics.REPEATS.inc(repeats)
         for events, _ in logged:
             _count(events, owner.logged_at)
 
-    def _send(self, owner: _PartitionOwner, partition: int, events: pa.Table, record: bytes) -> None:
+    def _send(self, owner: _PartitionOwner, partition: int, logged: list[tuple[pa.Table, bytes]]) -> None:
+        """The records, and what must know their offsets."""
+        writer, records = owner.writer, [record for _, record in logged]
         options = {"partition": partition, "timestamp": owner.logged_at}
-        if not (requests := rank_requests(events, self.settings.rank_on)):
-            return owner.writer.send(self.topics.log_events, record, **options)
-        place = LogPlace(partition, owner.writer.send_and_wait(self.topics.log_events, record, **options))
+        requests = [rank_requests(events, self.settings.rank_on) for events, _ in logged]
+        if not self._digester and not any(requests):
+            for record in records:
+                writer.send(self.topics.log_events, record, **options)
+            return
+        offsets = writer.send_and_wait(self.topics.log_events, records, **options)
+        for (events, _), asked, offset in zip(logged, requests, offsets, strict=True):
+            if self._digester:
+                key, owner.end = span_key(owner.end, offset + 1), offset + 1
+                writer.send(self.topics.log_digests, self._digester.digest(events), key=key, **options)
+            if asked:
+                self._ask(owner, asked, events, LogPlace(partition, offset))
+
+    def _ask(
+        self, owner: _PartitionOwner, requests: list[Request], events: pa.Table, place: LogPlace
+    ) -> None:
         # The requests of a backlog are sent as overdue, so that workers do not score them ahead of live ones.
         overdue_at = owner.logged_at - self._deadline_ms - 1
         is_backlog = pc.max(events["received_at"]).as_py() <= overdue_at
@@ -122,7 +141,7 @@ class LogStep(Step[_PartitionOwner]):
     def _read_tail(self, logged: Partition, owner: _PartitionOwner) -> None:
         """Remember the ids within the horizon. A record's Kafka timestamp is its `logged_at`."""
         with Reader(self.settings.kafka, service=True) as reader:
-            ends = reader.ends([logged])
+            owner.end = (ends := reader.ends([logged]))[logged]
             starts = reader.offsets_at([logged], max(0, self._clock.now() - self._horizon_ms))
             if starts[logged] >= 0:
                 reader.assign(starts)

@@ -1,6 +1,7 @@
 """Running intake's steps side by side until told to stop."""
 
 import gc
+import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -27,6 +28,7 @@ from adloom.streams.intake.catalog_copy import CatalogCopy
 from adloom.streams.intake.catalog_step import CatalogStep
 from adloom.streams.intake.checkpoints import CatalogCheckpoints
 from adloom.streams.intake.compactor import Compactor
+from adloom.streams.intake.digester import Digester
 from adloom.streams.intake.followed_topics import follow_topics
 from adloom.streams.intake.log_step import LogStep
 from adloom.streams.intake.refill import refill
@@ -70,6 +72,7 @@ def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event
     identity = join_log(settings)
     keep_freed_memory()
     _load_kernels(settings.attributes)
+    digester = Digester(settings) if math.gcd(settings.worker.shards, identity.partitions) > 1 else None
     storage = Storage(settings)
     archive = Archive(storage, ErasureList(storage, Signer.from_settings(settings)))
     # The archive stops last, so that it holds all that the other steps logged.
@@ -84,7 +87,7 @@ def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event
         steps: list[Step[Any]] = [
             StageStep(settings, stop_log, copy, watch, identity.partitions),
             CatalogStep(settings, stop_log, copy, watch),
-            LogStep(settings, stop_log),
+            LogStep(settings, stop_log, digester),
         ]
         archiver = ArchiveStep(settings, stop_archive, archive)
         compactor = Compactor(

@@ -1,6 +1,6 @@
 """A transactional producer: output and input offsets are committed together or not at all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -64,13 +64,14 @@ class Writer:
             except BufferError:
                 self._producer.poll(0.01)
 
-    def send_and_wait(self, topic: str, value: bytes, **options: Any) -> int:
-        """Send one record and return its offset."""
+    def send_and_wait(self, topic: str, values: Sequence[bytes], **options: Any) -> list[int]:
+        """Send records to one partition, and return their offsets."""
         reports: list[tuple[Any, Any]] = []
-        self.send(topic, value, on_delivery=lambda *report: reports.append(report), **options)
-        while not reports:  # delivery times out with the transaction
+        for value in values:
+            self.send(topic, value, on_delivery=lambda *report: reports.append(report), **options)
+        while len(reports) < len(values):  # delivery times out with the transaction
             self._producer.flush(_TIMEOUT_S)
-        error, message = reports[0]
-        if error:
-            raise KafkaException(error)
-        return int(message.offset())
+        for error, _ in reports:
+            if error:
+                raise KafkaException(error)
+        return sorted(message.offset() for _, message in reports)

@@ -62,6 +62,7 @@ class Topics:
     log_events: str
     log_catalog: str
     log_identity: str
+    log_digests: str
 
     @classmethod
     def of(cls, kafka: KafkaSettings) -> Self:
@@ -71,7 +72,11 @@ class Topics:
         return str(getattr(self, _field(topic)))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(astuple(self))
+        """Those that every project has."""
+        return (name for name in astuple(self) if name != self.log_digests)
+
+    def needed(self, shards: int) -> list[str]:
+        return [*self, self.log_digests] if shards > 1 else [*self]
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -209,18 +214,21 @@ class TopicAdmin:
         if self.in_memory:
             return []
         topics = self.topics
-        counts = {name: len(found[name].partitions) for name in topics.log if name in found}
+        counts = {name: len(found[name].partitions) for name in found}
         problems = [
             f"The topic {name} has {counts[name]} partitions: create it again with 1."
             for name in topics.permanent
             if counts.get(name, 1) != 1
         ]
-        staged, logged = counts.get(topics.log_staged), counts.get(topics.log_events)
-        if staged and logged and staged != logged:
-            problems.append(
-                f"The topic {topics.log_staged} has {staged} partitions, {topics.log_events} {logged}: "
-                "create them again with the same number, or choose a new kafka.prefix."
-            )
+        for twin in (topics.log_staged, topics.log_digests):
+            own, logged = counts.get(twin), counts.get(topics.log_events)
+            if own and logged and own != logged:
+                problems.append(
+                    f"The topic {twin} has {own} partitions, {topics.log_events} {logged}: "
+                    "create them again with the same number, or choose a new kafka.prefix."
+                    if twin == topics.log_staged
+                    else f"The topic {twin} has {own} partitions: create it again with {logged}."
+                )
         for name, config in self._configs([name for name in found if self._required_config(name)]).items():
             problems += self._config_problems(name, config)
         return problems
@@ -319,12 +327,12 @@ class TopicAdmin:
                     raise explain(f"create the topic {name}", exception.args[0]) from exception
 
     def _partitions(self, name: str, found: dict[str, TopicDescription]) -> int:
-        pair = (self.topics.log_staged, self.topics.log_events)
+        twins = (self.topics.log_staged, self.topics.log_events, self.topics.log_digests)
         if name in self.topics.permanent:
             return 1
-        if name in pair:
+        if name in twins:
             return next(
-                (len(found[twin].partitions) for twin in pair if twin in found), self.kafka.partitions
+                (len(found[twin].partitions) for twin in twins if twin in found), self.kafka.partitions
             )
         return self.kafka.partitions
 
@@ -341,7 +349,7 @@ def _members(described: Future[ConsumerGroupDescription]) -> list[MemberDescript
 def ensure_topics(settings: Settings) -> LogIdentity:
     """Connects, creates the missing topics, checks the others and returns the log's identity."""
     admin = TopicAdmin(settings.kafka)
-    found = admin.ensure(list(admin.topics))
+    found = admin.ensure(admin.topics.needed(settings.worker.shards))
     if problems := admin.problems(found):
         raise AdloomError(problems[0])
     for risk in admin.risks(found, parse_duration(settings.intake.dedupe_horizon)):

@@ -26,13 +26,14 @@ from adloom.streams.worker import metrics
 from adloom.streams.worker.backfill import Backfill
 from adloom.streams.worker.handover import take_over
 from adloom.streams.worker.input_routes import InputRoutes
-from adloom.streams.worker.log import LogReader, Stopped
+from adloom.streams.worker.log import Stopped
 from adloom.streams.worker.owner import Message
 from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.replica import Replica
 from adloom.streams.worker.restore import restore
 from adloom.streams.worker.routes import worker_routes
 from adloom.streams.worker.server import DRAIN_S, Server
+from adloom.streams.worker.shard_log import open_log
 from adloom.streams.worker.snapshots import Snapshotter
 from adloom.streams.worker.tracking import TrackingRoutes
 
@@ -175,7 +176,8 @@ class Worker:
         log.info("Worker stopped.")
 
     def _fold_log(self, replica: Replica) -> None:
-        with LogReader(self._settings.kafka, self._backfill.history, replica.positions) as reader:
+        history = self._backfill.history
+        with open_log(self._settings, history, replica.positions, replica.digest_columns) as reader:
             for batch in reader.read_all(self._stop):
                 replica.fold(batch, live=False)
                 replica.lag = reader.lag()

@@ -10,6 +10,7 @@ import pyarrow as pa
 from confluent_kafka import KafkaException, Message
 from msgspec.structs import replace
 
+from adloom.operators.market.sales import Sales
 from adloom.schemas.codecs.log import CATALOG, MAX_CATALOG_BYTES, LogBatch, decode_batch
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
@@ -18,13 +19,7 @@ from adloom.schemas.tables import conform
 from adloom.storage.history import History, by_partition
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S
 from adloom.streams.kafka.errors import await_leaders
-from adloom.streams.kafka.reader import (
-    Partition,
-    Reader,
-    as_list,
-    is_out_of_range,
-    place,
-)
+from adloom.streams.kafka.reader import MessageBatch, Partition, Reader, as_list, is_out_of_range, place
 from adloom.streams.kafka.topics import Topics
 
 # Requests wait for a fold, so records are merged only up to so many rows.
@@ -46,6 +41,7 @@ class Merged(NamedTuple):
     kind: str
     table: pa.Table
     ends: dict[int, int]  # each partition's next offset
+    sales: Sales | None = None  # with them it is of digests, and the table has just a few columns
 
     def advance(self, positions: Positions) -> Positions:
         events = tuple(self.ends.get(*each) for each in enumerate(positions.events))
@@ -63,6 +59,7 @@ class LogReader:
         self._next = by_partition(start)
         self._end = None if end is None else by_partition(end)
         self._assigned = False
+        self._first_ends: dict[int, int] = {}  # of the partitions, as they were assigned
         self._reader = Reader(kafka, _FETCHING, service=True)
 
     @property
@@ -77,16 +74,17 @@ class LogReader:
         if not self._assigned:
             yield from _merged(self._assign())
         try:
-            messages, offsets = self._reader.poll(_MAX_RECORDS, timeout_s)
+            batch = self._reader.poll(_MAX_RECORDS, timeout_s)
         except KafkaException as error:
             if not is_out_of_range(error.args[0]):
                 raise
             self._assigned = False  # retention has overtaken this reader
             return
-        batches = [batch for message in messages if (batch := self._read(message))]
-        for key, offset in offsets.items():
-            self._next[self._number(key)] = offset
-        yield from _merged(sorted(batches, key=lambda batch: batch.partition != CATALOG))
+        yield from self._take(batch)
+
+    def rewind(self, start: Positions) -> None:
+        """Read again from there. What is left of the last `poll` must be dropped."""
+        self._next, self._assigned = by_partition(start), False
 
     def read_all(self, stop: threading.Event) -> Iterator[Merged]:
         """Everything until the reader has caught up."""
@@ -114,6 +112,7 @@ class LogReader:
                 f"find the ends of {held.topic}",
                 partial(self._reader.consumer.get_watermark_offsets, held, timeout=REQUEST_TIMEOUT_S),
             )
+            self._first_ends[partition] = high
             if start > high:
                 raise AdloomError(
                     f"Partition {held.partition} of {held.topic} ends at {high}, but state was built up "
@@ -129,6 +128,12 @@ class LogReader:
         self._reader.unassign(self._reader.positions)
         self._reader.assign({self._key(each): self._next[each] for each in filter(self._wanted, self._next)})
         self._assigned = True
+
+    def _take(self, batch: MessageBatch) -> Iterator[Merged]:
+        batches = [read for message in batch.messages if (read := self._read(message))]
+        for key, offset in batch.offsets.items():
+            self._next[self._number(key)] = offset
+        return _merged(sorted(batches, key=lambda each: each.partition != CATALOG))
 
     def _read(self, message: Message) -> LogBatch | None:
         partition, offset = self._number(place(message)), message.offset() or 0

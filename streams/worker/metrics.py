@@ -44,6 +44,7 @@ tracking_pending = Gauge("adloom_tracking_pending_events", "Tracked events that 
 request_lag = Gauge("adloom_request_lag_messages", "Requests that wait in this worker's partitions")
 log_lag = Gauge("adloom_log_lag_records", "Records of the log not yet folded")
 events_folded = Counter("adloom_events_folded", "Events folded from the log")
+events_digested = Counter("adloom_events_digested", "Those of them that a shard took from digests")
 event_delay = Histogram(
     "adloom_event_to_feature_seconds",
     "From the arrival of a batch's oldest event to its fold",

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from adloom.operators.answers import Answer, Refusal, Stamp
+from adloom.operators.digests import digest_columns
 from adloom.operators.index.sampling import Lottery
 from adloom.operators.pipeline import answer
 from adloom.operators.rivals import warm_rivals
@@ -24,7 +25,7 @@ from adloom.schemas.erasure.users import ErasedUsers
 from adloom.schemas.mentions import anonymized
 from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers, WorkerState
 from adloom.schemas.requests import CheckedRequest, check_request, degraded
-from adloom.schemas.tables import without_tests
+from adloom.schemas.tables import event_schema, without_tests
 from adloom.schemas.times import format_time
 from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
 from adloom.storage.erasures import scrubbed
@@ -74,17 +75,34 @@ class Replica:
         self._log_time = 0  # the newest Kafka timestamp among the last events folded
         self._folded_since_tidy = False
 
+    def digest_columns(self) -> frozenset[str] | None:
+        """What a digest must hold to be folded now. A tap takes none. Another thread may ask."""
+        return None if self._taps else digest_columns(self.state.features.plan)
+
+    def can_fold(self, batch: Merged) -> bool:
+        """A digest may have been read before a release that needs more."""
+        if batch.sales is None:
+            return True
+        columns, declared = self.digest_columns(), event_schema(self.state.settings.attributes).names
+        return columns is not None and columns.intersection(declared).issubset(batch.table.schema.names)
+
     def fold(self, batch: Merged, live: bool) -> None:
         if self.erased:
             batch = batch._replace(table=scrubbed(batch.kind, batch.table, self.erased))
-        fold_into(self.state, batch)
+        if (sales := batch.sales) is None:
+            fold_into(self.state, batch)
+        else:
+            self.state.fold_digest(batch.table, sales.without(self.erased) if self.erased else sales)
         self.positions = batch.advance(self.positions)
         self._folded_since_tidy = True
         for tap in self._taps:
             tap.append(batch)
         if batch.kind == "events":
             metrics.events_folded.inc(len(batch.table))
-            metrics.calibration.observe(without_tests(batch.table), self.state.shard)
+            if sales is None:
+                metrics.calibration.observe(without_tests(batch.table), self.state.shard)
+            else:
+                metrics.events_digested.inc(len(batch.table))
             self._log_time = pc.max(batch.table["received_at"]).as_py() or self._log_time
         if live and len(batch.table) and batch.kind != "campaigns":
             delay = metrics.event_delay if batch.kind == "events" else metrics.ad_delay

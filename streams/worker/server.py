@@ -23,6 +23,7 @@ from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.replica import Replica
 from adloom.streams.worker.scheduler import Scheduler
 from adloom.streams.worker.shadowing import ShadowQueue
+from adloom.streams.worker.shard_log import open_log
 from adloom.streams.worker.updates import POLL_S, Updater
 
 DRAIN_S = 10
@@ -126,21 +127,30 @@ class Server:
 
     def _follow_log(self, backfill: Backfill) -> Task[None]:
         replica = self.replica
-        reader = yield from elsewhere(LogReader, self._settings.kafka, backfill.history, replica.positions)
+        reader = yield from elsewhere(
+            open_log, self._settings, backfill.history, replica.positions, replica.digest_columns
+        )
         try:
             while not self._drained:
-                polled, has_more = reader.poll(_POLL_LOG_S), True
-                while has_more and not self._drained:
-                    batches, replica.lag = yield from elsewhere(_read_ahead, reader, polled)
-                    has_more = len(batches) == _READ_AHEAD
-                    for place, batch in enumerate(batches):
-                        if place:
-                            yield None
-                        replica.fold(batch, live=self._caught_up)
-                    self._scheduler.release_held()
+                yield from self._fold_next(reader)
                 self._caught_up |= reader.caught_up
         finally:
             reader.close()
+
+    def _fold_next(self, reader: LogReader) -> Task[None]:
+        replica, polled, has_more = self.replica, reader.poll(_POLL_LOG_S), True
+        while has_more and not self._drained:
+            batches, replica.lag = yield from elsewhere(_read_ahead, reader, polled)
+            has_more = len(batches) == _READ_AHEAD
+            for place, batch in enumerate(batches):
+                if place:
+                    yield None
+                if not replica.can_fold(batch):
+                    reader.rewind(replica.positions)
+                    has_more = False
+                    break
+                replica.fold(batch, live=self._caught_up)
+            self._scheduler.release_held()
 
     async def _update(self, updater: Updater) -> None:
         while True:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from adloom.operators.market.days import QUARTER_MS, local_day
-from adloom.operators.market.traffic import Traffic
+from adloom.operators.market.traffic import Traffic, by_quarter
 from adloom.operators.state import State
 from adloom.operators.tasks import run_now
 from adloom.schemas.times import parse_time
@@ -157,7 +157,7 @@ def test_every_worker_finds_the_same_multiplier():
 
 def test_a_trial_or_a_late_event_does_not_bend_the_plan():
     traffic, day = Traffic(), local_day(MIDNIGHT // QUARTER_MS, "UTC")
-    traffic.fold(np.arange(T - DAY, T - DAY + HOUR, 1000))
+    traffic.fold(by_quarter(np.arange(T - DAY, T - DAY + HOUR, 1000)))
     assert traffic.plan(day, "UTC") == pytest.approx(np.linspace(0, 1, 97))
-    assert traffic.fold(np.arange(MIDNIGHT - DAY, MIDNIGHT, 100))
-    assert not traffic.fold(np.array([T])) and not traffic.fold(np.array([MIDNIGHT + HOUR]))
+    assert traffic.fold(by_quarter(np.arange(MIDNIGHT - DAY, MIDNIGHT, 100)))
+    assert not any(traffic.fold(by_quarter(np.array([at]))) for at in (T, MIDNIGHT + HOUR))

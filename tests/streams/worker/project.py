@@ -14,7 +14,7 @@ from adloom.schemas.settings import load_settings
 from tests.kafka_fixtures import delete_topics
 
 HEADER = """
-from adloom.operators.features import ad, event, events, feature, user
+from adloom.operators.features import ad, context, event, events, feature, user
 clicks = events.where(event.type == "click")
 """
 

@@ -2,7 +2,7 @@
 
 from adloom.operators.features.builder import Builder
 from adloom.operators.features.definition import DefinitionError
-from adloom.operators.features.graph import Node, is_list, item_type
+from adloom.operators.features.graph import SELECTIONS, Node, is_list, item_type
 from adloom.schemas.words import Analyzed, source_of, words_of
 
 
@@ -16,8 +16,8 @@ class TextBuilder(Builder):
         return self._input(Analyzed(column, "phrase", self._language), label)
 
     def is_text(self, node: Node) -> bool:
-        """Whether it is a text, or the last that an aggregate kept of one."""
-        if node.op == "read" and node.params[0] == "last":
+        """Whether it is a text, or what an aggregate kept of one."""
+        if node.op == "read" and node.params[0] in SELECTIONS:
             node = self.nodes[self.nodes[node.inputs[0]].inputs[2]]
         return node.op == "input" and node.dtype == "string" and Analyzed.named(node.params[0]) is not None
 

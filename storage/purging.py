@@ -28,7 +28,7 @@ def purging(
         yield from refold(fresh)
         features.take_over(fresh)
     elif fresh:
-        features.drop_like(fresh)
+        features.drop_stores_of(fresh)
     yield from features.erasing(erased, found)
 
 

@@ -217,20 +217,20 @@ class FeatureEngine:
         """`switch`, to the same features."""
         self.switch(self._state.plan, refolded)
 
-    def drop_like(self, other: "FeatureEngine") -> None:
+    def drop_stores_of(self, other: "FeatureEngine") -> None:
         """Free the stores that another engine has too, which `missing` then names."""
         for id_ in other._state.stores:
             self._state.drop(id_)
 
     def inheriting(self, shard: Shard, extent: int, since: int | None) -> Inheritance:
-        """Begin to become another shard. Others `bequeath` to this, and `inherit` ends it.
+        """Begin to become another shard. Others `add_to` this, and `inherit` ends it.
 
         `missing` then names the stores that are better folded again.
         """
         self.shard = shard
         return Inheritance(self._state, self._strays, shard, extent, since)
 
-    def bequeath(self, inheritance: Inheritance) -> None:
+    def add_to(self, inheritance: Inheritance) -> None:
         inheritance.add(self._state, self._strays)
 
     def inherit(self, inheritance: Inheritance) -> None:

@@ -15,6 +15,7 @@ from adloom.schemas.messages import Result
 from adloom.schemas.shards import WHOLE, Shard
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_REMEMBERED = 200_000  # decisions in a generation, for the live calibration
 
 ready = Gauge("adloom_worker_ready", "1 once the worker has caught up and takes requests")
 _results = cache(Counter("adloom_results", "Requests answered", ["status"]).labels)
@@ -163,9 +164,9 @@ class LiveCalibration:
     Only its maker knows a decision, and forgets it with a restart, so sums over workers count each once.
     """
 
-    def __init__(self, capacity: int = 200_000) -> None:
+    def __init__(self) -> None:
         # By the hash of a decision id: its p_click, and whether it is of the treatment.
-        self._unshown, self._unclicked, self._clicked_first = (_Recent(capacity) for _ in range(3))
+        self._unshown, self._unclicked, self._clicked_first = (_Recent(_REMEMBERED) for _ in range(3))
 
     def remember(self, result: Result) -> None:
         if result.degraded:  # it says little of the model, and is of another shard's user

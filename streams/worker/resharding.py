@@ -1,7 +1,7 @@
 """A shard's first state, from the snapshots that were written under another number of shards."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from adloom.schemas.shards import Shard
 from adloom.schemas.tables import without_tests
 from adloom.schemas.times import parse_duration
 from adloom.storage.snapshots import Header, Snapshot, read_headers
-from adloom.streams.worker.backfill import Backfill
+from adloom.streams.worker.backfill import Backfill, Fold
 from adloom.streams.worker.log import Merged
 from adloom.streams.worker.replica import fold_into
 
@@ -49,7 +49,7 @@ def inherit(
         caps.restore(unnested("ledger", snapshot.arrays))
         snapshot.arrays.clear()
         _fold_up(backfill, snapshot.header.positions, end, partial(_fold_users, features, caps))
-        features.bequeath(inheritance)
+        features.add_to(inheritance)
         state.ledger.caps.take_from(caps)
         erasures = min(erasures, snapshot.header.erasures)
     state.features.inherit(inheritance)
@@ -60,9 +60,7 @@ def _furthest(headers: Sequence[Header]) -> Positions:
     return Positions(events=tuple(map(max, zip(*(each.positions.events for each in headers), strict=True))))
 
 
-def _fold_up(
-    backfill: Backfill, start: Positions, end: Positions, fold: Callable[[LogBatch | Merged], None]
-) -> None:
+def _fold_up(backfill: Backfill, start: Positions, end: Positions, fold: Fold) -> None:
     backfill.fold_log(start, replace(start, events=end.events), fold)
 
 

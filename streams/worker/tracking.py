@@ -42,10 +42,7 @@ class TrackingRoutes:
         return [
             web.route(method, f"{TRACKING_PATH}/{type_}/{{decision_id:.*}}", partial(self._track, type_))
             for type_ in TRACKED
-            for method in (
-                "GET",
-                "POST",
-            )  # with the first comes HEAD, and the second is `navigator.sendBeacon`'s
+            for method in ("GET", "POST")  # GET brings HEAD, and POST is for `navigator.sendBeacon`
         ]
 
     async def close(self, timeout_s: float) -> None:

@@ -17,7 +17,7 @@ groups:
         expr: sum(rate(adloom_degraded_results_total[5m])) > 0.01 * sum(rate(adloom_results_total[5m]))
         for: 10m
         labels: { severity: ticket }
-        annotations: { summary: "Over 1% of results lack their user's state. Workers' logs say whom they cannot reach." }
+        annotations: { summary: "Over 1% of results lack their user's state. Workers' logs say whom they cannot reach; or a shard is overloaded." }
 
       - alert: NoIntake
         expr: absent(up{job="intake"} == 1)

@@ -31,3 +31,4 @@ class Job:
     arrived_at: int
     receipt: Receipt
     reply: asyncio.Future[tuple[str, bytes]] | None = None  # an HTTP caller's: the status and the JSON
+    wanted_until: int | None = None  # by the worker that passed it on, which then answers it otherwise

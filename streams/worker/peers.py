@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import math
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -14,22 +15,35 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.shards import Shard
 from adloom.schemas.times import parse_duration
+from adloom.storage.clock import now_ms
 from adloom.streams.kafka.shard_groups import Members, members_of_shards
 from adloom.streams.kafka.topics import TopicAdmin
 from adloom.streams.worker import metrics
 
 SHARD_HEADER = "Adloom-Shard"  # on a request that was passed on: the shard that it is meant for
-MISDIRECTED = 421
+# A frozen worker cannot tell how long a request lay in its socket, so the request says when it is given up.
+# That is on the receiver's clock, as its last response told it. Both are in milliseconds since the epoch.
+DEADLINE_HEADER, CLOCK_HEADER = "Adloom-Deadline", "Adloom-Clock"
+LATE, MISDIRECTED = 412, 421
 
 _LOOK_S = 1.0
 _GRACE_S = 5.0  # from a worker's start, for shards that were started with it
-_CONNECT_S, _MOST_WAIT_S, _SHUN_S = 1.0, 5.0, 5.0
-_ANSWERS = (200, 400, 500, 503)
+_CONNECT_S, _MOST_WAIT_S, _SILENT_S, _SHUN_S = 1.0, 5.0, 1.0, 5.0
+# Of a request's time: for one worker, and for all. The rest is for answering it here.
+_ONE_SHARE, _ALL_SHARE = 0.5, 0.75
+_BEGIN_SHARE = 0.8  # of the wait for a worker, within which it has to begin
+_ANSWERS, _FAILURES = (200, 400), (LATE, 500, 503)
 
 log = logging.getLogger(__name__)
 
 # Answers a shard's requests from the topic until the event is set.
 Cover = Callable[[Shard, threading.Event], None]
+Reply = tuple[int, bytes]  # the status and the body
+
+
+def time_in(headers: Mapping[str, str], name: str) -> int | None:
+    text = headers.get(name, "")
+    return int(text) if text.isdecimal() and len(text) < 19 else None
 
 
 class Peers:
@@ -42,35 +56,30 @@ class Peers:
         self._shunned: dict[str, float] = {}  # those that did not answer, and until when
         self._failing: set[str] = set()
         self._cluster: TopicAdmin | None = None
-        token, wait_s = settings.http.token, parse_duration(settings.worker.deadline) / 1000 + _CONNECT_S
+        self._ahead_ms: dict[str, int] = {}  # how far each one's clock is ahead of this one, at least
+        self._calls: set[asyncio.Task[Reply | None]] = set()
+        self._deadline_ms, token = parse_duration(settings.worker.deadline), settings.http.token
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers={"Authorization": f"Bearer {token.get_secret_value()}"} if token else None,
-            timeout=aiohttp.ClientTimeout(total=min(wait_s, _MOST_WAIT_S), sock_connect=_CONNECT_S),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S),
         )
 
-    async def ask(self, shard: Shard, request: bytes) -> tuple[int, bytes] | None:
-        """The status and body that one of the shard's workers answers with. None if none does."""
-        urls, headers = self._members[shard.number].urls, {SHARD_HEADER: str(shard)}
+    async def ask(self, shard: Shard, request: bytes, timeout_ms: float | None) -> Reply | None:
+        """The answer of one of the shard's workers. None if none gives one in its part of the time."""
+        budget_s = min(self._deadline_ms, math.inf if timeout_ms is None else timeout_ms) / 1000
+        urls, end = self._members[shard.number].urls, time.monotonic() + _ALL_SHARE * budget_s
         for url in random.sample(urls, len(urls)):
-            if self._shunned.get(url, 0) > time.monotonic():
+            wait_s = min(_ONE_SHARE * budget_s, _MOST_WAIT_S, end - (now := time.monotonic()))
+            if wait_s <= 0 or self._shunned.get(url, 0) > now:
                 continue
-            try:
-                async with self._session.post(
-                    f"{url}/rank", data=request, headers=headers, allow_redirects=False
-                ) as response:
-                    if response.status in _ANSWERS:
-                        self._failing.discard(url)
-                        metrics.passed["answered"].inc()
-                        return response.status, await response.read()
-                    why = f"it answers {response.status}"
-            except TimeoutError:
-                why, self._shunned[url] = "it does not answer", time.monotonic() + _SHUN_S
-            except aiohttp.ClientError as error:
-                why = str(error)
-            if url not in self._failing:
-                self._failing.add(url)
-                log.warning("The worker of %s at %s takes no requests from this one: %s", shard, url, why)
+            # The call outlasts the wait, so that a hurried request does not get a sound worker shunned.
+            self._calls.add(call := asyncio.create_task(self._call(url, shard, request, wait_s)))
+            call.add_done_callback(self._calls.discard)
+            await asyncio.wait([call], timeout=wait_s)
+            if call.done() and (reply := call.result()):
+                metrics.passed["answered"].inc()
+                return reply
         metrics.passed["unanswered"].inc()
         return None
 
@@ -109,7 +118,41 @@ class Peers:
             threads.shutdown()
 
     async def close(self) -> None:
+        if self._calls:
+            await asyncio.wait(self._calls)
         await self._session.close()
+
+    async def _call(self, url: str, shard: Shard, request: bytes, wait_s: float) -> Reply | None:
+        deadline = now_ms() + math.ceil(1000 * _BEGIN_SHARE * wait_s)
+        try:
+            async with asyncio.timeout(wait_s + _SILENT_S):
+                status, body = await self._post(url, shard, request, deadline)
+                if status == LATE and now_ms() < deadline:  # by its clock, which is known now
+                    status, body = await self._post(url, shard, request, deadline)
+        except TimeoutError:
+            why, self._shunned[url] = "it does not answer", time.monotonic() + _SHUN_S
+        except aiohttp.ClientError as error:
+            why = str(error)
+        else:
+            if status in _ANSWERS:
+                self._failing.discard(url)
+                return status, body
+            if status in _FAILURES:  # of this request, which that worker's own metrics count
+                return None
+            why = f"it answers {status}"
+        if url not in self._failing:
+            self._failing.add(url)
+            log.warning("The worker of %s at %s takes no requests from this one: %s", shard, url, why)
+        return None
+
+    async def _post(self, url: str, shard: Shard, request: bytes, deadline: int) -> Reply:
+        headers = {SHARD_HEADER: str(shard), DEADLINE_HEADER: str(deadline + self._ahead_ms.get(url, 0))}
+        async with self._session.post(
+            f"{url}/rank", data=request, headers=headers, allow_redirects=False
+        ) as response:
+            if (clock := time_in(response.headers, CLOCK_HEADER)) is not None:
+                self._ahead_ms[url] = clock - now_ms()
+            return response.status, await response.read()
 
     async def _look(self, stop: threading.Event) -> bool:
         """While Kafka does not answer, the workers that it last named are taken to be there."""

@@ -69,6 +69,13 @@ class Publisher:
         # This comes after the callers' handlers, which the replies have just woken.
         self._loop.call_soon(self._record, job, answer, result)
 
+    def hand_back(self, job: Job, refusal: Answer) -> None:
+        """Only tell the worker that passed the request on, since another will publish its result."""
+        if job.reply and not job.reply.done():
+            job.reply.set_result((refusal.result.status, self._encode(refusal.result)))
+        self._unsent[job] = 1
+        self._count_off(job)
+
     def close(self) -> None:
         if self._polling:
             self._polling.cancel()

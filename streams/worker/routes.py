@@ -7,7 +7,7 @@ from collections.abc import Callable
 import msgspec
 from aiohttp import web
 
-from adloom.schemas.requests import MAX_REQUEST_BYTES, parse_request, user_of
+from adloom.schemas.requests import MAX_REQUEST_BYTES, CheckedRequest, parse_request, user_of
 from adloom.schemas.settings import Settings
 from adloom.schemas.shards import Shard
 from adloom.storage.clock import now_ms
@@ -15,7 +15,14 @@ from adloom.streams.http import SLOW_CLIENT_S, error_response, json_response, re
 from adloom.streams.worker import metrics
 from adloom.streams.worker.job import Job, Receipt
 from adloom.streams.worker.openapi import openapi
-from adloom.streams.worker.peers import MISDIRECTED, SHARD_HEADER
+from adloom.streams.worker.peers import (
+    CLOCK_HEADER,
+    DEADLINE_HEADER,
+    LATE,
+    MISDIRECTED,
+    SHARD_HEADER,
+    time_in,
+)
 from adloom.streams.worker.server import Server
 
 _HTTP_STATUS = {"ok": 200, "invalid": 400, "error": 500, "expired": 503}
@@ -25,7 +32,16 @@ _NOT_READY = "The worker is not ready; wait for /readyz."
 def worker_routes(settings: Settings, ready_server: Callable[[], Server | None]) -> list[web.RouteDef]:
     own = settings.worker.own_shard
 
+    def parse(body: bytes) -> CheckedRequest:
+        return parse_request(body, os.urandom(16).hex(), settings.attributes, settings.retrieval.k)
+
     async def rank(http: web.Request) -> web.Response:
+        response = await answer(http)
+        if SHARD_HEADER in http.headers:
+            response.headers[CLOCK_HEADER] = str(now_ms())
+        return response
+
+    async def answer(http: web.Request) -> web.Response:
         try:
             body = await read_body(http, MAX_REQUEST_BYTES)
         except (TimeoutError, ConnectionError):
@@ -35,8 +51,11 @@ def worker_routes(settings: Settings, ready_server: Callable[[], Server | None])
         server, arrived_at = ready_server(), now_ms()
         if (meant := http.headers.get(SHARD_HEADER)) and (server is None or meant != str(own)):
             return error_response(MISDIRECTED, "This worker does not serve that shard.")
+        wanted_until = time_in(http.headers, DEADLINE_HEADER) if meant else None
+        if wanted_until is not None and wanted_until <= arrived_at:
+            return error_response(LATE, "The worker that passed this request on has given it up.")
         if server and server.peers and not meant and (user_id := user_of(body)) and not own.holds(user_id):
-            if passed := await server.peers.ask(Shard.holding(user_id, own.of), body):
+            if passed := await server.peers.ask(Shard.holding(user_id, own.of), body, parse(body).timeout_ms):
                 return web.Response(status=passed[0], body=passed[1], content_type="application/json")
             server = ready_server()
         if server is None:
@@ -44,9 +63,8 @@ def worker_routes(settings: Settings, ready_server: Callable[[], Server | None])
         if server.is_full:
             why = "The worker has too many requests waiting; try again or add workers."
             return _refuse("queue_full", 503, why)
-        request = parse_request(body, os.urandom(16).hex(), settings.attributes, settings.retrieval.k)
         reply: asyncio.Future[tuple[str, bytes]] = asyncio.get_running_loop().create_future()
-        job = Job(request, arrived_at, Receipt(len(body)), reply)
+        job = Job(parse(body), arrived_at, Receipt(len(body)), reply, wanted_until)
         if refusal := server.refusal(job):  # not published, since shedding load has to cost little
             refusal.result.latency_ms = 0
             status, result = "expired", msgspec.json.encode(refusal.result)

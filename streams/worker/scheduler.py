@@ -101,7 +101,10 @@ class Scheduler:
 
     def _turn_away(self, job: Job, refusal: Answer) -> None:
         job.receipt.is_refused = True
-        self._publisher.publish(job, refusal)
+        if job.wanted_until is None:
+            self._publisher.publish(job, refusal)
+        else:
+            self._publisher.hand_back(job, refusal)
 
     def _refusal(self, job: Job, now: int, ahead: float) -> Answer | None:
         """None if it has time for so many requests before it.
@@ -124,4 +127,5 @@ class Scheduler:
     def _left_ms(self, job: Job, now: int) -> float:
         timeout = job.request.timeout_ms
         allowed = self._deadline_ms if timeout is None else min(timeout, self._deadline_ms)
-        return job.arrived_at + allowed - now
+        due = job.arrived_at + allowed
+        return (due if job.wanted_until is None else min(due, job.wanted_until)) - now

@@ -44,6 +44,9 @@ class Desk(Replica):
         answer.result.latency_ms = self.now - job.arrived_at
         self.results.append(answer.result)
 
+    def hand_back(self, job, _):
+        job.receipt.delivered = True
+
 
 @pytest.fixture
 def desk(monkeypatch):
@@ -133,3 +136,10 @@ def test_a_request_is_refused_on_arrival_for_those_that_the_owner_has_not_seen_y
     assert desk.scheduler.refusal(job, unseen=10) is None
     assert desk.scheduler.refusal(job, unseen=20).result.status == "expired"
     assert (refusals() - counted, desk.results) == (1, [])
+
+
+def test_a_request_that_its_passer_has_given_up_is_neither_answered_nor_published(desk):
+    job = Job(check_request({}, "r", Attributes(), 10), desk.now, Receipt(), wanted_until=desk.now + 5)
+    desk.scheduler.admit(job)
+    desk.now += 5
+    assert desk.finish() == [] and job.receipt.delivered

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from adloom.cli.common import project
+from adloom.schemas.errors import UsageError
 
 app = typer.Typer()
 
@@ -27,8 +28,15 @@ def run(
         from adloom.offline.features.lifecycle import release_first_features
         from adloom.streams.service import serve
 
-        flags = {"http.host": host, "http.port": port, "worker.shard": shard}
+        flags = {"http.host": host, "http.port": port}
         settings = project(flags | {"intake.skip_lost_input": skip_lost_input or None})
+        if shard is not None:
+            if shard not in range(count := settings.worker.shards):
+                raise UsageError(
+                    f"--shard: there is no shard {shard}, as worker.shards is {count} and they count from 0."
+                )
+            worker = settings.worker.model_copy(update={"shard": shard})
+            settings = settings.model_copy(update={"worker": worker})
         if role != "intake":
             release_first_features(settings)
         serve(settings, role)

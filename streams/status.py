@@ -19,6 +19,7 @@ from adloom.storage.experiments import running_experiments
 from adloom.storage.releases import Releases
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, producer_config
 from adloom.streams.kafka.identity import read_identity
+from adloom.streams.kafka.layouts import list_layouts, live_layouts
 from adloom.streams.kafka.lost_input import lost_input
 from adloom.streams.kafka.reader import Offsets
 from adloom.streams.kafka.shard_groups import group_of, members_of_shards
@@ -144,6 +145,7 @@ class _Inspection:
             "log": self._log,
             "positions": self._positions,
             "lag": self._lag,
+            "shards": self._layouts,
         }
         for name, step in steps.items():
             try:
@@ -271,6 +273,20 @@ class _Inspection:
             else:
                 yield Check(role, "warning", f"None is running: start `adloom run --role {role}`.")
 
+    def _layouts(self) -> Iterator[Check]:
+        try:
+            own, layouts = self.settings.worker.shards, list_layouts(self.cluster)
+        except AdloomError as error:  # it takes every broker, which serving does not
+            yield Check("shards", "warning", str(error))
+            return
+        live = live_layouts(self.cluster, layouts) if layouts - {own} else []
+        running = f"Workers are running with worker.shards = {' and '.join(map(str, live))}"
+        if len(live) > 1:
+            why = f"{running}, so requests are answered more than once: stop all but those with one value."
+            yield Check("shards", "failed", why)
+        elif live and live != [own]:
+            yield Check("shards", "warning", f"{running}, and any with {own} wait until those are stopped.")
+
     def _shards(self, shards: list[Shard]) -> Iterator[Check]:
         """Some shards running without the others is a fault, where none running is a stop."""
         found = members_of_shards(self.cluster, len(shards))
@@ -280,6 +296,7 @@ class _Inspection:
             if urls:
                 yield Check(name, "ok", f"{len(urls)} running: {', '.join(urls)}.")
             elif is_serving:
-                yield Check(name, "failed", f"It has no worker, so its users get degraded results: {start}.")
+                why = f"Shard {shard.number} has no worker, so its users get degraded results: {start}."
+                yield Check(name, "failed", why)
             else:
                 yield Check(name, "warning", f"None is running: {start}.")

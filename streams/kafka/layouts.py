@@ -1,12 +1,14 @@
 """A layout is a number of shards. Each one's groups read all requests, so only one may serve at a time."""
 
 import re
+from collections import defaultdict
 
 from confluent_kafka import KafkaException
 
 from adloom.schemas.shards import Shard
 from adloom.streams.kafka.config import REQUEST_TIMEOUT_S
 from adloom.streams.kafka.errors import await_leaders
+from adloom.streams.kafka.reader import Offsets
 from adloom.streams.kafka.shard_groups import group_of
 from adloom.streams.kafka.topics import TopicAdmin
 
@@ -30,3 +32,16 @@ def list_layouts(cluster: TopicAdmin) -> set[int]:
 def live_layouts(cluster: TopicAdmin, layouts: set[int]) -> list[int]:
     """Those among `layouts` whose groups have members."""
     return [count for count in sorted(layouts) if any(cluster.members_of([*map(group_of, Shard.all(count))]))]
+
+
+def carry_over(cluster: TopicAdmin, formers: set[int], count: int) -> None:
+    """Move the groups of `count` shards past the requests that the former layouts answered."""
+    answered: Offsets = defaultdict(int)
+    for former in formers:
+        reached = [cluster.committed(group_of(shard)) for shard in Shard.all(former)]
+        for place in (place for place in reached[0] if place[0] == cluster.topics.requests):
+            answered[place] = max(answered[place], min(each.get(place, 0) for each in reached))
+    for group in map(group_of, Shard.all(count)) if answered else ():
+        committed = cluster.committed(group)
+        if ahead := {place: at for place, at in answered.items() if at > committed.get(place, 0)}:
+            cluster.set_offsets(group, ahead)  # if it has members, the first of them has done this

@@ -4,23 +4,18 @@ A member's client id says whether it holds the shard, and where it listens. So t
 """
 
 import re
-from collections import defaultdict
 from typing import NamedTuple
 
 from confluent_kafka.admin import MemberDescription
 
 from adloom.schemas.errors import AdloomError
-from adloom.schemas.settings import Settings
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.schemas.shards import WHOLE, Shard
-from adloom.streams.kafka.config import REQUEST_TIMEOUT_S, client_config
-from adloom.streams.kafka.errors import await_leaders
-from adloom.streams.kafka.reader import Offsets
+from adloom.streams.kafka.config import client_config
 from adloom.streams.kafka.topics import TopicAdmin
 
 _AT, _FALLBACK = "@", "-fallback"
 _ANY_HOST = re.compile(r"//(0\.0\.0\.0|\[::\]|):")
-_GROUP = re.compile(r"workers(?:-\d+-of-(\d+))?")
 
 
 class Members(NamedTuple):
@@ -45,27 +40,6 @@ def members_of_shards(cluster: TopicAdmin, count: int) -> list[Members]:
         workers = [member for member in members if not member.client_id.endswith(_FALLBACK)]
         found.append(Members(sorted(map(_url_of, workers)), len(members) - len(workers)))
     return found
-
-
-def carry_over(settings: Settings, cluster: TopicAdmin) -> None:
-    """Move the groups past the requests that were answered under another number of shards."""
-    prefix, count = settings.kafka.prefix, settings.worker.shards
-    listed = await_leaders(
-        "list the consumer groups",
-        lambda: cluster.admin.list_consumer_groups(request_timeout=REQUEST_TIMEOUT_S).result(),
-    )
-    names = (
-        group.group_id.removeprefix(prefix) for group in listed.valid if group.group_id.startswith(prefix)
-    )
-    answered: Offsets = defaultdict(int)
-    for former in {int(found[1] or 1) for found in map(_GROUP.fullmatch, names) if found} - {count}:
-        reached = [cluster.committed(group_of(shard)) for shard in Shard.all(former)]
-        for place in (place for place in reached[0] if place[0] == cluster.topics.requests):
-            answered[place] = max(answered[place], min(each.get(place, 0) for each in reached))
-    for group in map(group_of, Shard.all(count)) if answered else ():
-        committed = cluster.committed(group)
-        if ahead := {place: at for place, at in answered.items() if at > committed.get(place, 0)}:
-            cluster.set_offsets(group, ahead)  # if it has members, the first of them has done this
 
 
 def require_groups(cluster: TopicAdmin) -> None:

@@ -9,8 +9,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.snapshots import shard_of, snapshot_paths
-from adloom.streams.kafka.layouts import list_layouts, live_layouts
-from adloom.streams.kafka.shard_groups import carry_over
+from adloom.streams.kafka.layouts import carry_over, list_layouts, live_layouts
 from adloom.streams.kafka.topics import TopicAdmin
 
 _LOOK_S = 0.5
@@ -61,8 +60,7 @@ class _Handover:
                 f"Workers with worker.shards = {live[0]} are running, and this one has {own}, so each "
                 "request would be answered twice: stop them, or mend this one's setting."
             )
-        if others:
-            carry_over(self._settings, cluster)
+        carry_over(cluster, others, own)
         return None
 
     def _has_had_shards(self) -> bool:

@@ -29,8 +29,9 @@ from adloom.streams.client import Client
 from adloom.streams.console import consume
 from adloom.streams.intake.writer import Writer
 from adloom.streams.kafka.connection import check_connection
+from adloom.streams.kafka.layouts import list_layouts
 from adloom.streams.kafka.sender import Sender
-from adloom.streams.kafka.topics import ensure_topics
+from adloom.streams.kafka.topics import TopicAdmin, ensure_topics
 from adloom.streams.local.broker import LocalBroker
 from adloom.streams.local.pipeline import Pipeline
 from adloom.streams.local.processes import free_port
@@ -298,6 +299,7 @@ def test_the_pipeline_needs_only_the_documented_permissions(secured):
                 assert time.monotonic() < deadline
             assert result["status"] == "ok"
             status = check_status(settings)
+            assert list_layouts(TopicAdmin(settings.kafka)) == {1}
     states = {check.name: check.state for check in status.checks}
     assert {lag.members for lag in status.lag} == {1}
     assert states["intake"] == states["worker"] == states["permissions"] == "ok"

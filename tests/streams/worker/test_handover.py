@@ -10,6 +10,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.storage.data_dir import Storage
 from adloom.streams.kafka.config import consumer_config
 from adloom.streams.kafka.topics import TopicAdmin, ensure_topics
+from adloom.streams.status import check_status
 from adloom.streams.worker import handover
 from tests.streams.worker.project import eventually
 
@@ -60,3 +61,15 @@ def test_only_a_project_without_shards_starts_when_groups_cannot_be_listed(setti
 
     monkeypatch.setattr(handover, "list_layouts", refuse)
     assert handover._Handover(with_shards(settings, count), Storage(settings)).attempt() == (count == 1)
+
+
+def test_status_fails_while_two_layouts_serve(settings):
+    def said(count):
+        checks = check_status(with_shards(settings, count)).checks
+        return [(check.state, check.detail.partition(",")[0]) for check in checks if check.name == "shards"]
+
+    with member(settings, "workers"):
+        assert said(2) == [("warning", "Workers are running with worker.shards = 1")]
+        with member(settings, "workers-2-of-3"):
+            assert said(1) == [("failed", "Workers are running with worker.shards = 1 and 3")]
+        assert said(1) == []

@@ -1,5 +1,6 @@
 """Two shards as real processes."""
 
+import signal
 from contextlib import ExitStack
 
 import numpy as np
@@ -50,7 +51,9 @@ def test_a_request_is_routed_by_the_user_that_it_is_answered_for(request_):
     assert user_of(request_) == parse_request(request_, "r", Attributes(), 10).user_id
 
 
-@pytest.mark.parametrize(("flags", "said"), [([], "--shard from 0 to 1"), (["--shard", "2"], "no shard 2")])
+@pytest.mark.parametrize(
+    ("flags", "said"), [([], "--shard from 0 to 1"), (["--shard", "2"], "--shard: there is no shard 2")]
+)
 def test_a_worker_needs_a_shard_that_there_is(tmp_path, flags, said, monkeypatch):
     monkeypatch.setattr("adloom.streams.service.signal.signal", lambda *_: None)
     monkeypatch.setattr("adloom.streams.service._timestamp_logs", lambda *_: None)
@@ -125,6 +128,14 @@ def test_shards_serve_as_one_worker_cover_for_each_other_and_hand_over(tmp_path,
         sent = {*(f"event:{each}" for each in USERS), *(f"nobody-{n}" for n in range(20))}
         eventually(lambda: sent - set(answered_ids()), set())
 
+        # A frozen worker leaves time to answer without it, and later does not serve what was given up.
+        workers[1].process.send_signal(signal.SIGSTOP)
+        frozen = rank(workers[0], request_id="frozen", user_id=USERS[1], timeout_ms=2000)
+        workers[1].process.send_signal(signal.SIGCONT)
+        assert frozen["status"] == "ok" and frozen["degraded"]
+        eventually(lambda: features_of(workers[0], USERS[1]), {"user_clicks": 3})
+
+        counted = metric(workers[0], "adloom_degraded_results_total")
         assert workers[1].stop() == 0
         for result in (
             rank(workers[0], user_id=USERS[1], debug=True),
@@ -133,8 +144,9 @@ def test_shards_serve_as_one_worker_cover_for_each_other_and_hand_over(tmp_path,
             assert result["degraded"] and result["user_id"] == USERS[1]
             assert [(ad["ad_id"], ad["features"]) for ad in result["ads"]] == [("a", {"user_clicks": 0})]
         assert shards_checks() == ["ok", "failed"]
+        assert any(each.detail.startswith("Shard 1 has no") for each in check_status(settings).checks)
         assert [metric(workers[0], "adloom_shard_workers", shard=each) for each in "01"] == [1, 0]
-        assert metric(workers[0], "adloom_degraded_results_total") == 2
+        assert metric(workers[0], "adloom_degraded_results_total") == counted + 2
 
         (back := start(2, 1)).wait_until_ready()
         assert not any("degraded" in client.rank(user_id=USERS[1]) for _ in range(8))
@@ -147,7 +159,7 @@ def test_shards_serve_as_one_worker_cover_for_each_other_and_hand_over(tmp_path,
         assert metric(whole, "adloom_events_folded_total") == 0
         answered = answered_ids()
         assert len(answered) == len(set(answered))
-        assert {"meanwhile", *sent} <= set(answered)
+        assert {"meanwhile", "frozen", *sent} <= set(answered)
 
         # A worker under another number of shards waits for this one to leave, and keeps up with the log.
         late, said = start(2, 0), []

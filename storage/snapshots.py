@@ -130,9 +130,10 @@ def read_snapshots(storage: Storage, wanted: Callable[[Shard], bool] = WHOLE.__e
         yield snapshot
 
 
-def read_headers(storage: Storage, shards: int) -> Iterator[Header]:
-    """Of all snapshots that were written under that number of shards, and that can be opened."""
-    for path in (path for path in snapshot_paths(storage) if shard_of(path).of == shards):
+def read_headers(storage: Storage, shards: int, number: int | None = None) -> Iterator[Header]:
+    """Of the snapshots that can be opened, of all shards under that number of them or of one."""
+    wanted = Shard.all(shards) if number is None else [Shard(number, shards)]
+    for path in (path for path in snapshot_paths(storage) if shard_of(path) in wanted):
         with suppress(*UNUSABLE), storage.open(path) as file, np.load(file, allow_pickle=False) as archive:
             yield _header(path, archive)
 

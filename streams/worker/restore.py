@@ -18,7 +18,7 @@ from adloom.schemas.times import format_time
 from adloom.storage.clock import CLOCK_SKEW_MS, now_ms
 from adloom.storage.erasures import FOLDER
 from adloom.storage.purging import purging
-from adloom.storage.snapshots import Header, Snapshot, read_snapshots, shard_counts
+from adloom.storage.snapshots import Header, Snapshot, read_headers, read_snapshots, shard_counts
 from adloom.streams.worker.backfill import Backfill, into_features
 from adloom.streams.worker.release_loader import ReleaseLoader
 from adloom.streams.worker.replica import Replica, fold_into
@@ -70,7 +70,7 @@ def restore(
 def _restored(
     backfill: Backfill, build: Callable[..., State], identity: LogIdentity, imports: tuple[int, ...]
 ) -> Iterator[tuple[State, Header]]:
-    """States from snapshots, the best first: the shard's own, then those under other numbers of shards."""
+    """States from snapshots, the best first: under the number of shards that is furthest on in the log."""
     storage, own = backfill.history.storage, backfill.settings.worker.own_shard
 
     def fitting(shard: Shard) -> Iterator[Snapshot]:
@@ -95,8 +95,18 @@ def _restored(
                 return each
         raise _NoSnapshot(shard)
 
-    yield from states(own)
-    for count in (count for count in shard_counts(storage) if count != own.of):
+    def reached(shard: Shard) -> int:
+        headers = read_headers(storage, shard.of, shard.number)
+        covered = (each.positions for each in headers if each.log_uuid == identity.uuid)
+        return max((sum(each.events) for each in covered if each.imports == imports), default=-1)
+
+    counts = [own.of, *(count for count in shard_counts(storage) if count != own.of)]
+    if len(counts) > 1:  # in a tie the shard's own stay first, since they cost least
+        counts.sort(key=lambda count: -min(map(reached, filter(own.overlaps, Shard.all(count)))))
+    for count in counts:
+        if count == own.of:
+            yield from states(own)
+            continue
         first, *others = filter(own.overlaps, Shard.all(count))
         for state, header in islice(states(first), 1):
             try:

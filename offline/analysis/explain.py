@@ -20,6 +20,8 @@ from adloom.streams.playback.rebuild import Rebuilder, checked_request
 
 log = logging.getLogger(__name__)
 
+_MOST_REPEATS = 8  # that are compared
+
 ERASED_USER = Verdict("erased", "the request's user was erased, so it cannot be answered again.", {})
 
 
@@ -74,7 +76,7 @@ def explain_request(settings: Settings, request_id: str, ad_id: str) -> Explanat
 
 
 def find_result(archive: Archive, request_id: str) -> Result:
-    """The request's latest result. A request that was sent or delivered twice has two."""
+    """The result of the latest request with that id. Of one that was answered twice, it is the fuller."""
     places = [
         (row["timestamp"], partition, row["offset"])
         for partition in archive.ends("results")
@@ -86,10 +88,16 @@ def find_result(archive: Archive, request_id: str) -> Result:
             f"the archive has no result for request {quoted(request_id)}; check the id, "
             "or give a running intake a few seconds to archive it."
         )
+    results = [
+        archived_result(next(archive.read("results", partition, offset, offset + 1)).to_pylist()[0])
+        for _, partition, offset in sorted(places, reverse=True)[:_MOST_REPEATS]
+    ]
+    repeats = (each for each in results if each.request == results[0].request)
+    result = min(repeats, key=lambda each: (each.status != "ok", each.degraded))
     if len(places) > 1:
-        log.warning("Request %s has %d results; this is the latest.", quoted(request_id), len(places))
-    _, partition, offset = max(places)
-    return archived_result(next(archive.read("results", partition, offset, offset + 1)).to_pylist()[0])
+        which = "the latest" if result is results[0] else "the one that a later repeat fell short of"
+        log.warning("Request %s has %d results; this is %s.", quoted(request_id), len(places), which)
+    return result
 
 
 def archived_result(row: dict[str, Any]) -> Result:

@@ -14,6 +14,7 @@ from aiohttp import web
 
 from adloom.schemas.errors import AdloomError, UsageError
 from adloom.schemas.settings import Settings
+from adloom.streams.compile_notice import announce_compiling
 from adloom.streams.http import Probes, add_common_routes, choose_address, listen, url
 from adloom.streams.kafka.shard_groups import require_groups
 from adloom.streams.kafka.topics import TopicAdmin
@@ -30,6 +31,8 @@ def serve(settings: Settings, role: Role, announce: bool = True) -> None:
     """Run until SIGTERM or SIGINT, then drain. A second signal ends the process at once."""
     settings = settings.model_copy(update={"http": choose_address(settings.http)})
     _timestamp_logs(role)
+    if announce:
+        announce_compiling()
     stop = threading.Event()
 
     def request_stop(number: int, _: object) -> None:

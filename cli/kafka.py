@@ -49,10 +49,12 @@ def produce(
     """Send each row of the files to a topic."""
     from adloom.offline.importing.files import read_encoded
     from adloom.streams import console
+    from adloom.streams.startup import warn_of_foreign_topics
 
     settings = project()
     kind = console.find_topic(settings.kafka, topic, console.INPUT_TOPICS)
     batches = read_encoded(files, kind, settings.attributes, mapping)
+    warn_of_foreign_topics(settings)
     with progress(f"Sending {kind}") as update:
         sent = console.produce(settings.kafka, kind, batches, update)
     name = settings.kafka.topic_name(kind)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 
 from adloom.schemas.codecs.log import LogIdentity
 from adloom.schemas.errors import AdloomError
@@ -40,3 +41,18 @@ def join_log(settings: Settings) -> LogIdentity:
 def has_other_data_dir(cluster: TopicAdmin, archive: Archive) -> bool:
     """A process marks its data_dir before it joins a group, so the groups are asked first."""
     return any(map(cluster.members, ("intake", "workers"))) and archive.identity() is None
+
+
+def warn_of_foreign_topics(settings: Settings) -> None:
+    """For a sender, which may have neither the deployment's data_dir nor the right to see its log."""
+    if "://" in settings.data_dir:
+        return
+    cluster = TopicAdmin(settings.kafka)
+    with suppress(AdloomError, OSError):
+        archive, marker = Archive(Storage(settings)), [cluster.topics.log_identity]
+        if archive.identity() is None and any(cluster.ends(cluster.describe(marker)).values()):
+            log.warning(
+                "The topics %s* were set up by a run with another data_dir. "
+                "If that is another project, give this one its own kafka.prefix.",
+                settings.kafka.prefix,
+            )

@@ -45,6 +45,19 @@ def test_what_is_produced_is_consumed_whole(adloom, tmp_path):
     assert {"type": "view", "user_id": "007"} in messages
 
 
+def test_produce_warns_of_topics_that_another_data_dir_set_up(adloom, kafka_settings):
+    def warns():
+        done = adloom("produce", "ads", "-", stdin=b'{"ad_id": "a"}')
+        assert done.returncode == 0 and done.stdout.startswith(b"Sent 1 ")
+        return b"its own kafka.prefix" in done.stderr
+
+    assert not warns()
+    identity = ensure_topics(kafka_settings)
+    assert warns()
+    Archive(Storage(kafka_settings)).adopt(identity)
+    assert not warns()
+
+
 def test_consume_starts_at_the_end_and_stops_in_silence(adloom, kafka_settings):
     Client(kafka_settings).send_ads({"ad_id": "old"})
     done = adloom("consume", "ads", "--timeout", "0.3")

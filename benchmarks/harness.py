@@ -63,6 +63,7 @@ def report(figures: Mapping[str, Any], ratios: Mapping[str, Any], as_json: bool)
         print(json.dumps(document, allow_nan=False))
         return
     for title, section in document.items():
-        print(title)
+        if section:
+            print(title)
         for name, value in section.items():
             print(f"  {name}: {value:,.4g}" if isinstance(value, float) else f"  {name}: {value}")

@@ -23,6 +23,8 @@ def demo(as_json: Json = False) -> None:
     logger = logging.getLogger("adloom")
     if logger.level == logging.INFO:
         logger.setLevel(logging.WARNING)
+        # Training's advice is about settings that the demo chose, to be quick.
+        logging.getLogger("adloom.offline.training.trainer").setLevel(logging.ERROR)
     story = sys.stderr if as_json else sys.stdout
     narrator = Narrator(partial(print, file=story, flush=True), partial(print_table, file=story), progress)
     external = common.options.overrides["kafka.brokers"] or os.environ.get("ADLOOM_KAFKA_BROKERS")

@@ -14,6 +14,7 @@ from adloom.storage.allocator import keep_freed_memory
 if TYPE_CHECKING:
     from adloom.offline.training.evaluation import Report
     from adloom.offline.training.scoring import Slice
+    from adloom.schemas.settings.training import TrainingSettings
 
 app = typer.Typer()
 
@@ -78,7 +79,7 @@ def train(
         if as_json:
             emit(msgspec.to_builtins(report) | {"released": released, "feature_changes": changes})
         else:
-            _print(report)
+            _print(report, settings.training)
             for action in dict.fromkeys(change.action for change in changes):
                 print(f"Features, {action}: " + ", ".join(c.name for c in changes if c.action == action))
             print(f"Model {report.version} is " + ("live." if released else "stored, and not live."))
@@ -98,10 +99,10 @@ def evaluate(
     (emit if as_json else _print)(report)
 
 
-def _print(report: "Report") -> None:
+def _print(report: "Report", training: "TrainingSettings | None" = None) -> None:
     print("Rows: " + ", ".join(f"{count:,} {part}" for part, count in report.rows.items()))
     for reason, count in report.left_out.items():
-        print(f"Left out: {count:,} {reason}")
+        print(f"Left out, {reason}: {count:,}")
     contenders = {
         report.version: report,
         "baseline": report.baseline,
@@ -119,7 +120,10 @@ def _print(report: "Report") -> None:
     for name, curve in report.curves.items():
         loss, epoch = min(zip(curve.losses, curve.epochs, strict=True))
         end = f"training.{name}.epochs stopped it" if curve.cut_short else "it had stopped improving"
-        print(f"The {name}: validation loss {loss:.4f} at epoch {epoch:g}. At {curve.epochs[-1]:g}, {end}.")
+        last = f"At epoch {curve.epochs[-1]:g}"
+        if training and curve.epochs[-1] > (most := getattr(training, name).epochs):
+            last += f" (past {most}, which would be too few steps with so few rows)"
+        print(f"The {name}: validation loss {loss:.4f} at epoch {epoch:g}. {last}, {end}.")
     if before := report.unpruned:
         print(f"Before pruning: AUC {before.auc:.4f}, normalized entropy {before.normalized_entropy:.4f}")
     if report.conversion and report.conversion.auc is not None:

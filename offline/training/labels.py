@@ -121,7 +121,7 @@ class Labels:
 
     def left_out_note(self) -> str:
         """`left_out`, to follow an error about too few rows."""
-        return "".join(f" Left out: {count:,} {reason}." for reason, count in self.left_out().items())
+        return "".join(f" Left out, {reason}: {count:,}." for reason, count in self.left_out().items())
 
     def has_open_windows(self) -> bool:
         return (self._one("SELECT count(*) FROM shown ANTI JOIN labels USING (n)") or 0) > 0

@@ -25,6 +25,7 @@ def children_once_it_says(demo, words):
     for line in demo.stderr:
         if words in line:
             return psutil.Process(demo.pid).children(recursive=True)
+        assert "raise that" not in line
         said += line
     pytest.fail(f"The demo ended before it said {words!r}:\n{said}")
 

@@ -14,7 +14,9 @@ import pytest
 from typer.testing import CliRunner
 
 from adloom.cli.main import app
+from adloom.cli.train import _print
 from adloom.models.training import fitting
+from adloom.models.training.fitting import Curve
 from adloom.offline.features.lifecycle import release_features
 from adloom.offline.importing import import_files
 from adloom.offline.simulator import Simulator, make_project, messages
@@ -29,6 +31,7 @@ from adloom.operators.variants import pinned_graphs
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.requests import check_request
 from adloom.schemas.settings import load_settings
+from adloom.schemas.settings.training import TrainingSettings
 from adloom.schemas.times import format_time
 from adloom.storage.data_dir import Storage
 from adloom.storage.models import ModelStore, load_model
@@ -351,6 +354,13 @@ def test_the_commands(root):
     assert run("models", "release", "v1", "--force", "--json") == {"version": "v1", "release": 2}
     assert "v2 is live" in run("models", "rollback")
     assert "v2 is live" in run("models", "list")
+
+
+def test_the_printed_report_reads_well_with_one_row_and_past_the_limit_of_epochs(report, capsys):
+    curves = {"ranker": Curve([1, 100], [0.1, 0.2], cut_short=False)}
+    _print(msgspec.structs.replace(report, left_out={"impressions": 1}, curves=curves), TrainingSettings())
+    said = capsys.readouterr().out
+    assert "Left out, impressions: 1\n" in said and "At epoch 100 (past 50, " in said
 
 
 def test_training_says_when_a_limit_stopped_it_and_the_report_draws_the_curves(root, report):

@@ -15,6 +15,7 @@ from adloom.operators.features.plan import Plan
 from adloom.operators.market.sales import Sales, sales_of
 from adloom.schemas.codecs.log import decode_batch, decode_batches, encode_batch, schema_of
 from adloom.schemas.erasure.rows import with_owners
+from adloom.schemas.errors import AdloomError
 from adloom.schemas.tables import without_tests
 
 _ALWAYS = frozenset({"type", "ad_id", "timestamp", "received_at"})
@@ -52,16 +53,16 @@ def decode_digests(encoded: Iterable[bytes], wanted: pa.Schema) -> Iterator[Dige
     for data in encoded:
         try:
             digest = _decode(data)
-        except msgspec.DecodeError:
+            if (schema := schema_of(digest.events)) not in fitting:
+                held = decode_batch(digest.events)[1].schema
+                fitting[schema] = all(
+                    field.name in held.names and held.field(field.name).equals(field, check_metadata=True)
+                    for field in wanted
+                )
+        except (msgspec.DecodeError, AdloomError):
             yield None
-            continue
-        if (schema := schema_of(digest.events)) not in fitting:
-            held = decode_batch(digest.events)[1].schema
-            fitting[schema] = all(
-                field.name in held.names and held.field(field.name).equals(field, check_metadata=True)
-                for field in wanted
-            )
-        yield digest if fitting[schema] else None
+        else:
+            yield digest if fitting[schema] else None
 
 
 def joined(digests: Sequence[Digest], columns: Sequence[str]) -> tuple[pa.Table, Sales]:

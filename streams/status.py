@@ -154,11 +154,11 @@ class _Inspection:
                 yield Check(name, "failed", str(error))
 
     def _topics(self) -> Iterator[Check]:
-        self.found = self.cluster.describe(list(self.topics))
+        self.found = self.cluster.describe(needed := self.topics.needed(self.settings.worker.shards))
         faults = [Check("topics", "failed", problem) for problem in self.cluster.problems(self.found)]
         risks = self.cluster.risks(self.found, parse_duration(self.settings.intake.dedupe_horizon))
         faults += [Check("topics", "warning", risk) for risk in risks]
-        if missing := [name for name in self.topics if name not in self.found]:
+        if missing := [name for name in needed if name not in self.found]:
             faults.append(
                 Check("topics", "warning", f"Missing {', '.join(missing)}: `adloom run` creates them.")
             )

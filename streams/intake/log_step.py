@@ -20,11 +20,10 @@ from adloom.schemas.tables import IDENTITY
 from adloom.schemas.times import parse_duration
 from adloom.storage.archive.archive import regroup
 from adloom.streams.intake import metrics
-from adloom.streams.intake.digester import Digester
+from adloom.streams.intake.digester import Digester, Logged
 from adloom.streams.intake.log_clock import LogClock
 from adloom.streams.intake.step import Interrupted, Step
 from adloom.streams.intake.writer import Writer
-from adloom.streams.kafka.digest_spans import span_key
 from adloom.streams.kafka.reader import MessageBatch, Partition, Reader
 from adloom.streams.kafka.topics import Topics
 
@@ -71,21 +70,20 @@ class LogStep(Step[_PartitionOwner]):
         for message in batch.messages:
             staged[message.partition()].append(message.value() or b"")
         group = self.assignment.as_sole_writer()
-        if self._digester:
-            self._digester.refresh()
         # A commit is mostly waiting, so the partitions wait together.
         commits = [
             self._commits.submit(self._append, partition, staged[partition[1]], offset, group)
             for partition, offset in batch.offsets.items()
         ]
-        for commit in wait(commits).done:
-            commit.result()
+        logged = [record for commit in wait(commits).done for record in commit.result()]
+        if self._digester:
+            self._digester.send(logged)
         metrics.DEDUPE_BYTES.set(sum(owner.seen.nbytes for owner in self.states.values()))
 
     def finish(self) -> None:
         self._commits.shutdown()
 
-    def _append(self, partition: Partition, staged: list[bytes], offset: int, group: Any) -> None:
+    def _append(self, partition: Partition, staged: list[bytes], offset: int, group: Any) -> list[Logged]:
         owner = self.states[partition]
         gathered, last = list(_gathered(staged)), owner.logged_at
         logged_at = self._clock.after(last, [events for events, _ in gathered])
@@ -101,27 +99,30 @@ class LogStep(Step[_PartitionOwner]):
             elif len(fresh):
                 logged += encode_records("events", fresh)
         with owner.writer.transaction({partition: offset}, group):
-            self._send(owner, partition[1], logged)
+            placed = self._send(owner, partition[1], logged)
         metrics.REPEATS.inc(repeats)
         for events, _ in logged:
             _count(events, owner.logged_at)
+        return placed
 
-    def _send(self, owner: _PartitionOwner, partition: int, logged: list[tuple[pa.Table, bytes]]) -> None:
-        """The records, and what must know their offsets."""
+    def _send(
+        self, owner: _PartitionOwner, partition: int, logged: list[tuple[pa.Table, bytes]]
+    ) -> list[Logged]:
+        """It waits for the records' offsets, and gives those, only where digests or requests need them."""
         writer, records = owner.writer, [record for _, record in logged]
         options = {"partition": partition, "timestamp": owner.logged_at}
         requests = [rank_requests(events, self.settings.rank_on) for events, _ in logged]
         if not self._digester and not any(requests):
             for record in records:
                 writer.send(self.topics.log_events, record, **options)
-            return
-        offsets = writer.send_and_wait(self.topics.log_events, records, **options)
+            return []
+        offsets, placed = writer.send_and_wait(self.topics.log_events, records, **options), []
         for (events, _), asked, offset in zip(logged, requests, offsets, strict=True):
-            if self._digester:
-                key, owner.end = span_key(owner.end, offset + 1), offset + 1
-                writer.send(self.topics.log_digests, self._digester.digest(events), key=key, **options)
+            placed.append(Logged(partition, owner.end, offset + 1, owner.logged_at, events))
+            owner.end = offset + 1
             if asked:
                 self._ask(owner, asked, events, LogPlace(partition, offset))
+        return placed
 
     def _ask(
         self, owner: _PartitionOwner, requests: list[Request], events: pa.Table, place: LogPlace

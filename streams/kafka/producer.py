@@ -21,11 +21,19 @@ class ReplaceableProducer:
         self._config, self._client = config, Producer(config)
         self._timeout: KafkaError | None = None
 
-    def send(self, topic: str, value: bytes, key: str | None, report: Report, timestamp: int = 0) -> None:
+    def send(
+        self,
+        topic: str,
+        value: bytes,
+        key: str | bytes | None,
+        report: Report,
+        timestamp: int = 0,
+        partition: int = -1,
+    ) -> None:
         """A `report` that wants to send again must leave that until `poll` has returned."""
         try:
             self._client.produce(
-                topic, value, key, on_delivery=partial(self._report, report), timestamp=timestamp
+                topic, value, key, partition, on_delivery=partial(self._report, report), timestamp=timestamp
             )
         except BufferError:
             report(KafkaError(KafkaError._QUEUE_FULL))

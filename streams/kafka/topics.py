@@ -303,7 +303,8 @@ class TopicAdmin:
         config = {}
         if name not in (*self.topics.inputs, self.topics.log_identity):
             config["max.message.bytes"] = str(MAX_RECORD_BYTES)
-        if name in (*self.topics.log, self.topics.dead_letters):  # a compacted topic takes only keyed records
+        # A compacted topic takes only keyed records, and keeps those for ever.
+        if name in (*self.topics.log, self.topics.log_digests, self.topics.dead_letters):
             config["cleanup.policy"] = "delete"
         if name in self.topics.permanent:
             config |= {"retention.ms": "-1", "retention.bytes": "-1"}

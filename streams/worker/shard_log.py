@@ -1,9 +1,9 @@
 """A shard's reading of the log: its users' partitions whole, and of the others just the digests."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 
 import pyarrow as pa
 from confluent_kafka import KafkaException, Message
@@ -19,9 +19,12 @@ from adloom.streams.kafka.reader import MessageBatch, Partition
 from adloom.streams.worker.log import LogReader, Merged
 
 _SILENCE_S = 2.0  # of a partition's digests, after which its records are read, in case those have none
-_RETRY_S = 5.0  # between looks for a partition's digests
+_RETRY_S, _BACK_OFF_S = 5.0, 60.0  # between looks for a partition's digests, and after one that failed
+_BEHIND_MS = 1000  # a look starts so long before a record, whose own digest may still be on its way
 _LONGEST_POLL_S = 0.1  # any more was spent folding or frozen, which says nothing of intake
 _MERGED_ROWS = 32_768  # much of their cost is for each ad and campaign, of which more events bring few more
+
+log = logging.getLogger(__name__)
 
 Columns = Callable[[], Collection[str] | None]
 
@@ -48,7 +51,7 @@ class ShardReader(LogReader):
         super().__init__(settings.kafka, history, start)
         self._others, self._columns = others, columns
         self._silences: dict[int, float] = {}  # of the partitions whose digests are being read
-        self._looked_at = dict.fromkeys(others, -math.inf)
+        self._next_looks = dict.fromkeys(others, -math.inf)
         self._polled_at = time.monotonic()
 
     @property
@@ -88,23 +91,32 @@ class ShardReader(LogReader):
         digests = decode_digests((message.value() or b"" for message in messages), wanted)
         for message, digest in zip(messages, digests, strict=True):
             partition, (start, end) = message.partition() or 0, span_of(message.key())
-            if 0 < end <= self._next[partition]:
+            if partition not in self._silences or 0 < end <= self._next[partition]:
                 continue
             if digest and start <= self._next[partition] < end:
                 self._next[partition], self._silences[partition] = end, 0
                 yield partition, end, digest
-            else:
+            elif self._silences[partition] < math.inf:
+                log.info("A digest of partition %d is missing or lacks a column; reading records.", partition)
                 self._silences[partition] = math.inf
 
     def _look_for_digests(self, records: list[Message]) -> None:
-        now, logged = time.monotonic(), self._topics.log_events
-        for partition, last in {each.partition(): each for each in records if each.topic() == logged}.items():
-            if partition in self._others and now - self._looked_at[partition] > _RETRY_S:
-                self._looked_at[partition], digests = now, (self._topics.log_digests, partition)
-                with suppress(KafkaException):
-                    if (offset := self._reader.offsets_at([digests], last.timestamp()[1])[digests]) >= 0:
-                        self._silences[partition] = 0
-                        self._switch(self._key(partition), digests, offset)
+        logged = self._topics.log_events
+        for partition, last in {
+            each.partition() or 0: each for each in records if each.topic() == logged
+        }.items():
+            if partition not in self._others or time.monotonic() < self._next_looks[partition]:
+                continue
+            digests = self._topics.log_digests, partition
+            try:
+                offset = self._reader.offsets_at([digests], max(last.timestamp()[1] - _BEHIND_MS, 0))[digests]
+            except KafkaException:  # after a wait that held up every fold
+                self._next_looks = dict.fromkeys(self._others, time.monotonic() + _BACK_OFF_S)
+                continue
+            self._next_looks[partition] = time.monotonic() + (_RETRY_S if offset >= 0 else _RETRY_S / 5)
+            if offset >= 0:
+                self._silences[partition] = 0
+                self._switch(self._key(partition), digests, offset)
 
     def _switch(self, old: Partition, new: Partition, offset: int) -> None:
         self._reader.unassign([old])

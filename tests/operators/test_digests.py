@@ -149,8 +149,15 @@ def test_a_digest_is_not_used_for_more_than_it_holds():
     data, brand = encode_digest(table, lean.digest_columns()), SCHEMA.field("ad__brand")
     declared_anew = event_schema(Attributes(ad={"brand": "text"})).field("ad__brand")
     newer = msgspec.msgpack.encode([2, *msgspec.msgpack.decode(data)[1:]])
+    damaged = msgspec.msgpack.encode([1, 0, b"damaged", [], 0, []])
     assert all(decode_digests([data], pa.schema([brand])))
-    for each, field in ((data, SCHEMA.field("value")), (data, declared_anew), (newer, brand), (b"", brand)):
+    for each, field in (
+        (data, SCHEMA.field("value")),
+        (data, declared_anew),
+        (newer, brand),
+        (b"", brand),
+        (damaged, brand),
+    ):
         assert list(decode_digests([each], pa.schema([field]))) == [None]
 
 

@@ -4,6 +4,7 @@ import time
 
 import pyarrow as pa
 import pytest
+from confluent_kafka import Producer
 
 from adloom.operators.digests import digest_columns, encode_digest
 from adloom.schemas.codecs.log import encode_batch
@@ -15,8 +16,9 @@ from adloom.storage.data_dir import Storage
 from adloom.storage.history import History
 from adloom.streams.client import Client
 from adloom.streams.intake.writer import Writer
+from adloom.streams.kafka.config import producer_config
 from adloom.streams.kafka.digest_spans import span_key
-from adloom.streams.kafka.topics import Topics, ensure_topics
+from adloom.streams.kafka.topics import TopicAdmin, Topics, ensure_topics
 from adloom.streams.local.pipeline import Pipeline
 from adloom.streams.worker import shard_log
 from tests.streams.worker.project import (
@@ -43,6 +45,7 @@ class Log:
             Topics.of(settings.kafka),
             Writer(settings.kafka, "w"),
         )
+        self.digests = Producer(producer_config(settings.kafka))
         self.written, self.end, self.columns = 0, 0, LEAN
         self.open()
 
@@ -60,13 +63,14 @@ class Log:
         (offset,) = self.writer.send_and_wait(
             self.topics.log_events, [encode_batch("events", events)], **options
         )
+        producer.commit_transaction() if commit else producer.abort_transaction()
+        if not commit:
+            return
         if digest is not None:
             value = digest if isinstance(digest, bytes) else encode_digest(events, digest)
-            self.writer.send(self.topics.log_digests, value, key=span_key(self.end, offset + 1), **options)
-        producer.flush()
-        producer.commit_transaction() if commit else producer.abort_transaction()
-        if commit:
-            self.written, self.end = self.written + 1, offset + 1
+            self.digests.produce(self.topics.log_digests, value, span_key(self.end, offset + 1), **options)
+            self.digests.flush()
+        self.written, self.end = self.written + 1, offset + 1
 
     def poll(self):
         for batch in self.reader.poll(0.02):
@@ -134,7 +138,7 @@ def test_the_end_of_the_digests_is_not_taken_for_the_end_of_the_log(log, monkeyp
     assert log.read == [(0, False), (1, True), (2, True), (3, False)]
 
 
-def test_a_shard_counts_and_charges_from_digests_whose_columns_follow_a_release(tmp_path, real_kafka):
+def test_a_shard_counts_from_digests_that_follow_a_release_and_goes_on_without_them(tmp_path, real_kafka):
     def send_until_digested(sent):
         before = metric(worker, "adloom_events_digested_total")
         for _ in range(600):
@@ -161,3 +165,10 @@ def test_a_shard_counts_and_charges_from_digests_whose_columns_follow_a_release(
                 sent += client.send_events(clicks(other, 1, attributes={"country": "de"}))
             sent = send_until_digested(sent)
             eventually(lambda: features_of(worker, own)["german"], sent)
+
+            cluster = TopicAdmin(settings.kafka)
+            for deletion in cluster.admin.delete_topics([cluster.topics.log_digests]).values():
+                deletion.result()
+            for _ in range(2):
+                sent += client.send_events(clicks(other, 1, attributes={"country": "de"}))
+                eventually(lambda: features_of(worker, own)["german"], sent)

@@ -21,6 +21,7 @@ from confluent_kafka import Producer
 from adloom.offline.features.lifecycle import release_features
 from adloom.offline.simulator import Simulator, make_project, messages
 from adloom.schemas.settings import Settings
+from adloom.schemas.settings.kafka import TOPICS
 from adloom.schemas.shards import Shard
 from adloom.storage.clock import now_ms
 from adloom.streams.client import Client
@@ -81,13 +82,14 @@ def main() -> None:
 
 
 def _start(deployment: Deployment, sim: Simulator) -> tuple[Node, list[Node]]:
-    """The unsharded worker folds the same log, and has its own topics of requests and results."""
+    """The unsharded worker folds the same log, and has its own groups, requests and results."""
     settings = deployment.settings
     release_features(settings)
     with Client(settings) as client:
         client.send_campaigns(messages(sim.campaigns()))
         client.send_ads(messages(sim.ads()))
-    own = {"topics": {name: f"whole.{name}" for name in ("requests", "results")}}
+    shared = {name: settings.kafka.topic_name(name) for name in TOPICS if name not in ("requests", "results")}
+    own = {"prefix": "whole.", "topics": shared}
     apart = {
         "kafka": settings.kafka.model_copy(update=own),
         "worker": settings.worker.model_copy(update={"shards": 1}),

@@ -78,11 +78,11 @@ class FeatureEngine:
     def fold(self, events: pa.Table) -> None:
         """Count the events. Neither their order nor how they are batched matters."""
         plan = self._state.plan
-        if self.shard == WHOLE:
+        if self.shard == WHOLE or len(own := held_rows(events["user_id"], self.shard)) == len(events):
             return self._fold(plan, events)
         self.fold_common(events)
         if plan.personal.spans:
-            self._fold(plan.personal, _columns_for(plan.personal, events).take(held_rows(events, self.shard)))
+            self._fold(plan.personal, _columns_for(plan.personal, events).take(own))
 
     def fold_common(self, events: pa.Table) -> None:
         """Count the events in the aggregates that every shard keeps whole."""

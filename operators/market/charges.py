@@ -103,7 +103,7 @@ class Charges:
     def _summed(self, changes: IntRows, sales: Sales) -> list[Charge]:
         if not changes.size:
             return []
-        campaigns, quarters, nanos = changes.take(np.lexsort(changes[1::-1]), 1)
+        campaigns, quarters, nanos = changes.take((changes[0] + changes[1]).argsort(), 1)  # equals meet
         firsts = np.flatnonzero(np.append(True, (np.diff(campaigns) | np.diff(quarters)) != 0))
         keys, sums = (
             campaigns[firsts].tolist(),
@@ -127,7 +127,8 @@ def _signed(decisions: IntRows, signs: NDArray[np.int64] | int) -> IntRows:
 
 def _added(table: SortedRuns, decisions: IntRows) -> IntRows:
     """Add the decisions that the table lacks, and return those."""
-    distinct = decisions.take(np.unique(decisions[0], return_index=True)[1], 1)
-    fresh = distinct.compress(~table.holds(distinct[0], distinct[1]), 1)
+    ordered = decisions.take(decisions[0].argsort(), 1)
+    is_first = np.append(True, np.diff(ordered[0]) != 0)
+    fresh = ordered.compress(is_first & ~table.holds(ordered[0], ordered[1]), 1)
     table.add(fresh[:2])
     return fresh

@@ -31,8 +31,10 @@ def may_be_held(keys: Words, shard: Shard) -> Mask:
     return are_held(_unmixed(keys | 1), shard) | are_held(_unmixed(keys & ~1), shard)
 
 
-def held_rows(events: pa.Table, shard: Shard) -> Words:
-    return np.flatnonzero(are_held(keys_of(events["user_id"]), shard))
+def held_rows(user_ids: pa.ChunkedArray, shard: Shard) -> Words:
+    """The rows that are of no other shard's user."""
+    users = keys_of(user_ids)
+    return np.flatnonzero((users == 0) | are_held(users, shard))
 
 
 def _unmixed(keys: Words) -> Words:

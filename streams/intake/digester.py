@@ -25,7 +25,7 @@ from adloom.storage.data_dir import Storage
 from adloom.storage.experiments import running_trials
 from adloom.storage.releases import GraphJson, Releases
 from adloom.storage.watch import Refreshed
-from adloom.streams.kafka.config import producer_config
+from adloom.streams.kafka.config import compression_if_asked, producer_config
 from adloom.streams.kafka.digest_spans import span_key
 from adloom.streams.kafka.producer import ReplaceableProducer
 from adloom.streams.kafka.topics import Topics
@@ -59,7 +59,8 @@ class Digester:
         self._keep_warm_ms = parse_duration(settings.feature_store.keep_warm)
         self._columns, self._seen = digest_columns(), set[str]()
         self._topic, self._warned_at = Topics.of(settings.kafka).log_digests, -math.inf
-        self._producer = ReplaceableProducer(producer_config(settings.kafka, _PRODUCING))
+        own = _PRODUCING | compression_if_asked(settings.kafka)
+        self._producer = ReplaceableProducer(producer_config(settings.kafka, own))
         self._refreshed = Refreshed("new releases", self._read_releases, _RELEASES_AGE_S)
         SortedRuns.warm()  # so that no partition is held while Numba compiles
 

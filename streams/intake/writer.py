@@ -8,7 +8,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 
 from adloom.schemas.settings.kafka import KafkaSettings
 from adloom.schemas.threads import in_daemon_thread
-from adloom.streams.kafka.config import QUEUE_KIB, producer_config
+from adloom.streams.kafka.config import QUEUE_KIB, compression_if_asked, producer_config
 from adloom.streams.kafka.errors import unwrapped_errors
 from adloom.streams.kafka.reader import Offsets, as_list
 
@@ -22,10 +22,7 @@ class Writer:
     def __init__(self, kafka: KafkaSettings, name: str) -> None:
         own: dict[str, Any] = {"transactional.id": kafka.prefix + name, "delivery.report.only.error": False}
         own["queue.buffering.max.kbytes"] = QUEUE_KIB
-        # Compressing would take a fifth of intake's CPU, so it is done only where the user asks for it.
-        if not kafka.client.keys() & {"compression.type", "compression.codec"}:
-            own["compression.type"] = "none"
-        self._producer = Producer(producer_config(kafka, own))
+        self._producer = Producer(producer_config(kafka, own | compression_if_asked(kafka)))
         # With no connection yet, the search for the coordinator would first sleep for half a second.
         self._producer.list_topics(kafka.topic_name("log.identity"), _TIMEOUT_S)
         self._producer.init_transactions(_TIMEOUT_S)

@@ -82,3 +82,12 @@ def producer_config(kafka: KafkaSettings, own: Mapping[str, Any] | None = None) 
         config.pop("message.timeout.ms", None)
         config["message.max.bytes"] = MAX_RECORD_BYTES
     return {**config, "enable.idempotence": True, **own}
+
+
+def compression_if_asked(kafka: KafkaSettings) -> dict[str, Any]:
+    """For intake's producers, where compressing would take a fifth of the CPU."""
+    return (
+        {}
+        if kafka.client.keys() & {"compression.type", "compression.codec"}
+        else {"compression.type": "none"}
+    )

@@ -3,14 +3,13 @@
 from collections.abc import Collection, Mapping
 from functools import cache
 
-import numpy as np
 import pyarrow as pa
 from prometheus_client import Counter, Gauge, Histogram
 
 from adloom.operators.market.campaigns import Campaigns
 from adloom.operators.state import State
 from adloom.operators.tables.sorted_runs import key_of, keys_of
-from adloom.operators.tables.users import are_held
+from adloom.operators.tables.users import held_rows
 from adloom.schemas.messages import Result
 from adloom.schemas.shards import WHOLE, Shard
 
@@ -182,8 +181,7 @@ class LiveCalibration:
             return
         types, own = keys_of(events["type"]), None
         if shard != WHOLE:
-            users = keys_of(events["decision_user_id"])
-            types = types[own := np.flatnonzero((users == 0) | are_held(users, shard))]
+            types = types[own := held_rows(events["decision_user_id"], shard)]
         ids = keys_of(events["decision_id"], own)
         predicted, observed = [0.0, 0.0], [0, 0]
         shown, clicked = (ids[types == key_of(name)].tolist() for name in ("impression", "click"))

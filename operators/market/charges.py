@@ -129,6 +129,6 @@ def _added(table: SortedRuns, decisions: IntRows) -> IntRows:
     """Add the decisions that the table lacks, and return those."""
     ordered = decisions.take(decisions[0].argsort(), 1)
     is_first = np.append(True, np.diff(ordered[0]) != 0)
-    fresh = ordered.compress(is_first & ~table.holds(ordered[0], ordered[1]), 1)
+    fresh: IntRows = ordered.compress(is_first & ~table.holds(ordered[0], ordered[1]), 1)
     table.add(fresh[:2])
     return fresh

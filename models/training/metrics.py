@@ -75,12 +75,23 @@ def calibrate(logits: Array, labels: Array, earlier: Calibration | None = None) 
     design = np.stack([logits.astype(np.float64), np.ones(len(logits))], 1)
     start = np.array([earlier.scale, earlier.shift] if earlier else [1.0, 0.0])
     pull = np.diag([1e12, _EARLIER_CLICKS] if earlier else [10.0, 1.0])
+
+    def loss(at: np.ndarray) -> float:
+        scaled = design @ at
+        return float(
+            (np.logaddexp(0, scaled) - labels * scaled).sum() + (at - start) @ pull @ (at - start) / 2
+        )
+
     fitted = start
     for _ in range(100):
         p = 0.5 + 0.5 * np.tanh(design @ fitted / 2)
         gradient = design.T @ (p - labels) + pull @ (fitted - start)
         step = np.linalg.solve(design.T * (p * (1 - p)) @ design + pull, gradient)
-        fitted = fitted - step / max(1, np.abs(step).max())
+        # With a few extreme logits, whole steps would swing past the best for ever.
+        before = loss(fitted)
+        while loss(fitted - step) > before and np.abs(step).max() >= 1e-8:
+            step /= 2
+        fitted = fitted - step
         if np.abs(step).max() < 1e-8:
             break
     return Calibration(float(fitted[0]), float(fitted[1]))

@@ -37,3 +37,14 @@ def test_calibration_undoes_a_scale_and_a_shift():
 def test_calibration_stays_finite_on_few_or_separable_labels():
     assert calibrate(np.empty(0), np.empty(0)).scale == 1
     assert 1 < calibrate(np.array([-1.0, 1.0]), np.array([0, 1])).scale < 2
+
+
+@pytest.mark.parametrize("extreme", [100, 1000])
+def test_calibration_is_found_despite_a_few_extreme_logits(extreme):
+    random = np.random.default_rng(0)
+    logits = random.normal(-2.2, 1, 20_000)
+    labels = random.random(len(logits)) < 1 / (1 + np.exp(-logits))
+    logits[:200] += extreme * random.normal(size=200)
+    fitted = calibrate(logits, labels)
+    predicted = 0.5 + 0.5 * np.tanh((logits * fitted.scale + fitted.shift) / 2)
+    assert predicted.mean() == pytest.approx(labels.mean(), rel=0.01)

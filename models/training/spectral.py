@@ -1,10 +1,20 @@
-"""Spectral embeddings of ads, from which of them share a history. They need no label and no gradient."""
+"""Spectral embeddings of ads, from which of them share a history. They need no gradient."""
 
 import torch
 from torch import Tensor
 
 DAMPING = 20  # added to each ad's count, so that a rare ad stays near zero
 _OVERSAMPLING = 8
+_LEAST_SHOWINGS = 10
+
+
+def recur_enough(shown_b: Tensor, ads: int) -> bool:
+    """Whether the typical row's ad has many other rows.
+
+    A history holds earlier rows' clicks. So a seldom shown ad's embedding gives away its own label.
+    """
+    known = shown_b[(shown_b > 0) & (shown_b <= ads)].long()
+    return 2 * int((torch.bincount(known)[known] >= _LEAST_SHOWINGS).sum()) >= len(shown_b)
 
 
 def spectral_embeddings(histories_bw: Tensor, ads: int, dim: int) -> Tensor:

@@ -19,7 +19,7 @@ from adloom.models.training.fitting import Curve, Fitter, Network, Objective
 from adloom.models.training.metrics import Calibration
 from adloom.models.training.objectives import Distillation, RankingObjective, RetrievalObjective
 from adloom.models.training.sharding import ProcessGroup
-from adloom.models.training.spectral import spectral_embeddings
+from adloom.models.training.spectral import recur_enough, spectral_embeddings
 from adloom.offline.training.checkpoints import Checkpoints
 from adloom.offline.training.examples import Examples
 from adloom.offline.training.labels import Split
@@ -133,8 +133,9 @@ class Stages:
             inherit(ranker, encoder, self.base.ranker, self.base.encoder)
         elif ranker.attention is not None:
             rows = self.examples.impressions[Split.TRAIN].sample(SPECTRAL_ROWS)
-            together = torch.cat([rows["request.history"], rows["ad.ids"][:, :1]], 1)
-            ranker.centre_ads(SPECTRAL_SPREAD * spectral_embeddings(together, encoder.ads, settings.dim))
+            if recur_enough(shown := rows["ad.ids"][:, 0], encoder.ads):
+                together = torch.cat([rows["request.history"], shown.unsqueeze(1)], 1)
+                ranker.centre_ads(SPECTRAL_SPREAD * spectral_embeddings(together, encoder.ads, settings.dim))
         return ranker
 
     def _pruned(self, ranker: RankerNetwork, objective: Distillation) -> RankerNetwork | None:

@@ -1,6 +1,6 @@
 import torch
 
-from adloom.models.training.spectral import DAMPING, spectral_embeddings
+from adloom.models.training.spectral import DAMPING, recur_enough, spectral_embeddings
 
 
 def histories(groups=4, size=10, rows=400):
@@ -32,3 +32,10 @@ def test_too_few_ads_or_none_leave_zeros():
     assert found[1:, 0].any()
     assert not found[0].any()
     assert not found[:, 3:].any()
+
+
+def test_ads_that_are_seldom_shown_or_unknown_get_none():
+    assert recur_enough(torch.arange(1000) % 50 + 1, 50)
+    assert not recur_enough(torch.arange(1000) % 500 + 1, 500)
+    assert not recur_enough(torch.arange(1000) % 50 + 1, 20)
+    assert not recur_enough(torch.zeros(1000, dtype=torch.int32), 20)

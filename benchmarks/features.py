@@ -28,6 +28,7 @@ from adloom.schemas.requests import check_request
 from adloom.schemas.rows import ArrowRows
 from adloom.schemas.settings import Settings
 from adloom.schemas.settings.features import FeatureSettings
+from adloom.schemas.words import DEFAULT_LANGUAGE
 from adloom.storage.data_dir import Storage
 from adloom.streams.worker.backfill import Backfill
 from adloom.streams.worker.release_loader import ReleaseLoader
@@ -235,7 +236,7 @@ def sharing(count: int, figures: Figures, ratios: Figures) -> None:
 
 def merged(expressions: dict[str, Expr]) -> list[Graph]:
     """One compiler makes one graph of them all. The first feature carries it; the others name a root."""
-    compiler = Compiler(workload.ATTRIBUTES)
+    compiler = Compiler(workload.ATTRIBUTES, DEFAULT_LANGUAGE)
     roots = {name: compiler.compile(expression) for name, expression in expressions.items()}
     whole = ancestry([root.id for root in roots.values()], compiler.nodes)
     return [Graph(name, (*(() if i else whole), root)) for i, (name, root) in enumerate(roots.items())]

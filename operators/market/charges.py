@@ -48,9 +48,8 @@ class Charges:
             if paid.size:
                 changes.append(self._unless_voided(_added(table, paid), 1))
         if sales.repeatable.size:
-            self._learn_names(
-                sales.repeatable[CAMPAIGN].tolist(), sales
-            )  # a later click may change its charge
+            # Of free repeats too, since a later click may change a charge.
+            self._learn_names(sales.repeatable[CAMPAIGN].tolist(), sales)
             changed, signs = self._repeats.fold(sales.repeatable)
             self._clicks.add(changed[:2])
             changes.append(self._unless_voided(changed, signs))
@@ -105,11 +104,8 @@ class Charges:
             return []
         campaigns, quarters, nanos = changes.take((changes[0] + changes[1]).argsort(), 1)  # equals meet
         firsts = np.flatnonzero(np.append(True, (np.diff(campaigns) | np.diff(quarters)) != 0))
-        keys, sums = (
-            campaigns[firsts].tolist(),
-            np.add.reduceat(nanos.astype(object), firsts),
-        )  # never overflows
-        self._learn_names(keys, sales)
+        sums = np.add.reduceat(nanos.astype(object), firsts)  # as Python's integers, which never overflow
+        self._learn_names(keys := campaigns[firsts].tolist(), sales)
         names = map(self._names.__getitem__, keys)
         return list(zip(names, quarters[firsts].tolist(), sums.tolist(), strict=True))
 

@@ -130,9 +130,9 @@ class Pacer:
         if not sales.paced.size:
             return
         campaigns, *counted = sales.paced
-        if len(unknown := campaigns[self._names.lookup_hashes(campaigns) < 0]):
-            self._insert(sales.names(unknown))
-        rows = self._names.lookup_hashes(campaigns) + 1
+        if not (rows := self._names.lookup_hashes(campaigns) + 1).all():
+            self._insert(sales.names(campaigns[rows == 0]))
+            rows = self._names.lookup_hashes(campaigns) + 1
         _count(self._sums, rows, *counted)
         self._is_stale[rows] = self._any_stale = True
 

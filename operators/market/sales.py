@@ -13,6 +13,7 @@ from adloom.operators.market.traffic import NOT_TRAFFIC, by_quarter
 from adloom.operators.tables.sorted_runs import IntRows, key_of, keys_of, numbers_of
 from adloom.schemas.erasure.record import KEY_DIGITS, KEY_MARK
 from adloom.schemas.erasure.users import ErasedUsers
+from adloom.schemas.rows import Words
 
 # Charges are summed in thousandths of a micro: one impression of a `cpm` ad costs its price in these.
 NANOS = 1000
@@ -21,8 +22,6 @@ NO_CAMPAIGN = ""
 _MOST_MICROS = 10**12  # so that no sum of the pacer's overflows
 _CLICK, _IMPRESSION, _CPC, _VALID = map(key_of, ("click", "impression", "cpc", "valid"))
 _VOID, _CONVERSION = map(key_of, NOT_TRAFFIC)
-
-Keys = NDArray[np.int64]
 
 
 class Sales(NamedTuple):
@@ -41,7 +40,7 @@ class Sales(NamedTuple):
     def rows(self) -> tuple[IntRows, ...]:
         return self[:-2]
 
-    def names(self, keys: Keys | None = None) -> pa.Array:
+    def names(self, keys: Words | None = None) -> pa.Array:
         """The distinct campaigns with these keys, by default all that the rows have."""
         if keys is None:
             decided = (decisions[-1] for decisions in (self.impressions, self.clicks, self.voids))
@@ -93,7 +92,7 @@ def sales_of(events: pa.Table) -> Sales:
     )
 
 
-def _paced(events: pa.Table, types: Keys, per_click: NDArray[np.bool_]) -> IntRows:
+def _paced(events: pa.Table, types: Words, per_click: NDArray[np.bool_]) -> IntRows:
     """The impressions and clicks of decisions that were paced."""
     chances = numbers_of(events["paced_ppm"])
     if not len(rows := _valid(events, (chances != 0) & ((types == _IMPRESSION) | (types == _CLICK)))):
@@ -116,13 +115,13 @@ def _valid(events: pa.Table, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
     return rows.compress(keys_of(events["decision_status"], rows) == _VALID) if len(rows) else rows
 
 
-def _campaign_keys(names: pa.Array | pa.ChunkedArray, rows: NDArray[np.int64] | None = None) -> Keys:
+def _campaign_keys(names: pa.Array | pa.ChunkedArray, rows: NDArray[np.int64] | None = None) -> Words:
     keys = keys_of(names, rows)
     keys[keys == 0] = key_of(NO_CAMPAIGN)
     return keys
 
 
-def _decision_keys(ids: pa.Array, rows: NDArray[np.int64]) -> Keys:
+def _decision_keys(ids: pa.Array, rows: NDArray[np.int64]) -> Words:
     """An erased id ends with its original's key, so a void or a second click still finds its charge."""
     keys, (bounds, text) = keys_of(ids, rows), string_buffers(ids)
     for at in np.flatnonzero(text[bounds[rows + 1] - 1] == ord(KEY_MARK)).tolist():

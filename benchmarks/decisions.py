@@ -74,7 +74,7 @@ def overhead(
 
 def _wear_out(state: State, requests: list[CheckedRequest], now: int) -> None:
     """Show each user their best ads often enough to reach any cap. It also warms both contenders' caches."""
-    results = [each.result for each in answer(state, requests, Stamp(now))]
+    results = [answer(state, [request], Stamp(now))[0].result for request in requests]
     shown = {"type": "impression", "timestamp": now, "logged_at": now}
     rows = [shown | {"user_id": result.user_id, "ad_id": ad.ad_id} for result in results for ad in result.ads]
     state.ledger.fold_events(pa.Table.from_pylist(rows * 5, event_schema(state.settings.attributes)))
@@ -96,7 +96,7 @@ def _paused(campaigns: pa.Table) -> pa.Table:
 
 @contextmanager
 def _no_marketplace(state: State) -> Iterator[None]:
-    """A plain recommender: the best by expected value, with no ledger, prices or decision ids."""
+    """A plain recommender of single requests: the best by expected value, with no ledger, prices or ids."""
     nothing = Blocked(frozenset(), [])
 
     def best(bids: Bids, _: object, slots: list[int], *__: object) -> list[Outcome]:

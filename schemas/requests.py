@@ -51,6 +51,10 @@ class CheckedRequest(msgspec.Struct, frozen=True, kw_only=True):
     personalize: bool = True
     degraded: bool = False  # it is answered without its user's state
 
+    def allowed_ms(self, deadline_ms: float) -> float:
+        """How long it may wait, under a worker's deadline."""
+        return deadline_ms if self.timeout_ms is None else min(self.timeout_ms, deadline_ms)
+
 
 def parse_request(
     data: bytes | None, default_id: str, attributes: Attributes, max_slots: int

@@ -29,6 +29,10 @@ class Shard(Struct, frozen=True, order=True):
         """Whether some users are in both."""
         return (self.number - other.number) % math.gcd(self.of, other.of) == 0
 
+    def foreign(self, partitions: int) -> set[int]:
+        """Those of the log's partitions that have none of its users, and that it reads as digests."""
+        return {each.number for each in Shard.all(partitions) if not each.overlaps(self)}
+
     def __str__(self) -> str:
         return f"shard {self.number} of {self.of}"
 

@@ -10,7 +10,7 @@ import re
 import uuid
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -130,10 +130,9 @@ def read_snapshots(storage: Storage, wanted: Callable[[Shard], bool] = WHOLE.__e
         yield snapshot
 
 
-def read_headers(storage: Storage, shards: int, number: int | None = None) -> Iterator[Header]:
-    """Of the snapshots that can be opened, of all shards under that number of them or of one."""
-    wanted = Shard.all(shards) if number is None else [Shard(number, shards)]
-    for path in (path for path in snapshot_paths(storage) if shard_of(path) in wanted):
+def read_headers(storage: Storage, shards: Collection[Shard]) -> Iterator[Header]:
+    """Of these shards' snapshots that can be opened."""
+    for path in (path for path in snapshot_paths(storage) if shard_of(path) in shards):
         with suppress(*UNUSABLE), storage.open(path) as file, np.load(file, allow_pickle=False) as archive:
             yield _header(path, archive)
 

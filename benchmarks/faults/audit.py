@@ -12,6 +12,7 @@ import msgspec
 from adloom.offline.analysis.sql import connect
 from adloom.schemas.erasure.record import is_stand_in
 from adloom.schemas.settings import Settings
+from adloom.schemas.shards import Shard
 from adloom.schemas.times import DAY_MS, UNIT_MS
 from adloom.storage.archive import Archive
 from adloom.storage.data_dir import Storage
@@ -147,7 +148,7 @@ class Audit:
             for view in ("events", "results", "retrievals"):
                 users = connection.execute(f"SELECT user_id FROM {view}").fetchall()
                 self._count("not_erased", [(view, user) for (user,) in users if user in erased])
-        headers = read_headers(storage, self._settings.worker.shards)
+        headers = read_headers(storage, Shard.all(self._settings.worker.shards))
         self._count("not_erased", [header for header in headers if header.erasures < len(erased)])
 
     def _compare(self, kind: str, held: Counter[Any], expected: Counter[Any]) -> None:

@@ -45,8 +45,8 @@ class Sales(NamedTuple):
         if keys is None:
             decided = (decisions[-1] for decisions in (self.impressions, self.clicks, self.voids))
             keys = np.concatenate([*decided, self.repeatable[CAMPAIGN], self.paced[0]])
-        held, places = np.unique(_campaign_keys(self.campaigns), return_index=True)
-        return self.campaigns.take(places[np.isin(held, keys)]).fill_null(NO_CAMPAIGN)
+        distinct = self.campaigns.fill_null(NO_CAMPAIGN).unique()
+        return distinct.filter(np.isin(keys_of(distinct), keys))
 
     def without(self, erased: ErasedUsers) -> Self:
         """As if the events had come with these users' stand-ins."""

@@ -1,7 +1,6 @@
 """Running intake's steps side by side until told to stop."""
 
 import gc
-import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -72,7 +71,7 @@ def run_intake(settings: Settings, stop: threading.Event, ready: threading.Event
     identity = join_log(settings)
     keep_freed_memory()
     _load_kernels(settings.attributes)
-    digester = Digester(settings) if math.gcd(settings.worker.shards, identity.partitions) > 1 else None
+    digester = Digester(settings) if settings.worker.own_shard.foreign(identity.partitions) else None
     storage = Storage(settings)
     archive = Archive(storage, ErasureList(storage, Signer.from_settings(settings)))
     # The archive stops last, so that it holds all that the other steps logged.

@@ -14,7 +14,6 @@ import aiohttp
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.shards import Shard
-from adloom.schemas.times import parse_duration
 from adloom.storage.clock import now_ms
 from adloom.streams.kafka.shard_groups import Members, members_of_shards
 from adloom.streams.kafka.topics import TopicAdmin
@@ -58,16 +57,16 @@ class Peers:
         self._cluster: TopicAdmin | None = None
         self._ahead_ms: dict[str, int] = {}  # how far each one's clock is ahead of this one, at least
         self._calls: set[asyncio.Task[Reply | None]] = set()
-        self._deadline_ms, token = parse_duration(settings.worker.deadline), settings.http.token
+        token = settings.http.token
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers={"Authorization": f"Bearer {token.get_secret_value()}"} if token else None,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S),
         )
 
-    async def ask(self, shard: Shard, request: bytes, timeout_ms: float | None) -> Reply | None:
+    async def ask(self, shard: Shard, request: bytes, allowed_ms: float) -> Reply | None:
         """The answer of one of the shard's workers. None if none gives one in its part of the time."""
-        budget_s = min(self._deadline_ms, math.inf if timeout_ms is None else timeout_ms) / 1000
+        budget_s = allowed_ms / 1000
         urls, end = self._members[shard.number].urls, time.monotonic() + _ALL_SHARE * budget_s
         for url in random.sample(urls, len(urls)):
             wait_s = min(_ONE_SHARE * budget_s, _MOST_WAIT_S, end - (now := time.monotonic()))

@@ -32,9 +32,8 @@ def inherit(
     """
     history, settings = backfill.history, state.settings
     # Those of every former shard count, so that all new shards stop at the same positions.
-    headers = [
-        each for each in read_headers(history.storage, state.shard.of) if each.log_uuid == first.log_uuid
-    ]
+    former = read_headers(history.storage, Shard.all(state.shard.of))
+    headers = [each for each in former if each.log_uuid == first.log_uuid]
     end, erasures = _furthest([first, *headers]), first.erasures
     if erased := history.erasures.read():
         state.ledger.use_stand_ins(erased)

@@ -96,7 +96,7 @@ def _restored(
         raise _NoSnapshot(shard)
 
     def reached(shard: Shard) -> int:
-        headers = read_headers(storage, shard.of, shard.number)
+        headers = read_headers(storage, [shard])
         covered = (each.positions for each in headers if each.log_uuid == identity.uuid)
         return max((sum(each.events) for each in covered if each.imports == imports), default=-1)
 

@@ -114,9 +114,9 @@ class Scheduler:
         left_ms = self._left_ms(job, now)
         if left_ms > ahead * self._cost_ms:
             return None
-        timeout = job.request.timeout_ms
-        is_own = timeout is not None and timeout < self._deadline_ms
-        limit = f"its timeout_ms ({timeout:g})" if is_own else f"worker.deadline ({self._deadline})"
+        allowed_ms = job.request.allowed_ms(self._deadline_ms)
+        is_own = allowed_ms < self._deadline_ms
+        limit = f"its timeout_ms ({allowed_ms:g})" if is_own else f"worker.deadline ({self._deadline})"
         if left_ms <= 0:
             reason, why = "deadline", f"the request waited longer than {limit}."
         else:
@@ -125,7 +125,5 @@ class Scheduler:
         return self._replica.refuse(job.request, "expired", why)
 
     def _left_ms(self, job: Job, now: int) -> float:
-        timeout = job.request.timeout_ms
-        allowed = self._deadline_ms if timeout is None else min(timeout, self._deadline_ms)
-        due = job.arrived_at + allowed
+        due = job.arrived_at + job.request.allowed_ms(self._deadline_ms)
         return (due if job.wanted_until is None else min(due, job.wanted_until)) - now

@@ -12,7 +12,6 @@ from adloom.operators.digests import Digest, decode_digests, joined
 from adloom.schemas.codecs.log import LogBatch
 from adloom.schemas.messages import Positions
 from adloom.schemas.settings import Settings
-from adloom.schemas.shards import Shard
 from adloom.storage.history import History
 from adloom.streams.kafka.digest_spans import span_of
 from adloom.streams.kafka.reader import MessageBatch, Partition
@@ -31,9 +30,7 @@ Columns = Callable[[], Collection[str] | None]
 
 def open_log(settings: Settings, history: History, start: Positions, columns: Columns) -> LogReader:
     """The reader for a worker's own state. `columns` says what it needs of a digest, or None for records."""
-    shard = settings.worker.own_shard
-    others = {each.number for each in Shard.all(len(start.events)) if not each.overlaps(shard)}
-    if not others:
+    if not (others := settings.worker.own_shard.foreign(len(start.events))):
         return LogReader(settings.kafka, history, start)
     return ShardReader(settings, history, start, others, columns)
 

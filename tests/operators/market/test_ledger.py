@@ -15,6 +15,7 @@ from adloom.operators.tables.catalog import Catalog
 from adloom.operators.tasks import run_now
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.messages import MAX_MICROS
 from adloom.schemas.settings.auction import AuctionSettings
 from adloom.schemas.tables import CAMPAIGN_SCHEMA, ad_schema, event_schema
 from adloom.schemas.times import parse_time
@@ -101,6 +102,21 @@ def test_a_decision_is_charged_once_and_only_on_its_own_kind_of_event(books):
 def test_impressions_are_summed_before_rounding(books):
     books.events(*(charge(f"d{n}", 999, bid_type="cpm", type_="impression") for n in range(10)))
     assert books.ledger.charged_micros() == {"c": 9}
+
+
+def test_one_batch_of_many_campaigns_sums_past_64_bits(books):
+    random, expected = np.random.default_rng(0), Counter()
+    prices = random.integers(MAX_MICROS // 2, MAX_MICROS, 3000).tolist()
+    names = [f"c{each}" for each in random.zipf(1.3, len(prices))]
+    rows = [
+        charge(f"d{n}", price, T - n % 3 * HOUR, name=name)
+        for n, (name, price) in enumerate(zip(names, prices, strict=True))
+    ]
+    books.events(*rows)
+    books.events(*(row | {"type": "void"} for row in rows[:1000]))
+    for n, (name, price) in enumerate(zip(names, prices, strict=True)):
+        expected[name] += price * (n >= 1000)
+    assert books.ledger.charged_micros() == expected and max(expected.values()) * 1000 > 2**64
 
 
 @pytest.mark.parametrize(

@@ -61,9 +61,9 @@ def test_the_next_worker_is_tried_after_one_that_fails(fault, monkeypatch):
         failing = Peer(fault)
         failing.is_full = fault == "queue_full"
         async with passing_to(failing, Peer()) as passer:
-            assert await passer.ask(OTHER, b"{}", None) == ANSWER
+            assert await passer.ask(OTHER, b"{}", 30_000) == ANSWER
         async with passing_to(failing) as passer:
-            assert await passer.ask(OTHER, b"{}", None) is None
+            assert await passer.ask(OTHER, b"{}", 30_000) is None
 
     asyncio.run(run())
 
@@ -75,7 +75,7 @@ def test_a_worker_that_thaws_serves_nothing_that_was_given_up_whatever_its_clock
 
     async def run():
         async with passing_to(peer := Peer()) as passer:
-            assert await passer.ask(OTHER, b"{}", None) == ANSWER
+            assert await passer.ask(OTHER, b"{}", 30_000) == ANSWER
             assert peer.jobs[0].wanted_until > peer.jobs[0].arrived_at
             peer.thawed.clear()
             assert await passer.ask(OTHER, b"{}", 20) is None
@@ -83,7 +83,7 @@ def test_a_worker_that_thaws_serves_nothing_that_was_given_up_whatever_its_clock
             peer.thawed.set()
             await asyncio.gather(*passer._calls)
             assert len(peer.jobs) == 1
-            assert await passer.ask(OTHER, b"{}", None) == ANSWER  # one hurried request shuns nobody
+            assert await passer.ask(OTHER, b"{}", 30_000) == ANSWER  # one hurried request shuns nobody
 
     asyncio.run(run())
 
@@ -97,6 +97,6 @@ def test_a_worker_that_stays_silent_is_left_alone(monkeypatch):
             assert await passer.ask(OTHER, b"{}", 20) is None
             await asyncio.gather(*passer._calls)
             peer.thawed.set()
-            assert await passer.ask(OTHER, b"{}", None) is None
+            assert await passer.ask(OTHER, b"{}", 30_000) is None
 
     asyncio.run(run())

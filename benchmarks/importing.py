@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import statistics
 import subprocess
@@ -78,6 +79,8 @@ class _Bench:
         printed, cost = self._run(side, "-m", "adloom.cli", "import", "events", log, "--json")
         if (imported := json.loads(printed)["rows_imported"]) != expected:
             raise RuntimeError(f"{side} imported {imported:,} rows, and not {expected:,}")
+        if cost["peak_mib"] <= _peak_mib(resource.getrusage(resource.RUSAGE_SELF)):
+            raise RuntimeError("this process is larger than the import, whose peak it hides")
         return cost
 
     def _run(self, side: str, *arguments: str) -> tuple[bytes, Cost]:
@@ -93,8 +96,12 @@ class _Bench:
         return printed, {
             "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 2),
             "seconds": round(time.perf_counter() - start, 2),
-            "peak_mib": round(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**20),
+            "peak_mib": _peak_mib(usage),
         }
+
+
+def _peak_mib(usage: resource.struct_rusage) -> int:
+    return round(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**20)
 
 
 def main() -> None:

@@ -7,7 +7,6 @@ import tarfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from adloom.offline.training.release import release_with_features
 from adloom.schemas.settings import Settings
 from adloom.streams.local.broker_jars import cache_root
 
@@ -35,6 +34,9 @@ def released_environment() -> dict[str, str]:
 
 def train_with_release(settings: Settings) -> None:
     """Have the release train its default models for an epoch, and release them with the features."""
+    # Not above, since torch would make a process large whose children's memory is measured.
+    from adloom.offline.training.release import release_with_features
+
     program = """
 from adloom.offline.training import train
 from adloom.schemas.settings import load_settings

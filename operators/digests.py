@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from adloom.operators.features.plan import Plan
 from adloom.operators.market.sales import Sales, sales_of
-from adloom.schemas.codecs.log import decode_batch, decode_batches, encode_batch, schema_of
+from adloom.schemas.codecs.log import decode_batch, encode_batch, schema_of
 from adloom.schemas.erasure.rows import with_owners
 from adloom.schemas.errors import AdloomError
 from adloom.schemas.tables import without_tests
@@ -66,12 +66,11 @@ def decode_digests(encoded: Iterable[bytes], wanted: pa.Schema) -> Iterator[Dige
 
 
 def joined(digests: Sequence[Digest], columns: Sequence[str]) -> tuple[pa.Table, Sales]:
-    tables = (table.select(columns) for _, table in decode_batches(each.events for each in digests))
+    """The events stay in their chunks, since a copy would cost as much as folding them."""
+    tables = (decode_batch(each.events)[1].select(columns) for each in digests)
     rows = (
         np.frombuffer(b"".join(parts), np.int64).reshape(-1, len(empty)).T.copy()
         for empty, *parts in zip(Sales().rows, *(each.rows for each in digests), strict=True)
     )
     names = pa.array([name for each in digests for name in each.campaigns], pa.string())
-    return pa.concat_tables(tables).combine_chunks(), Sales._make(
-        [*rows, max(each.latest for each in digests), names]
-    )
+    return pa.concat_tables(tables), Sales._make([*rows, max(each.latest for each in digests), names])

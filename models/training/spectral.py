@@ -5,16 +5,16 @@ from torch import Tensor
 
 DAMPING = 20  # added to each ad's count, so that a rare ad stays near zero
 _OVERSAMPLING = 8
-_LEAST_SHOWINGS = 10
+_LEAST_CLICKS = 20
 
 
-def recur_enough(shown_b: Tensor, ads: int) -> bool:
-    """Whether the typical row's ad has many other rows.
+def recur_enough(clicked_b: Tensor, ads: int) -> bool:
+    """Whether the typical click is of an ad that has many others. `clicked_b` has each click's ad.
 
-    A history holds earlier rows' clicks. So a seldom shown ad's embedding gives away its own label.
+    A history holds earlier rows' clicks. So the embedding of a seldom clicked ad gives away its own labels.
     """
-    known = shown_b[(shown_b > 0) & (shown_b <= ads)].long()
-    return 2 * int((torch.bincount(known)[known] >= _LEAST_SHOWINGS).sum()) >= len(shown_b)
+    known = clicked_b[(clicked_b > 0) & (clicked_b <= ads)].long()
+    return 2 * int((torch.bincount(known)[known] >= _LEAST_CLICKS).sum()) > len(clicked_b)
 
 
 def spectral_embeddings(histories_bw: Tensor, ads: int, dim: int) -> Tensor:

@@ -133,7 +133,8 @@ class Stages:
             inherit(ranker, encoder, self.base.ranker, self.base.encoder)
         elif ranker.attention is not None:
             rows = self.examples.impressions[Split.TRAIN].sample(SPECTRAL_ROWS)
-            if recur_enough(shown := rows["ad.ids"][:, 0], encoder.ads):
+            shown = rows["ad.ids"][:, 0]
+            if recur_enough(shown[rows["clicked"] > 0], encoder.ads):
                 together = torch.cat([rows["request.history"], shown.unsqueeze(1)], 1)
                 ranker.centre_ads(SPECTRAL_SPREAD * spectral_embeddings(together, encoder.ads, settings.dim))
         return ranker

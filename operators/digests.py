@@ -11,6 +11,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from adloom.kernels.arrays import string_array
+from adloom.kernels.hashing import string_buffers
 from adloom.operators.features.plan import Plan
 from adloom.operators.market.sales import Sales, sales_of
 from adloom.schemas.codecs.log import decode_batch, encode_batch, schema_of
@@ -27,7 +29,8 @@ class Digest(msgspec.Struct, array_like=True, gc=False):
     events: bytes  # a log record
     rows: list[bytes]  # this and the rest are its `Sales`
     latest: int
-    campaigns: list[str]
+    name_lengths: bytes  # of its campaigns, whose names are seldom needed and so stay out of Python
+    names: bytes
 
 
 _decode = msgspec.msgpack.Decoder(Digest).decode
@@ -41,9 +44,10 @@ def digest_columns(plan: Plan | None = None) -> frozenset[str]:
 def encode_digest(events: pa.Table, columns: Collection[str]) -> bytes:
     events = without_tests(events)
     sales, kept = sales_of(events), events.select([name for name in events.schema.names if name in columns])
-    rows, names = [each.T.tobytes() for each in sales.rows], sales.names().to_pylist()
+    rows, (bounds, text) = [each.T.tobytes() for each in sales.rows], string_buffers(sales.names())
+    names = np.diff(bounds).astype(np.int32).tobytes(), text[bounds[0] : bounds[-1]].tobytes()
     return msgspec.msgpack.encode(
-        Digest(1, len(kept), encode_batch("events", kept), rows, sales.latest, names)
+        Digest(1, len(kept), encode_batch("events", kept), rows, sales.latest, *names)
     )
 
 
@@ -72,5 +76,7 @@ def joined(digests: Sequence[Digest], columns: Sequence[str]) -> tuple[pa.Table,
         np.frombuffer(b"".join(parts), np.int64).reshape(-1, len(empty)).T.copy()
         for empty, *parts in zip(Sales().rows, *(each.rows for each in digests), strict=True)
     )
-    names = pa.array([name for each in digests for name in each.campaigns], pa.string())
+    lengths = np.frombuffer(b"".join(each.name_lengths for each in digests), np.int32)
+    text = np.frombuffer(b"".join(each.names for each in digests), np.uint8)
+    names = string_array(np.append(0, lengths.cumsum()), text)
     return pa.concat_tables(tables), Sales._make([*rows, max(each.latest for each in digests), names])

@@ -21,7 +21,7 @@ _SILENCE_S = 2.0  # of a partition's digests, after which its records are read, 
 _RETRY_S, _BACK_OFF_S = 5.0, 60.0  # between looks for a partition's digests, and after one that failed
 _BEHIND_MS = 1000  # a look starts so long before a record, whose own digest may still be on its way
 _LONGEST_POLL_S = 0.1  # any more was spent folding or frozen, which says nothing of intake
-_MERGED_ROWS = 32_768  # much of their cost is for each ad and campaign, of which more events bring few more
+_MERGED_ROWS = 65_536  # much of their cost is for each ad and campaign, of which more events bring few more
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from prometheus_client import REGISTRY
 
+import adloom.offline.training.following.metrics
 import adloom.streams.intake.metrics
 import adloom.streams.worker.metrics  # noqa: F401
 from adloom.schemas.settings import load_settings

@@ -8,6 +8,10 @@ RUN uv venv /opt/adloom \
     && uv pip install --python /opt/adloom --no-cache --compile-bytecode --torch-backend "$TORCH_BACKEND" "/source[avro]"
 
 FROM python:3.12-slim
+ARG TORCH_BACKEND=cpu
+# Triton compiles a launcher in C for each GPU kernel.
+RUN [ "$TORCH_BACKEND" = cpu ] \
+    || (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*)
 RUN useradd --uid 10001 --create-home adloom && install -d -o adloom /data /cache
 COPY --from=build /opt/adloom /opt/adloom
 # Numba compiles for the processor that it runs on, so its cache is a volume and not part of the image.

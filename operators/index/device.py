@@ -1,13 +1,17 @@
-"""Which device `device = "auto"` means."""
+"""Which device `device = "auto"` means, and what a GPU's errors do."""
 
 import ctypes
 import logging
 import os
 import shutil
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
+from typing import TypeVar
 
 from adloom.schemas.errors import AdloomError
+
+T = TypeVar("T")
 
 _OLDEST = (8, 0)  # the compute capability for which Triton builds the scan's int8 products
 _LEAST_FREE_BYTES = 1 << 30
@@ -44,6 +48,31 @@ def has_driver() -> bool:
     except OSError:
         return False
     return True
+
+
+def fault_of(device: str) -> str | None:
+    """After some errors, such as an illegal address, a GPU gives this process nothing but that error."""
+    if not device.startswith("cuda"):
+        return None
+    import torch
+
+    try:
+        torch.cuda.current_stream().synchronize()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
+def with_room(load: Callable[[str], T], device: str) -> T:
+    """What `load` puts on the device, or on the CPU if that is a full GPU."""
+    if device != "cpu":
+        import torch
+
+        try:
+            return load(device)
+        except torch.OutOfMemoryError as error:
+            log.warning("A model runs on the CPU, since the GPU has no room for it: %s", str(error))
+    return load("cpu")
 
 
 def _gpu_problem() -> str | None:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -9,13 +10,14 @@ import torch
 
 from adloom.models.inputs.encoder_builder import EncoderBuilder
 from adloom.models.inputs.fields import AD_IDS, field_of
-from adloom.models.interface import Requests
+from adloom.models.interface import ExpertQuery, Requests, Retriever
 from adloom.models.nn.ranker import RankerNetwork
 from adloom.models.nn.retriever import RetrieverNetwork
 from adloom.models.runtime.gpu.networks import RecordedNetworks
 from adloom.models.runtime.networks import TorchNetworks
 from adloom.models.runtime.trained import ModelConfig, Networks, TrainedModel
 from adloom.models.training.metrics import Calibration
+from adloom.operators.baseline import Baseline
 from adloom.operators.index import reference
 from adloom.operators.index.ad_index import AdIndex
 from adloom.operators.index.quantize import quantize_queries
@@ -63,6 +65,14 @@ def wrong_part(device: str) -> str | None:
     config = ModelConfig(_FIELDS, [], 0, 0, None, None, 0.05, Calibration(), None)
     catalog, model = Catalog(_ATTRIBUTES), TrainedModel("", config, there.encoder, there.retriever, None)
     catalog.apply(ads)
+    # Kernels are compiled for each shape, and every project starts with the baseline's.
+    baseline = Baseline()
+    if not _scans_right(catalog, model, queries, device):
+        return "scan"
+    return None if _scans_right(catalog, baseline, baseline.queries(requests), device) else "scan"
+
+
+def _scans_right(catalog: Catalog, model: Retriever, queries: Sequence[ExpertQuery], device: str) -> bool:
     index = AdIndex(catalog, RetrievalSettings(), model, device)
     run_now(index.cluster())
     searches = [
@@ -72,11 +82,12 @@ def wrong_part(device: str) -> str | None:
     ]
     masks = np.array([index.eligible(search) for search in searches])
     expected = reference.top_k(index.ads, quantize_queries(queries), masks, [_K] * len(searches))
-    for found, best in zip(index.search(searches), expected, strict=True):
-        same_ads = np.array_equal(found.slots, best.slots) and np.array_equal(found.scores, best.scores)
-        if not same_ads or found.eligible != best.eligible:
-            return "scan"
-    return None
+    return all(
+        np.array_equal(found.slots, best.slots)
+        and np.array_equal(found.scores, best.scores)
+        and found.eligible == best.eligible
+        for found, best in zip(index.search(searches), expected, strict=True)
+    )
 
 
 def _ads() -> pa.Table:

@@ -93,12 +93,12 @@ class Worker:
                     await asyncio.wait([serving], timeout=0.1)
                     if app.crash_reason:
                         raise app.crash_reason
-                    if self._server and self._server.publisher.failure:
+                    if self._server and self._server.failure:
                         self._stop.set()
                 with suppress(Stopped):
                     serving.result()
-                if self._server and self._server.publisher.failure:
-                    raise self._server.publisher.failure
+                if self._server and self._server.failure:
+                    raise self._server.failure
             finally:
                 self._stop.set()
                 with suppress(TimeoutError):

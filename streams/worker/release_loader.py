@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from adloom.models.interface import BASELINE, Model
 from adloom.operators.features.graph import Graph
+from adloom.operators.index.device import with_room
 from adloom.operators.shadow import Shadow
 from adloom.operators.variants import Arms
 from adloom.schemas.errors import AdloomError
@@ -41,7 +43,7 @@ class ReleaseLoader:
         self.keep_warm_ms = parse_duration(settings.feature_store.keep_warm)
         self.trained_at: dict[str, int] = {}  # of the models that were loaded, by version
         self._storage = storage
-        self._device = device
+        self._device, self._falls_back = device, settings.device == "auto"
         self._attributes = settings.attributes
         self._features = FeatureSet(0, {}, [], [])
         self._graphs: dict[tuple[str, int], Graph] = {}
@@ -79,16 +81,16 @@ class ReleaseLoader:
 
     def model(self, number: int) -> Model:
         release = self.releases.get("model", number) if number else None
-        return self._noted(load_model(self._storage, release, self._device))
+        return self._noted(self._load(partial(load_model, self._storage, release)))
 
     def arms(self, number: int, held: Model | None = None) -> Arms:
-        arms = load_arms(self._storage, self.releases, number, self._device, held)
+        arms = self._load(partial(load_arms, self._storage, self.releases, number, held=held))
         if arms.model and arms.model is not held:
             self._noted(arms.model)
         return arms
 
     def shadow(self, number: int) -> Shadow | None:
-        model = load_shadow(self._storage, self.releases, number, self._device)
+        model = self._load(partial(load_shadow, self._storage, self.releases, number))
         return Shadow(self._noted(model)) if model else None
 
     def newest_that_loads(self, kind: ReleaseKind, load: Callable[[int], T]) -> tuple[int, T]:
@@ -99,6 +101,9 @@ class ReleaseLoader:
                 metrics.release_failures.labels(kind).inc()
                 log.error("Release %d (%s) cannot be used, so an earlier one serves: %s", number, kind, error)
         return 0, load(0)
+
+    def _load(self, load: Callable[[str], T]) -> T:
+        return with_room(load, self._device) if self._falls_back else load(self._device)
 
     def _noted(self, model: Model) -> Model:
         if model.version != BASELINE:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from adloom.operators.answers import Answer, Refusal, Stamp
 from adloom.operators.digests import digest_columns
+from adloom.operators.index.device import fault_of
 from adloom.operators.index.sampling import Lottery
 from adloom.operators.pipeline import answer
 from adloom.operators.rivals import warm_rivals
@@ -22,6 +23,7 @@ from adloom.operators.tasks import Task
 from adloom.schemas.codecs.decoder import Decoder
 from adloom.schemas.codecs.log import LogBatch
 from adloom.schemas.erasure.users import ErasedUsers
+from adloom.schemas.errors import AdloomError
 from adloom.schemas.mentions import anonymized
 from adloom.schemas.messages import LogPlace, Positions, ReleaseNumbers, WorkerState
 from adloom.schemas.requests import CheckedRequest, check_request, degraded
@@ -69,6 +71,7 @@ class Replica:
         self.erased: ErasedUsers | None = None  # who are neither folded nor served as themselves
         self.clean_of = 0  # how many of their erasures the state has been purged of
         self.lag = 0  # records of the log not yet folded
+        self.failure: AdloomError | None = None  # why it can answer no more
         self._stopwatch = Stopwatch(time.perf_counter)
         self._taps: list[deque[Merged]] = []
         self._now = 0
@@ -140,6 +143,10 @@ class Replica:
             if len(requests) > 1:
                 return [self.answer([request])[0] for request in requests]
             log.exception("Request %r failed.", requests[0].request_id)
+            if fault := fault_of(self.state.index.device):
+                self.failure = AdloomError(
+                    f'The GPU has failed ({fault}). Start the worker again, or set device = "cpu".'
+                )
             return [self.refuse(requests[0], "error", f"{type(error).__name__}: {error}")]
 
     def refuse(self, request: CheckedRequest, status: Refusal, why: str) -> Answer:

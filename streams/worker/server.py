@@ -7,6 +7,7 @@ from itertools import islice
 
 from adloom.operators.answers import Answer
 from adloom.operators.tasks import Task, elsewhere
+from adloom.schemas.errors import AdloomError
 from adloom.schemas.settings import Settings
 from adloom.schemas.shards import Shard
 from adloom.schemas.times import parse_duration
@@ -51,6 +52,11 @@ class Server:
     def pending(self) -> int:
         """The places of the requests that were taken in, and whose results Kafka does not have yet."""
         return self.owner.submitted - self.publisher.delivered
+
+    @property
+    def failure(self) -> AdloomError | None:
+        """Why the worker has to stop, though no part has ended."""
+        return self.publisher.failure or self.replica.failure
 
     @property
     def is_full(self) -> bool:

@@ -57,7 +57,7 @@ class DeviceGraph:
 
 
 class Download:
-    """A tensor on its way to the host. `get` is the only place where serving waits for the device."""
+    """A tensor on its way to the host. `get` is the only place where a request waits for the device."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._arrived = torch.cuda.Event() if tensor.is_cuda else None

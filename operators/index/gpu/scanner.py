@@ -11,7 +11,7 @@ from adloom.operators.index.embeddings import Embeddings
 from adloom.operators.index.gpu.mirrors import DeviceAds, DeviceRules
 from adloom.operators.index.gpu.rounds import FIRST_ROUND, Rounds
 from adloom.operators.index.gpu.scans import MOST_STRUCK, Lane, scan
-from adloom.operators.index.layout import GROUP, TILE, Ads, Found
+from adloom.operators.index.layout import GROUP, TILE, WORD, Ads, Found
 from adloom.operators.index.placement import Placement
 from adloom.operators.index.rules import Rules
 from adloom.operators.index.search import Among, Search
@@ -75,6 +75,7 @@ class GpuScanner:
     def _mirror(self, embeddings: Embeddings) -> DeviceAds:
         if embeddings.on_device is None:
             embeddings.on_device = DeviceAds(embeddings.ads, embeddings.placement, self._device)
+            embeddings.on_device.reserve(WORD * len(self._eligibility.open))  # a new model's fill grows none
         ads: DeviceAds = embeddings.on_device
         ads.reserve(len(embeddings.ads.ties))
         return ads

@@ -1,10 +1,17 @@
 """The choice of device, with stand-ins for what torch says of a GPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from adloom.operators.index import device, gpu_trial, resolve_device
+from adloom.operators.state import State
 from adloom.schemas.errors import AdloomError
+from adloom.schemas.messages import Positions, ReleaseNumbers
+from adloom.schemas.requests import check_request
+from adloom.schemas.settings import Settings
+from adloom.streams.worker.replica import Replica
 
 
 @pytest.fixture(autouse=True)
@@ -48,3 +55,28 @@ def test_a_gpu_that_passes_is_used_and_a_machine_with_none_hears_nothing(monkeyp
     resolve_device.cache_clear()
     monkeypatch.setattr(device, "has_driver", lambda: False)
     assert (resolve_device("auto"), caplog.text) == ("cpu", "")
+
+
+def test_a_model_that_has_no_room_on_the_gpu_is_loaded_on_the_cpu(caplog):
+    def load(where):
+        if where == "cuda":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return where
+
+    assert [device.with_room(load, each) for each in ("cuda:0", "cpu")] == [
+        "cuda:0",
+        "cpu",
+    ] and not caplog.text
+    assert device.with_room(load, "cuda") == "cpu" and "no room" in caplog.text
+
+
+@pytest.mark.parametrize("is_lasting", [False, True])
+def test_a_replica_gives_up_only_on_a_gpu_that_fails_again(monkeypatch, is_lasting):
+    stream = SimpleNamespace(synchronize=fail if is_lasting else lambda: None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
+    monkeypatch.setattr("adloom.streams.worker.replica.answer", fail)
+    replica = Replica(State(settings := Settings(device="cpu")), Positions(), ReleaseNumbers())
+    replica.state.index.device = "cuda"
+    (answer,) = replica.answer([check_request({}, "r", settings.attributes, 10)])
+    assert answer.result.status == "error"
+    assert "no kernel image" in str(replica.failure) if is_lasting else replica.failure is None

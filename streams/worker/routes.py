@@ -7,7 +7,7 @@ from collections.abc import Callable
 import msgspec
 from aiohttp import web
 
-from adloom.schemas.requests import MAX_REQUEST_BYTES, parse_request
+from adloom.schemas.requests import MAX_REQUEST_BYTES, CheckedRequest, parse_request
 from adloom.schemas.settings import Settings
 from adloom.schemas.shards import Shard
 from adloom.schemas.times import parse_duration
@@ -33,6 +33,9 @@ _NOT_READY = "The worker is not ready; wait for /readyz."
 def worker_routes(settings: Settings, ready_server: Callable[[], Server | None]) -> list[web.RouteDef]:
     own, deadline_ms = settings.worker.own_shard, parse_duration(settings.worker.deadline)
 
+    def parse(body: bytes) -> CheckedRequest:
+        return parse_request(body, os.urandom(16).hex(), settings.attributes, settings.retrieval.k)
+
     async def rank(http: web.Request) -> web.Response:
         response = await answer(http)
         if SHARD_HEADER in http.headers:
@@ -52,10 +55,12 @@ def worker_routes(settings: Settings, ready_server: Callable[[], Server | None])
         wanted_until = time_in(http.headers, DEADLINE_HEADER) if meant else None
         if wanted_until is not None and wanted_until <= arrived_at:
             return error_response(LATE, "The worker that passed this request on has given it up.")
-        request = parse_request(body, os.urandom(16).hex(), settings.attributes, settings.retrieval.k)
-        if server and server.peers and not meant and (user_id := request.user_id) and not own.holds(user_id):
+        # Only routing needs it parsed before the refusals below, which have to cost little.
+        peers = server.peers if server and not meant else None
+        request = parse(body) if peers else None
+        if peers and request and (user_id := request.user_id) and not own.holds(user_id):
             holder = Shard.holding(user_id, own.of)
-            if passed := await server.peers.ask(holder, body, request.allowed_ms(deadline_ms)):
+            if passed := await peers.ask(holder, body, request.allowed_ms(deadline_ms)):
                 return web.Response(status=passed[0], body=passed[1], content_type="application/json")
             server = ready_server()
         if server is None:
@@ -64,7 +69,7 @@ def worker_routes(settings: Settings, ready_server: Callable[[], Server | None])
             why = "The worker has too many requests waiting; try again or add workers."
             return _refuse("queue_full", 503, why)
         reply: asyncio.Future[tuple[str, bytes]] = asyncio.get_running_loop().create_future()
-        job = Job(request, arrived_at, Receipt(len(body)), reply, wanted_until)
+        job = Job(request or parse(body), arrived_at, Receipt(len(body)), reply, wanted_until)
         if refusal := server.refusal(job):  # not published, since shedding load has to cost little
             refusal.result.latency_ms = 0
             status, result = "expired", msgspec.json.encode(refusal.result)

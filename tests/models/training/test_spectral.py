@@ -36,6 +36,7 @@ def test_too_few_ads_or_none_leave_zeros():
 
 def test_ads_that_are_seldom_clicked_or_unknown_get_none():
     assert recur_enough(torch.arange(1000) % 50 + 1, 50)
+    assert not recur_enough(torch.arange(1000) % 500 + 1, 500)
     assert not recur_enough(torch.arange(1000) % 60 + 1, 60)
     assert not recur_enough(torch.zeros(0, dtype=torch.int32), 20)
     assert not recur_enough(torch.arange(1000) % 50 + 1, 20)

@@ -16,6 +16,7 @@ from adloom.schemas.errors import AdloomError
 from adloom.schemas.messages import Positions
 from adloom.schemas.tables import conform
 from adloom.storage.archive import Archive, ArchiveFile
+from adloom.storage.archive.archive import statistics_of
 from adloom.storage.cursors import Cursor
 from adloom.storage.data_dir import Storage
 from adloom.storage.erasures import ErasureList
@@ -176,9 +177,7 @@ class History:
                 footer = pq.read_metadata(source)
         except FileNotFoundError:  # merged into another since the listing
             return False
-        column = [footer.schema.column(i).path for i in range(footer.num_columns)].index("timestamp")
-        groups = (footer.row_group(i) for i in range(footer.num_row_groups))
-        ranges = [group.column(column).statistics for group in groups if group.num_rows]
+        ranges = statistics_of(footer, "timestamp").values()
         return all(each is not None and each.has_min_max and each.max < time for each in ranges)
 
 

@@ -372,12 +372,24 @@ def _leaves(path: str, type_: pa.DataType) -> Iterator[str]:
 
 def _groups(metadata: pq.FileMetaData, start: int, end: int) -> Iterator[int]:
     """The row groups that may hold those offsets."""
-    column = next(i for i in range(metadata.num_columns) if metadata.schema.column(i).path == "offset")
-    for group in range(metadata.num_row_groups):
-        if metadata.row_group(group).num_rows:
-            offsets = metadata.row_group(group).column(column).statistics
-            if offsets is None or (offsets.max >= start and offsets.min < end):
-                yield group
+    for group, offsets in statistics_of(metadata, "offset").items():
+        if offsets is None or (offsets.max >= start and offsets.min < end):
+            yield group
+
+
+def statistics_of(metadata: pq.FileMetaData, name: str) -> dict[int, pq.Statistics | None]:
+    """A column's statistics in each row group that has rows.
+
+    Reading `metadata.schema` would make a cycle, which holds the footer until garbage is next collected.
+    """
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    return {
+        at: next(
+            c for c in map(group.column, range(group.num_columns)) if c.path_in_schema == name
+        ).statistics
+        for at, group in enumerate(groups)
+        if group.num_rows
+    }
 
 
 def _records(kind: str, tables: Iterable[pa.Table]) -> Iterator[tuple[int, str, pa.Table]]:

@@ -3,6 +3,8 @@
 Kafka deletes a group's offsets with their topic, so the ids are further records of `log.identity`.
 """
 
+import ctypes
+import sys
 import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, wait
@@ -97,8 +99,16 @@ class TopicWatch:
 
     def _check(self, asked: Mapping[str, Future[TopicDescription]]) -> None:
         found = {name: each.result() for name, each in asked.items() if each.done() and not each.exception()}
+        for description in found.values():
+            _disown_id(description)
         for topic in remade(self._ids, ids_of(found)):
             raise AdloomError(
                 f"The topic {topic} was deleted and made again, so intake has no position in it: "
                 "`adloom status` says how to go on."
             )
+
+
+def _disown_id(topic: TopicDescription) -> None:
+    """confluent-kafka 2.16 leaks a reference to each id, and intake asks for millions of them a day."""
+    if sys.getrefcount(topic.topic_id) == 3:  # the topic's, this call's and that one
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(topic.topic_id))

@@ -1,9 +1,11 @@
+import gc
 import tempfile
 import threading
 
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -96,6 +98,22 @@ def test_a_read_outlives_the_compaction_of_its_files(archive):
     tidy(archive)
     assert ranges(archive) == [(0, 10)]
     assert places([*first, *reading]) == every_place(0, 10)
+
+
+def test_compaction_leaves_no_footers_for_the_garbage_collector(archive):
+    def footers():
+        return sum(type(each) is pq.FileMetaData for each in gc.get_objects())
+
+    for offset in range(10):
+        write(archive, offset, offset + 1)
+    gc.collect()
+    before = footers()
+    gc.disable()
+    try:
+        tidy(archive)
+        assert (ranges(archive), footers()) == ([(0, 10)], before)
+    finally:
+        gc.enable()
 
 
 def test_compaction_keeps_few_files_and_never_crosses_a_date(archive):

@@ -1,10 +1,12 @@
+import gc
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import KafkaError, KafkaException, Uuid
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 from adloom.schemas.errors import AdloomError
+from adloom.streams.kafka.topic_ids import TopicWatch, ids_of
 from adloom.streams.kafka.topics import TopicAdmin, ensure_topics
 from adloom.streams.status import check_status
 
@@ -120,3 +122,15 @@ def test_an_output_topic_too_small_for_its_messages_is_refused(kafka_settings, c
     cluster.admin.create_topics([NewTopic(name, 1)])[name].result()
     with pytest.raises(AdloomError, match=r"dead-letters has max\.message\.bytes"):
         ensure_topics(kafka_settings)
+
+
+def test_confirming_a_topic_keeps_none_of_its_ids(kafka_settings, cluster):
+    def ids():
+        gc.collect()
+        return sum(type(each) is Uuid for each in gc.get_objects())
+
+    topics = [kafka_settings.kafka.topic_name("events")]
+    watch, before = TopicWatch(kafka_settings.kafka, ids_of(cluster.ensure(topics))), ids()
+    for _ in range(50):
+        watch.confirm(topics)
+    assert ids() - before < 5

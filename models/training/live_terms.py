@@ -1,9 +1,12 @@
-"""Fitting a retriever's live terms, and how far to trust the rest of it beside them.
+"""Fitting a retriever's live terms, and the weights of the rest of it beside them.
 
 It is a softmax regression on clicks that the network has not learnt. On those that it has, its ads' own
-biases would seem to know the future.
+biases would seem to know the future. Clicks tell what was shown as much as what was liked, and a score
+that follows what was shown brings the same ads for ever. So the fit is bounded in three ways: by each
+feature's direction, by `_LEAST_TRUST` and by `_WIDEST`.
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,12 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adloom.models.live import LiveTerm
+from adloom.models.live import LiveTerm, live_bias
 
-MAX_TERMS = 8
 _KNOTS = 9
 _PULL = 2.0  # the precision of a prior that leaves the network's score as it is
-_LEAST_SCALE = 0.05
+# Of the towers. Their errors differ by request and the ranker mends them, where a bias errs for everyone.
+_LEAST_TRUST = 0.7
+# The score adds to the log of a bid, and no term shows that one ad is worth over ten times another.
+_WIDEST = math.log(10)
 
 
 class Choices(NamedTuple):
@@ -29,25 +34,37 @@ class Choices(NamedTuple):
 
 
 class LiveFit(NamedTuple):
-    score_scale: float
-    bias_scale: float
-    terms: list[LiveTerm]
+    scales: tuple[float, float]  # of the experts' score and of the bias
+    terms: tuple[LiveTerm, ...]
+    fall: float  # in the mean score of a clicked ad
 
 
-def fit_live_terms(choices: Choices) -> LiveFit:
-    knots = {name: own for name, values in choices.values.items() if len(own := _knots(values)) > 1}
-    if len(knots) > MAX_TERMS:
-        alone = {name: _fit(choices, {name: own})[1] for name, own in knots.items()}
-        knots = {name: knots[name] for name in sorted(alone, key=alone.__getitem__)[:MAX_TERMS]}
+def fit_live_terms(choices: Choices, directions: Mapping[str, int], most: int) -> LiveFit:
+    """Terms for the best of the features in `directions`. One rises at 1, falls at -1 and is free at 0."""
+    knots = {name: own for name in directions if len(own := _knots(choices.values[name])) > 1}
+    if len(knots) > most:
+        alone = {name: _fit(choices, {name: own}, directions)[1] for name, own in knots.items()}
+        knots = {name: knots[name] for name in sorted(alone, key=alone.__getitem__)[:most]}
     if not knots:
-        return LiveFit(1, 1, [])
-    weights, _ = _fit(choices, knots)
-    scales, *parts = weights.split([2, *map(len, knots.values())])
-    terms = [
+        return LiveFit((1, 1), (), 0)
+    weights, _ = _fit(choices, knots, directions)
+    trust, bias_scale = max(float(weights[0]), _LEAST_TRUST), float(weights[1])
+    values = [choices.values[name].numpy() for name in knots]
+    live = live_bias(_terms(knots, weights[2:] / trust), values)
+    scale = _WIDEST / max(float(np.ptp(live)), _WIDEST)  # of everything, so that the order of ads stays
+    scores, biases = choices.scores[:, 0], choices.biases[:, 0]
+    fall = scores + biases - scale * (scores + bias_scale * biases + torch.from_numpy(live[:, 0]))
+    terms = _terms(knots, weights[2:] * scale / trust)
+    return LiveFit((scale, scale * bias_scale), terms, float(fall.mean()))
+
+
+def _terms(knots: Mapping[str, Tensor], weights: Tensor) -> tuple[LiveTerm, ...]:
+    """A feature has a weight for the ramp between each two knots, and a last one for a null."""
+    parts = weights.split([*map(len, knots.values())])
+    return tuple(
         LiveTerm(name, own.tolist(), [0, *part[:-1].cumsum(0).tolist()], float(part[-1]))
         for (name, own), part in zip(knots.items(), parts, strict=True)
-    ]
-    return LiveFit(max(float(scales[0]), _LEAST_SCALE), float(scales[1]), terms)
+    )
 
 
 def _knots(values: Tensor) -> Tensor:
@@ -62,13 +79,16 @@ def _knots(values: Tensor) -> Tensor:
     return torch.from_numpy(np.unique([*least, *inner, finite.max()]))
 
 
-def _fit(choices: Choices, knots: Mapping[str, Tensor]) -> tuple[Tensor, float]:
-    """The weights of the two scales and of each ramp, by Newton's method, and their loss."""
-    columns = [choices.scores[..., None], choices.biases[..., None]]
+def _fit(
+    choices: Choices, knots: Mapping[str, Tensor], directions: Mapping[str, int]
+) -> tuple[Tensor, float]:
+    """The weights of the score, the bias and each ramp, by projected Newton steps, and their loss."""
+    columns, allowed = [choices.scores[..., None], choices.biases[..., None]], [0, 0]
     for name, own in knots.items():
         values = choices.values[name][..., None]
         columns += [((values - own[:-1]) / own.diff()).clamp_(0, 1).nan_to_num_(), values.isnan()]
-    design = torch.cat(columns, -1)
+        allowed += [directions[name]] * (len(own) - 1) + [0]
+    design, signs = torch.cat(columns, -1), torch.tensor(allowed)
     design -= design[:, :1].clone()  # so the clicked ad's logit is 0
     offsets = choices.log_chances[:, :1] - choices.log_chances
     start = torch.zeros(design.shape[-1])
@@ -78,16 +98,21 @@ def _fit(choices: Choices, knots: Mapping[str, Tensor]) -> tuple[Tensor, float]:
         fit = (design @ weights + offsets).logsumexp(1).sum()
         return float(fit + _PULL / 2 * (weights - start).square().sum())
 
+    def projected(weights: Tensor) -> Tensor:
+        return weights.masked_fill(weights * signs < 0, 0)
+
     weights, least = start, loss(start)
-    for _ in range(30):
+    for _ in range(50):
         shares = (design @ weights + offsets).softmax(1)
         means = (shares[:, None] @ design)[:, 0]
         spread = ((design - means[:, None]) * shares.sqrt_()[..., None]).flatten(0, 1)
-        curvature = (spread.T @ spread).double() + _PULL * torch.eye(len(start))
-        step = torch.linalg.solve(curvature, (means.sum(0) + _PULL * (weights - start)).double()).float()
-        while (found := loss(weights - step)) > least and step.abs().max() > 1e-4:
+        slope = means.sum(0) + _PULL * (weights - start)
+        is_free = (weights != 0) | (slope * signs <= 0)
+        curvature = (spread.T @ spread).double() * is_free.outer(is_free) + _PULL * torch.eye(len(start))
+        step = torch.linalg.solve(curvature, (slope * is_free).double()).float()
+        while (found := loss(projected(weights - step))) > least and step.abs().max() > 1e-4:
             step /= 2
-        weights, gain, least = weights - step, least - found, found
-        if not gain > 0.1:
+        weights, gain, least = projected(weights - step), least - found, found
+        if not gain > 0.01:
             break
     return weights, least

@@ -1,7 +1,8 @@
 """Giving a trained retriever its live terms."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 import torch
 from msgspec.structs import replace
@@ -12,16 +13,49 @@ from adloom.models.training.live_terms import Choices, fit_live_terms
 from adloom.offline.training.moments import TRENDING, Moments
 from adloom.offline.training.scoring import Evaluator
 from adloom.operators.features.graph import Graph
+from adloom.schemas.attributes import FEATURE_PREFIX
 
 _RIVALS = 48
 _MOST_CLICKS = 4096
+_LEAST_Z = 2.0
+
+
+def click_directions(graphs: Sequence[Graph], tables: Iterable[pa.Table]) -> dict[str, int]:
+    """The features with which an impression's click rate rises (1) or falls (-1), by a rank-sum test.
+
+    A log of clicks alone cannot tell, so it gives 0 for all.
+    """
+    sums, variances, has_misses = np.zeros(len(graphs)), np.zeros(len(graphs)), False
+    for table in tables:
+        shown = table.filter(table["shown"])
+        clicked = shown["clicked"].to_numpy()
+        has_misses |= not clicked.all()
+        for at, graph in enumerate(graphs):
+            values = shown[FEATURE_PREFIX + graph.name].cast(pa.float64(), safe=False).to_numpy()
+            if (known := ~np.isnan(values)).any():
+                values, ordered = values[known], np.sort(values[known])
+                ranks = (ordered.searchsorted(values) + ordered.searchsorted(values, "right")) / len(
+                    values
+                ) - 1
+                sums[at] += ranks @ clicked[known]
+                variances[at] += ranks @ ranks * clicked[known].var()
+    return {
+        graph.name: int(np.sign(total)) if has_misses else 0
+        for graph, total, variance in zip(graphs, sums, variances, strict=True)
+        if not has_misses or total**2 > _LEAST_Z**2 * variance > 0
+    }
 
 
 @torch.inference_mode()
 def with_live_terms(
-    model: TrainedModel, graphs: Sequence[Graph], evaluator: Evaluator, tables: Iterable[pa.Table]
+    model: TrainedModel,
+    graphs: Sequence[Graph],
+    directions: Mapping[str, int],
+    evaluator: Evaluator,
+    tables: Iterable[pa.Table],
 ) -> TrainedModel:
     """Fit terms for `graphs` on the evaluator's clicks. The model must have none yet."""
+    assert model.retriever
     experts, moments = evaluator.experts(model), evaluator.moments
     biases, chances = experts.ads.biases.cpu(), _chances(moments)
     values = [torch.from_numpy(moments.values[graph.id]) for graph in graphs]
@@ -37,10 +71,11 @@ def with_live_terms(
     scores, own, drawn, *found = map(torch.cat, zip(*parts, strict=True))
     # A clicked ad that was not there yet was never drawn. It counts as the rarest that was.
     drawn = drawn.clamp(min=float(chances[chances > 0].min()))
-    fit = fit_live_terms(
-        Choices(scores, own, drawn.log(), {g.name: each for g, each in zip(graphs, found, strict=True)})
-    )
-    config = replace(model.config, live_terms=tuple(fit.terms), scales=(fit.score_scale, fit.bias_scale))
+    choices = Choices(scores, own, drawn.log(), {g.name: each for g, each in zip(graphs, found, strict=True)})
+    fit = fit_live_terms(choices, directions, model.retriever.settings.live_terms)
+    config = replace(model.config, live_terms=fit.terms, scales=fit.scales)
+    if model.ranker is None:  # the score is then its click logit too
+        config = replace(config, click=replace(config.click, shift=config.click.shift + fit.fall))
     return TrainedModel(model.version, config, model.encoder, model.retriever, model.ranker)
 
 

@@ -24,7 +24,7 @@ from adloom.offline.training.evaluation import (
 )
 from adloom.offline.training.examples import Examples, build_encoder, encode
 from adloom.offline.training.labels import Labels, Split
-from adloom.offline.training.live_terms import with_live_terms
+from adloom.offline.training.live_terms import click_directions, with_live_terms
 from adloom.offline.training.moments import MomentReader
 from adloom.offline.training.own_module import own_module
 from adloom.offline.training.rows import Progress, feature_rows, no_progress
@@ -161,12 +161,15 @@ class _Leader:
             )
         self._progress(0, 1, "Evaluating")
         trained, unpruned = outcome
-        movers = list(filter(can_move_bias, self._graphs)) if trained.retriever else []
+        has_terms = trained.retriever and trained.retriever.settings.live_terms
+        movers = list(filter(can_move_bias, self._graphs)) if has_terms else []
+        directions = click_directions(movers, rows.tables(Split.VALIDATION, movers)) if movers else {}
+        movers = [graph for graph in movers if graph.name in directions]
         reader = MomentReader(settings, [*movers, *live_graphs_of([self._kept] if self._kept else [])])
         if movers:
             moments = reader.read(rows.click_times(Split.VALIDATION), ads, LIVE_EFFORT)
             tables = rows.tables(Split.VALIDATION, self._graphs)
-            trained = with_live_terms(trained, movers, Evaluator(ads, moments), tables)
+            trained = with_live_terms(trained, movers, directions, Evaluator(ads, moments), tables)
         if settings.training.split == "user":  # its test rows go back in time
             reader = MomentReader(settings, live_graphs_of([self._whole(trained)]))
         model = self._whole(trained)

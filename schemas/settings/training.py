@@ -36,6 +36,7 @@ class RetrieverSettings(FitSettings):
     id_dropout: float = Field(default=0.1, ge=0, lt=1)
     history_dropout: float = Field(default=0, ge=0, lt=1)
     popularity: float = Field(default=1, ge=0)
+    live_terms: int = Field(default=8, ge=0, le=8)
     gate_dropout: float = Field(default=0.1, ge=0, lt=1)
     balance: float = Field(default=0.001, ge=0)
 

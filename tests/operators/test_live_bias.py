@@ -18,6 +18,7 @@ from adloom.operators.state import State
 from adloom.operators.tasks import run_now
 from adloom.schemas.attributes import Attributes
 from adloom.schemas.requests import check_request
+from adloom.schemas.settings import load_settings
 from adloom.storage.data_dir import Storage
 from adloom.storage.models import ModelStore
 from tests.operators.stepping import run_with
@@ -85,6 +86,25 @@ def test_the_model_finds_what_is_trending(project):
     recall = {name: getattr(report, name).retrieval.recall["50"] for name in ("popularity", "trending")}
     assert report.retrieval.recall["50"] > 0.95 * recall["trending"] > 2 * recall["popularity"]
     assert report.retrieval.ads < SIM.ad_count  # some were not there yet
+
+
+def test_with_no_ranker_a_typical_clicked_ad_gets_the_mean_click_rate(project):
+    clicked = between(SIM.end - 300 * MINUTE, SIM.end).filter(pc.field("type") == "click").to_pylist()[::10]
+    state, folded, found = built(project, 0), 0, []
+    for click in clicked:
+        state.fold_events(between(folded, folded := click["timestamp"] - MINUTE))
+        state.settle()
+        asked = SIM.request(int(click["user_id"][5:]), candidates=[click["ad_id"]])
+        (answered,) = answer(state, [check_request(asked, "", state.settings.attributes, 20)], Stamp(folded))
+        found += [each.p_click for each in answered.result.ads]
+    assert len(found) > 20 and np.median(found) == pytest.approx(project[1].mean_click_rate, rel=0.4)
+
+
+def test_live_terms_can_be_turned_off(project):
+    off = {"training.retriever": {"epochs": 1, "dim": 16, "live_terms": 0}, "device": "cpu"}
+    settings = load_settings(project[0].root, off)
+    model = ModelStore(Storage(settings)).load(train(settings, only="retriever").version)
+    assert project[1].live_terms and not model.live_terms and model.config.scales == (1, 1)
 
 
 def test_biases_depend_on_the_state_and_the_time_alone(project, monkeypatch):

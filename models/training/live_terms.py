@@ -3,7 +3,7 @@
 It is a softmax regression on clicks that the network has not learnt. On those that it has, its ads' own
 biases would seem to know the future. Clicks tell what was shown as much as what was liked, and a score
 that follows what was shown brings the same ads for ever. So the fit is bounded in three ways: by each
-feature's direction, by `_LEAST_TRUST` and by `_WIDEST`.
+feature's direction, by `_LEAST_TOWERS` and by `_WIDEST`.
 """
 
 import math
@@ -18,8 +18,8 @@ from adloom.models.live import LiveTerm, live_bias
 
 _KNOTS = 9
 _PULL = 2.0  # the precision of a prior that leaves the network's score as it is
-# Of the towers. Their errors differ by request and the ranker mends them, where a bias errs for everyone.
-_LEAST_TRUST = 0.7
+# Their weight. Their errors differ by request and the ranker mends them, where a bias errs for everyone.
+_LEAST_TOWERS = 0.7
 # The score adds to the log of a bid, and no term shows that one ad is worth over ten times another.
 _WIDEST = math.log(10)
 
@@ -36,7 +36,7 @@ class Choices(NamedTuple):
 class LiveFit(NamedTuple):
     scales: tuple[float, float]  # of the experts' score and of the bias
     terms: tuple[LiveTerm, ...]
-    fall: float  # in the mean score of a clicked ad
+    shift: float  # restores a clicked ad's mean score, once the first scale is undone
 
 
 def fit_live_terms(choices: Choices, directions: Mapping[str, int], most: int) -> LiveFit:
@@ -48,23 +48,24 @@ def fit_live_terms(choices: Choices, directions: Mapping[str, int], most: int) -
     if not knots:
         return LiveFit((1, 1), (), 0)
     weights, _ = _fit(choices, knots, directions)
-    trust, bias_scale = max(float(weights[0]), _LEAST_TRUST), float(weights[1])
-    values = [choices.values[name].numpy() for name in knots]
-    live = live_bias(_terms(knots, weights[2:] / trust), values)
-    scale = _WIDEST / max(float(np.ptp(live)), _WIDEST)  # of everything, so that the order of ads stays
-    scores, biases = choices.scores[:, 0], choices.biases[:, 0]
-    fall = scores + biases - scale * (scores + bias_scale * biases + torch.from_numpy(live[:, 0]))
-    terms = _terms(knots, weights[2:] * scale / trust)
-    return LiveFit((scale, scale * bias_scale), terms, float(fall.mean()))
+    # The rest is put in units of the towers' score, though the bias never grows by that.
+    towers = max(float(weights[0]), _LEAST_TOWERS)
+    bias, ramps = float(weights[1]) / max(towers, 1), weights[2:] / towers
+    live = live_bias(_terms(knots, ramps), [choices.values[name].numpy() for name in knots])
+    shift = (1 - bias) * float(choices.biases[:, 0].mean()) - float(live[:, 0].mean())
+    shrink = _WIDEST / max(float(np.ptp(live)), _WIDEST)  # of everything, so that the order of ads stays
+    terms = tuple(term for term in _terms(knots, shrink * ramps) if any(term.heights))
+    return LiveFit((shrink, shrink * bias), terms, shift)
 
 
 def _terms(knots: Mapping[str, Tensor], weights: Tensor) -> tuple[LiveTerm, ...]:
     """A feature has a weight for the ramp between each two knots, and a last one for a null."""
-    parts = weights.split([*map(len, knots.values())])
-    return tuple(
-        LiveTerm(name, own.tolist(), [0, *part[:-1].cumsum(0).tolist()], float(part[-1]))
-        for (name, own), part in zip(knots.items(), parts, strict=True)
-    )
+    terms = []
+    for (name, own), part in zip(knots.items(), weights.split([*map(len, knots.values())]), strict=True):
+        heights = [0, *part[:-1].cumsum(0).tolist()]
+        missing = min(max(float(part[-1]), min(heights)), max(heights))  # it often means never shown
+        terms.append(LiveTerm(name, own.tolist(), heights, missing))
+    return tuple(terms)
 
 
 def _knots(values: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from adloom.models.runtime.trained import TrainedModel
 from adloom.models.training.live_terms import Choices, fit_live_terms
+from adloom.models.training.metrics import Array, Calibration
 from adloom.offline.training.moments import TRENDING, Moments
 from adloom.offline.training.scoring import Evaluator
 from adloom.operators.features.graph import Graph
@@ -33,17 +34,19 @@ def click_directions(graphs: Sequence[Graph], tables: Iterable[pa.Table]) -> dic
         for at, graph in enumerate(graphs):
             values = shown[FEATURE_PREFIX + graph.name].cast(pa.float64(), safe=False).to_numpy()
             if (known := ~np.isnan(values)).any():
-                values, ordered = values[known], np.sort(values[known])
-                ranks = (ordered.searchsorted(values) + ordered.searchsorted(values, "right")) / len(
-                    values
-                ) - 1
+                ranks = _centred_ranks(values[known])
                 sums[at] += ranks @ clicked[known]
                 variances[at] += ranks @ ranks * clicked[known].var()
-    return {
-        graph.name: int(np.sign(total)) if has_misses else 0
-        for graph, total, variance in zip(graphs, sums, variances, strict=True)
-        if not has_misses or total**2 > _LEAST_Z**2 * variance > 0
-    }
+    if not has_misses:
+        return {graph.name: 0 for graph in graphs}
+    z_scores = sums / np.sqrt(np.where(variances > 0, variances, np.inf))
+    return {g.name: int(np.sign(z)) for g, z in zip(graphs, z_scores, strict=True) if abs(z) > _LEAST_Z}
+
+
+def _centred_ranks(values: Array) -> Array:
+    """From -1 to 1, with ties at their middle."""
+    ordered = np.sort(values)
+    return (ordered.searchsorted(values) + ordered.searchsorted(values, "right")) / len(values) - 1
 
 
 @torch.inference_mode()
@@ -74,8 +77,8 @@ def with_live_terms(
     choices = Choices(scores, own, drawn.log(), {g.name: each for g, each in zip(graphs, found, strict=True)})
     fit = fit_live_terms(choices, directions, model.retriever.settings.live_terms)
     config = replace(model.config, live_terms=fit.terms, scales=fit.scales)
-    if model.ranker is None:  # the score is then its click logit too
-        config = replace(config, click=replace(config.click, shift=config.click.shift + fit.fall))
+    if model.ranker is None:  # the score is then its click logit too, which is not to shrink
+        config = replace(config, click=Calibration(1 / fit.scales[0], config.click.shift + fit.shift))
     return TrainedModel(model.version, config, model.encoder, model.retriever, model.ranker)
 
 

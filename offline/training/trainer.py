@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack, closing
+from itertools import chain
 from typing import NamedTuple, get_args
 
 import msgspec
@@ -152,6 +153,16 @@ class _Leader:
         click_rate = clicked / shown if shown else ASSUMED_CLICK_RATE
         return _TrainingJob(examples, base, click_rate, labels.count("converted", Split.TRAIN) > 0)
 
+    def _directions(self) -> dict[str, int]:
+        """Of the features that may get a live term."""
+        if not (graphs := list(filter(can_move_bias, self._graphs))):
+            return {}
+        parts = (self._rows.tables(part, graphs) for part in (Split.TRAIN, Split.VALIDATION))
+        directions = click_directions(graphs, chain.from_iterable(parts))
+        if flat := [graph.name for graph in graphs if graph.name not in directions]:
+            log.info("No live term for %s: the click rate shows no clear effect.", ", ".join(flat))
+        return directions
+
     def finish(self, outcome: FitResult, curves: dict[str, Curve], base: TrainedModel | None) -> Report:
         settings, labels, rows, ads = self._settings, self._labels, self._rows, self._ads
         for name in (name for name, curve in curves.items() if curve.cut_short):
@@ -161,10 +172,8 @@ class _Leader:
             )
         self._progress(0, 1, "Evaluating")
         trained, unpruned = outcome
-        has_terms = trained.retriever and trained.retriever.settings.live_terms
-        movers = list(filter(can_move_bias, self._graphs)) if has_terms else []
-        directions = click_directions(movers, rows.tables(Split.VALIDATION, movers)) if movers else {}
-        movers = [graph for graph in movers if graph.name in directions]
+        directions = self._directions() if trained.retriever and trained.retriever.settings.live_terms else {}
+        movers = [graph for graph in self._graphs if graph.name in directions]
         reader = MomentReader(settings, [*movers, *live_graphs_of([self._kept] if self._kept else [])])
         if movers:
             moments = reader.read(rows.click_times(Split.VALIDATION), ads, LIVE_EFFORT)

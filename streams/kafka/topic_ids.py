@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, wait
+from importlib.metadata import version
 
 import msgspec
 from confluent_kafka import TopicCollection
@@ -22,6 +23,7 @@ from adloom.streams.kafka.stranded import BrokerWatch
 
 _PATIENCE_S = 1.0
 _POLL_S = 1.0
+_LEAKS_IDS = version("confluent-kafka").startswith("2.16.")  # the versions in which it has been seen
 
 
 class _Followed(msgspec.Struct):
@@ -109,6 +111,6 @@ class TopicWatch:
 
 
 def _disown_id(topic: TopicDescription) -> None:
-    """confluent-kafka 2.16 leaks a reference to each id, and intake asks for millions of them a day."""
-    if sys.getrefcount(topic.topic_id) == 3:  # the topic's, this call's and that one
+    """confluent-kafka leaks a reference to each id, and intake asks for millions of them a day."""
+    if _LEAKS_IDS and sys.getrefcount(topic.topic_id) == 3:  # the topic's, this call's and that one
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(topic.topic_id))

@@ -97,6 +97,7 @@ def test_with_no_ranker_a_typical_clicked_ad_gets_the_mean_click_rate(project):
         asked = SIM.request(int(click["user_id"][5:]), candidates=[click["ad_id"]])
         (answered,) = answer(state, [check_request(asked, "", state.settings.attributes, 20)], Stamp(folded))
         found += [each.p_click for each in answered.result.ads]
+    assert project[1].config.click.scale * project[1].config.scales[0] == pytest.approx(1)
     assert len(found) > 20 and np.median(found) == pytest.approx(project[1].mean_click_rate, rel=0.4)
 
 

@@ -38,8 +38,8 @@ def test_the_fit_finds_the_weights_that_drew_the_clicks():
 
 def test_a_term_never_runs_against_its_direction():
     choices = chosen(rate=-1.5)
-    (bound,), (free,) = (fit_live_terms(choices, {"rate": each}, 8).terms for each in (1, 0))
-    assert min(np.diff(bound.heights)) >= 0 and bound.heights[-1] < 0.1
+    bound, (free,) = (fit_live_terms(choices, {"rate": each}, 8).terms for each in (1, 0))
+    assert all(min(np.diff(term.heights)) >= 0 and term.heights[-1] < 0.1 for term in bound)
     assert free.heights[-1] == pytest.approx(-1.5, abs=0.3)
 
 
@@ -55,7 +55,20 @@ def test_a_steep_term_shrinks_the_whole_score_so_that_bids_still_count():
     assert np.array(fit.scales) / rises(fit)["heat"] == pytest.approx(1 / 6, rel=0.25)
     live = torch.from_numpy(live_bias(fit.terms, [choices.values["heat"].numpy()]))
     after = fit.scales[0] * choices.scores + fit.scales[1] * choices.biases + live
-    assert fit.fall == pytest.approx(float((choices.scores + choices.biases - after)[:, 0].mean()), abs=1e-4)
+    moved = after / fit.scales[0] + fit.shift - choices.scores - choices.biases
+    assert abs(moved[:, 0].mean()) < 1e-4
+
+
+def test_a_sharper_fit_keeps_the_bias_in_proportion():
+    fit = fit_live_terms(chosen(score=2, bias=2, heat=2), {"heat": 1}, 8)
+    assert (*fit.scales, rises(fit)["heat"]) == pytest.approx((1, 1, 1), abs=0.2)
+
+
+def test_a_null_that_is_never_clicked_is_no_worse_than_the_lowest_value():
+    choices = chosen(rate=0.5)
+    choices.values["rate"][:, -6:] = math.nan
+    (term,) = fit_live_terms(choices, {"rate": 1}, 8).terms
+    assert term.missing == min(term.heights)
 
 
 def test_only_the_best_features_with_a_direction_get_terms():

@@ -29,6 +29,7 @@ def measure_live(folder: Path, ads: int, turns: int) -> tuple[dict[str, Any], di
     settings = load_settings(root, {"retrieval.threads": 1, "device": "cpu", **SHORT_FIT})
     train_with_release(settings)
     old, new = map(ModelStore(Storage(settings)).load, ["v1", train(settings).version])
+    assert new.live_terms, "the model got no live terms to time"
     still = TrainedModel(
         "v2", msgspec.structs.replace(new.config, live_terms=()), new.encoder, new.retriever, new.ranker
     )

@@ -382,14 +382,11 @@ def statistics_of(metadata: pq.FileMetaData, name: str) -> dict[int, pq.Statisti
 
     Reading `metadata.schema` would make a cycle, which holds the footer until garbage is next collected.
     """
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    return {
-        at: next(
-            c for c in map(group.column, range(group.num_columns)) if c.path_in_schema == name
-        ).statistics
-        for at, group in enumerate(groups)
-        if group.num_rows
-    }
+    groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
+    if not groups:
+        return {}
+    column = next(i for i in range(metadata.num_columns) if groups[0].column(i).path_in_schema == name)
+    return {at: group.column(column).statistics for at, group in enumerate(groups) if group.num_rows}
 
 
 def _records(kind: str, tables: Iterable[pa.Table]) -> Iterator[tuple[int, str, pa.Table]]:
